@@ -11,7 +11,7 @@ from gpuwatch.knowledge.cuda import ArchFit, arch_fit, driver_fit, releases_for
 from gpuwatch.knowledge.libraries import cudnn_fit, first_cudnn_for
 from gpuwatch.knowledge.versions import Version, dotted
 from gpuwatch.model.gpu import Gpu
-from gpuwatch.text import listed
+from gpuwatch.ownership.devices import name_gpus
 
 
 class Machine(Struct, frozen=True):
@@ -22,8 +22,7 @@ class Machine(Struct, frozen=True):
 
     def describe(self, capability: Version) -> str:
         gpus = self.cards[capability]
-        indices = listed(gpu.index for gpu in gpus)
-        return f"GPU{'s' * (len(gpus) > 1)} {indices} ({gpus[0].name or 'unnamed'}: {generation(capability)})"
+        return f"{name_gpus([gpu.uuid for gpu in gpus], gpus)} ({gpus[0].name or 'unnamed'}: {generation(capability)})"
 
 
 class Build(Struct, frozen=True, kw_only=True):

@@ -15,10 +15,11 @@ from gpuwatch.doctor.check import Check
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.scene import Scene
 from gpuwatch.model.snapshot import Snapshot
+from gpuwatch.ownership.devices import name_gpus
+from gpuwatch.ownership.environment import VARIABLE as VISIBLE
 from gpuwatch.ownership.visible_devices import Device, VisibleDevices, read_visible_devices
 from gpuwatch.text import counted, listed, shortened
 
-VISIBLE = "CUDA_VISIBLE_DEVICES"
 _READ_THE_LOG = "Look for the cause with `dmesg | grep NVRM`, and reboot if `nvidia-smi` fails too."
 _DRIVER_FIXES = {
     "no_library": "Install the NVIDIA driver. Start a container with `--gpus all`, or with the NVIDIA runtime.",
@@ -41,10 +42,9 @@ class Numbered(Struct, frozen=True):
 def check_driver(scene: Scene, settings: Settings) -> Iterator[Check]:
     snapshot = scene.snapshot
     if problem := snapshot.driver_problem:
-        mismatches = [condition.finding.fix for condition in DriverMismatch(settings).observe(scene).conditions]
-        yield Check(
-            "driver", "failed", problem.message, [*mismatches, _DRIVER_FIXES.get(problem.reason, _READ_THE_LOG)][0]
-        )
+        mismatches = DriverMismatch(settings).observe(scene).conditions
+        fix = mismatches[0].finding.fix if mismatches else _DRIVER_FIXES.get(problem.reason, _READ_THE_LOG)
+        yield Check("driver", "failed", problem.message, fix)
     else:
         cuda = f", for CUDA up to {snapshot.cuda_version}" if snapshot.cuda_version else ""
         yield Check("driver", "ok", f"NVML answers; driver {snapshot.driver_version or 'of unknown version'}{cuda}")
@@ -68,12 +68,12 @@ def _check_cards(scene: Scene, settings: Settings) -> Iterator[Check]:
 
 
 def check_compute_mode(gpus: tuple[Gpu, ...]) -> Iterator[Check]:
-    modes: dict[str | None, list[str]] = {}
+    modes: dict[str | None, list[Gpu]] = {}
     for gpu in gpus:
-        modes.setdefault(gpu.compute_mode, []).append(str(gpu.index))
-    for mode, indices in modes.items():
-        where = "every GPU" if len(modes) == 1 else f"GPU{'s' * (len(indices) > 1)} {listed(indices, most=16)}"
-        fix = f"Allow any number with `sudo nvidia-smi -i {','.join(indices)} -c DEFAULT`."
+        modes.setdefault(gpu.compute_mode, []).append(gpu)
+    for mode, alike in modes.items():
+        where = "every GPU" if len(modes) == 1 else name_gpus([gpu.uuid for gpu in alike], gpus)
+        fix = f"Allow any number with `sudo nvidia-smi -i {','.join(str(gpu.index) for gpu in alike)} -c DEFAULT`."
         if mode == "prohibited":
             yield Check("compute mode", "failed", f"prohibited on {where}: no process can use it", fix)
         elif mode == "exclusive_process":

@@ -101,13 +101,12 @@ def check_nvcc(environ: Mapping[str, str], machine: Machine) -> tuple[Version, l
 
 def check_system_libraries(libraries: dict[str, SharedLibrary], machine: Machine, nvcc: Version) -> list[Check]:
     """Several releases often sit side by side, so one that fits is enough. nvcc's own runtime is checked with it."""
+    cudarts = [library for name, library in libraries.items() if name.startswith("libcudart")]
+    if nvcc and all(library.version[:1] == nvcc[:1] for library in cudarts):
+        cudarts = []
     runtimes = [
-        check_build(Build(name="cudart", title=str(library.path), cuda=_release_of(library)), machine)
-        for name, library in libraries.items()
-        if name.startswith("libcudart")
+        check_build(Build(name="cudart", title=str(one.path), cuda=_release_of(one)), machine) for one in cudarts
     ]
-    if nvcc and all(one.version[:1] == nvcc[:1] for name, one in libraries.items() if name.startswith("libcudart")):
-        runtimes = []
     cudnn = [
         check_cudnn(f"cuDNN {dotted(library.version)} at {library.path}", library.version, machine)
         for name, library in libraries.items()
@@ -117,4 +116,5 @@ def check_system_libraries(libraries: dict[str, SharedLibrary], machine: Machine
 
 
 def _release_of(runtime: SharedLibrary) -> Version:
+    """Every CUDA 11 names its runtime libcudart.so.11.0, so only a full version tells the minor release."""
     return runtime.version[:2] if len(runtime.version) > 2 or runtime.version < (11,) else runtime.version[:1]

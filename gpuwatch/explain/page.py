@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from gpuwatch.explain.intake.cleaning import Excerpt, clean_lines
 from gpuwatch.explain.phrases import LONGEST_MATCH
+from gpuwatch.text import shortened
 
 QUOTE_WIDTH = 300  # holds PyTorch's out-of-memory figures, without the advice that follows them
 _LEAD = 60  # of a longer line, what is shown before the match
@@ -59,8 +60,7 @@ class Page:
         matched = self.text[start:end].replace("\n", " ")
         if len(before) > _LEAD and len(before + matched + after) > QUOTE_WIDTH:
             before = "…" + before[-_LEAD:]
-        text = before + matched + after
-        text = text if len(text) <= QUOTE_WIDTH else text[: QUOTE_WIDTH - 1] + "…"
+        text = shortened(before + matched + after, QUOTE_WIDTH)
         return Quote(start, self._numbers[bisect_right(self._starts, start) - 1], text.strip())
 
 

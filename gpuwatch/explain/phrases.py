@@ -37,7 +37,7 @@ _PATTERNS = {
     "library": r"(?:lib(?:torch_|c10_)?)?(?:cu(?!rl|ps)|nv|nccl|npp)[\w+-]{1,40}\.(?:so|dll|dylib)(?:\.\d{1,4}){0,3}",
 }
 _FIELDS_BY_TYPE = {
-    "size": "requested total free used allocated reserved unused own held allowed pool weights size",
+    "size": "requested total free used allocated reserved unused own held allowed pool size",
     "integer": "gpu count ordinal pid rank peer seq milliseconds code threads registers needed limit x y z n",
     "decimal": "fraction number",
     "version": "loaded wanted version cudnn",
@@ -102,12 +102,8 @@ class Phrase:
             before = lower[match.start() - 1] if match.start() else "\n"
             if self.wording.startswith("^") and before != "\n":
                 continue
-            if not (
-                len(self._literals[0]) < _SHORT
-                and self._literals[0] != "error"
-                and before.isalnum()
-                and match[0][0].isalnum()
-            ):
+            inside_a_word = before.isalnum() and match[0][0].isalnum()
+            if not inside_a_word or len(self._literals[0]) >= _SHORT or self._literals[0] == "error":
                 yield match
 
     @cached_property
@@ -115,16 +111,16 @@ class Phrase:
         pieces = []
         for index, part in enumerate(self._parts):
             if index % 2 == 0:
-                pieces.append(
-                    r"\s{0,4}".join(
-                        r"\n?".join(map(re.escape, word)).replace(r"\n?:", r"\s?:") for word in part.split()
-                    )
-                )
+                pieces.append(r"\s{0,4}".join(map(_breakable, part.split())))
             else:
                 pieces.append(_GAPS.get(part) or f"(?P<{part[1:-1]}>{_PATTERNS[FIELDS[part[1:-1]]]})")
-        return re.compile(
-            r"\s{0,16}".join(filter(None, pieces)) + (r"(?=\r?\n|$)" if self.wording.endswith("$") else "")
-        )
+        end = r"(?=\r?\n|$)" if self.wording.endswith("$") else ""
+        return re.compile(r"\s{0,16}".join(filter(None, pieces)) + end)
+
+
+def _breakable(word: str) -> str:
+    """A line may break between any two of its letters, and a space may stand before a colon."""
+    return r"\n?".join(map(re.escape, word)).replace(r"\n?:", r"\s?:")
 
 
 def figures_of(match: re.Match[str], text: str) -> dict[str, Figure]:

@@ -36,12 +36,13 @@ def ranked(causes: Iterable[Cause], seen: Snapshot | None) -> list[Finding]:
 
 
 def _reasons_first(causes: list[Cause]) -> list[Cause]:
-    def place(cause: Cause) -> float:
-        result = next((index for index, other in enumerate(causes) if other.kind in cause.underlies), None)
-        return own[id(cause)] if result is None else min(own[id(cause)], result - 0.5)
+    """Moves each cause up to just before the first of its results."""
 
-    own = {id(cause): index for index, cause in enumerate(causes)}
-    return sorted(causes, key=place)
+    def place(index: int) -> float:
+        results = (at for at, other in enumerate(causes[:index]) if other.kind in causes[index].underlies)
+        return next((at - 0.5 for at in results), index)
+
+    return [causes[index] for index in sorted(range(len(causes)), key=place)]
 
 
 def _is_explained(cause: Cause, every: list[Cause]) -> bool:
@@ -53,18 +54,12 @@ def _is_explained(cause: Cause, every: list[Cause]) -> bool:
         follows = failed and cause.kind in advice() and other.kind in advice()[cause.kind].follows
         if cause.kind in other.replaces or (follows and other.kind not in overruled):
             return True
-        if (
-            cause.weight in ("vague", "warning")
-            and _TIER[other.weight] < _TIER[cause.weight]
-            and other.weight != "state"
-        ):
+        is_surer = _TIER[other.weight] < _TIER[cause.weight] and other.weight != "state"
+        if cause.weight in ("vague", "warning") and is_surer:
             return True
         # When one rank dies, the others time out or are killed. When they time out first, they are killed too.
-        if (
-            cause.weight == "aftermath"
-            and _TIER[other.weight] <= _TIER["aftermath"]
-            and other.position < cause.position
-        ):
+        failed_before = _TIER[other.weight] <= _TIER["aftermath"] and other.position < cause.position
+        if cause.weight == "aftermath" and failed_before:
             return True
     return False
 

@@ -1,4 +1,4 @@
-"""Which cards cuDNN and PyTorch's wheels have code for."""
+"""Which cards cuDNN and the frameworks' wheels have code for."""
 
 import functools
 
@@ -36,6 +36,7 @@ class _Table(Struct):
     sources: list[str]
     cudnn: list[_Cudnn]
     torch: list[TorchWheel]
+    newest_cuda: dict[str, dict[str, str]]
 
 
 @functools.cache
@@ -60,14 +61,11 @@ def first_cudnn_for(capability: Version) -> Version:
     return next((parse_version(row.since) for row in _table().cudnn if capability <= parse_version(row.newest)), ())
 
 
-def torch_wheel(torch: Version, cuda: Version) -> TorchWheel | None:
-    """How PyTorch's own wheel of this version and CUDA was built. Other builders choose other architectures."""
-    for wheel in _table().torch:
-        if parse_version(wheel.cuda) == cuda[:2] and parse_version(wheel.first) <= torch[:2] <= parse_version(
-            wheel.last
-        ):
-            return wheel
-    return None
+def cuda_of_old_wheel(framework: str, version: Version) -> Version:
+    """The newest CUDA that this release was published for. Empty from CUDA 11 on, where a version no longer tells."""
+    rows = _table().newest_cuda[framework]
+    since = max((first for first in rows if parse_version(first) <= version), key=parse_version, default=None)
+    return parse_version(rows[since]) if since else ()
 
 
 def torch_wheel_for(capabilities: list[Version], driver_cuda: Version = ()) -> TorchWheel | None:

@@ -1,7 +1,8 @@
 """What each Xid means, whose fault it usually is, and what to do next.
 
-The codes and their first actions follow NVIDIA's Xid catalog as of October 2025 (`SOURCE`). The wording, the split
-between program and card, and the severities are this project's.
+The codes and their first actions follow NVIDIA's Xid catalog as of October 2025. The wording, the split between
+program and card, and the severities are this project's.
+https://docs.nvidia.com/deploy/xid-errors/analyzing-xid-catalog.html
 """
 
 from typing import Literal
@@ -9,8 +10,6 @@ from typing import Literal
 from msgspec import Struct
 
 from gpuwatch.model.finding import Confidence, Severity
-
-SOURCE = "https://docs.nvidia.com/deploy/xid-errors/analyzing-xid-catalog.html"
 
 # `either` is usually the program, though a failing card can cause it. `secondary` only echoes another event.
 Blame = Literal["program", "either", "card", "secondary"]

@@ -11,10 +11,10 @@ from gpuwatch.model.availability import is_unused
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.scene import Scene
 from gpuwatch.ownership.devices import is_context
-from gpuwatch.text import counted, format_size, listed
+from gpuwatch.text import GIB, counted, format_size, listed
 
 _HARDWARE_SLOWDOWN = 0x8 | 0x40 | 0x80  # NVML's reasons for a slowdown, for heat and for the power brake
-_SYSTEM_BYTES = 1 << 30  # more than a desktop program or a monitoring daemon keeps on a card
+_SYSTEM_BYTES = GIB  # more than a desktop program or a monitoring daemon keeps on a card
 _IN_USE = "in use"
 
 

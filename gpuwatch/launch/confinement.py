@@ -4,8 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from gpuwatch.launch.grants import VISIBLE, Slot
+from gpuwatch.launch.grants import Slot
 from gpuwatch.model.gpu import Gpu
+from gpuwatch.ownership.environment import VARIABLE as VISIBLE
 
 _DEFAULT_MPS_PIPES = "/tmp/nvidia-mps"
 

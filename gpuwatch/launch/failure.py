@@ -31,7 +31,8 @@ def explain_failure(
     """Never raises: the command's status must get through whatever happens here."""
     lines = [output.replace("\0", "").rstrip("\n")]
     # As a shell would have said it. A bare "Killed" reads as a lack of RAM, which the kernel's count can rule out.
-    if status < 0 and not (status == -signal.SIGKILL and kills_before is not None and host_oom_kills() == kills_before):
+    ram_sufficed = kills_before is not None and host_oom_kills() == kills_before
+    if status < 0 and not (status == -signal.SIGKILL and ram_sufficed):
         lines.append(signal.strsignal(-status) or "")
     try:
         from gpuwatch.explain.diagnose import explain_text  # slow to load, and seldom needed

@@ -12,15 +12,14 @@ from gpuwatch.model.gpu import Gpu, MigInstance
 from gpuwatch.model.job import Job
 from gpuwatch.model.process import Process
 from gpuwatch.ownership.cgroups import Cgroup
+from gpuwatch.ownership.containers import VARIABLE as INJECTED
 from gpuwatch.ownership.devices import find_gpu
+from gpuwatch.ownership.environment import VARIABLE as VISIBLE
 from gpuwatch.ownership.gres import read_positions
 from gpuwatch.ownership.policy import Policy
 from gpuwatch.ownership.tenants import Tenant
 from gpuwatch.ownership.visible_devices import cuda_orders, read_in_order
 from gpuwatch.text import shortened
-
-VISIBLE = "CUDA_VISIBLE_DEVICES"
-_INJECTED = "NVIDIA_VISIBLE_DEVICES"
 
 
 class Slot(Struct, frozen=True):
@@ -107,9 +106,9 @@ def _from_slurm(gpus: Sequence[Gpu], environ: Mapping[str, str], settings: Setti
 
 def _from_container(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> Iterator[Limit]:
     """Only a privileged container sees more GPUs than it was given."""
-    value = environ.get(_INJECTED, "")
+    value = environ.get(INJECTED, "")
     entries = [entry.strip() for entry in value.strip(",").split(",")]
-    source = f"{_INJECTED}={shortened(value, 90)}"
+    source = f"{INJECTED}={shortened(value, 90)}"
     if all(entry.startswith(("GPU-", "MIG-")) for entry in entries):
         yield Limit(_outside(source), _named(entries, gpus))
     elif len(gpus) > len(entries) and all(found := [find_gpu(entry, gpus) for entry in entries]):

@@ -35,9 +35,8 @@ class Ending(Struct, frozen=True):
 def check_runnable(name: str) -> None:
     """So that a typing mistake does not first wait hours for a GPU."""
     if not shutil.which(name):
-        code = (
-            errno.EACCES if shutil.which(name, os.F_OK) or ("/" in name and os.access(name, os.F_OK)) else errno.ENOENT
-        )
+        exists = shutil.which(name, os.F_OK) or ("/" in name and os.access(name, os.F_OK))
+        code = errno.EACCES if exists else errno.ENOENT
         raise CannotStart(name, OSError(code, os.strerror(code)))
 
 

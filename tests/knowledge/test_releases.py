@@ -5,7 +5,7 @@ import pytest
 from gpuwatch.knowledge.bad_releases import bad_releases, bugs_in
 from gpuwatch.knowledge.cards import architecture_of, find_card
 from gpuwatch.knowledge.cuda import arch_fit, code_fit, cuda_of_driver, cuda_release, driver_fit, releases, releases_for
-from gpuwatch.knowledge.libraries import cudnn_fit, first_cudnn_for, torch_wheel, torch_wheel_for
+from gpuwatch.knowledge.libraries import cuda_of_old_wheel, cudnn_fit, first_cudnn_for, torch_wheel_for
 from gpuwatch.knowledge.versions import parse_packed, parse_version
 from gpuwatch.model.kinds import EXPLAIN_KINDS, LIVE_KINDS
 
@@ -88,10 +88,9 @@ def test_the_first_cudnn_for_volta_is_7():
     assert first_cudnn_for((7, 0)) == (7, 0)
 
 
-def test_torch_wheels_against_cards():
-    assert torch_wheel((2, 5, 1), (12, 1)).fit((12, 0)) == "too_old"
-    assert torch_wheel((2, 8, 0), (12, 8)).fit((6, 1)) == "dropped"
-    assert torch_wheel((1, 0), (12, 8)) is None
+def test_only_an_old_release_of_a_framework_tells_its_cuda():
+    versions = [(0, 12), (1, 4, 1), (1, 12), (1, 15), (2, 4)]
+    assert [cuda_of_old_wheel("tensorflow", one) for one in versions] == [(), (8, 0), (9, 0), (10, 0), ()]
 
 
 @pytest.mark.parametrize(

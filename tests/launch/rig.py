@@ -11,10 +11,10 @@ from pathlib import Path
 from gpuwatch.collect.leases import read_leases
 from gpuwatch.config.leases import LeaseSettings
 from gpuwatch.config.settings import Settings
+from gpuwatch.text import GIB
 from tests.nvml_stub.node import StubNode
 from tests.support.system import GPUWATCH
 
-GIB = 1 << 30
 HEADER = {"driver_version": "535.104.05", "cuda_version": "12.2"}
 
 
@@ -37,6 +37,10 @@ def card(index, allocations=(), **changes):
         "utilization": max((allocation.get("sm_utilization", 0) for allocation in allocations), default=0),
         "allocations": list(allocations),
     } | changes
+
+
+def leases_in(folder):
+    return read_leases(Settings(leases=LeaseSettings(dir=str(folder))))
 
 
 def python(script):
@@ -71,7 +75,7 @@ class Rig(contextlib.ExitStack):
         self.node.show({"gpus": list(cards)})
 
     def leases(self):
-        return read_leases(Settings(leases=LeaseSettings(dir=str(self.folder))))
+        return leases_in(self.folder)
 
     def start(self, *arguments, env=None, launcher=GPUWATCH, **options):
         """In a process group of its own, which is killed after the test."""

@@ -13,7 +13,8 @@ from gpuwatch.launch.watch import Seen
 from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.process import Process
 from gpuwatch.model.snapshot import Snapshot
-from tests.launch.rig import GIB, card, python, uuid
+from gpuwatch.text import GIB
+from tests.launch.rig import card, python, uuid
 from tests.support.daemons import Daemon
 from tests.support.system import wait_for
 

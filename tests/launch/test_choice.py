@@ -19,7 +19,8 @@ from gpuwatch.model.process import Process
 from gpuwatch.model.scene import Moment
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.resolve import Ownership
-from tests.launch.rig import GIB, card, uuid
+from gpuwatch.text import GIB
+from tests.launch.rig import card, uuid
 
 ME = pwd.getpwuid(os.getuid()).pw_name
 PROCESSES = (

@@ -7,19 +7,13 @@ import threading
 
 import pytest
 
-from gpuwatch.collect.leases import PREFIX, read_leases
+from gpuwatch.collect.leases import PREFIX
 from gpuwatch.collect.procfs import read_stat
-from gpuwatch.config.leases import LeaseSettings
-from gpuwatch.config.settings import Settings
 from gpuwatch.launch.leasing import LeaseBook
-from tests.launch.rig import card, uuid
+from tests.launch.rig import card, leases_in, uuid
 from tests.support.system import GPUWATCH, need_program, need_root, wait_for
 
 NOBODY, DAEMON = 65534, 1
-
-
-def leases_in(folder):
-    return read_leases(Settings(leases=LeaseSettings(dir=str(folder))))
 
 
 def as_user(uid):

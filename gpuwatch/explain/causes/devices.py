@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpuwatch.explain.causes.cause import Cause
+from gpuwatch.explain.causes.cause import Cause, named
 from gpuwatch.explain.causes.occupancy import target_of
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.readers.signs import Sign
@@ -72,7 +72,7 @@ def _renumbered(facts: Facts, error: Sign) -> list[Cause]:
     return [
         Cause(
             kind="invalid_ordinal",
-            summary=f"CUDA renumbers the visible {'GPU' if len(numbers) == 1 else 'GPUs'} {listed(numbers)} as "
+            summary=f"CUDA renumbers the visible {named('GPU', numbers)} as "
             f"{listed(range(len(numbers)))}, so inside the job there is no GPU {max(wanted)}.",
             quotes=[
                 error.quote,
@@ -80,8 +80,7 @@ def _renumbered(facts: Facts, error: Sign) -> list[Cause]:
                 launch.asked.quote if launch.asked else in_code and in_code.quote,
             ],
             fix=f"Keep `CUDA_VISIBLE_DEVICES={launch.visible.value}` and use `{typed}`. Unsetting the "
-            "variable also works, "
-            "but lets the job leak onto GPU 0.",
+            "variable also works, but lets the job leak onto GPU 0.",
             gpus=tuple(numbers),
         )
     ]

@@ -1,5 +1,6 @@
 """Kernels that ask for too much, and collectives that time out."""
 
+import math
 from collections.abc import Iterator
 
 from gpuwatch.explain.causes.cause import Cause, named
@@ -10,6 +11,9 @@ from gpuwatch.text import counted, format_duration, listed
 MOST_THREADS = 1024
 REGISTERS_PER_BLOCK = 65536
 _HALF_THE_REGISTERS = {32, 53, 62}  # the Jetson TK1, TX1, Nano and TX2
+_KEPLER = 30  # older cards have half too
+_WARP = 32
+_MOST_RANKS = 1024
 _REGISTER_STEP = 8  # a thread's registers are handed out in eights
 _TUNE_AGAIN = (
     "Tune again with more trials, so that valid schedules are found, and reject invalid ones with TVM's "
@@ -27,11 +31,7 @@ def kernel_causes(facts: Facts) -> Iterator[Cause]:
 def _launch(facts: Facts, error: Sign) -> Iterator[Cause]:
     figures = {name: sign for sign in facts.signs.named("launch_figures") for name in sign.figures}
     block = figures.get("x") or figures.get("threads")
-    threads = 0
-    if block:
-        threads = block.number("threads") or (block.number("x") or 0) * (block.number("y") or 0) * (
-            block.number("z") or 0
-        )
+    threads = math.prod(map(int, block.figures.values())) if block else 0
     tuned = facts.signs.first("tvm")
     fix = _TUNE_AGAIN if tuned else ""
     if block and threads > MOST_THREADS:
@@ -45,7 +45,7 @@ def _launch(facts: Facts, error: Sign) -> Iterator[Cause]:
         return
     if block and (used := figures.get("registers")):
         registers, limit = used.number("registers") or 0, _register_limit(facts, figures)
-        rounded = -(-registers // _REGISTER_STEP) * _REGISTER_STEP
+        rounded = math.ceil(registers / _REGISTER_STEP) * _REGISTER_STEP
         if rounded * threads > limit:
             yield Cause(
                 kind="launch_resources",
@@ -55,7 +55,7 @@ def _launch(facts: Facts, error: Sign) -> Iterator[Cause]:
                 reasoning=[
                     f"{registers} registers, rounded up to {rounded}, times {threads} threads = {rounded * threads}."
                 ],
-                fix=f"Launch at most {limit // rounded // 32 * 32} threads in a block, or compile with "
+                fix=f"Launch at most {limit // rounded // _WARP * _WARP} threads in a block, or compile with "
                 f"`-maxrregcount={limit // threads // _REGISTER_STEP * _REGISTER_STEP}`.",
             )
             return
@@ -81,7 +81,7 @@ def _register_limit(facts: Facts, figures: dict[str, Sign]) -> int:
         if "arch" in figures
         else {c[0] * 10 + c[1] for c, _ in facts.stack.capabilities}
     )
-    is_small = any(target in _HALF_THE_REGISTERS or (target or 0) < 30 for target in targets)
+    is_small = any(target in _HALF_THE_REGISTERS or (target or 0) < _KEPLER for target in targets)
     return REGISTERS_PER_BLOCK // 2 if is_small else REGISTERS_PER_BLOCK
 
 
@@ -102,7 +102,7 @@ def _collective(facts: Facts, error: Sign) -> Iterator[Cause]:
     elif numbers:
         reasoning.append(f"{counted(int(numbers[0]) - 1, 'collective')} had worked, so the set-up is sound.")
     size = facts.launch.ranks.value if facts.launch.ranks else int(ranks[-1]) + 1 if ranks else 0
-    if len(ranks) > 1 and (silent := [rank for rank in range(min(size, 1024)) if rank not in ranks]):
+    if len(ranks) > 1 and (silent := [rank for rank in range(min(size, _MOST_RANKS)) if rank not in ranks]):
         reasoning.append(f"No timeout is shown for {named('rank', silent)}: look there first.")
     yield Cause(
         kind="collective_timeout",

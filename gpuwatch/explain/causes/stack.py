@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from gpuwatch.detect.stack.advice import cuda_for_card
 from gpuwatch.explain.catalog import messages
 from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.causes.stated import failures
@@ -18,6 +19,7 @@ _NUMBERED_AS_CUDA = re.compile("cudart|nvrtc|cublas")
 # The driver's own are `no_driver`, and NCCL looks for plugins that hardly anyone has.
 _OTHER_STORY = re.compile(r"libcuda\.|libnvidia-ml|nvcuda\.|libnccl-")
 _OLDEST_FOR_CUDNN = (3, 0)
+_SAME_WARNING = 80  # characters
 _NOT_MEMORY = (
     "The error reads like a shortage of memory, but the library has no kernel for this card: "
     "no batch size or workspace will help."
@@ -129,17 +131,13 @@ def _any_library_failure(facts: Facts) -> Sign | None:
 
 
 def _fix_for(facts: Facts, capability: Version) -> str:
-    releases = releases_for(capability)
-    if not releases:
+    if not releases_for(capability):
         return ""
-    first, last = dotted(releases[0].version), dotted(releases[-1].version)
-    still_supported = releases[-1].version >= releases_for((9, 0))[-1].version
-    span = f"CUDA {first} or newer" if still_supported else f"CUDA {first} to {last}"
     driver = facts.stack.driver_cuda.value if facts.stack.driver_cuda else ()
     wheel = torch_wheel_for([capability], driver) if facts.signs.first("pytorch") else None
     example = f", such as the `{wheel.tag}` wheel of PyTorch {wheel.last}" if wheel else ""
     return (
-        f"Use a build that includes {sm_name(capability)}, made with {span}{example}. "
+        f"Use a build that includes {sm_name(capability)}, made with {cuda_for_card(capability)}{example}. "
         f"Rebuild your own kernels and extensions for compute capability {dotted(capability)}."
     )
 
@@ -224,7 +222,7 @@ def _missing_library(facts: Facts) -> Iterator[Cause]:
 def _is_needed(facts: Facts, sign: Sign) -> bool:
     library = str(sign.figures["library"])
     optional = facts.signs.named("optional_extension")
-    if _OTHER_STORY.search(library) or any(0 < sign.quote.position - one.quote.position < 80 for one in optional):
+    if _OTHER_STORY.search(library) or any(sign.follows(one, _SAME_WARNING) for one in optional):
         return False
     # TensorFlow is often imported only for its logging, beside a framework that does get onto the GPU.
     if facts.signs.first("library_probe") and facts.signs.first("torch_shortage", "illegal_access", "device_assert"):

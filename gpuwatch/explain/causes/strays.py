@@ -18,6 +18,7 @@ BARE_CONTEXT = GIB
 NEARBY_PIDS = 1000
 LARGER = 1.5  # times the context: where the process works
 FAR_LARGER = 4
+EQUAL = 1.05  # the largest of one job's contexts to the smallest
 
 
 def stray_causes(facts: Facts, table: Table) -> Iterator[Cause]:
@@ -116,7 +117,7 @@ def _by_user(table: Table) -> Iterator[Cause]:
                 for other, theirs in table.by_user.items()
                 if other != index and any(name == user and size > 2 * max(small, default=0) for name, size in theirs)
             ]
-            if len(small) == len(homes) > 1 and max(small) <= 1.05 * min(small):
+            if len(small) == len(homes) > 1 and max(small) <= EQUAL * min(small):
                 yield Cause(
                     kind="stray_context",
                     weight="state",

@@ -24,6 +24,7 @@ from gpuwatch.ownership.resolve import Ownership
 from gpuwatch.text import listed
 
 MOST_JUDGED = 3  # from each end of the text
+ALIKE = 1.25  # the ranks of one job hold about as much memory as each other
 _SETTINGS = Settings()
 # What the tools print for the name of a process that has gone.
 _GONE = re.compile(r"-|Unknown Error|\[?Not Found\]?|No Such Process|Zombie Process|.*<defunct>", re.IGNORECASE)
@@ -127,8 +128,7 @@ def _stalled(facts: Facts, table: Table, scene: Scene) -> Iterator[Cause]:
     others = [gpu for gpu in table.snapshot.gpus if gpu.index not in spinning]
     hang = facts.signs.first("hangs", "collective_timeout")
     idle = [gpu for gpu in others if gpu.utilization == 0 and gpu.allocations]
-    # Ranks of one job hold about as much as each other.
-    late = [gpu for gpu in idle if gpus and 0.8 < (gpu.memory_used or 0) / (gpus[0].memory_used or 1) < 1.25]
+    late = [gpu for gpu in idle if gpus and 1 / ALIKE < (gpu.memory_used or 0) / (gpus[0].memory_used or 1) < ALIKE]
     all_wait = len(gpus) + len(late) > 1 and not any(gpu.utilization for gpu in others)
     # A job that hangs in its first collective has loaded next to nothing.
     never_began = all(gpu.utilization == 100 and (gpu.memory_used or 0) <= BARE_CONTEXT for gpu in gpus)

@@ -21,6 +21,7 @@ _NOT_A_LEAK = re.compile(
 _NUMBER = re.compile(r"[\d.,]+")
 _MOST_READINGS = 5000
 _REACH = 160
+_LEAD = 12  # characters before a label that tell one series from another
 
 
 class Series(Struct, frozen=True):
@@ -36,7 +37,7 @@ def read_series(page: Page, tables: list[Table]) -> Iterator[Series]:
     for match in islice(_READING.finditer(page.lower), _MOST_READINGS):
         before = page.around(match.start(), match.end(), _REACH)[0].lower()
         if re.search("mem|alloc|reserved|cached|vram", match["label"]) or match["unit"]:
-            groups.setdefault((_NUMBER.sub("", before)[-12:].strip(), match["label"]), []).append(match)
+            groups.setdefault((_NUMBER.sub("", before)[-_LEAD:].strip(), match["label"]), []).append(match)
     for (_, label), matches in groups.items():
         before = page.around(*matches[0].span(), _REACH)[0].lower()
         if len(matches) > 2 and not _NOT_A_LEAK.search(before.replace("|", "") + label):
@@ -46,7 +47,7 @@ def read_series(page: Page, tables: list[Table]) -> Iterator[Series]:
                 for match in matches
             ]
             rows = [page.quote(*match.span()) for match in (matches[0], matches[-1])]
-            yield Series(values, rows, in_bytes, is_free=bool(re.search("free|avail", before[-12:] + label)))
+            yield Series(values, rows, in_bytes, is_free=bool(re.search("free|avail", before[-_LEAD:] + label)))
     yield from _across_tables(tables)
 
 

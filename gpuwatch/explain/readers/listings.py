@@ -38,6 +38,7 @@ _SLOWDOWNS = {
     "hw_power_brake_slowdown": 0x80,
 }
 _MOST_ROWS = 2000
+_MOST_HEADERS = 20
 
 
 def read_gpustat(page: Page) -> Iterator[Table]:
@@ -119,7 +120,7 @@ def read_csv(page: Page) -> Iterator[Table]:
     """GPUs from `--query-gpu`, one table for each round of `--loop`, and processes from `--query-compute-apps`."""
     headers = (match for match in _CSV_HEADER.finditer(page.lower) if _OF_NVIDIA_SMI.search(match[0]))
     draft, names = Draft(), dict[str, int]()
-    for header in islice(headers, 20):
+    for header in islice(headers, _MOST_HEADERS):
         columns = [column.partition(" ")[0].replace("_throttle_", "_event_") for column in _cells(header[0])]
         for row in islice(_LINE.finditer(page.text, header.end()), _MOST_ROWS):
             values = _cells(row[0])

@@ -6,6 +6,8 @@ from gpuwatch.explain.page import Quote
 from gpuwatch.explain.readers.signs import Sign, Signs
 
 _MESSAGE_LENGTH = 2500  # characters within which PyTorch's one message ends
+_SENTENCE = 160
+_OPENING = 41  # "CUDA out of memory. ", however it is spaced
 _MOST = 16
 
 
@@ -34,7 +36,7 @@ def read_shortages(signs: Signs) -> list[Shortage]:
     torch = [
         sign
         for sign, following in zip(torch, [*torch[1:], None], strict=False)
-        if len(sign.figures) > 1 or not following or following.quote.position - sign.quote.position > 40
+        if len(sign.figures) > 1 or not following or not following.follows(sign, _OPENING)
     ]
     found = [_of_torch(sign, signs) for sign in torch[:_MOST]]
     if pooled := _fatal(signs):
@@ -47,7 +49,7 @@ def read_shortages(signs: Signs) -> list[Shortage]:
 def _of_torch(sign: Sign, signs: Signs) -> Shortage:
     figures, holders = dict(sign.figures), []
     for later in signs:
-        if 0 < later.quote.position - sign.quote.position < _MESSAGE_LENGTH:
+        if later.follows(sign, _MESSAGE_LENGTH):
             if later.name == "torch_shortage":
                 break
             if later.name == "torch_figures":
@@ -59,19 +61,15 @@ def _of_torch(sign: Sign, signs: Signs) -> Shortage:
 
 def _fatal(signs: Signs) -> list[Sign]:
     """TensorFlow has the same words for scratch space that it did without, and for the machine's RAM."""
-    harmless = [sign.quote.position for sign in signs.named("harmless_shortage", "host_exhausted")]
-    return [
-        sign
-        for sign in signs.named("pool_shortage")
-        if not any(0 < position - sign.quote.position < 160 for position in harmless)
-    ]
+    harmless = signs.named("harmless_shortage", "host_exhausted")
+    return [sign for sign in signs.named("pool_shortage") if not any(one.follows(sign, _SENTENCE) for one in harmless)]
 
 
 def _merged(failures: list[Sign], context: list[Sign], from_pool: bool = False) -> Shortage:
     figures: dict[str, int] = {}
     quotes: list[Quote] = []
     for sign in [*failures, *context]:
-        if sign.figures.get("gpu", figures.get("gpu")) != figures.get("gpu", sign.figures.get("gpu")):
+        if "gpu" in figures and sign.figures.get("gpu", figures["gpu"]) != figures["gpu"]:
             continue
         new = {name: int(value) for name, value in sign.figures.items() if name not in figures and name != "n"}
         if new or not quotes:

@@ -38,6 +38,10 @@ class Sign(NamedTuple):
         value = self.figures.get(field)
         return value if isinstance(value, int) else None
 
+    def follows(self, other: "Sign", within: int) -> bool:
+        """Whether it begins after the other begins, by fewer characters than this."""
+        return 0 < self.quote.position - other.quote.position < within
+
 
 class Signs(list[Sign]):
     """In the order of the text."""

@@ -1,4 +1,4 @@
-"""Reads the boxed tables of nvidia-smi, from driver 4 to today's, and of nvitop.
+"""Reads the boxed tables of nvidia-smi, from driver 304 to today's, and of nvitop.
 
 Rows are found by their cells, not by their columns, so spacing and line breaks do not matter.
 """

@@ -12,6 +12,7 @@ from gpuwatch.explain.readers.signs import Sign, Signs
 from gpuwatch.explain.readers.table import Table
 from gpuwatch.knowledge.cards import Card, cards_in, find_card
 from gpuwatch.knowledge.cuda import cuda_of_driver, cuda_release
+from gpuwatch.knowledge.libraries import cuda_of_old_wheel
 from gpuwatch.knowledge.versions import Version, parse_version
 
 T = TypeVar("T")
@@ -20,11 +21,8 @@ _MAY_NAME_A_CARD = re.compile(
     r"(?i:geforce|tesla|quadro|titan|jetson|[gr]tx|\b(?P<series>[1-5]0)[5-9]0\s?ti\b)|\b(?:G?[ABHKLPTV]|GB)\d{1,3}\w{0,2}\b"
 )
 _MOST_CARD_MENTIONS = 200
-# The newest CUDA among a framework's own wheels, from each of its versions on.
-_NEWEST_CUDA: dict[str, dict[Version, Version]] = {
-    "tensorflow_version": {(1, 0): (8, 0), (1, 5): (9, 0), (1, 13): (10, 0), (2, 1): (10, 1), (2, 4): ()},
-    "torch_version": {(0, 4): (9, 2), (1, 0): (10, 0), (1, 3): (10, 1), (1, 5): (10, 2), (1, 7): ()},
-}
+_CARD_NAME_LENGTH = 48
+_BANNER_LEAD = 30  # characters from "Driver Version" to "CUDA Version"
 
 
 class Stated(NamedTuple, Generic[T]):
@@ -75,7 +73,7 @@ def read_stack(page: Page, signs: Signs, tables: list[Table]) -> Stack:
 
 
 def _in_banner(page: Page, sign: Sign) -> bool:
-    return "driver version" in page.lower[max(0, sign.quote.position - 30) : sign.quote.position]
+    return "driver version" in page.lower[max(0, sign.quote.position - _BANNER_LEAD) : sign.quote.position]
 
 
 def _distinct(items: list[Stated[T]]) -> list[Stated[T]]:
@@ -94,7 +92,7 @@ def _cards_of(tables: list[Table]) -> Iterator[Stated[Card]]:
 
 def _cards_in_prose(page: Page) -> Iterator[Stated[Card]]:
     for match in islice(_MAY_NAME_A_CARD.finditer(page.text), _MOST_CARD_MENTIONS):
-        words = page.text[match.start() : match.start() + 48]
+        words = page.text[match.start() : match.start() + _CARD_NAME_LENGTH]
         if match["series"]:  # people leave out the brand, as in 2080Ti
             words = f"{'GTX' if match['series'] == '10' else 'RTX'} {words[:4]} Ti"
         if "..." not in words:  # a name that a table cut short is read from the table
@@ -116,11 +114,11 @@ def _cuda(signs: Signs, *fields: str) -> Stated[Version] | None:
 
 def _cuda_of_framework(signs: Signs, toolkit: Stated[Version] | None) -> Stated[Version] | None:
     """Only for the old releases, whose CUDA is what keeps them off newer cards."""
-    for name, wheels in _NEWEST_CUDA.items():
-        version = _version(signs.named(name))
-        built = [cuda for since, cuda in wheels.items() if version and since <= version.value]
-        if version and built and built[-1] and not (toolkit and toolkit.value[:2] < built[-1]):
-            return Stated(built[-1], version.quote)
+    for framework in ("tensorflow", "torch"):
+        version = _version(signs.named(f"{framework}_version"))
+        built = cuda_of_old_wheel(framework, version.value) if version else ()
+        if version and built and not (toolkit and toolkit.value[:2] < built):
+            return Stated(built, version.quote)
     return None
 
 
