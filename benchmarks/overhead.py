@@ -150,7 +150,7 @@ def measure_scale() -> None:
 
 def measure_churn() -> None:
     """Real processes, each of which the agent sees before it is replaced."""
-    program, sizes = build.compiled("sleeper.c", "-static"), []
+    program, sizes = build.compiled("sleeper.c", "-static"), {"Pss": [], "Anonymous": []}
     with StubNode(HEADER, [busy_node(0)]) as node, running_agent(node, "--interval", "0.1") as agent:
         for batch in range(SHORT_LIVED // BATCH):
             pids = [os.posix_spawn(program, [f"trial-{batch}", str(number)], {}) for number in range(BATCH)]
@@ -159,15 +159,18 @@ def measure_churn() -> None:
                 wait_for(lambda batch=batch: agent.json("/api/v1/nodes", q=f"trial-{batch}")["nodes"])
                 if batch % 10 == 9:
                     scrape(agent.port)
-                    sizes.append(sum(memory_mib(member, "Pss") for member in family_of(agent.process.pid)))
+                    for kind, readings in sizes.items():
+                        readings.append(sum(memory_mib(member, kind) for member in family_of(agent.process.pid)))
             finally:
                 for pid in pids:
                     os.kill(pid, signal.SIGKILL)
                     os.waitpid(pid, 0)
-    fifth = len(sizes) // 5
-    early, late = statistics.median(sizes[fifth : 2 * fifth]), statistics.median(sizes[-fifth:])
-    show(f"PSS after {SHORT_LIVED:,} short-lived processes", late, "MiB", 70)
-    show("its growth since process 30,000", late - early, "MiB", 2)
+    # PSS also moves as other programs map and drop the same libraries. Anonymous memory is the agent's alone.
+    for name, readings, most in (("PSS", sizes["Pss"], 70), ("anonymous memory", sizes["Anonymous"], None)):
+        fifth = len(readings) // 5
+        early, late = statistics.median(readings[fifth : 2 * fifth]), statistics.median(readings[-fifth:])
+        show(f"{name} after {SHORT_LIVED:,} short-lived processes", late, "MiB", most)
+        show("its growth since process 30,000", late - early, "MiB", 2)
 
 
 PARTS = {"peer": measure_beside_peer, "scale": measure_scale, "churn": measure_churn}

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from itertools import zip_longest
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -16,12 +17,22 @@ MOST_PROCESSES_A_GPU = 32
 OTHERS = "other processes"
 
 
+Key = TypeVar("Key")
+
+
+class Positions(dict[Key, int]):
+    """Numbers keys as they are first asked for. A defaultdict that did so would be a cycle, and be freed late."""
+
+    def __missing__(self, key: Key) -> int:
+        return self.setdefault(key, len(self))
+
+
 def merge(slices: Sequence[Slice]) -> Slice:
     """Usage is left out: it is counted once, as slices arrive."""
     if len(slices) == 1:
         return slices[0]
     parts: dict[str, list[GpuSlice]] = defaultdict(list)
-    tenants: dict[Tenant, int] = defaultdict(lambda: len(tenants))
+    tenants = Positions[Tenant]()
     processes: dict[tuple[str, int, int | None, str], list[tuple[ProcessSlice, int]]] = defaultdict(list)
     for piece in sorted(slices, key=lambda piece: piece.end):
         for gpu in piece.gpus:
@@ -147,6 +158,6 @@ def _sum_of(rows: list[ProcessSlice], tenant: int) -> ProcessSlice:
 
 
 def without_unused_tenants(piece: Slice) -> Slice:
-    places: dict[int, int] = defaultdict(lambda: len(places))
+    places = Positions[int]()
     processes = tuple(replace(row, tenant=places[row.tenant]) for row in piece.processes)
     return replace(piece, processes=processes, tenants=tuple(piece.tenants[place] for place in places))

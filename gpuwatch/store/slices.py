@@ -23,7 +23,7 @@ from gpuwatch.model.history import (
     UsageSlice,
 )
 from gpuwatch.model.report import NodeReport, ProcessReport
-from gpuwatch.store.merging import fewer_processes
+from gpuwatch.store.merging import Positions, fewer_processes
 from gpuwatch.store.shares import HIDDEN, Sharing
 from gpuwatch.text import MIB, shortened
 
@@ -105,7 +105,7 @@ class Slicer:
             return None
         start, self._start = self._start, None
         tallies, self._gpus = list(self._gpus.values())[:MOST_GPUS], {}
-        tenants: dict[Tenant, int] = defaultdict(lambda: len(tenants))
+        tenants = Positions[Tenant]()
         processes = [row for gpu, tally in enumerate(tallies) for row in _process_rows(gpu, tally, tenants)]
         usage = [row for gpu, tally in enumerate(tallies) for row in _usage_rows(gpu, tally, tenants)]
         return Slice(

@@ -32,8 +32,8 @@ TIERS = (Tier(10, 2 * 86400), Tier(60, 14 * 86400), Tier(600, 90 * 86400), Tier(
 OVERHANG = 300
 # Rows a transaction, which then takes some tens of milliseconds.
 BATCH = 200
-# A bucket usually has at most this many rows. A storm of short processes makes far more, and large ones.
-_MERGED_AT_ONCE = 10
+# Rows of processes that are unpacked before they are merged. A storm of short processes makes far more in one bucket.
+_MERGED_AT_ONCE = 400
 
 # SQL for a list of any length, which is bound as JSON.
 EACH = "(select value from json_each(?))"
@@ -87,14 +87,19 @@ def roll_up(db: Connection, fine: Tier, coarse: Tier, before: float) -> bool:
     for _, node, data in rows:
         by_node[node].append(data)
     for node, packed in by_node.items():
-        merged: list[Slice] = []
-        for first in range(0, len(packed), _MERGED_AT_ONCE):
-            if slices := merged + unpack(packed[first : first + _MERGED_AT_ONCE]):
-                merged = [merge(slices)]
-        if merged:
-            insert(db, coarse, node, start, pack(merged[0]))
+        if merged := _merge_packed(packed):
+            insert(db, coarse, node, start, pack(merged))
     db.conn.executemany(f"update {fine.table} set pending = 0 where id = ?", [row[:1] for row in rows])
     return True
+
+
+def _merge_packed(rows: Iterable[bytes]) -> Slice | None:
+    held: list[Slice] = []
+    for data in rows:
+        held += unpack([data])
+        if sum(len(piece.processes) for piece in held) > _MERGED_AT_ONCE:
+            held = [merge(held)]
+    return merge(held) if held else None
 
 
 def covering(since: float, marks: Mapping[str, float]) -> list[Tier]:
