@@ -1,5 +1,22 @@
 """The error for things that the person running gpuwatch can put right."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UserError(Exception):
     """Bad input or set-up. The message is one line that names the cause; commands exit 2 and routes answer 400."""
+
+
+class BadCursor(UserError):
+    def __init__(self) -> None:
+        super().__init__("cursor must be the `next` of an earlier page")
+
+
+@contextmanager
+def user_input(name: str | None = None) -> Iterator[None]:
+    """A ValueError in the block is the user's to put right. `name` is the flag or parameter, if the error omits it."""
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(f"{name}: {error}" if name else str(error)) from None

@@ -8,6 +8,8 @@ from pathlib import PurePosixPath
 MIB = 1 << 20
 GIB = 1 << 30
 
+_LONGEST_LABEL = 200
+
 # Control characters, and the invisible ones that reorder or break a line.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _INTERPRETER = re.compile(r"(python|pypy|julia|ruby|node|bash|sh|Rscript)[\d.]*")
@@ -51,6 +53,11 @@ def shortened(text: str, most: int) -> str:
 def printable(text: str) -> str:
     """One line that cannot move a terminal's cursor, forge a log line or fail to encode."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def label_text(text: str | None) -> str:
+    """As a label's value in /metrics, and so also in a query for it."""
+    return shortened(printable(text or ""), _LONGEST_LABEL)
 
 
 def program_name(command: Sequence[str] | None) -> str:

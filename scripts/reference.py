@@ -21,9 +21,9 @@ from gpuwatch.hub.core import Hub
 from gpuwatch.hub.main import hub_duties
 from gpuwatch.model.batch import Sender
 from gpuwatch.model.report import NodeReport
-from gpuwatch.server.app import shared_routes
 from gpuwatch.server.cluster import LiveNode
 from gpuwatch.server.openapi import openapi_path
+from gpuwatch.server.routes import SHARED_ROUTES
 from gpuwatch.server.station import Station
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -80,7 +80,7 @@ def generated() -> dict[str, list[str]]:
     ):
         Agent(agent, "node", sampler, Uplink(agent, Sender(node="node", agent_id="", version="")))
         agent.cluster.put(LiveNode("node", NodeReport(node="node", time=0, elapsed=0, version="")))
-        routes = sorted([*shared_routes(), *hub_duties(hub, Hub(hub)).routes], key=lambda route: route.path)
+        routes = sorted([*SHARED_ROUTES, *hub_duties(hub, Hub(hub)).routes], key=lambda route: route.path)
         metrics = list(metric_tables(families_of(agent), families_of(hub)))
     route_rows = ([f"`{r.method} {openapi_path(r)}`", r.access, first_paragraph(r.handler)] for r in routes)
     return {

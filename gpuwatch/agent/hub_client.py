@@ -11,10 +11,10 @@ import urllib3
 from gpuwatch import __version__
 from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import Secret
+from gpuwatch.connections import cause_of, open_pool, proxy_for
 from gpuwatch.daemon.discovery import INGEST_TOKEN_FILE, read_token, running_daemons
 from gpuwatch.errors import UserError
 from gpuwatch.model.batch import INGEST_PATH, Receipt
-from gpuwatch.notify.connections import cause_of, open_pool, proxy_for
 from gpuwatch.text import shortened
 
 _TIMEOUT = urllib3.Timeout(connect=5, read=15)

@@ -10,8 +10,9 @@ from gpuwatch.server.metrics.alerts import alert_details
 from gpuwatch.server.metrics.dcgm import dcgm_families
 from gpuwatch.server.metrics.family import family
 from gpuwatch.server.metrics.gpus import gpu_families, gpu_labels
-from gpuwatch.server.metrics.processes import label_text, process_families
+from gpuwatch.server.metrics.processes import process_families
 from gpuwatch.server.station import Station
+from gpuwatch.text import label_text
 
 
 def node_families(station: Station, node: str, feed: Feed) -> Iterator[Metric]:

@@ -15,10 +15,10 @@ from gpuwatch.pipeline.node import Step
 from gpuwatch.server.listener import bind
 
 
-def serve_replay(node: str, steps: Iterable[Step], settings: Settings, listen: str) -> None:
+def serve_replay(node: str, steps: Iterable[Step], settings: Settings) -> None:
     """The clock stops at the last snapshot, so the pages show that moment, with the rest as history."""
     now = 0.0
-    with bind(listen) as listener, tempfile.TemporaryDirectory(prefix="gpuwatch-replay-") as folder:
+    with bind(settings.agent.listen) as listener, tempfile.TemporaryDirectory(prefix="gpuwatch-replay-") as folder:
         settings = fit_to_listener(kept_to_itself(settings), listener)
         with open_station("agent", "replay", settings, Path(folder), lambda: now) as station:
             feed = Feed(station)

@@ -4,7 +4,7 @@ import math
 
 from msgspec import structs
 
-from gpuwatch.alerts.silences import Matcher, gpu_names, job_names
+from gpuwatch.alerts.silences import Matcher, gpu_names
 from gpuwatch.model.finding import SEVERITY_RANK, Alert, Severity
 from gpuwatch.model.kinds import title_of
 
@@ -36,9 +36,9 @@ def harm(alert: Alert) -> tuple[float, ...]:
 
 
 def searchable_text(alert: Alert) -> str:
-    account = alert.job and (alert.job.account or alert.job.namespace)
-    names = [alert.id, alert.node, alert.kind, title_of(alert.kind), account or "", *alert.users, *map(str, alert.pids)]
-    return " ".join([*names, *job_names(alert), *gpu_names(alert), alert.summary]).lower()
+    names = [alert.id, alert.node, alert.kind, title_of(alert.kind), *alert.users, *map(str, alert.pids)]
+    job = alert.job.search_words if alert.job else []
+    return " ".join([*names, *job, *gpu_names(alert), alert.summary]).lower()
 
 
 class Search(Matcher, frozen=True, kw_only=True):

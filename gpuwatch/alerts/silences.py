@@ -24,7 +24,7 @@ class Matcher(Struct, frozen=True, kw_only=True):
             (not self.kind or self.kind == alert.kind)
             and (not self.user or self.user in alert.users)
             and (not self.node or node_matches(alert.node, self.node))
-            and (not self.job or self.job in job_names(alert))
+            and (not self.job or (alert.job is not None and self.job in alert.job.names))
             and (not self.gpu or self.gpu in gpu_names(alert))
         )
 
@@ -58,15 +58,6 @@ def belongs_to(alert: Alert, user: str | None) -> bool:
 
 def node_matches(node: str, pattern: str) -> bool:
     return node == pattern or fnmatchcase(node, pattern)
-
-
-def job_names(alert: Alert) -> list[str]:
-    """Everything by which people know the job. `3` stands for every task of the Slurm array `3_7`."""
-    job = alert.job
-    if not job:
-        return []
-    array = job.array_id and job.array_id.partition("_")[0]
-    return [name for name in (job.id, job.array_id, array, job.group, job.pod, job.name) if name]
 
 
 def gpu_names(alert: Alert) -> list[str]:

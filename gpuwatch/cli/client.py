@@ -15,7 +15,7 @@ from gpuwatch.config.load import UNREADABLE, load_settings
 from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import Secret
 from gpuwatch.daemon.discovery import TOKEN_FILE, read_token, running_daemons
-from gpuwatch.errors import UserError
+from gpuwatch.errors import UserError, user_input
 
 _TIMEOUT_SECONDS = 30
 
@@ -105,10 +105,8 @@ def connect(
     settings = load_settings(config, {"server.data_dir": data_dir}, need_secrets=False)
     if url:
         url = url if "://" in url else f"http://{url}"
-        try:
+        with user_input():
             check_url("--url", url)
-        except ValueError as error:
-            raise UserError(str(error)) from None
     folders = [Path(settings.server.data_dir).expanduser()] if settings.server.data_dir else []
     running = [d for d in running_daemons(folders) if (d.serves(url) if url else role in (None, d.role))]
     write, read = (_usable(token) for token in (settings.server.token, settings.server.read_token))

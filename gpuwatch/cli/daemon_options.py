@@ -22,8 +22,18 @@ _SETTING_OF_FLAG = {
     "prometheus": "history.prometheus",
 }
 
+
+def _warn_of_ps(_context: click.Context, _option: click.Parameter, url: str | None) -> str | None:
+    if url:
+        log.warning("every user can read --slack-webhook with ps; GPUWATCH_SLACK_WEBHOOK_FILE keeps it secret")
+    return url
+
+
 slack_option = click.option(
-    "--slack-webhook", metavar="URL", help="Slack's incoming webhook. Better: GPUWATCH_SLACK_WEBHOOK, or its _FILE."
+    "--slack-webhook",
+    metavar="URL",
+    callback=_warn_of_ps,
+    help="Slack's incoming webhook. Better: GPUWATCH_SLACK_WEBHOOK, or its _FILE.",
 )
 external_url_option = click.option(
     "--external-url", metavar="URL", help="The dashboard's URL as people reach it. [GPUWATCH_EXTERNAL_URL]"
@@ -39,7 +49,5 @@ def settings_reader(role: str, config: Path | None, flags: Mapping[str, str | No
     # Until the daemon serves, SIGHUP would end it, and systemd would take that for a clean exit.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     warn_of_misspelt_variables()
-    if flags["slack_webhook"]:
-        log.warning("every user can read --slack-webhook with ps; GPUWATCH_SLACK_WEBHOOK_FILE keeps it secret")
     names = _SETTING_OF_FLAG | {"listen": f"{role}.listen"}
     return lambda: load_settings(config, {names[flag]: value for flag, value in flags.items()})

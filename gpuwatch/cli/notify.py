@@ -1,7 +1,6 @@
 """gpuwatch notify"""
 
 import json
-import socket
 import time
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,8 @@ from gpuwatch.cli.daemon_options import slack_option
 from gpuwatch.cli.options import config_option, data_dir_option, json_option, url_option
 from gpuwatch.config.alerting import check_names
 from gpuwatch.config.load import load_settings
-from gpuwatch.errors import UserError
-from gpuwatch.notify.destinations import destinations_of, trial_parcel
+from gpuwatch.errors import UserError, user_input
+from gpuwatch.notify.destinations import destinations_of, trial_envelope
 from gpuwatch.text import printable
 
 
@@ -29,20 +28,16 @@ def command() -> None:
 @config_option
 def send_test(names: tuple[str, ...], slack_webhook: str | None, config: Path | None) -> None:
     """Send a test message to every destination, or to those named. It needs no daemon, and exits 1 if one fails."""
-    if slack_webhook:
-        click.echo("gpuwatch: warning: ps shows --slack-webhook to every user; prefer GPUWATCH_SLACK_WEBHOOK", err=True)
     settings = load_settings(config, {"slack.webhook": slack_webhook})
     destinations = {destination.name: destination for destination in destinations_of(settings) if destination.url}
     if not destinations:
         raise UserError("no destination is set up; set GPUWATCH_SLACK_WEBHOOK, alertmanager.url or webhook.url")
-    try:
+    with user_input():
         check_names("destination", names, destinations)
-    except ValueError as error:
-        raise UserError(str(error)) from None
-    parcel = trial_parcel(settings.agent.node or socket.gethostname(), time.time())
+    envelope = trial_envelope(settings.agent.node_name, time.time())
     failed = False
     for name in names or destinations:
-        answer = destinations[name].send(parcel)
+        answer = destinations[name].send(envelope)
         click.echo(printable(f"{name}: {answer.error or 'sent'}"))
         failed = failed or answer.outcome != "sent"
     click.get_current_context().exit(int(failed))
@@ -59,8 +54,7 @@ def show_log(
     limit: int, destination: str | None, as_json: bool, url: str | None, data_dir: str | None, config: Path | None
 ) -> None:
     """Show the latest messages, or in preview mode what would have been sent, and how each destination is doing."""
-    query: dict[str, Any] = {"limit": limit} | ({"destination": destination} if destination else {})
-    answer = connect(url, data_dir, config).get("/api/v1/notifications", **query)
+    answer = connect(url, data_dir, config).get("/api/v1/notifications", limit=limit, destination=destination)
     if as_json:
         click.echo(answer)
         return

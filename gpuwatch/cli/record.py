@@ -6,7 +6,6 @@ import logging
 import math
 import queue
 import signal
-import socket
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,7 +16,7 @@ from gpuwatch.cli.options import config_option
 from gpuwatch.collect.sampler import Sampler
 from gpuwatch.config.load import load_settings
 from gpuwatch.config.values import Duration
-from gpuwatch.errors import UserError
+from gpuwatch.errors import UserError, user_input
 from gpuwatch.model.recording import encode_lines, header_for
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.text import counted, printable
@@ -37,16 +36,14 @@ def command(
 ) -> None:
     """Save this node's raw samples to FILE, for `gpuwatch replay`. A name that ends in .gz is compressed."""
     settings = load_settings(config, {"agent.interval": interval, "agent.node": node}, need_secrets=False)
-    try:
+    with user_input("--duration"):
         seconds = math.inf if duration is None else Duration.parse(duration)
-    except ValueError as error:
-        raise UserError(f"--duration: {error}") from None
     count, problem = 0, None
     with Sampler(settings) as sampler:
         stop = _stop_on_signals(sampler)
         with _writer(file, force) as write:
             for count, snapshot in enumerate(_samples(sampler, settings.agent.interval, seconds, stop), 1):
-                header = [header_for(settings.agent.node or socket.gethostname(), snapshot)] if count == 1 else []
+                header = [header_for(settings.agent.node_name, snapshot)] if count == 1 else []
                 write(encode_lines([*header, snapshot]))
                 if header:
                     click.echo(printable(f"Recording to {file}. Press Ctrl-C to stop."), err=True)

@@ -31,7 +31,7 @@ def command(file: Path, as_json: bool, serve: bool, listen: str | None, config: 
     if serve:
         from gpuwatch.agent.playback import serve_replay
 
-        serve_replay(node, steps, settings, settings.agent.listen)
+        serve_replay(node, steps, settings)
     for _ in steps:
         pass
 

@@ -15,19 +15,19 @@ from gpuwatch.cli.options import config_option
 from gpuwatch.cli.terminal import finding_lines
 from gpuwatch.config.load import load_settings
 from gpuwatch.config.values import Size
-from gpuwatch.errors import UserError
+from gpuwatch.errors import UserError, user_input
 from gpuwatch.launch.acquire import NoneFree
 from gpuwatch.launch.choice import Need
 from gpuwatch.launch.run import Launch, run
 from gpuwatch.launch.signals import die_like_the_command
 from gpuwatch.launch.supervise import CannotStart
 from gpuwatch.model.finding import Finding
-from gpuwatch.model.kinds import LIVE_KINDS
+from gpuwatch.model.kinds import HUB_KINDS, LIVE_KINDS
 from gpuwatch.text import MIB, printable
 
 _AGENT_SECONDS = 2
 _TRY_AGAIN_LATER = 75  # EX_TEMPFAIL
-_GUARDED_KINDS = [kind for kind in LIVE_KINDS if kind not in ("monitor_blind", "node_down")]
+_GUARDED_KINDS = [kind for kind in LIVE_KINDS if kind not in ("monitor_blind", *HUB_KINDS)]
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -109,10 +109,8 @@ class _LocalAgent:
 
 
 def _size(text: str | None) -> int | None:
-    try:
+    with user_input("--memory"):
         size = None if text is None else Size.parse(text)
-    except ValueError as error:
-        raise UserError(f"--memory: {error}") from None
     if size is not None and size < MIB:
         raise UserError(f"--memory: {text} is less than 1 MiB; give it a unit, as in 20G")
     return size

@@ -13,7 +13,7 @@ import click
 from gpuwatch.cli.client import connect
 from gpuwatch.cli.options import config_option, data_dir_option, json_option, url_option
 from gpuwatch.config.values import Duration
-from gpuwatch.errors import UserError
+from gpuwatch.errors import UserError, user_input
 from gpuwatch.text import counted, format_duration, printable
 
 _MATCHERS = ("node", "gpu", "user", "job", "kind")
@@ -43,10 +43,8 @@ def command() -> None:
 @config_option
 def add(as_json: bool, url: str | None, data_dir: str | None, config: Path | None, **fields: str | None) -> None:
     """Silence the alerts that fit every option given."""
-    try:
+    with user_input("--for"):
         Duration.parse(fields["duration"])
-    except ValueError as error:
-        raise UserError(f"--for: {error}") from None
     # An empty value is most likely an unset shell variable, and leaving it out would silence far more than was meant.
     if empty := [name for name, value in fields.items() if value is not None and not value.strip()]:
         raise UserError(f"--{empty[0].removesuffix('_id')} is empty")

@@ -17,6 +17,7 @@ from gpuwatch.hub.roster import Member, load_roster, save_roster
 from gpuwatch.hub.wire import open_parcel
 from gpuwatch.model.batch import Batch, Parcel, Receipt, Sender
 from gpuwatch.model.finding import Alert, Finding
+from gpuwatch.model.kinds import HUB_KINDS
 from gpuwatch.model.summary import NodeSummary, without_readings, worst_severity
 from gpuwatch.server.cluster import LiveNode
 from gpuwatch.server.station import Station
@@ -72,7 +73,7 @@ class Hub:
             # The roster may be lost or out of date. With no node, an alert could neither resolve nor be retired.
             if alert.node not in self._nodes:
                 self._add(Sender(node=alert.node, agent_id=_UNKNOWN_AGENT, version=""), "an unknown address")
-            if alert.kind in findings.HUB_KINDS:
+            if alert.kind in HUB_KINDS:
                 self._nodes[alert.node].alerts[alert.kind] = alert
         for presence in self._nodes.values():
             self._show_silent(presence)

@@ -1,10 +1,8 @@
 """What only the hub can see about a node."""
 
-from gpuwatch.model.finding import Finding, Severity
+from gpuwatch.model.finding import Finding, node_finding
 from gpuwatch.model.report import NodeReport
 from gpuwatch.text import counted, format_duration, listed
-
-HUB_KINDS = ("node_down", "clock_skew", "duplicate_node")
 
 
 def node_down(node: str, silence: float, last_report: NodeReport | None) -> Finding:
@@ -16,7 +14,7 @@ def node_down(node: str, silence: float, last_report: NodeReport | None) -> Find
         evidence.append(
             f"It last had {jobs} on {counted(len(last_report.gpus), 'GPU')}{' for ' + listed(users) if users else ''}."
         )
-    return _finding(
+    return node_finding(
         "node_down",
         "critical",
         f"{node} stopped reporting.",
@@ -27,7 +25,7 @@ def node_down(node: str, silence: float, last_report: NodeReport | None) -> Find
 
 
 def node_not_sampling(node: str, silence: float) -> Finding:
-    return _finding(
+    return node_finding(
         "node_down",
         "critical",
         f"{node} stopped reporting its GPUs.",
@@ -37,7 +35,7 @@ def node_not_sampling(node: str, silence: float) -> Finding:
 
 
 def clock_skew(node: str, ahead: float) -> Finding:
-    return _finding(
+    return node_finding(
         "clock_skew",
         "warning",
         f"The clock of {node} is {format_duration(abs(ahead))} {'ahead of' if ahead > 0 else 'behind'} the hub's.",
@@ -47,26 +45,10 @@ def clock_skew(node: str, ahead: float) -> Finding:
 
 
 def duplicate_node(node: str, kept: str, refused: str) -> Finding:
-    return _finding(
+    return node_finding(
         "duplicate_node",
         "warning",
         f"Two agents report as {node}, from {kept} and {refused}.",
         [f"The hub keeps the one from {kept}, which came first, and does not see the other's GPUs."],
         "Give each agent its own name with `--node` or GPUWATCH_NODE, or stop the extra one.",
-    )
-
-
-def _finding(kind: str, severity: Severity, summary: str, evidence: list[str], fix: str) -> Finding:
-    return Finding(
-        kind=kind,
-        severity=severity,
-        confidence="high",
-        gpus=(),
-        gpu_uuids=(),
-        pids=(),
-        users=(),
-        job=None,
-        summary=summary,
-        evidence=tuple(evidence),
-        fix=fix,
     )

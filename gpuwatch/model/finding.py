@@ -1,5 +1,6 @@
 """Findings and alerts, in the shape that the API, webhooks and `--json` share."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -49,6 +50,23 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """What makes two findings on one node the same problem: kind, GPU and job, never the pids."""
         job = f"{self.job.kind}:{self.job.id}" if self.job else ""
         return f"{self.kind}|{self.mig_uuid or ','.join(sorted(self.gpu_uuids))}|{job}"
+
+
+def node_finding(kind: str, severity: Severity, summary: str, evidence: Sequence[str], fix: str) -> Finding:
+    """One that is certain, and about no GPU, process or job in particular."""
+    return Finding(
+        kind=kind,
+        severity=severity,
+        confidence="high",
+        gpus=(),
+        gpu_uuids=(),
+        pids=(),
+        users=(),
+        job=None,
+        summary=summary,
+        evidence=tuple(evidence),
+        fix=fix,
+    )
 
 
 class Alert(Finding, frozen=True, kw_only=True, omit_defaults=True):

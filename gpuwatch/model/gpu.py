@@ -5,6 +5,16 @@ from msgspec import Struct
 # With its index, stands in for the UUID of a GPU that has been unreadable ever since the collector started.
 UNIDENTIFIED = "unidentified-"
 
+# The bits of `clock_event_reasons` that hold clocks down, by their names in /metrics. NVML's other bits only say that
+# the card idles or was set so.
+CLOCK_EVENTS = {
+    "power_cap": 0x4,
+    "hardware_slowdown": 0x8,
+    "software_thermal": 0x20,
+    "hardware_thermal": 0x40,
+    "power_brake": 0x80,
+}
+
 
 class Allocation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One process's context on one GPU. A pid that NVML lists twice appears once."""

@@ -17,6 +17,22 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Shared by the parts of one run on several nodes, where their ids differ.
     group: str | None = None
 
+    @property
+    def names(self) -> list[str]:
+        """Everything by which people know the job. `3` stands for every task of the Slurm array `3_7`."""
+        array = self.array_id and self.array_id.partition("_")[0]
+        return [name for name in (self.id, self.array_id, array, self.group, self.pod, self.name) if name]
+
+    @property
+    def payer(self) -> str | None:
+        """What reports and searches call its account: Slurm's, or else the Kubernetes namespace."""
+        return self.account or self.namespace
+
+    @property
+    def search_words(self) -> list[str]:
+        """Wider than `names`: many jobs have a container called `main`, so that must not pick one for a silence."""
+        return [*self.names, *filter(None, [self.payer, self.container])]
+
 
 class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     source: str  # policy, slurm, kubernetes, container, lease, environment or hint

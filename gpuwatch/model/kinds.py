@@ -21,6 +21,9 @@ LIVE_KINDS = {
     "duplicate_node": "Two agents with one name",
 }
 
+# The live kinds that a hub finds about a node. The rest come from its agent.
+HUB_KINDS = ("node_down", "clock_skew", "duplicate_node")
+
 EXPLAIN_KINDS = {
     "invalid_ordinal": "No GPU with that number",
     "oom_capacity": "Too big for the card",

@@ -14,7 +14,7 @@ from msgspec import structs
 from gpuwatch.alerts.case import Now
 from gpuwatch.alerts.grouping import RESEND_INTERVAL, Entry, Grouper, Plan, plan_mirror
 from gpuwatch.alerts.messages import Announcement, Message
-from gpuwatch.notify.destinations import Alertmanager, Destination, Parcel
+from gpuwatch.notify.destinations import Alertmanager, Destination, Envelope
 from gpuwatch.notify.records import Records
 from gpuwatch.notify.views import DestinationHealth
 from gpuwatch.notify.wording import compose, note
@@ -103,7 +103,7 @@ class Courier:
             self._announce(destination, announcement, now)
         else:
             letter = compose(plan.event, alerts, destination.settings.server.external_url, now.wall)
-            self._notify(destination, plan._replace(cases=cases), Parcel(plan.event, letter, alerts, told, now.wall))
+            self._notify(destination, plan._replace(cases=cases), Envelope(plan.event, letter, alerts, told, now.wall))
         self._records.save()
         return 0
 
@@ -124,19 +124,19 @@ class Courier:
         return next(waiting, None) if self.name == "slack" else None
 
     def _announce(self, destination: Destination, announcement: Announcement, now: Now) -> None:
-        parcel = Parcel("announcement", note(announcement.title, announcement.lines), time=now.wall)
-        if message := self._send(destination, parcel):
+        envelope = Envelope("announcement", note(announcement.title, announcement.lines), time=now.wall)
+        if message := self._send(destination, envelope):
             self._records.put(message)
             self._records.put(structs.replace(announcement, done=True))
 
-    def _notify(self, destination: Destination, plan: Plan, parcel: Parcel) -> None:
-        message = self._send(destination, parcel)
+    def _notify(self, destination: Destination, plan: Plan, envelope: Envelope) -> None:
+        message = self._send(destination, envelope)
         if not message:
             return
         with self._records.lock:
             book, now = self._records.book, self._records.now()
             is_news = False
-            for case, alert, told in zip(plan.cases, parcel.alerts, parcel.told, strict=True):
+            for case, alert, told in zip(plan.cases, envelope.alerts, envelope.told, strict=True):
                 if message.error:
                     book.record_refused(case, self.name, alert, message.error, now)
                 elif isinstance(destination, Alertmanager) and book.record_resent(case, self.name, alert, told, now):
@@ -144,26 +144,26 @@ class Courier:
                 else:
                     book.record_told(case, self.name, alert, plan.event, message.status == "preview", now)
                 is_news = True
-            self._grouper.note_sent(parcel.alerts, book.settings, now)
+            self._grouper.note_sent(envelope.alerts, book.settings, now)
             if is_news:
                 self._records.put(message)
 
-    def _send(self, destination: Destination, parcel: Parcel) -> Message | None:
+    def _send(self, destination: Destination, envelope: Envelope) -> Message | None:
         """What to remember of it, or None if it is to be tried again."""
         self._records.save()  # so that nobody hears of an alert that a crash could still take back
         message = Message(
             id=secrets.token_hex(8),
-            time=parcel.time,
+            time=envelope.time,
             destination=self.name,
-            event=parcel.event,
+            event=envelope.event,
             status="preview",
-            text=shortened(parcel.letter.as_text(), _LONGEST_LOGGED_TEXT),
-            alert_count=len(parcel.alerts),
-            alert_ids=tuple(alert.id for alert in parcel.alerts[:100]),
+            text=shortened(envelope.letter.as_text(), _LONGEST_LOGGED_TEXT),
+            alert_count=len(envelope.alerts),
+            alert_ids=tuple(alert.id for alert in envelope.alerts[:100]),
         )
         if destination.settings.notify.preview:
             return message
-        answer = destination.send(parcel)
+        answer = destination.send(envelope)
         with self._records.lock:
             moved = (destination.url, destination.token) != (self._destination.url, self._destination.token)
             if moved and answer.error:

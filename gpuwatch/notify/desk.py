@@ -155,6 +155,10 @@ class AlertDesk:
                 destinations=[courier.health() for courier in self._couriers.values()],
             )
 
+    def set_aside(self) -> list[Path]:
+        """The corrupt files that were replaced."""
+        return list(self._records.store.database.set_aside)
+
     def _commit(self) -> bool:
         durable = self._records.save()
         self._woken.set()

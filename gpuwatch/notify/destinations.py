@@ -11,7 +11,7 @@ from gpuwatch.alerts.messages import to_json
 from gpuwatch.alerts.routing import Address
 from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import Secret
-from gpuwatch.model.finding import Alert, Finding
+from gpuwatch.model.finding import Alert, node_finding
 from gpuwatch.notify.alertmanager import alerts_endpoint, postable_alerts
 from gpuwatch.notify.slack import slack_message
 from gpuwatch.notify.wording import Letter, alert_link, note
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 WEBHOOK_VERSION = 1
 
 
-class Parcel(NamedTuple):
+class Envelope(NamedTuple):
     """One message, before it is laid out."""
 
     event: Event | Literal["announcement", "test"]
@@ -45,11 +45,11 @@ class Destination:
     def address(self) -> Address:
         return Address(self.name, routed_as=self.type, takes_digest=False)
 
-    def body(self, parcel: Parcel) -> object:
+    def body(self, envelope: Envelope) -> object:
         raise NotImplementedError
 
-    def send(self, parcel: Parcel) -> "Answer":
-        return self._post(self.body(parcel))
+    def send(self, envelope: Envelope) -> "Answer":
+        return self._post(self.body(envelope))
 
     def _post(self, body: object) -> "Answer":
         from gpuwatch.notify.transport import Transport  # urllib3 costs memory that most agents need not spend
@@ -67,11 +67,11 @@ class Slack(Destination):
     def address(self) -> Address:
         return Address(self.name, routed_as=self.name, takes_digest=True)
 
-    def body(self, parcel: Parcel) -> dict[str, object]:
-        return slack_message(parcel.letter, self.settings.slack.members)
+    def body(self, envelope: Envelope) -> dict[str, object]:
+        return slack_message(envelope.letter, self.settings.slack.members)
 
-    def send(self, parcel: Parcel) -> "Answer":
-        message = self.body(parcel)
+    def send(self, envelope: Envelope) -> "Answer":
+        message = self.body(envelope)
         answer = self._post(message)
         if answer.outcome == "rejected":  # a layout that Slack will not take should not cost the alert
             return self._post({key: value for key, value in message.items() if key != "blocks"})
@@ -81,43 +81,31 @@ class Slack(Destination):
 class Webhook(Destination):
     type, label = "webhook", "The webhook"
 
-    def body(self, parcel: Parcel) -> object:
+    def body(self, envelope: Envelope) -> object:
         base_url = self.settings.server.external_url
         return {
             "version": WEBHOOK_VERSION,
-            "event": parcel.event,
-            "time": parcel.time,
-            "title": parcel.letter.title,
-            "text": parcel.letter.as_text(),
-            "alerts": [to_builtins(alert) | {"url": alert_link(base_url, alert)} for alert in parcel.alerts],
+            "event": envelope.event,
+            "time": envelope.time,
+            "title": envelope.letter.title,
+            "text": envelope.letter.as_text(),
+            "alerts": [to_builtins(alert) | {"url": alert_link(base_url, alert)} for alert in envelope.alerts],
         }
 
 
 class Alertmanager(Destination):
     type, label = "alertmanager", "Alertmanager"
 
-    def body(self, parcel: Parcel) -> object:
-        return postable_alerts(parcel.alerts, parcel.told, self.settings.server.external_url, parcel.time)
+    def body(self, envelope: Envelope) -> object:
+        return postable_alerts(envelope.alerts, envelope.told, self.settings.server.external_url, envelope.time)
 
 
-def trial_parcel(node: str, now: float) -> Parcel:
+def trial_envelope(node: str, now: float) -> Envelope:
     """For `gpuwatch notify test`. Alertmanager and the webhook need an alert, so it carries one of a made-up kind."""
     summary = f"This is a test, sent by gpuwatch notify test on {node}. Nothing is wrong."
-    finding = Finding(
-        kind="gpuwatch_test",
-        severity="info",
-        confidence="high",
-        gpus=(),
-        gpu_uuids=(),
-        pids=(),
-        users=(),
-        job=None,
-        summary=summary,
-        evidence=(),
-        fix="",
-    )
+    finding = node_finding("gpuwatch_test", "info", summary, evidence=(), fix="")
     letter = note("Test message from gpuwatch", [summary])
-    return Parcel("test", letter, [open_alert(finding, node, now)], [None], now)
+    return Envelope("test", letter, [open_alert(finding, node, now)], [None], now)
 
 
 def destinations_of(settings: Settings) -> list[Destination]:

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from gpuwatch.alerts.case import Case
 from gpuwatch.alerts.search import Search, harm
-from gpuwatch.errors import UserError
+from gpuwatch.errors import BadCursor
 from gpuwatch.notify.records import Records
 from gpuwatch.notify.views import AlertView, alert_view
 from gpuwatch.store.database import StorageError
@@ -74,4 +74,4 @@ def _read_cursor(cursor: str) -> Position:
         rank = tuple(map(float, numbers.split("_")))
         if len(rank) > 1 and alert_id and all(map(math.isfinite, rank)):
             return rank, alert_id
-    raise UserError("cursor must be the `next` of an earlier page")
+    raise BadCursor()

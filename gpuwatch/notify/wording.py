@@ -9,7 +9,7 @@ from gpuwatch.alerts.case import Event
 from gpuwatch.alerts.grouping import group_key
 from gpuwatch.alerts.search import harm
 from gpuwatch.model.finding import Alert
-from gpuwatch.model.kinds import title_of
+from gpuwatch.model.kinds import HUB_KINDS, title_of
 from gpuwatch.text import counted, format_duration, format_size, listed, printable, shortened
 
 # What fits a phone's screen or two. The dashboard has the rest.
@@ -18,7 +18,6 @@ _MOST_BRIEF_PASSAGES = 12
 _MOST_EVIDENCE = 4
 _MOST_SUMMARIES = 3
 
-_NAME_THEIR_NODE = ("node_down", "clock_skew", "duplicate_node")
 
 _PREFIXES: dict[Event, str] = {
     "firing": "",
@@ -120,8 +119,8 @@ def _passage(event: Event, group: list[Alert], alone: bool, base_url: str | None
 
 
 def _summary(alert: Alert, name_node: bool) -> str:
-    """A summary speaks of "GPU 3" and of pids, which mean nothing without their node."""
-    node = f"On {shortened(alert.node, 64)}: " if name_node and alert.kind not in _NAME_THEIR_NODE else ""
+    """A summary speaks of "GPU 3" and of pids, which mean nothing without their node. The hub's own name it."""
+    node = f"On {shortened(alert.node, 64)}: " if name_node and alert.kind not in HUB_KINDS else ""
     return f"{'Was: ' if alert.state == 'resolved' else ''}{node}{alert.summary}"
 
 

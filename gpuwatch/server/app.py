@@ -1,26 +1,32 @@
 """Builds the Flask app from the declared routes."""
 
 import gzip
-import importlib
 import logging
 import math
-import pkgutil
 from collections.abc import Callable, Iterable
 from typing import Any, get_origin, get_type_hints
 
 import msgspec
 from flask import Flask, Response, request
 from werkzeug.datastructures import MultiDict
-from werkzeug.exceptions import BadRequest, HTTPException, InternalServerError, NotFound, RequestEntityTooLarge
+from werkzeug.exceptions import (
+    BadRequest,
+    HTTPException,
+    InternalServerError,
+    NotFound,
+    RequestEntityTooLarge,
+    ServiceUnavailable,
+)
 
 from gpuwatch.config.schema import keys_of
 from gpuwatch.errors import UserError
-from gpuwatch.server import routes as route_modules
 from gpuwatch.server.auth import Guard
 from gpuwatch.server.openapi import describe
 from gpuwatch.server.pages import add_pages
+from gpuwatch.server.routes import SHARED_ROUTES
 from gpuwatch.server.routing import Download, Route, Routes
 from gpuwatch.server.station import Station
+from gpuwatch.store.database import StorageError
 from gpuwatch.text import format_size
 
 log = logging.getLogger(__name__)
@@ -37,16 +43,9 @@ _SECURITY_HEADERS = {
 _WORTH_COMPRESSING_BYTES = 4096
 
 
-def shared_routes() -> list[Route]:
-    """Those of every module in server/routes."""
-    names = sorted(module.name for module in pkgutil.iter_modules(route_modules.__path__))
-    modules = [importlib.import_module(f"{route_modules.__name__}.{name}") for name in names]
-    return [route for module in modules for route in getattr(module, "routes", [])]
-
-
 def create_app(station: Station, guard: Guard, own_routes: Iterable[Route] = ()) -> Flask:
     app = Flask("gpuwatch", static_folder=None)
-    routes = Routes([*shared_routes(), *own_routes])
+    routes = Routes([*SHARED_ROUTES, *own_routes])
 
     @routes.get("/api/v1/openapi.json", media_types=("application/json",))
     def get_openapi() -> Download:
@@ -121,6 +120,8 @@ def _answer(result: object) -> Response:
 def _error_answer(error: Exception) -> Response:
     if isinstance(error, UserError):
         error = BadRequest(str(error))
+    elif isinstance(error, StorageError):
+        error = ServiceUnavailable(f"History cannot be read at the moment: {error}.")
     if not isinstance(error, HTTPException):
         log.error("%s %s failed", request.method, request.path, exc_info=error)
         error = InternalServerError("gpuwatch failed on this request. Its log says why.")

@@ -14,11 +14,6 @@ from gpuwatch.model.report import NodeReport
 from gpuwatch.model.summary import NodeSummary, summarize
 
 
-def job_names(job: Job) -> set[str]:
-    """Everything that people may call a job."""
-    return {name for name in (job.id, job.name, job.array_id, job.pod, job.container, job.group) if name}
-
-
 @dataclass(frozen=True)
 class LiveNode:
     """Replaced whole at each report, so that a request sees one moment without taking a lock."""
@@ -55,7 +50,7 @@ class LiveNode:
     def search_text(self) -> str:
         words = {self.name, *self.summary.alert_kinds, *(gpu.name or "" for gpu in self.summary.gpus)}
         for user, job in self.tenancies:
-            words |= {user or "", job.account or "", *job_names(job)}
+            words |= {user or "", *job.search_words}
         words |= {process.name for process in self.report.processes} if self.report else set()
         return "\n".join(words).lower()
 

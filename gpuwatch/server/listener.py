@@ -30,7 +30,9 @@ def bind(address: str) -> socket.socket:
     host, port = split_address(address)
     try:
         family, _, _, _, where = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(where, family=family, backlog=2048)
+        # `[::]` takes IPv4 too, as it does for Prometheus and its exporters.
+        both = where[0] == "::" and socket.has_dualstack_ipv6()
+        listener = socket.create_server(where, family=family, backlog=2048, dualstack_ipv6=both)
     except UnicodeError:
         raise UserError(f"cannot listen on {address}: that is not a host name") from None
     except OSError as error:
@@ -64,6 +66,9 @@ class _Connection(H11Protocol):
     def connection_made(self, transport: Any) -> None:
         self.progressed_at = time.monotonic()
         super().connection_made(transport)
+        # On `[::]`, an IPv4 client arrives as ::ffff:10.0.0.1, which no list of proxies would match.
+        if self.client and "." in self.client[0]:
+            self.client = self.client[0].removeprefix("::ffff:"), self.client[1]
 
     def on_response_complete(self) -> None:
         self.progressed_at = time.monotonic()

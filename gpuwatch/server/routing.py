@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from msgspec import Meta, Struct
 
-from gpuwatch.errors import UserError
+from gpuwatch.errors import BadCursor
 
 Access = Literal["public", "read", "write", "admin", "ingest"]
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -49,11 +49,15 @@ class Download(NamedTuple):
     status: int = 200
 
 
+Limit = Annotated[int, Meta(ge=1, le=1000, description="The most items to return.")]
+Cursor = Annotated[str | None, Meta(description="The `next` of the page before.")]
+
+
 class PageQuery(Struct, kw_only=True):
     """The base of every list's query. The answer's `next` is the following page's `cursor`, or null."""
 
-    limit: Annotated[int, Meta(ge=1, le=1000, description="The most items to return.")] = 100
-    cursor: Annotated[str | None, Meta(description="The `next` of the page before.")] = None
+    limit: Limit = 100
+    cursor: Cursor = None
 
 
 def page_of(items: Sequence[Item], query: PageQuery, key: Callable[[Item], str]) -> tuple[list[Item], str | None]:
@@ -61,7 +65,7 @@ def page_of(items: Sequence[Item], query: PageQuery, key: Callable[[Item], str])
     try:  # in hex, so that it can go into a URL as it is
         start = bisect_right(items, bytes.fromhex(query.cursor).decode(), key=key) if query.cursor else 0
     except ValueError:
-        raise UserError("cursor must be the `next` of an earlier page") from None
+        raise BadCursor() from None
     page = list(items[start : start + query.limit])
     return page, key(page[-1]).encode().hex() if start + query.limit < len(items) else None
 

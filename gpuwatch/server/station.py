@@ -36,3 +36,18 @@ class Station:
     notices: dict[str, str] = field(default_factory=dict)
     # When, by the monotonic clock, overload last turned an agent away. Such an agent is not down.
     shed_batches_at: float = float("-inf")
+
+    def troubles(self) -> list[str]:
+        """The notices, and what is wrong with its storage."""
+        history, found = self.history.health(), list(self.notices.values())
+        if error := self.desk.health().storage_error:
+            found.append(f"Alerts and silences cannot be stored, so a restart would lose the latest: {error}.")
+        if history.problem:
+            found.append(f"History is paused until it can be written: {history.problem}.")
+        for path in (*self.desk.set_aside(), *history.set_aside):
+            if path.exists():
+                found.append(
+                    f"A corrupt database was replaced by an empty one. Move {path.name} out of the data folder "
+                    "to end this notice."
+                )
+        return found

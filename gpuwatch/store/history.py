@@ -32,9 +32,8 @@ _PAGE_SIZE = 1024
 
 class HistoryHealth(Struct, frozen=True, kw_only=True):
     problem: str | None  # why the latest write failed; None while history is being written
-    write_failures: int
     size_bytes: int
-    files_set_aside: int  # as corrupt
+    set_aside: list[Path]  # as corrupt
 
 
 class History:
@@ -47,7 +46,6 @@ class History:
         self._ledger = Ledger()
         self._losses = 0
         self._problem: str | None = None
-        self._write_failures = 0
         self._closing = False
 
     def add(self, slices: Sequence[Slice]) -> bool:
@@ -90,9 +88,8 @@ class History:
     def health(self) -> HistoryHealth:
         return HistoryHealth(
             problem=self._problem,
-            write_failures=self._write_failures,
             size_bytes=self.database.size(),
-            files_set_aside=len(self.database.set_aside),
+            set_aside=list(self.database.set_aside),
         )
 
     def reconfigure(self, settings: Settings) -> None:
@@ -135,7 +132,6 @@ class History:
         if not self._problem and not self._closing:
             log.warning("history is paused until it can be written: %s", error)
         self._problem = str(error)
-        self._write_failures += 1
 
 
 def open_history(settings: Settings, data_dir: Path, clock: Callable[[], float] = time.time) -> History:

@@ -81,10 +81,9 @@ class Ledger:
                 # The scheduler may name a job and its account only some samples after its first process.
                 fields = (msgspec.json.decode(known) if known else {}) | msgspec.to_builtins(job)
                 job = msgspec.convert(fields, Job)
-                account = job.account or job.namespace
                 db.conn.execute(
                     "update tenants set account = ?, array_id = ?, job_group = ?, job = ? where id = ?",
-                    (account, job.array_id, job.group, msgspec.json.encode(job).decode(), self._ids[tenant]),
+                    (job.payer, job.array_id, job.group, msgspec.json.encode(job).decode(), self._ids[tenant]),
                 )
         return self._ids[tenant]
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import msgspec
 
 from gpuwatch.config.daemon import is_node_name
-from gpuwatch.errors import UserError
+from gpuwatch.errors import BadCursor
 from gpuwatch.model.postmortem import PostMortem, PostMortemRecord
 from gpuwatch.model.usage import PostMortemList
 from gpuwatch.store.checks import FURTHEST_AHEAD
@@ -87,7 +87,7 @@ def _position(cursor: str | None) -> tuple[float, str]:
     try:
         return float(time), last_id
     except ValueError:
-        raise UserError("cursor must be the `next` of an earlier page") from None
+        raise BadCursor() from None
 
 
 def find(db: Connection, postmortem_id: str) -> PostMortemRecord | None:

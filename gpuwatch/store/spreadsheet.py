@@ -34,7 +34,7 @@ def _job_details(row: UsageRow) -> list[str | None]:
     job = row.job
     if job is None:
         return [None, None, None, row.user, None]
-    return [job.kind, job.name, job.array_id, row.user, job.account or job.namespace]
+    return [job.kind, job.name, job.array_id, row.user, job.payer]
 
 
 def text_cell(text: str | None) -> str:

@@ -4,7 +4,6 @@ import pytest
 
 from gpuwatch.notify.desk import AlertDesk
 from tests.support.alerts import settings_from
-from tests.support.disks import small_disk  # noqa: F401 (a fixture)
 from tests.support.receivers import Receiver
 
 QUICK = {"notify__group_wait": "0.2s", "server__external_url": "https://gpus.example/watch/"}

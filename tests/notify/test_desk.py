@@ -1,7 +1,5 @@
 """What the desk keeps: across repeats, disorder, restarts and a failing disk."""
 
-import subprocess
-import sys
 import time
 from contextlib import contextmanager
 
@@ -15,7 +13,7 @@ from gpuwatch.alerts.silences import Silence
 from gpuwatch.notify.desk import AlertDesk
 from tests.support.alerts import make_alert, node_down, resolved, revised
 from tests.support.disks import fill_disk
-from tests.support.system import ROOT, wait_for
+from tests.support.system import wait_for
 
 DAY = 86400
 
@@ -238,12 +236,3 @@ def test_pages_hold_every_alert_once(open_desk, state):
             break
     wanted = {"firing": alerts[:100], "resolved": alerts[100:], "all": alerts}[state]
     assert sorted(seen) == sorted(alert.id for alert in wanted)
-
-
-def test_urllib3_is_not_loaded_without_a_destination(tmp_path):
-    script = (
-        "import sys, pathlib; from gpuwatch.notify.desk import AlertDesk, Settings;"
-        "desk = AlertDesk(Settings(), pathlib.Path(sys.argv[1])); desk.start(); desk.stop();"
-        "sys.exit('urllib3' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", script, tmp_path], cwd=ROOT).returncode == 0

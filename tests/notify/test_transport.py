@@ -11,7 +11,7 @@ import pytest
 import trustme
 
 from gpuwatch.config.alerting import NotifySettings
-from gpuwatch.notify.connections import proxy_for
+from gpuwatch.connections import proxy_for
 from gpuwatch.notify.transport import Transport, retry_after
 from tests.support.receivers import SECRET_PATH, Receiver
 from tests.support.system import free_port

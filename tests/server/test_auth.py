@@ -3,7 +3,7 @@ import pytest
 from gpuwatch.config.daemon import ServerSettings
 from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import Secret
-from gpuwatch.server.app import shared_routes
+from gpuwatch.server.routes import SHARED_ROUTES
 from tests.support.station import AS_ADMIN, AS_AGENT, TOKEN, local_station
 
 BROWSER = {"X-Requested-With": "gpuwatch"}
@@ -28,7 +28,7 @@ def call(client, route, **options):
 @pytest.mark.parametrize("token", ["token", "read_token"])
 def test_either_token_closes_every_data_route(serve, token):
     client = serve(**{token: Secret("something")})
-    open_routes = {route.path for route in shared_routes() if call(client, route).status_code != 401}
+    open_routes = {route.path for route in SHARED_ROUTES if call(client, route).status_code != 401}
     assert open_routes == {"/healthz", "/readyz", "/api/v1/session"}
     assert client.get("/api/v1/nodes", headers={"Authorization": "Bearer something"}).status_code == 200
     assert client.get("/api/v1/nodes").headers["WWW-Authenticate"].startswith("Bearer")
@@ -38,7 +38,7 @@ def test_either_token_closes_every_data_route(serve, token):
 def test_reading_is_open_by_default_and_writing_never(serve):
     client = serve()
     assert client.get("/api/v1/nodes").status_code == 200
-    writes = [route for route in shared_routes() if route.access in ("write", "admin")]
+    writes = [route for route in SHARED_ROUTES if route.access in ("write", "admin")]
     assert {call(client, route, headers=BROWSER).status_code for route in writes} == {401}
     assert client.post("/api/v1/silences", json=SILENCE, headers=AS_ADMIN).status_code == 200
 
@@ -46,7 +46,7 @@ def test_reading_is_open_by_default_and_writing_never(serve):
 def test_each_token_does_only_its_own_job(serve):
     client = serve("hub", read_token=Secret("reader"))
     assert client.post("/api/v1/silences", json=SILENCE, headers=AS_READER).status_code == 403
-    guarded = [route for route in shared_routes() if route.access != "public"]
+    guarded = [route for route in SHARED_ROUTES if route.access != "public"]
     assert {call(client, route, headers=AS_AGENT).status_code for route in guarded} == {403}
     assert client.delete("/api/v1/nodes/node-01", headers=AS_AGENT).status_code == 403
     assert (

@@ -2,13 +2,15 @@
 
 import contextlib
 import socket
+import subprocess
+import sys
 
 import pytest
 import trustme
 import urllib3
 
 from tests.support.daemons import Daemon
-from tests.support.system import run_gpuwatch, wait_for
+from tests.support.system import ROOT, need_root, run_gpuwatch, wait_for
 
 BEGINNINGS = [
     b"",
@@ -92,3 +94,20 @@ def test_tls_serves_past_silent_clients_and_renews_its_certificate_on_reload(tmp
         wait_for(lambda: "reloaded" in hub.log)
         with pytest.raises(urllib3.exceptions.SSLError):
             urllib3.PoolManager(ca_certs=tmp_path / "ca.pem", retries=False).request("GET", f"{hub.url}/healthz")
+
+
+def test_every_ipv6_address_includes_ipv4_whose_clients_keep_their_own_addresses(tmp_path):
+    """In a network namespace that has only loopback."""
+    need_root()
+    script = """
+import pathlib, sys, urllib3
+from tests.support.daemons import Daemon
+config = '[server]\\nallow_anonymous = true\\ntrusted_proxies = ["127.0.0.1"]\\nuser_header = "U"\\nproxy_secret = "s"'
+with Daemon("hub", pathlib.Path(sys.argv[1]), "--listen", "[::]:0", config=config) as hub:
+    for host in ("127.0.0.1", "[::1]"):
+        headers = {"U": "user1", "X-Gpuwatch-Proxy-Secret": "s"}
+        print(urllib3.request("GET", f"http://{host}:{hub.port}/api/v1/session", headers=headers).json()["user"])
+"""
+    command = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", sys.executable, "-c", script]
+    done = subprocess.run([*command, tmp_path], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout.split() == ["user1", "None"], done.stderr

@@ -49,3 +49,8 @@ def test_real_answers_fit_their_schemas(local, document):
             jsonschema.validate(response.json, schema | {"components": document["components"]})
             checked += response.status_code == 200
     assert checked >= 12
+
+
+def test_no_schema_is_named_after_an_internal_module(document):
+    """msgspec falls back to that when two structs share a name, and generated clients would then depend on it."""
+    assert [name for name in document["components"]["schemas"] if not name.isalnum()] == []

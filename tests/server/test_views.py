@@ -1,6 +1,9 @@
 import pytest
 from msgspec import structs
 
+from gpuwatch.alerts.lifecycle import open_alert
+from gpuwatch.alerts.silences import Matcher
+from gpuwatch.model.finding import node_finding
 from gpuwatch.model.gpu import Allocation, Gpu, MigInstance
 from gpuwatch.model.job import Job, Reservation
 from gpuwatch.model.report import NodeReport, ProcessReport
@@ -127,3 +130,24 @@ def test_a_large_overview_leaves_out_processes(tmp_path):
         whole, one = (local.client.get(f"/api/v1/overview?{query}").json for query in ("", "node=n299"))
     assert (whole["compact"], "tenants" in whole["nodes"][0]["gpus"][0]) == (True, False)
     assert (one["compact"], "tenants" in one["nodes"][0]["gpus"][0]) == (False, True)
+
+
+def test_nodes_jobs_alerts_and_silences_know_a_job_by_the_same_names(tmp_path):
+    job = Job(kind="slurm", id="3107", array_id="3100_7", name="sweep", namespace="lab", container="main")
+    report = NodeReport(
+        node="node-1", time=1, elapsed=0, version="1", processes=(ProcessReport(pid=1, name="a", job=job),)
+    )
+    alert = open_alert(structs.replace(node_finding("oom_risk", "warning", "", [], ""), job=job), "node-1", 1)
+    with local_station(tmp_path) as local:
+        local.station.cluster.put(LiveNode("node-1", report, [alert]))
+        local.station.desk.update("node-1", [alert], [alert])
+
+        def found(route, **query):
+            return len(local.client.get(f"/api/v1/{route}", query_string=query).json[route])
+
+        for name in ("3107", "3100_7", "3100", "sweep", "main", "lab"):
+            assert [found(route, q=name) for route in ("nodes", "jobs", "alerts")] == [1, 1, 1]
+            picks = name not in ("main", "lab")
+            assert (found("nodes", job=name), found("alerts", job=name), Matcher(job=name).matches(alert)) == (
+                picks,
+            ) * 3

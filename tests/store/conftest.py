@@ -5,7 +5,6 @@ import pytest
 from gpuwatch.config.settings import Settings
 from gpuwatch.store.history import open_history
 from tests.store.building import Clock
-from tests.support.disks import small_disk  # noqa: F401 (a fixture)
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
+import itertools
 import math
 import random
+import tracemalloc
 from contextlib import closing
 
 import pytest
@@ -261,7 +263,7 @@ def test_history_starts_afresh_beside_a_file_that_was_damaged_while_open(history
     slices = steady(MIDNIGHT + HOUR, 360)
     assert not history.add(slices)
     assert history.add(slices)
-    assert history.health().files_set_aside == 1
+    assert len(history.health().set_aside) == 1
     assert [(row.name, row.held_hours) for row in usage(history).rows] == [("user1", 0.1)]
 
 
@@ -301,3 +303,25 @@ def test_recordings_cannot_push_the_charts_out_of_the_cap(history):
 def test_a_malformed_postmortem_is_refused(history, bad):
     with pytest.raises(ValueError, match="malformed post-mortem"):
         history.add_postmortem(bad)
+
+
+def test_merging_a_storm_of_short_processes_takes_little_memory_and_keeps_their_sum(history, clock):
+    """Python seldom gives back what a burst needed, so this is what keeps an agent's memory flat."""
+    pids = itertools.count(1)
+    reports = (
+        report(
+            MIDNIGHT + second, [gpu(*(holds(next(pids), 1) for _ in range(40)), index=n) for n in range(8)], elapsed=1
+        )
+        for second in range(1, 61)
+    )
+    assert history.add(sliced(reports))
+    tracemalloc.start()
+    try:
+        history.maintain()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < MIB
+    chart = gpu_history(history, "node1", "0", Window(MIDNIGHT, MIDNIGHT + HOUR, 60))
+    assert chart.step == 60
+    assert sum(series.memory[0] for series in chart.processes) == pytest.approx(40 * GIB, rel=0.01)

@@ -9,9 +9,7 @@ import trustme
 import urllib3
 
 from gpuwatch.config.values import Secret
-from gpuwatch.server.metrics.gpus import CLOCK_EVENTS
 from gpuwatch.store.charts import prometheus
-from gpuwatch.store.charts.promql import REASON_BITS
 from gpuwatch.store.charts.queries import Window, node_history
 from tests.store.building import HOUR, MIDNIGHT, settings_with
 from tests.support.system import free_port
@@ -55,13 +53,13 @@ def why_not(history, url, **settings):
 
 def test_a_server_that_is_down_is_named_without_its_password(history):
     reason = why_not(history, f"http://user1:s3cret@127.0.0.1:{free_port()}")
-    assert reason == "Prometheus cannot be reached: the connection was refused."
+    assert reason == "Prometheus cannot be reached: connection refused."
 
 
 def test_a_server_that_hangs_is_given_up_on(history, monkeypatch):
     monkeypatch.setattr(prometheus, "_TIMEOUT", urllib3.Timeout(connect=5, read=0.2))
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        assert "did not answer in time" in why_not(history, f"http://127.0.0.1:{silent.getsockname()[1]}")
+        assert "no answer in time" in why_not(history, f"http://127.0.0.1:{silent.getsockname()[1]}")
 
 
 @pytest.mark.parametrize(
@@ -89,8 +87,9 @@ def test_the_token_the_tenant_the_path_and_a_private_ca_are_used(history, tmp_pa
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     with answering(tls=tls) as (address, requests):
         url = f"https://{address}/prometheus/"
-        assert "TLS failed" in why_not(history, url)
-        assert "TLS failed" in why_not(history, url, prometheus_ca=str(tmp_path / "missing.pem"))
+        assert "is not trusted; for a private CA, set history.prometheus_ca" in why_not(history, url)
+        missing = why_not(history, url, prometheus_ca=str(tmp_path / "missing.pem"))
+        assert missing == "history.prometheus_ca cannot be used: no such file or directory."
         settings = {"prometheus_token": Secret("s3cret"), "prometheus_tenant": "lab"}
         assert why_not(history, url, prometheus_ca=str(tmp_path / "ca.pem"), **settings) is None
     (request,) = requests
@@ -102,7 +101,3 @@ def test_a_password_in_the_url_is_sent_as_basic_authentication(history):
     with answering() as (address, requests):
         assert why_not(history, f"http://a:b%40c@{address}") is None
     assert requests[0].headers["Authorization"] == "Basic YTpiQGM="
-
-
-def test_the_reasons_are_those_that_agents_export():
-    assert REASON_BITS == CLOCK_EVENTS

@@ -15,7 +15,7 @@ from gpuwatch.cli.status.remote import ask_daemon
 from gpuwatch.cli.status.render import render, render_free
 from gpuwatch.cli.status.view import Status, Wish
 from gpuwatch.config.values import Size
-from gpuwatch.errors import UserError
+from gpuwatch.errors import user_input
 from gpuwatch.text import printable
 
 _WATCH_SECONDS = 2
@@ -42,10 +42,8 @@ def command(
     config: Path | None,
 ) -> None:
     """Show what is wrong, and where the free GPUs are. With no agent running, it samples briefly by itself."""
-    try:
+    with user_input("--memory"):
         wish = Wish(gpus or 1, Size.parse(memory or 0), model or "")
-    except ValueError as error:
-        raise UserError(f"--memory: {error}") from None
 
     def show() -> str:
         status = _look(url, config, user, wish)

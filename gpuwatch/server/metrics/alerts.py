@@ -8,7 +8,7 @@ from prometheus_client.metrics_core import Metric
 from gpuwatch.model.finding import SEVERITY_RANK, Alert
 from gpuwatch.model.kinds import LIVE_KINDS
 from gpuwatch.server.metrics.family import family
-from gpuwatch.server.metrics.processes import label_text
+from gpuwatch.text import label_text
 
 
 def alert_counts(firing: Sequence[Alert]) -> Iterator[Metric]:

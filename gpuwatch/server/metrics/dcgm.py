@@ -9,8 +9,7 @@ from gpuwatch.model.gpu import Gpu, MigInstance
 from gpuwatch.model.job import Job
 from gpuwatch.model.report import NodeReport
 from gpuwatch.server.metrics.family import Labels, family, scaled
-from gpuwatch.server.metrics.processes import label_text
-from gpuwatch.text import MIB
+from gpuwatch.text import MIB, label_text
 
 # The name after `DCGM_FI_`, the field of Gpu, the factor to DCGM's unit, and the help text.
 _GAUGES = (

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from prometheus_client.metrics_core import Metric
 
-from gpuwatch.model.gpu import Gpu
+from gpuwatch.model.gpu import CLOCK_EVENTS, Gpu
 from gpuwatch.model.report import NodeReport
 from gpuwatch.model.summary import NodeSummary
 from gpuwatch.server.metrics.family import Labels, family, scaled
@@ -44,9 +44,6 @@ READINGS = (
     ("row_remap_failed", "row_remap_failed", 1, "1 if a row remap has ever failed."),
     ("pcie_replays_total", "pcie_replays", 1, "PCIe packets that had to be sent again."),
 )
-# The reasons that hold clocks down. The other bits of NVML's mask only say that the card idles or was set so.
-CLOCK_EVENTS = {"power_cap": 0x4, "hardware_slowdown": 0x8, "software_thermal": 0x20, "hardware_thermal": 0x40,
-                "power_brake": 0x80}  # fmt: skip
 
 
 def gpu_labels(node: str, gpu: Gpu) -> Labels:

@@ -9,9 +9,7 @@ from gpuwatch.config.metrics import MetricsSettings
 from gpuwatch.model.report import NodeReport, ProcessReport
 from gpuwatch.server.metrics.family import Labels, family, scaled
 from gpuwatch.server.metrics.gpus import gpu_labels
-from gpuwatch.text import printable, shortened
-
-_LONGEST_LABEL = 200
+from gpuwatch.text import label_text
 
 
 @dataclass
@@ -19,10 +17,6 @@ class _Use:
     labels: Labels
     memory: int | None = None
     utilization: float | None = None
-
-
-def label_text(text: str | None) -> str:
-    return shortened(printable(text or ""), _LONGEST_LABEL)
 
 
 def _owner_labels(pid: int, process: ProcessReport | None, by_pid: bool) -> Labels:

@@ -1,17 +1,13 @@
 """Charts: a GPU, a node, a job or a user over time."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated
 
 from msgspec import Meta, Struct
-from werkzeug.exceptions import ServiceUnavailable
 
 from gpuwatch.model.charts import GpuHistory, NodeHistory, OwnerHistory
 from gpuwatch.server.routing import Routes
 from gpuwatch.server.station import Station
 from gpuwatch.store.charts import queries
-from gpuwatch.store.database import StorageError
 from gpuwatch.store.periods import parse_period
 
 routes = Routes()
@@ -19,14 +15,6 @@ routes = Routes()
 Since = Annotated[str, Meta(max_length=64, description="Unix seconds, an ISO date or time, or a time ago such as 6h.")]
 Until = Annotated[str, Meta(max_length=64, description="As `since`, or `now`.")]
 Name = Annotated[str, Meta(max_length=1024)]
-
-
-@contextmanager
-def history_readable() -> Iterator[None]:
-    try:
-        yield
-    except StorageError as error:
-        raise ServiceUnavailable(f"History cannot be read at the moment: {error}.") from None
 
 
 class ChartQuery(Struct, kw_only=True):
@@ -38,45 +26,41 @@ class ChartQuery(Struct, kw_only=True):
         return queries.Window(*parse_period(self.since, self.until, station.clock()), self.points)
 
 
-class NodeQuery(ChartQuery, kw_only=True):
+class NodeChartQuery(ChartQuery, kw_only=True):
     node: Name
 
 
-class GpuQuery(NodeQuery, kw_only=True):
+class GpuChartQuery(NodeChartQuery, kw_only=True):
     gpu: Annotated[Name, Meta(description="Its UUID or its index.")]
 
 
-class JobQuery(ChartQuery, kw_only=True):
+class JobChartQuery(ChartQuery, kw_only=True):
     id: Annotated[Name, Meta(description="A job's id, a Slurm array's or array task's, or a group's.")]
 
 
-class UserQuery(ChartQuery, kw_only=True):
+class UserChartQuery(ChartQuery, kw_only=True):
     name: Name
 
 
 @routes.get("/api/v1/history/gpu")
-def get_gpu_history(station: Station, query: GpuQuery) -> GpuHistory:
+def get_gpu_history(station: Station, query: GpuChartQuery) -> GpuHistory:
     """One GPU's readings and its memory by process, over at most 31 days."""
-    with history_readable():
-        return queries.gpu_history(station.history, query.node, query.gpu, query.window(station))
+    return queries.gpu_history(station.history, query.node, query.gpu, query.window(station))
 
 
 @routes.get("/api/v1/history/node")
-def get_node_history(station: Station, query: NodeQuery) -> NodeHistory:
+def get_node_history(station: Station, query: NodeChartQuery) -> NodeHistory:
     """The readings of each of a node's GPUs, over at most 31 days."""
-    with history_readable():
-        return queries.node_history(station.history, query.node, query.window(station))
+    return queries.node_history(station.history, query.node, query.window(station))
 
 
 @routes.get("/api/v1/history/job")
-def get_job_history(station: Station, query: JobQuery) -> OwnerHistory:
+def get_job_history(station: Station, query: JobChartQuery) -> OwnerHistory:
     """A job's memory and utilization on all nodes, over at most 31 days and 25,000 node-hours."""
-    with history_readable():
-        return queries.job_history(station.history, query.id, query.window(station))
+    return queries.job_history(station.history, query.id, query.window(station))
 
 
 @routes.get("/api/v1/history/user")
-def get_user_history(station: Station, query: UserQuery) -> OwnerHistory:
+def get_user_history(station: Station, query: UserChartQuery) -> OwnerHistory:
     """A user's memory and utilization on all nodes, over at most 31 days and 25,000 node-hours."""
-    with history_readable():
-        return queries.user_history(station.history, query.name, query.window(station))
+    return queries.user_history(station.history, query.name, query.window(station))

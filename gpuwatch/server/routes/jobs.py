@@ -9,7 +9,6 @@ from werkzeug.exceptions import NotFound
 
 from gpuwatch.model.job import Job
 from gpuwatch.model.report import NodeReport
-from gpuwatch.server.cluster import job_names
 from gpuwatch.server.routing import PageQuery, Routes, page_of
 from gpuwatch.server.station import Station
 
@@ -132,7 +131,7 @@ def list_jobs(station: Station, query: JobQuery) -> JobList:
         for node in station.cluster.nodes()
         if query.node in ("", node.name)
         for user, job in node.tenancies
-        if query.user in ("", user) and _has_text(query.q, [user, job.account, *job_names(job)])
+        if query.user in ("", user) and _has_text(query.q, [user, *job.search_words])
     }
     page, cursor = page_of(sorted(ids), query, str)
     on_page = set(page)

@@ -6,13 +6,13 @@ from msgspec import Meta, Struct, structs
 from werkzeug.exceptions import NotFound
 
 from gpuwatch.config.values import Size
-from gpuwatch.errors import UserError
+from gpuwatch.errors import user_input
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.overview import FreeNode, Overview, add_up, find_free
 from gpuwatch.model.report import NodeReport
 from gpuwatch.model.summary import NodeSummary
-from gpuwatch.server.cluster import LiveNode, job_names, natural_order
-from gpuwatch.server.routing import PageQuery, Routes, page_of
+from gpuwatch.server.cluster import LiveNode, natural_order
+from gpuwatch.server.routing import Cursor, Limit, PageQuery, Routes, page_of
 from gpuwatch.server.station import Station
 
 routes = Routes()
@@ -25,15 +25,16 @@ class NodeFilter(Struct, kw_only=True):
     q: Annotated[str, Meta(max_length=200, description="Words to find among nodes, users, jobs and models.")] = ""
     node: Annotated[str, Meta(description="Part of a node's name.")] = ""
     user: Annotated[str, Meta(description="A user with a process or a grant there.")] = ""
-    job: Annotated[str, Meta(description="A job's id or name.")] = ""
+    job: Annotated[str, Meta(description="A job's id, array id, group, pod or name.")] = ""
     model: Annotated[str, Meta(description="Part of a GPU model's name.")] = ""
     alert: Annotated[str, Meta(description="A kind of alert that is firing there, or `any`.")] = ""
     up: Annotated[bool | None, Meta(description="Only nodes that are up, or down.")] = None
 
 
 class NodeQuery(NodeFilter, kw_only=True):
-    limit: Annotated[int, Meta(ge=1, le=1000, description="The most items to return.")] = 100
-    cursor: Annotated[str | None, Meta(description="The `next` of the page before.")] = None
+    # A struct cannot also inherit these from PageQuery.
+    limit: Limit = 100
+    cursor: Cursor = None
 
 
 class NodeList(Struct):
@@ -65,7 +66,7 @@ def _matches(node: LiveNode, query: NodeFilter) -> bool:
         and (not query.alert or query.alert in summary.alert_kinds or (query.alert == "any" and bool(summary.severity)))
         and (not query.model or any(query.model.lower() in (gpu.name or "").lower() for gpu in summary.gpus))
         and (not query.user or any(user == query.user for user, _ in node.tenancies))
-        and (not query.job or any(query.job in job_names(job) for _, job in node.tenancies))
+        and (not query.job or any(query.job in job.names for _, job in node.tenancies))
         and all(word in node.search_text for word in query.q.lower().split())
     )
 
@@ -107,8 +108,6 @@ def get_node(station: Station, name: str) -> NodeDetail:
 @routes.get("/api/v1/free-gpus")
 def list_free_gpus(station: Station, query: FreeQuery) -> FreeList:
     """Nodes that have enough free, healthy GPUs, the tightest fit first."""
-    try:
+    with user_input("memory"):
         memory = Size.parse(query.memory)
-    except ValueError as error:
-        raise UserError(f"memory: {error}") from None
     return FreeList(find_free((node.summary for node in station.cluster.nodes()), query.count, memory, query.model))

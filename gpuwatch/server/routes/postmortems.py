@@ -8,7 +8,7 @@ from werkzeug.exceptions import NotFound
 
 from gpuwatch.model.postmortem import PostMortem, PostMortemRecord
 from gpuwatch.model.usage import PostMortemList
-from gpuwatch.server.routes.history import Name, history_readable
+from gpuwatch.server.routes.history import Name
 from gpuwatch.server.routing import Download, PageQuery, Routes
 from gpuwatch.server.station import Station
 from gpuwatch.store import postmortems, usage
@@ -27,7 +27,7 @@ class PostMortemQuery(PageQuery, kw_only=True):
 @routes.get("/api/v1/postmortems")
 def list_postmortems(station: Station, query: PostMortemQuery) -> PostMortemList:
     """Processes that vanished from a nearly full GPU, newest first."""
-    with history_readable(), station.history.database.reading() as db:
+    with station.history.database.reading() as db:
         job_ids = [query.job, *(each.job.id for each in usage.find_job(db, query.job))] if query.job else None
         return postmortems.search(
             db,
@@ -58,7 +58,7 @@ def get_postmortem_recording(station: Station, postmortem_id: str) -> Download:
 
 
 def _find(station: Station, postmortem_id: str) -> PostMortemRecord:
-    with history_readable(), station.history.database.reading() as db:
+    with station.history.database.reading() as db:
         record = postmortems.find(db, postmortem_id)
     if record is None:
         raise NotFound("There is no post-mortem with that id. It may have expired.")

@@ -45,7 +45,7 @@ def _session(station: Station, caller: Caller, logged_in: bool) -> Session:
         is_admin=caller.is_admin,
         logged_in=logged_in and caller.can_read,
         not_ready=station.not_ready() if caller.can_read else None,
-        notices=list(station.notices.values()) if caller.can_read else [],
+        notices=station.troubles() if caller.can_read else [],
         titles=LIVE_KINDS | EXPLAIN_KINDS,
     )
 

@@ -9,7 +9,7 @@ from werkzeug.exceptions import Forbidden, NotFound
 from gpuwatch.alerts.silences import Matcher, Silence, belongs_to
 from gpuwatch.config.alerting import check_names
 from gpuwatch.config.values import Duration
-from gpuwatch.errors import UserError
+from gpuwatch.errors import BadCursor, UserError, user_input
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.kinds import LIVE_KINDS
 from gpuwatch.server.routes.alerts import find_alert
@@ -66,7 +66,7 @@ def list_silences(station: Station, caller: Caller, query: SilenceQuery) -> Sile
     if query.cursor:
         ids = [silence.id for silence in silences]
         if query.cursor not in ids:
-            raise UserError("cursor must be the `next` of an earlier page")
+            raise BadCursor()
         silences = silences[ids.index(query.cursor) + 1 :]
     wanted = [silence for silence in silences if query.state == "all" or silence.is_active(now)]
     page = [_view(silence, caller, firing, now) for silence in wanted[: query.limit]]
@@ -119,11 +119,9 @@ def _matcher(station: Station, caller: Caller, body: NewSilence) -> Matcher:
         fields["user"] = caller.user
     if not any(fields.values()):
         raise UserError("say what to silence: an alert, or a node, gpu, user, job or kind; node * is everything")
-    try:
+    with user_input():
         # A hub may hold alerts of kinds that only its newer agents know.
         check_names("kind", filter(None, [body.kind]), {*LIVE_KINDS, *(a.kind for a in station.desk.firing())})
-    except ValueError as error:
-        raise UserError(str(error)) from None
     return Matcher(**fields)
 
 
@@ -134,10 +132,8 @@ def _fields_of(alert: Alert) -> dict[str, str | None]:
 
 
 def _seconds(duration: float | str) -> float:
-    try:
+    with user_input("duration"):
         seconds = Duration.parse(duration) if isinstance(duration, str) else duration
-    except ValueError as error:
-        raise UserError(f"duration: {error}") from None
     if not 1 <= seconds <= _LONGEST:
         raise UserError("duration must be from 1s to 366d")
     return float(seconds)

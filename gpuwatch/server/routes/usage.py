@@ -8,11 +8,11 @@ from msgspec import Meta, Struct
 from werkzeug.exceptions import NotFound
 
 from gpuwatch.alerts.search import Search
-from gpuwatch.errors import UserError
+from gpuwatch.errors import BadCursor, UserError
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.job import Job
 from gpuwatch.model.usage import Grouping, JobReport, UsageReport
-from gpuwatch.server.routes.history import Name, Since, Until, history_readable
+from gpuwatch.server.routes.history import Name, Since, Until
 from gpuwatch.server.routing import Download, PageQuery, Routes
 from gpuwatch.server.station import Station
 from gpuwatch.store import postmortems, usage
@@ -38,7 +38,7 @@ class UsageQuery(PageQuery, kw_only=True):
     format: Annotated[Literal["json", "csv"], Meta(description="CSV has all rows, up to 50,000.")] = "json"
 
 
-class JobQuery(Struct, kw_only=True):
+class JobReportQuery(Struct, kw_only=True):
     id: Annotated[Name, Meta(description="A job's id, a Slurm array's or array task's, or a group's.")]
 
 
@@ -47,11 +47,11 @@ def get_usage(station: Station, query: UsageQuery) -> UsageReport | Download:
     """GPU-hours held, used and wasted, and energy, by user, job, account or node."""
     now, cursor = station.clock(), query.cursor or "0"
     if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 10):
-        raise UserError("cursor must be the `next` of an earlier page")
+        raise BadCursor()
     period = parse_period(query.since, query.until, now)
     if period[0] > now:
         raise UserError("since is in the future")
-    with history_readable(), station.history.database.reading() as db:
+    with station.history.database.reading() as db:
         report = usage.usage_report(
             db,
             query.by,
@@ -70,9 +70,9 @@ def get_usage(station: Station, query: UsageQuery) -> UsageReport | Download:
 
 
 @routes.get("/api/v1/usage/job")
-def get_job_report(station: Station, query: JobQuery) -> JobReport:
+def get_job_report(station: Station, query: JobReportQuery) -> JobReport:
     """A past or present job: where and when it ran, its peak memory, its findings and its post-mortems."""
-    with history_readable(), station.history.database.reading() as db:
+    with station.history.database.reading() as db:
         tenancies = usage.find_job(db, query.id.strip())
         total, gpus = usage.job_usage(db, [tenancy.id for tenancy in tenancies])
         jobs = list({(job.kind, job.id): job for _, _, job in tenancies}.values())

@@ -5,13 +5,15 @@ import math
 import re
 import threading
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 import msgspec
 import urllib3
 
 from gpuwatch.config.history import HistorySettings
+from gpuwatch.connections import cause_of, without_credentials
 from gpuwatch.model.charts import Column
 from gpuwatch.store.charts.grid import Grid, Unavailable
 from gpuwatch.text import printable, shortened
@@ -22,6 +24,7 @@ _LARGEST_ANSWER = 32 << 20
 _MOST_AT_ONCE = 3
 _SECONDS_IN_LINE = 2
 _PART_LABEL = "gpuwatch_part"
+_CA_SETTING = "history.prometheus_ca"
 
 
 class Series(NamedTuple):
@@ -55,14 +58,14 @@ def one_of(label: str, values: Iterable[str]) -> str:
 
 class Prometheus:
     def __init__(self, settings: HistorySettings) -> None:
-        url = urlsplit(settings.prometheus or "")
+        address, credentials = without_credentials(settings.prometheus or "")
+        url = urlsplit(address)
         path = url.path.rstrip("/").removesuffix("/api/v1") + "/api/v1/query_range"
-        self._url = url._replace(netloc=url.netloc.rpartition("@")[2], path=path, fragment="").geturl()
+        self._url = url._replace(path=path, fragment="").geturl()
+        self._ca_file = settings.prometheus_ca
         self._headers = {"Accept-Encoding": "identity"}
-        if url.username is not None:
-            self._headers |= urllib3.make_headers(
-                basic_auth=f"{unquote(url.username)}:{unquote(url.password or '')}", basic_auth_encoding="utf-8"
-            )
+        if credentials:
+            self._headers |= urllib3.make_headers(basic_auth=credentials)
         elif settings.prometheus_token:
             self._headers["Authorization"] = f"Bearer {settings.prometheus_token.reveal()}"
         if settings.prometheus_tenant:
@@ -92,12 +95,13 @@ class Prometheus:
         return found
 
     def _ask(self, fields: dict[str, str]) -> list[_Result]:
+        self._check_ca_file()
         if not self._turns.acquire(timeout=_SECONDS_IN_LINE):
             raise Unavailable("Prometheus is slow to answer other charts.")
         try:
             status, body = self._post(fields)
         except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
-            raise Unavailable(f"Prometheus cannot be reached: {_cause(error)}.") from None
+            raise Unavailable(f"Prometheus cannot be reached: {cause_of(error, _CA_SETTING)}.") from None
         finally:
             self._turns.release()
         if len(body) > _LARGEST_ANSWER:
@@ -111,6 +115,14 @@ class Prometheus:
             raise Unavailable(f"Prometheus answered {status}{detail}.")
         return answer.data.result
 
+    def _check_ca_file(self) -> None:
+        """urllib3 would report a missing one as a failure of the connection."""
+        try:
+            if self._ca_file:
+                Path(self._ca_file).open("rb").close()
+        except OSError as error:
+            raise Unavailable(f"{_CA_SETTING} cannot be used: {cause_of(error, _CA_SETTING)}.") from None
+
     def _post(self, fields: dict[str, str]) -> tuple[int, bytes]:
         response = self._pool.request(
             "POST", self._url, fields=fields, headers=self._headers, encode_multipart=False, preload_content=False
@@ -120,16 +132,3 @@ class Prometheus:
         finally:
             response.close()
             response.release_conn()
-
-
-def _cause(error: Exception) -> str:
-    """In words of our own, since the error's may quote the URL or a header."""
-    if isinstance(error, urllib3.exceptions.NameResolutionError):
-        return "its name does not resolve"
-    if isinstance(error, urllib3.exceptions.NewConnectionError):
-        return "the connection was refused"
-    if isinstance(error, urllib3.exceptions.TimeoutError):
-        return "it did not answer in time"
-    if isinstance(error, urllib3.exceptions.SSLError):
-        return "TLS failed; check history.prometheus_ca"
-    return "the request failed"

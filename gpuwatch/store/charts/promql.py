@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from gpuwatch.model.charts import Band, Column, GpuSeries, ProcessSeries, ShareSeries
+from gpuwatch.model.gpu import CLOCK_EVENTS
 from gpuwatch.model.job import Job
 from gpuwatch.store.charts.grid import Grid, Stay, Whose, latest_card
 from gpuwatch.store.charts.prometheus import Prometheus, Series, equal_to, one_of
 from gpuwatch.store.tiers import TIERS, Tier
-from gpuwatch.text import printable, shortened
+from gpuwatch.text import label_text
 
 _MEMORY_USED = "gpuwatch_gpu_memory_used_bytes"
 _UTILIZATION = "gpuwatch_gpu_utilization_ratio"
@@ -21,19 +22,9 @@ _METRICS = {
     "temperature_celsius": ("gpuwatch_gpu_temperature_celsius", 1),
     "sm_clock_mhz": ("gpuwatch_gpu_sm_clock_hertz", 1e-6),
 }
-# NVML's bits, by the `reason` label of gpuwatch_gpu_clock_event_active.
-REASON_BITS = {
-    "power_cap": 0x4,
-    "hardware_slowdown": 0x8,
-    "software_thermal": 0x20,
-    "hardware_thermal": 0x40,
-    "power_brake": 0x80,
-}
 # Grouping by our own labels merges the copies that replicas of Prometheus, or an agent's new address, leave.
 _GPU = "node, gpu, uuid"
 _PROCESS = f"{_GPU}, pid, name, user, job_kind, job_id, job_name, account, job_namespace, job_pod, job_container"
-# /metrics makes users' text printable and cuts it to this, so a query must do the same.
-_LONGEST_LABEL = 200
 
 
 class PromqlSource:
@@ -69,7 +60,10 @@ class PromqlSource:
         if not stays:
             return []
         nodes = one_of("node", [stay.node for stay in stays])
-        theirs = equal_to("user", _label(whose.user)) if whose.user else one_of("job_id", map(_label, whose.job_ids))
+        if whose.user:
+            theirs = equal_to("user", label_text(whose.user))
+        else:
+            theirs = one_of("job_id", map(label_text, whose.job_ids))
         queries = _process_queries(f"{nodes}, {theirs}", nodes, grid)
         queries = {name: f"sum by ({_GPU}) ({query})" for name, query in queries.items()}
         # Processes that ran one after another never had their peaks together.
@@ -79,10 +73,6 @@ class PromqlSource:
             ShareSeries(node=labels.get("node", ""), gpu=_index(labels), uuid=labels.get("uuid", ""), **columns)
             for labels, columns in _process_columns(self._server.ranges(queries, grid), grid)
         ]
-
-
-def _label(text: str) -> str:
-    return shortened(printable(text), _LONGEST_LABEL)
 
 
 def _over_step(function: str, metric: str, match: str, grid: Grid, by: str = _GPU) -> str:
@@ -170,7 +160,7 @@ def _gpu_series(found: dict[str, list[Series]], grid: Grid) -> list[GpuSeries]:
     for labels, column in found["power_limit"]:
         card_of(labels).power_limit_watts = _last(column)
     for labels, column in found["reasons"]:
-        masks, bit = card_of(labels).clock_event_reasons, REASON_BITS.get(labels.get("reason", ""), 0)
+        masks, bit = card_of(labels).clock_event_reasons, CLOCK_EVENTS.get(labels.get("reason", ""), 0)
         for step, active in enumerate(column):
             if active is not None:
                 masks[step] = (masks[step] or 0) | (bit if active else 0)

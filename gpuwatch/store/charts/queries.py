@@ -9,8 +9,6 @@ from gpuwatch.config.history import HistorySettings
 from gpuwatch.model.charts import Chart, Column, GpuHistory, NodeHistory, OwnerHistory, ProcessSeries
 from gpuwatch.store import usage
 from gpuwatch.store.charts.grid import Grid, Source, Stay, Unavailable, Whose, add_up, check_range, plan
-from gpuwatch.store.charts.prometheus import Prometheus
-from gpuwatch.store.charts.promql import PromqlSource
 from gpuwatch.store.charts.stored import StoredSource
 from gpuwatch.store.history import History
 from gpuwatch.store.merging import OTHERS
@@ -84,7 +82,10 @@ def _prepare(history: History, window: Window, node_seconds: float) -> tuple[Sou
 
 @lru_cache(maxsize=1)
 def _promql_source(settings: HistorySettings) -> Source:
-    """Kept for its connections, until the settings change."""
+    """Kept for its connections, until the settings change. Imported late, as only a hub needs urllib3 for this."""
+    from gpuwatch.store.charts.prometheus import Prometheus
+    from gpuwatch.store.charts.promql import PromqlSource
+
     return PromqlSource(Prometheus(settings))
 
 

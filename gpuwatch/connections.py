@@ -1,4 +1,7 @@
-"""What notifications and pushes to the hub share: the site's proxy, and why a request failed."""
+"""What the daemons' outgoing requests share: the site's proxy, and why a request failed.
+
+urllib3 costs memory that a lone agent need not spend, so import this, and whatever imports it, on first use.
+"""
 
 import logging
 import os
