@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.disks import small_disk  # noqa: F401 (a fixture)
+from tests.support.receivers import Receiver
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -21,6 +22,12 @@ def private_environment(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("SLURM_CONF", os.devnull)  # or scontrol would ask DNS for a controller
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
     monkeypatch.setenv("GPUWATCH_LEASES_DIR", str(tmp_path_factory.mktemp("leases")))
+
+
+@pytest.fixture
+def slack():
+    with Receiver() as receiver:
+        yield receiver
 
 
 @pytest.hookimpl(wrapper=True)

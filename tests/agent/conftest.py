@@ -1,7 +1,6 @@
 import pytest
 
 from tests.nvml_stub.node import StubNode, read_recording
-from tests.support.receivers import Receiver
 from tests.support.system import RECORDINGS
 
 
@@ -12,9 +11,3 @@ def darknet():
     with StubNode(header, frames) as node:
         node.frames = frames
         yield node
-
-
-@pytest.fixture
-def slack():
-    with Receiver() as receiver:
-        yield receiver

@@ -61,11 +61,10 @@ def test_the_wheel_tells_the_story_once_and_a_git_url_installs_the_same(tmp_path
 
         node.show(frames[-1])
         wait_for(lambda: not agent.alerts(), timeout=120)
-        assert len(slack.messages) == 1 or "esolved" in slack.messages[1].text
         assert "esolved" in slack.wait_for(2, timeout=120)[1].text
         assert agent.stop() == 0
     assert len(slack.requests) == 2
-    assert "ps" in agent.log.splitlines()[0]
+    assert "--slack-webhook with ps" in agent.log.splitlines()[0]
     assert slack.url not in agent.log
 
     if (ROOT / ".git").exists():

@@ -10,12 +10,6 @@ QUICK = {"notify__group_wait": "0.2s", "server__external_url": "https://gpus.exa
 
 
 @pytest.fixture
-def slack():
-    with Receiver() as receiver:
-        yield receiver
-
-
-@pytest.fixture
 def hook():
     with Receiver() as receiver:
         yield receiver

@@ -75,9 +75,8 @@ def test_a_hung_destination_holds_up_neither_the_others_nor_the_stop(open_desk, 
     hook.wait_for(1)
     desk.update("node1", [resolved(alert)])
     hook.wait_for(2)
-    started = time.monotonic()
     desk.stop()
-    assert time.monotonic() - started < 20, "far below the timeout, with room for a loaded machine"
+    assert desk.health().destinations[0].failed == 0, "the stop did not wait for Slack's timeout"
     slack.default = OK
     open_desk(**flags)
     assert "Fired and resolved" in slack.wait_for(1)[0].text

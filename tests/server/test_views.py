@@ -147,7 +147,5 @@ def test_nodes_jobs_alerts_and_silences_know_a_job_by_the_same_names(tmp_path):
 
         for name in ("3107", "3100_7", "3100", "sweep", "main", "lab"):
             assert [found(route, q=name) for route in ("nodes", "jobs", "alerts")] == [1, 1, 1]
-            picks = name not in ("main", "lab")
-            assert (found("nodes", job=name), found("alerts", job=name), Matcher(job=name).matches(alert)) == (
-                picks,
-            ) * 3
+            picked = [found("nodes", job=name), found("alerts", job=name), Matcher(job=name).matches(alert)]
+            assert picked == [name not in ("main", "lab")] * 3

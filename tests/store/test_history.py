@@ -308,13 +308,9 @@ def test_a_malformed_postmortem_is_refused(history, bad):
 def test_merging_a_storm_of_short_processes_takes_little_memory_and_keeps_their_sum(history, clock):
     """Python seldom gives back what a burst needed, so this is what keeps an agent's memory flat."""
     pids = itertools.count(1)
-    reports = (
-        report(
-            MIDNIGHT + second, [gpu(*(holds(next(pids), 1) for _ in range(40)), index=n) for n in range(8)], elapsed=1
-        )
-        for second in range(1, 61)
-    )
-    assert history.add(sliced(reports))
+    for second in range(1, 61):
+        cards = [gpu(*(holds(next(pids), 1) for _ in range(40)), index=n) for n in range(8)]
+        assert history.add(sliced([report(MIDNIGHT + second, cards, elapsed=1)]))
     tracemalloc.start()
     try:
         history.maintain()

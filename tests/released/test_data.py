@@ -2,19 +2,18 @@
 
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
 from gpuwatch.collect.recordings import read_recording
 from gpuwatch.store.tiers import TIERS
 from gpuwatch.text import MIB
+from tests.released.dump import RELEASES
 from tests.support.alerts import settings_from
 from tests.support.receivers import Receiver
 from tests.support.station import Local, local_station
 from tests.support.system import wait_for
 
-RELEASES = sorted(path.parent for path in (Path(__file__).parent / "released").glob("*/history.sql"))
 START, STOPPED = 1_798_160_000, 1_798_164_056
 
 

@@ -1,0 +1,81 @@
+"""Pins what this release stores, sends and offers, for every later release to honour. Run it once, as a release is cut.
+
+python -m tests.released.dump
+"""
+
+import shutil
+import sqlite3
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from unittest.mock import patch
+
+from gpuwatch import __version__
+from gpuwatch.agent.feed import Feed
+from gpuwatch.agent.hub_client import HubClient
+from gpuwatch.agent.uplink import Uplink
+from gpuwatch.collect.recordings import read_recording
+from gpuwatch.hub.wire import open_batch
+from gpuwatch.model.batch import Sender
+from gpuwatch.pipeline.node import Pipeline
+from tests.released.surface import public_surface
+from tests.support.alerts import settings_from
+from tests.support.receivers import Receiver, Reply
+from tests.support.station import AS_ADMIN, local_station
+from tests.support.system import RECORDINGS, wait_for
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/history.sql"))
+
+
+def live(folder):
+    """node-01 has a stray that Slack has heard of. A job leaks and dies on node-02 while Slack is down."""
+    with Receiver() as slack:
+        settings = settings_from(folder, slack__webhook=slack.url, notify__group_wait="0.1s")
+        with local_station(folder, settings) as local:
+            desk = local.station.desk
+            local.play(RECORDINGS / "placement/darknet.jsonl.gz", seconds=120)
+            desk.announce("weekly-usage-2026-12-21", "GPU usage", ["Nothing was wasted."])
+            wait_for(lambda: len(desk.messages()) == 2)
+            slack.default = Reply(503)
+            local.feed(read_recording(RECORDINGS / "memory/card-leak.jsonl.gz")[1], node="node-02")
+            silence = {"node": "rack3-*", "duration": "30d", "reason": "Replacing a switch"}
+            assert local.client.post("/api/v1/silences", json=silence, headers=AS_ADMIN).status_code < 300
+            local.station.history.maintain()
+
+
+def dump_cluster(folder, target):
+    """The first 30 s of node-01, as its spool, as the batch that empties that, and in the hub's roster."""
+    with local_station(folder / "agent") as agent, local_station(folder / "hub", role="hub") as hub:
+        sender = Sender(node="node-01", agent_id="first", version=__version__, scrape_address=":9480")
+        uplink = Uplink(agent.station, sender)
+        feed, pipeline = Feed(agent.station, uplink.send), Pipeline("node-01", agent.station.settings)
+        for snapshot in list(read_recording(RECORDINGS / "placement/darknet.jsonl.gz")[1])[:16]:
+            agent.now = hub.now = snapshot.time
+            feed.publish(pipeline.step(snapshot))
+        feed.flush()
+        shutil.copytree(agent.station.data_dir / "spool", target / "spool")
+
+        def post(_, batch):
+            (target / "batch.gz").write_bytes(batch)
+            return hub.hub.ingest(open_batch(batch), "127.0.0.1")
+
+        with patch.object(HubClient, "post", post):
+            uplink.push()
+        hub.hub.save()
+        shutil.copy(hub.station.data_dir / "nodes.json", target)
+
+
+def main():
+    target = Path(__file__).parent / __version__
+    target.mkdir()  # a released folder is never made again
+    (target / "surface.txt").write_text("".join(f"{name}\n" for name in sorted(public_surface())))
+    with tempfile.TemporaryDirectory() as folder:
+        dump_cluster(Path(folder), target)
+        live(Path(folder))
+        for name in ("alerts", "history"):
+            with closing(sqlite3.connect(f"{folder}/data/{name}.db")) as db:
+                (target / f"{name}.sql").write_text("".join(f"{line}\n" for line in db.iterdump()))
+
+
+if __name__ == "__main__":
+    main()
