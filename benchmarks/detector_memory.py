@@ -20,7 +20,7 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.detect import health, memory
 from gpuwatch.detect.clock import SteadyClock
 from gpuwatch.detect.engine import Engine
-from gpuwatch.detect.postmortem import FlightRecorder
+from gpuwatch.detect.postmortem.recorder import FlightRecorder
 from gpuwatch.detect.sanity import plausible
 from gpuwatch.model.gpu import Allocation
 from gpuwatch.model.snapshot import Snapshot
@@ -78,7 +78,7 @@ class Run:
         settings = Settings()
         self.clock, self.ownership = SteadyClock(), Ownership("node-01", settings)
         self.engine = Engine(settings, [*memory.DETECTORS, *health.DETECTORS])
-        self.recorder = FlightRecorder(settings)
+        self.recorder = FlightRecorder()
 
     def milliseconds(self, samples: Iterator[Snapshot], count: int) -> float:
         """The mean CPU time of the next `count` samples, without working out their owners."""

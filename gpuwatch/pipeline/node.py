@@ -10,7 +10,7 @@ from gpuwatch.alerts.lifecycle import Lifecycle, Timers
 from gpuwatch.config.settings import Settings
 from gpuwatch.detect.clock import SteadyClock
 from gpuwatch.detect.engine import Engine
-from gpuwatch.detect.postmortem import FlightRecorder
+from gpuwatch.detect.postmortem.recorder import FlightRecorder
 from gpuwatch.detect.sanity import plausible
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.postmortem import PostMortemRecord
@@ -48,7 +48,7 @@ class Pipeline:
         self._engine = Engine(settings)
         self._engine.restore(saved.detectors)
         self._lifecycle = Lifecycle(node, firing, saved.timers)
-        self._recorder = FlightRecorder(settings)
+        self._recorder = FlightRecorder()
         self._reporter = Reporter()
 
     @property
@@ -72,7 +72,6 @@ class Pipeline:
         self._ownership = Ownership(self._node, settings, self._ownership.save())
         self._engine = Engine(settings)
         self._engine.restore(remembered)
-        self._recorder.settings = settings
 
 
 def _read_checkpoint(checkpoint: bytes) -> _Checkpoint:

@@ -6,7 +6,7 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.detect.base import Detector
 from gpuwatch.detect.clock import SteadyClock
 from gpuwatch.detect.engine import DETECTORS, Engine
-from gpuwatch.detect.memory.tape import Tape
+from gpuwatch.detect.postmortem.tape import Tape
 from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.kinds import LIVE_KINDS
 from gpuwatch.model.process import Process

@@ -1,4 +1,4 @@
-"""Keeps each GPU's last minutes, and says what likely happened when a process vanishes."""
+"""Keeps the node's last minutes, and writes a post-mortem when a process vanishes from a pool that was short."""
 
 import hashlib
 from collections import deque
@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from gpuwatch.config.settings import Settings
-from gpuwatch.detect.memory.causes import Cause, held, is_nearly_full, likely_cause
 from gpuwatch.detect.memory.pools import Pool, pools_of
-from gpuwatch.detect.memory.tape import Tape
+from gpuwatch.detect.postmortem.causes import DYING_SECONDS, Cause, held, is_nearly_full, likely_cause
+from gpuwatch.detect.postmortem.tape import Tape
 from gpuwatch.detect.scenes import name_of, with_last_known
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.job import Owner
@@ -20,8 +19,6 @@ from gpuwatch.text import format_size, program_name
 # One OOM brings down a job's other ranks, and often its restarts, so these pass between a pool's or a job's records.
 _QUIET_SECONDS = 120
 _MOST_AN_HOUR = 20  # on the node
-# A pool that was full this recently is worth a look: a dying process frees its memory before it goes.
-_RECENTLY_FULL_SECONDS = 10
 
 
 class _Made(Struct, frozen=True):
@@ -32,8 +29,7 @@ class _Made(Struct, frozen=True):
 
 
 class FlightRecorder:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self) -> None:
         self._tape = Tape()
         self._previous: Scene | None = None
         self._pools: dict[str, Pool] = {}
@@ -74,7 +70,7 @@ class FlightRecorder:
             if not gone:
                 continue
             alerts = _alerts_on(pool, firing)
-            recently = before.moment.now - max(_RECENTLY_FULL_SECONDS, before.moment.elapsed)
+            recently = before.moment.now - max(DYING_SECONDS, before.moment.elapsed)
             was_full = uuid in self._full_at and self._full_at[uuid] >= recently
             if not (was_full or any(alert.kind == "oom_risk" for alert in alerts)) or self._is_quiet(scene, uuid):
                 continue

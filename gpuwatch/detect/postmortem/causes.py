@@ -17,7 +17,7 @@ _START_SECONDS = 60
 # A forecast this close counts as a full pool: the last allocation is too brief to be sampled.
 _DUE_SECONDS = 60
 _SURVIVED_SECONDS = 60  # a size that it held this long before its end did not kill it
-_LAST_SECONDS = 10  # a dying process frees its memory over several samples
+DYING_SECONDS = 10  # a dying process frees its memory over several samples
 
 
 class Cause(Struct, frozen=True):
@@ -42,7 +42,7 @@ def likely_cause(scene: Scene, pid: int, past: list[tuple[float, Pool]], alerts:
     strays = [stray for alert in alerts if alert.kind == "stray_context" for stray in alert.pids]
     if not life or pid in strays or scene.owners[pid].system:
         return None
-    final = [pool for number, (now, pool) in enumerate(life) if number < 2 or life[0][0] - now <= _LAST_SECONDS]
+    final = [pool for number, (now, pool) in enumerate(life) if number < 2 or life[0][0] - now <= DYING_SECONDS]
     last = min(final, key=lambda pool: pool.free or 0)
     forecasts = [alert for alert in alerts if alert.kind in ("oom_risk", "memory_leak")]
     if cause := _forecast_cause(scene, pid, last, forecasts):
