@@ -1,4 +1,4 @@
-"""Small questions that the memory and health detectors all ask of a scene."""
+"""Small questions that many detectors ask of a scene."""
 
 from collections.abc import Iterable
 
@@ -36,11 +36,6 @@ def bystanders(scene: Scene, allocations: Iterable[Allocation] | None, but: Job 
         )
         for job, held in jobs.items()
     )
-
-
-def observed_seconds(scene: Scene) -> float:
-    """The time since the previous sample, if anyone was watching."""
-    return 0 if scene.moment.after_gap else scene.moment.elapsed
 
 
 def with_last_known(scene: Scene, before: Scene | None) -> Scene:

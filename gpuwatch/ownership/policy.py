@@ -35,7 +35,11 @@ def is_system(tenant: Tenant) -> bool:
     name = program_of(tenant.process.command)
     if name == MPS_SERVER:
         return not tenant.gpu_uuids
-    return bool(DISPLAY_SERVER.fullmatch(name) or _NVIDIA_SERVICE.fullmatch(name))
+    return _is_service(name)
+
+
+def _is_service(program: str) -> bool:
+    return bool(DISPLAY_SERVER.fullmatch(program) or _NVIDIA_SERVICE.fullmatch(program))
 
 
 class Policy:
@@ -49,7 +53,7 @@ class Policy:
 
     def ignores(self, process: Process, job: Job) -> bool:
         settings, name = self._settings, program_of(process.command)
-        if DISPLAY_SERVER.fullmatch(name) or _NVIDIA_SERVICE.fullmatch(name):
+        if _is_service(name):
             return True
         if process.user in settings.ignore_users or job.namespace in settings.ignore_namespaces:
             return True

@@ -10,7 +10,7 @@ from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import SlurmJob
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.complaints import complain
-from gpuwatch.ownership.devices import Uuids, find_gpu, find_uuids, name_gpus
+from gpuwatch.ownership.devices import Uuids, find_gpu, find_uuids, has_numbering_shifted, name_gpus
 from gpuwatch.ownership.gres import read_gres, read_positions
 from gpuwatch.ownership.launchers import program_of, step_daemon_job
 from gpuwatch.ownership.tenants import Claims, Tenant, ancestors_of
@@ -76,10 +76,10 @@ class Slurm:
 
     def _numberings(self, gpus: Sequence[Gpu]) -> list[Uuids]:
         """Every way in which Slurm may be numbering this node's GPUs."""
+        if has_numbering_shifted(gpus):
+            return []  # Slurm still counts the card that is missing
         unlisted = {gpu.uuid for name in self._settings.unlisted_gpus if (gpu := find_gpu(name, gpus))}
         by_index = sorted((gpu for gpu in gpus if gpu.uuid not in unlisted), key=lambda gpu: gpu.index)
-        if [gpu.index for gpu in sorted(gpus, key=lambda gpu: gpu.index)] != list(range(len(gpus))):
-            return []  # a card is missing, and Slurm still counts it
         minors_known = all(gpu.minor is not None for gpu in by_index)
         by_minor = [sorted(by_index, key=lambda gpu: gpu.minor or 0)] if minors_known else []
         orders = {"nvml": [by_index], "minor": by_minor, "auto": [by_index, *by_minor]}[self._settings.gpu_order]

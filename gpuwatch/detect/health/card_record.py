@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 from msgspec import Struct
 
-from gpuwatch.detect.scenes import observed_seconds
+from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.knowledge.xids import Xid, action_for, xid
 from gpuwatch.model.finding import Confidence, Severity
 from gpuwatch.model.gpu import Gpu
@@ -15,8 +15,9 @@ _NOTICE_SECONDS = 3600  # an Xid that needs no repair is shown this long
 # A reset is not always visible, but a card that runs new programs this long has had one, or did not need it.
 _PROVEN_SECONDS = 600
 _FRESH_ECC_SECONDS = 24 * 3600
-_LONGEST_MESSAGE = 200
+LONGEST_MESSAGE = 200  # of the kernel log, as evidence
 _MOST_CODES = 16
+_RECOVERY_ACTION_XID = 154
 
 
 class Symptom(Struct, frozen=True):
@@ -77,24 +78,26 @@ class CardRecord(Struct):
 
     def _take_events(self, scene: Scene, gpu: Gpu, ignored: Collection[int]) -> None:
         for code in gpu.xids:
-            # An Xid 154 is kept for its text, which may come later, and says whether it asks for a repair.
-            wanted = code not in ignored and (xid(code).blame == "card" or code == 154)
+            # A recovery action is kept for its text, which may come later, and says whether it asks for a repair.
+            wanted = code not in ignored and (xid(code).blame == "card" or code == _RECOVERY_ACTION_XID)
             if wanted and (code in self.events or len(self.events) < _MOST_CODES or xid(code).needs_repair):
                 event = self.events.setdefault(code, _Event())
                 event.count, event.last_at = event.count + 1, scene.moment.now
                 self.pids_at_fault, self.worked_since = {a.pid for a in gpu.allocations or ()}, 0
         for detail in gpu.xid_details:
             if detail.code in self.events and detail.message:
-                self.events[detail.code].message = shortened(detail.message, _LONGEST_MESSAGE)
+                self.events[detail.code].message = shortened(detail.message, LONGEST_MESSAGE)
 
     def _expire_events(self, scene: Scene, gpu: Gpu) -> None:
         newcomers = (a for a in gpu.allocations or () if a.pid not in self.pids_at_fault)
         if gpu.utilization != 0 and any(allocation.sm_utilization != 0 for allocation in newcomers):
-            self.worked_since += observed_seconds(scene)
+            self.worked_since += observed_seconds(scene.moment)
         for code, event in list(self.events.items()):
-            needs_repair = xid(code, event.message).needs_repair
-            repaired = self.worked_since >= _PROVEN_SECONDS
-            if repaired if needs_repair else scene.moment.now - event.last_at >= _NOTICE_SECONDS:
+            if xid(code, event.message).needs_repair:
+                is_over = self.worked_since >= _PROVEN_SECONDS
+            else:
+                is_over = scene.moment.now - event.last_at >= _NOTICE_SECONDS
+            if is_over:
                 del self.events[code]
 
     def symptoms(self, now: float) -> Iterator[Symptom]:

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from gpuwatch.detect.base import Detector
+from gpuwatch.detect.health.card_record import LONGEST_MESSAGE
 from gpuwatch.detect.scenes import name_of
 from gpuwatch.knowledge.xids import xid
 from gpuwatch.model.finding import Finding
@@ -18,7 +19,6 @@ _SHOWN_SECONDS = 600
 _ECHO_SECONDS = 60
 _MOST_EPISODES = 8  # on one GPU
 _SUSPECT_THE_CARD = 3  # users whose programs fail on it
-_LONGEST_MESSAGE = 200
 
 
 class _Culprit(Struct, frozen=True):
@@ -126,7 +126,7 @@ def _finding(gpu: Gpu, episode: _Episode, card: _Card) -> Finding:
     culprit, first = episode.culprit, xid(next(iter(episode.counts)))
     evidence = [f"Xid {code}, {counted(count, 'time')}: {xid(code).meaning}." for code, count in episode.counts.items()]
     if culprit.message:
-        evidence.append(f"The kernel log says: {shortened(culprit.message, _LONGEST_MESSAGE)}")
+        evidence.append(f"The kernel log says: {shortened(culprit.message, LONGEST_MESSAGE)}")
     if not culprit.logged:
         known = "this was the only job seen on the GPU" if culprit.pids else "so the owner is unknown"
         evidence.append(f"The event names no process; {known}.")

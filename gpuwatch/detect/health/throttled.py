@@ -3,7 +3,8 @@
 from msgspec import Struct
 
 from gpuwatch.detect.base import Detector, subject
-from gpuwatch.detect.scenes import bystanders, observed_seconds
+from gpuwatch.detect.clock import observed_seconds
+from gpuwatch.detect.scenes import bystanders
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.scene import Scene
@@ -50,7 +51,7 @@ class Throttled(Detector[_State]):
             spell = earlier.get(gpu.uuid)
             if gpu.clock_event_reasons is None:
                 verdict.unknown.add(("throttled", gpu.uuid))
-            elif (spell := self._advance(spell, _reasons(gpu), observed_seconds(scene))) and spell.reported:
+            elif (spell := self._advance(spell, _reasons(gpu), observed_seconds(scene.moment))) and spell.reported:
                 verdict.conditions.append(Condition(_finding(scene, gpu, spell), clear_after=60))
             if spell:
                 self.state.spells[gpu.uuid] = spell

@@ -3,13 +3,14 @@
 from msgspec import Struct
 
 from gpuwatch.detect.base import Detector
+from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.detect.memory.findings import growth_finding, squeeze_finding
 from gpuwatch.detect.memory.growth import Forecast, Outlook
 from gpuwatch.detect.memory.history import History, work_of
 from gpuwatch.detect.memory.pools import Pool, pools_of
 from gpuwatch.detect.memory.squeeze import find_squeeze
 from gpuwatch.detect.memory.track import UNKNOWN_OWNER, Track
-from gpuwatch.detect.scenes import observed_seconds, with_last_known
+from gpuwatch.detect.scenes import with_last_known
 from gpuwatch.model.job import Job
 from gpuwatch.model.scene import Scene
 from gpuwatch.model.verdict import Condition, Verdict
@@ -49,7 +50,7 @@ class MemoryForecast(Detector[_State]):
         if snapshot.boot_id and snapshot.boot_id != self.state.boot_id:
             self.state = _State(snapshot.boot_id, {} if self.state.boot_id else self.state.pools)
         for remembered in self.state.pools.values():
-            remembered.absent_for += observed_seconds(scene)
+            remembered.absent_for += observed_seconds(scene.moment)
         for gpu in snapshot.gpus:
             for pool in pools_of(gpu, snapshot):
                 if not self._judge(scene, pool, verdict.conditions):
@@ -109,7 +110,7 @@ def _update(tracks: dict[int, Track], scene: Scene, pool: Pool, total: int) -> t
         if listed is None or pid in listed:
             unread.append(tracks[pid])
         elif tracks[pid].absent_for < _FORGET_AFTER_SECONDS and place < _MOST_ABSENT:
-            tracks[pid].absent_for += observed_seconds(scene)
+            tracks[pid].absent_for += observed_seconds(scene.moment)
         else:
             del tracks[pid]
     # While a reported process cannot be read, its growth must not be reported again as nobody's.

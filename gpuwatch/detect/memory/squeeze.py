@@ -6,10 +6,9 @@ from msgspec import Struct
 
 from gpuwatch.detect.memory.peaks import RecurringPeak
 from gpuwatch.detect.memory.track import UNKNOWN_OWNER, Track
+from gpuwatch.detect.placement.footprint import LARGEST_CONTEXT
 from gpuwatch.model.scene import Scene
-
-# A neighbour this small that does no work here is a stray context, whose own alert names those it puts at risk.
-_LARGEST_STRAY = 2304
+from gpuwatch.text import MIB
 
 
 class Squeeze(Struct, frozen=True):
@@ -40,7 +39,8 @@ def _could_squeeze(track: Track, victim: Track, scene: Scene) -> bool:
     owner = scene.owners.get(track.pid)
     if owner and owner.job == scene.owners[victim.pid].job:
         return False
-    return track.size > _LARGEST_STRAY or (track.pid != UNKNOWN_OWNER and track.worked_from is not None)
+    # A small neighbour that does no work here is a stray context, whose own alert names those it puts at risk.
+    return track.size * MIB > LARGEST_CONTEXT or (track.pid != UNKNOWN_OWNER and track.worked_from is not None)
 
 
 def _taken_since(track: Track, peak: RecurringPeak) -> int:

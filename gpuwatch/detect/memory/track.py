@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.detect.memory.history import WORKING, History
 from gpuwatch.detect.memory.peaks import LEAST_HEIGHT, RecurringPeak, find_glimpsed_peak, find_recurring_peak
 from gpuwatch.detect.memory.thrash import find_thrash
@@ -49,7 +50,7 @@ class Track(Struct, array_like=True):
             self.work_samples += 1
             if self.work_samples >= _LEAST_WORK_SAMPLES:
                 self.worked_from = moment.now
-        grown = self.history.add(moment.now, 0 if moment.after_gap else moment.elapsed, size, work)
+        grown = self.history.add(moment.now, observed_seconds(moment), size, work)
         if grown:
             self.trends[:grown] = [
                 find_trend(tier, least_rise) or find_thrash(tier, least_rise) for tier in self.history.tiers[:grown]
@@ -60,7 +61,7 @@ class Track(Struct, array_like=True):
             return None
         if moment.now >= self.recurring_until:
             self.recurring = find_recurring_peak(self.history, self.size, moment.now)
-            interval = 0 if moment.after_gap else moment.elapsed
+            interval = observed_seconds(moment)
             if self.recurring is None and interval >= _SPARSE_SECONDS:
                 self.recurring = find_glimpsed_peak(self.history, self.size, moment.now)
             self.recurring_until = moment.now + max(_PEAK_SECONDS, _PEAK_SAMPLES * interval)

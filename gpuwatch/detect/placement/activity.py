@@ -5,6 +5,7 @@ from math import inf
 
 from msgspec import Struct
 
+from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.job import Job, Owner
 from gpuwatch.model.process import Process
@@ -118,7 +119,7 @@ class Activity(Struct):
     gpus: dict[str, GpuTrack] = {}
 
     def observe(self, scene: Scene) -> Layout:
-        seconds = observed_seconds(scene)
+        seconds = observed_seconds(scene.moment)
         self.observed += seconds
         contexts = []
         for gpu in scene.snapshot.gpus:
@@ -150,10 +151,6 @@ class Activity(Struct):
             track.worked_ago = 0
         owner = scene.owners[process.pid]
         return Context(key, gpu, allocation, process, owner, track, process.pid, memory, owner.family or owner.job)
-
-
-def observed_seconds(scene: Scene) -> float:
-    return 0 if scene.moment.after_gap else scene.moment.elapsed
 
 
 def is_busy(gpu: Gpu) -> bool:

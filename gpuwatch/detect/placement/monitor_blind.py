@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from gpuwatch.detect.base import Detector
-from gpuwatch.detect.placement.activity import observed_seconds
+from gpuwatch.detect.base import Detector, subject
+from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.detect.placement.conditions import holding
 from gpuwatch.detect.placement.unaccounted import is_hidden, unaccounted
 from gpuwatch.model.finding import Finding, Severity
@@ -26,6 +26,8 @@ _ACCESS_FIX = (
     "Check that `nvidia-smi` works as the agent's user, and that it may open /dev/nvidia*. "
     "A container that has lost its GPUs must be created anew."
 )
+_LISTS_FIX = "Run the agent as root. For MIG in a container, make it privileged, with `NVIDIA_MIG_MONITOR_DEVICES=all`."
+_ENVIRONMENTS_FIX = "Run the agent as root, or with `CAP_SYS_PTRACE` and `CAP_DAC_READ_SEARCH`."
 
 
 class Blindness(Struct, frozen=True):
@@ -49,24 +51,26 @@ class MonitorBlind(Detector[State]):
     state_type = State
 
     def observe(self, scene: Scene) -> Verdict:
-        state, settings, seconds = self.state, self.settings.placement, observed_seconds(scene)
+        state, settings, seconds = self.state, self.settings.placement, observed_seconds(scene.moment)
         state.seen_gpus.update(gpu.index for gpu in scene.snapshot.gpus)
         state.observed += seconds
-        now = dict(_reasons(scene, state.seen_gpus))
-        state.seconds = {reason: state.seconds.get(reason, -seconds) + seconds for reason in now}
+        found = dict(_reasons(scene, state.seen_gpus))
+        state.seconds = {reason: state.seconds.get(reason, -seconds) + seconds for reason in found}
         hidden_by = scene.snapshot.hidden_by
         causes = {
             "namespace": hidden_by.pid_namespace,
             "hidepid": hidden_by.hidepid,
             "environments": hidden_by.environments,
-            "unexplained": bool(unaccounted(scene)) if "unexplained" in state.standing else False,
+            "unexplained": "unexplained" in state.standing and bool(unaccounted(scene)),
         }
         state.standing = {reason: kept for reason, kept in state.standing.items() if causes.get(reason)}
-        state.standing |= {reason: now[reason] for reason in now if state.seconds[reason] >= settings.misplaced_after}
+        state.standing |= {
+            reason: found[reason] for reason, lasted in state.seconds.items() if lasted >= settings.misplaced_after
+        }
         if not state.standing:
             undecided = state.observed < settings.misplaced_after
             return Verdict(unknown={(KIND, None)} if undecided else set())
-        return Verdict([holding(_finding(list(state.standing.values())), scene, settings)])
+        return Verdict([holding(_finding(scene, list(state.standing.values())), scene, settings)])
 
 
 def _reasons(scene: Scene, seen_gpus: set[int]) -> Iterator[tuple[str, Blindness]]:
@@ -79,10 +83,7 @@ def _reasons(scene: Scene, seen_gpus: set[int]) -> Iterator[tuple[str, Blindness
         yield "denied", Blindness(summary, "A file mode or a device cgroup forbids it.", _ACCESS_FIX)
     if unlisted := [gpu.uuid for gpu in snapshot.gpus if gpu.allocations is None and not gpu.fault]:
         summary = f"gpuwatch cannot list the processes on {name_gpus(unlisted, snapshot.gpus)}."
-        fix = (
-            "Run the agent as root. For MIG in a container, make it privileged, with `NVIDIA_MIG_MONITOR_DEVICES=all`."
-        )
-        yield "lists", Blindness(summary, "The driver refuses to say which processes are there.", fix)
+        yield "lists", Blindness(summary, "The driver refuses to say which processes are there.", _LISTS_FIX)
     yield from _hidden_processes(scene)
     visible = (
         scene.processes[pid] for pid, owner in scene.owners.items() if pid in scene.processes and not owner.ignored
@@ -90,12 +91,7 @@ def _reasons(scene: Scene, seen_gpus: set[int]) -> Iterator[tuple[str, Blindness
     if snapshot.hidden_by.environments and (closed := sum(process.env is None for process in visible)):
         summary = "gpuwatch may not read other users' environments, so it knows less about which GPUs they were given."
         evidence = f"The environment of {counted(closed, 'GPU process', 'GPU processes')} could not be read."
-        yield (
-            "environments",
-            Blindness(
-                summary, evidence, "Run the agent as root, or with `CAP_SYS_PTRACE` and `CAP_DAC_READ_SEARCH`.", "info"
-            ),
-        )
+        yield "environments", Blindness(summary, evidence, _ENVIRONMENTS_FIX, "info")
 
 
 def _hidden_processes(scene: Scene) -> Iterator[tuple[str, Blindness]]:
@@ -115,17 +111,13 @@ def _hidden_processes(scene: Scene) -> Iterator[tuple[str, Blindness]]:
         yield "unexplained", Blindness(f"Processes are hidden from gpuwatch, {consequence}", evidence, fix)
 
 
-def _finding(reasons: list[Blindness]) -> Finding:
+def _finding(scene: Scene, reasons: list[Blindness]) -> Finding:
     reasons.sort(key=lambda reason: reason.severity == "info")
     return Finding(
         kind=KIND,
         severity=reasons[0].severity,
         confidence="high",
-        gpus=(),
-        gpu_uuids=(),
-        pids=(),
-        users=(),
-        job=None,
+        **subject(scene),
         summary=reasons[0].summary,
         evidence=tuple(reason.evidence for reason in reasons),
         fix=" ".join(dict.fromkeys(reason.fix for reason in reasons)),

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from gpuwatch.detect.base import Detector
-from gpuwatch.detect.placement.activity import is_busy, observed_seconds
+from gpuwatch.detect.clock import observed_seconds
+from gpuwatch.detect.placement.activity import is_busy
 from gpuwatch.detect.placement.conditions import holding
 from gpuwatch.detect.placement.unaccounted import Unaccounted, is_hidden, unaccounted, unlisted_memory
 from gpuwatch.model.finding import Bystander, Confidence, Finding
@@ -47,7 +48,7 @@ class OrphanMemory(Detector[State]):
         for item in items:
             watch = earlier.get(item.gpu.uuid)
             if watch and (watch.reported or item.size < watch.size + _STILL_GROWING):
-                watch.seconds += observed_seconds(scene)
+                watch.seconds += observed_seconds(scene.moment)
             else:
                 watch = Watch(item.size, hidden_at=watch.hidden_at if watch else None)
             self.state.watches[item.gpu.uuid] = watch
