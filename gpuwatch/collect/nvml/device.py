@@ -4,7 +4,7 @@ import re
 import struct
 from ctypes import byref, c_int, c_uint, c_void_p, create_string_buffer
 
-from gpuwatch.collect.nvml import protocol as nvml
+from gpuwatch.collect.nvml import codes
 from gpuwatch.collect.nvml.gpm import Activity
 from gpuwatch.collect.nvml.library import GpuFault, Handle, call, check
 from gpuwatch.collect.nvml.memory import read_memory
@@ -28,7 +28,7 @@ def open_device(index: int) -> "Device | None":
     """None if this process may not use that GPU."""
     pointer = c_void_p()
     code = check(call("nvmlDeviceGetHandleByIndex_v2", index, byref(pointer)))
-    if code in (nvml.NO_PERMISSION, nvml.OPERATING_SYSTEM):
+    if code in (codes.NO_PERMISSION, codes.OPERATING_SYSTEM):
         return None
     handle = Handle(pointer)
     if code or not (uuid := handle.text("nvmlDeviceGetUUID")):
@@ -64,11 +64,11 @@ class Device:
         instances, allocations = read_instances(self.handle) if partitioned else ([], None)
         if not instances:
             allocations = read_allocations(self.handle)
-        if code == nvml.UNKNOWN and allocations is None:  # how some drivers say that the GPU is gone
+        if code == codes.UNKNOWN and allocations is None:  # how some drivers say that the GPU is gone
             raise GpuFault("error")
         if not partitioned:
             self._utilization.fill(allocations or {})
-            if code == nvml.NOT_SUPPORTED:
+            if code == codes.NOT_SUPPORTED:
                 fields["unified_memory"] = True
         fields["mig_instances"] = instances
         fields["allocations"] = None if allocations is None else [allocations[pid] for pid in sorted(allocations)]

@@ -11,10 +11,9 @@ from typing import Any
 
 import pynvml
 
-from gpuwatch.collect.nvml import protocol as nvml
+from gpuwatch.collect.nvml import codes
 
-_FAULTS = {nvml.GPU_IS_LOST: "lost", nvml.GPU_NOT_FOUND: "lost", nvml.RESET_REQUIRED: "reset_required"}
-_ABSENT = (nvml.NOT_SUPPORTED, nvml.NO_PERMISSION, nvml.FUNCTION_NOT_FOUND)
+_FAULTS = {codes.GPU_IS_LOST: "lost", codes.GPU_NOT_FOUND: "lost", codes.RESET_REQUIRED: "reset_required"}
 _TEXT_SIZE = 96  # NVML's longest name, UUID or version
 _FILE_NAME = "libnvidia-ml.so."
 
@@ -39,7 +38,7 @@ def function(name: str) -> Any:
 
 def call(name: str, *arguments: object) -> int:
     found = function(name)
-    code: int = nvml.FUNCTION_NOT_FOUND if found is None else found(*arguments)
+    code: int = codes.FUNCTION_NOT_FOUND if found is None else found(*arguments)
     return code
 
 
@@ -48,7 +47,7 @@ def start() -> int:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
         return int(error.value)
-    return nvml.SUCCESS
+    return codes.SUCCESS
 
 
 def error_name(code: int) -> str:
@@ -97,7 +96,7 @@ def installed_file(loaded: str | None) -> tuple[int, int] | None:
 
 def still_starts() -> bool:
     """Starting twice only raises a count, unless the driver now refuses."""
-    return call("nvmlInit_v2") == nvml.SUCCESS and call("nvmlShutdown") == nvml.SUCCESS
+    return call("nvmlInit_v2") == codes.SUCCESS and call("nvmlShutdown") == codes.SUCCESS
 
 
 def check(code: int) -> int:
@@ -122,7 +121,7 @@ class Handle:
         if key in self._absent:
             return self._absent[key]
         code = call(name, self.pointer, *variant, *arguments)
-        if code in _ABSENT:
+        if code in codes.ABSENT:
             self._absent[key] = code
         return check(code)
 

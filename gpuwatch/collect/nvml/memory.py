@@ -2,8 +2,9 @@
 
 from ctypes import c_ulonglong
 
+from gpuwatch.collect.nvml.codes import SUCCESS
 from gpuwatch.collect.nvml.library import Handle
-from gpuwatch.collect.nvml.protocol import SUCCESS, Fields
+from gpuwatch.collect.nvml.protocol import Fields
 
 _VERSION_2 = 2 << 24 | 40  # NVML's versioned structs start with their version and size
 

@@ -1,6 +1,6 @@
 """Why NVML gives no GPUs, in words for people."""
 
-from gpuwatch.collect.nvml import protocol as nvml
+from gpuwatch.collect.nvml import codes
 from gpuwatch.collect.nvml.kernel_module import module_version
 from gpuwatch.model.snapshot import DriverProblem
 
@@ -12,19 +12,19 @@ HANG = DriverProblem(reason="hang", message="The NVIDIA driver does not answer: 
 CRASH = DriverProblem(reason="error", message="The process that reads NVML died before it reached any GPU.")
 
 _BY_CODE = {
-    nvml.LIBRARY_NOT_FOUND: DriverProblem(
+    codes.LIBRARY_NOT_FOUND: DriverProblem(
         reason="no_library",
         message="libnvidia-ml.so.1 was not found: the NVIDIA driver is not installed, or not mounted in the container.",
     ),
-    nvml.DRIVER_NOT_LOADED: DriverProblem(reason="no_driver", message="The NVIDIA kernel module is not loaded."),
-    nvml.NO_PERMISSION: NO_PERMISSION,
-    nvml.OPERATING_SYSTEM: NO_PERMISSION,
+    codes.DRIVER_NOT_LOADED: DriverProblem(reason="no_driver", message="The NVIDIA kernel module is not loaded."),
+    codes.NO_PERMISSION: NO_PERMISSION,
+    codes.OPERATING_SYSTEM: NO_PERMISSION,
 }
 
 
 def start_failure(code: int, explanation: str, library: str | None, running: str | None) -> DriverProblem:
     """`running` is the driver version that an earlier child saw, for where /proc/driver is not mounted."""
-    if code != nvml.VERSION_MISMATCH:
+    if code != codes.VERSION_MISMATCH:
         return _BY_CODE.get(code) or DriverProblem(reason="error", message=f"NVML cannot be read: {explanation}.")
     module = module_version() or (None if running == library else running)
     module_text, library_text = (f" ({version})" if version else "" for version in (module, library))

@@ -6,7 +6,7 @@ import time
 from ctypes import byref, c_uint, c_ulonglong, create_string_buffer, memset
 from typing import Any
 
-from gpuwatch.collect.nvml import protocol as nvml
+from gpuwatch.collect.nvml import codes
 from gpuwatch.collect.nvml.library import Buffer, Handle, function
 from gpuwatch.collect.nvml.protocol import Fields
 
@@ -38,7 +38,7 @@ class _Records:
                 code = handle.call(name, byref(count), self._buffer)
             else:
                 code = handle.call(name, self._buffer, byref(count), c_ulonglong(since))
-            if code != nvml.INSUFFICIENT_SIZE or self._room >= _MOST_RECORDS:
+            if code != codes.INSUFFICIENT_SIZE or self._room >= _MOST_RECORDS:
                 size = 0 if code else min(count.value, self._room) * layout.size
                 return code, layout.iter_unpack(memoryview(self._buffer).cast("B")[:size])
             self._grow(min(2 * max(count.value, self._room), _MOST_RECORDS))
@@ -73,9 +73,7 @@ def read_allocations(handle: Handle) -> dict[int, Fields] | None:
     allocations: dict[int, Fields] = {}
     for kind in _LISTS:
         code, records = _records.fetch(handle, *_list_call(kind))
-        if code and (
-            kind == "compute" or code not in (nvml.NOT_SUPPORTED, nvml.FUNCTION_NOT_FOUND, nvml.NO_PERMISSION)
-        ):
+        if code and (kind == "compute" or code not in codes.ABSENT):
             return None
         for pid, memory in records:
             if pid:
@@ -97,7 +95,7 @@ class ProcessUtilization:
         if not allocations:  # this is the dearest of the frequent calls
             return
         code, samples = _records.fetch(self._handle, "nvmlDeviceGetProcessUtilization", _SAMPLE, since)
-        if code not in (nvml.SUCCESS, nvml.NOT_FOUND):
+        if code not in (codes.SUCCESS, codes.NOT_FOUND):
             return
         latest = time.time_ns() // 1000 + _SECOND
         busiest: dict[int, int] = {}

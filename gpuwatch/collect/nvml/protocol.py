@@ -24,22 +24,6 @@ BROKE = "broke"  # "hang" or "crash": made up by the agent, for a child that fel
 EVENTS = "events"
 KERNEL_MODULE = "kernel_module"
 
-# NVML's return codes.
-SUCCESS = 0
-NOT_SUPPORTED = 3
-NO_PERMISSION = 4
-NOT_FOUND = 6
-INSUFFICIENT_SIZE = 7
-DRIVER_NOT_LOADED = 9
-LIBRARY_NOT_FOUND = 12
-FUNCTION_NOT_FOUND = 13
-GPU_IS_LOST = 15
-RESET_REQUIRED = 16
-OPERATING_SYSTEM = 17
-VERSION_MISMATCH = 18
-GPU_NOT_FOUND = 28
-UNKNOWN = 999
-
 Message = tuple[Any, ...]
 Fields = dict[str, Any]
 

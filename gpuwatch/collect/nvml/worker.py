@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection
 from ctypes import byref, c_uint
 
-from gpuwatch.collect.nvml import kernel_module, library, protocol
+from gpuwatch.collect.nvml import codes, kernel_module, library, protocol
 from gpuwatch.collect.nvml.device import Device, open_device
 from gpuwatch.collect.nvml.events import XidEvents
 
@@ -120,5 +120,5 @@ def main() -> None:
     try:
         worker.serve()
     except Exception as error:  # a bug of ours, which must not be blamed on a GPU
-        worker.announce(protocol.FAILED, protocol.UNKNOWN, repr(error), None)
+        worker.announce(protocol.FAILED, codes.UNKNOWN, repr(error), None)
     os._exit(0)

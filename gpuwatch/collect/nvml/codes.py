@@ -1,0 +1,18 @@
+"""NVML's return codes. The agent needs them too, and does not import pynvml."""
+
+SUCCESS = 0
+NOT_SUPPORTED = 3
+NO_PERMISSION = 4
+NOT_FOUND = 6
+INSUFFICIENT_SIZE = 7
+DRIVER_NOT_LOADED = 9
+LIBRARY_NOT_FOUND = 12
+FUNCTION_NOT_FOUND = 13
+GPU_IS_LOST = 15
+RESET_REQUIRED = 16
+OPERATING_SYSTEM = 17
+VERSION_MISMATCH = 18
+GPU_NOT_FOUND = 28
+UNKNOWN = 999
+
+ABSENT = (NOT_SUPPORTED, NO_PERMISSION, FUNCTION_NOT_FOUND)  # there is no such reading here, and nothing is wrong
