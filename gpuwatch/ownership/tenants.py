@@ -56,8 +56,9 @@ def tenants_of(snapshot: Snapshot, processes: Mapping[int, Process]) -> list[Ten
             if allocation.pid not in tenants:
                 process = processes.get(allocation.pid) or Process(pid=allocation.pid)
                 cgroup = read_cgroup(process.cgroup) or _NO_CGROUP
+                beside_collector = cgroup == own
                 tenants[process.pid] = Tenant(
-                    process, _NO_CGROUP if cgroup == own else cgroup, [], set(), cgroup == own
+                    process, _NO_CGROUP if beside_collector else cgroup, [], set(), beside_collector
                 )
             if is_context(allocation):
                 tenants[allocation.pid].gpu_uuids.append(gpu.uuid)

@@ -13,7 +13,7 @@ from gpuwatch.model.verdict import Condition, Verdict
 from gpuwatch.text import MIB, format_duration, listed
 
 # Percent. A spinning kernel on an H200 gave utilization 100, SM activity 0.8 and memory utilization 0.
-_BUSY = 95
+_BUSY, _IDLE = 95, 5
 _NO_ACTIVITY = 3
 _NO_TENSOR_ACTIVITY = 0.5
 # A collective spins on one SM for each of its channels, which can be this many. Power must then confirm the stall.
@@ -28,6 +28,7 @@ _LEAST_HIDDEN_MEMORY = 256 * MIB  # an empty card can be stuck at 100%, and is n
 _RECOVERED_SECONDS = 30  # of work end a stall that was reported; any work at all ends one that was not
 
 _STATES = {"T": "is stopped", "t": "is stopped by a debugger", "D": "is blocked on I/O", "Z": "has died"}
+_RANK_TITLES = {"RANK": "rank", "LOCAL_RANK": "local rank", "OMPI_COMM_WORLD_LOCAL_RANK": "local rank"}
 
 
 class _Stall(Struct):
@@ -138,18 +139,15 @@ def _odd_ranks(scene: Scene, job: Job, stalls: dict[str, _Stall]) -> tuple[dict[
         if process and process.state in _STATES:
             odd[pid] = _STATES[process.state]
         elif gpu.uuid not in stalls and gpu.utilization is not None:
-            odd[pid] = f"is still working on GPU {gpu.index}" if gpu.utilization > 5 else f"leaves GPU {gpu.index} idle"
+            works = gpu.utilization > _IDLE
+            odd[pid] = f"is still working on GPU {gpu.index}" if works else f"leaves GPU {gpu.index} idle"
     return odd, len(taken)
 
 
 def _rank_name(scene: Scene, pid: int) -> str:
     process = scene.processes.get(pid)
     env = process.env if process and process.env else {}
-    for variable, title in (
-        ("RANK", "rank"),
-        ("LOCAL_RANK", "local rank"),
-        ("OMPI_COMM_WORLD_LOCAL_RANK", "local rank"),
-    ):
+    for variable, title in _RANK_TITLES.items():
         if env.get(variable, "").isdecimal():
             return f"{title} {env[variable]} (pid {pid})"
     return f"pid {pid}"

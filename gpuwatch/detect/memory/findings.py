@@ -74,9 +74,10 @@ def squeeze_finding(scene: Scene, pool: Pool, squeeze: Squeeze, settings: Memory
     taken = format_size(sum(size for _, size in squeeze.newcomers) * MIB)
     short_by = format_size(squeeze.short_by * MIB)
     glimpsed = peak.count == 1
-    seen = f"was seen at its peak {peak.count} times, about every {format_duration(peak.period)}, last"
     if glimpsed:
         seen = "its peak is so brief that samples may miss it; one caught it"
+    else:
+        seen = f"was seen at its peak {peak.count} times, about every {format_duration(peak.period)}, last"
     return Finding(
         kind="oom_risk",
         severity="critical" if eta <= settings.critical_within and not glimpsed else "warning",

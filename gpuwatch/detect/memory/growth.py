@@ -42,6 +42,7 @@ _BACK_AT_BASE = 0.08  # of the height of the swings
 _STEP_DOWN = 4
 # Of the pool's growth. A smaller part is not blamed for an end that others bring about.
 _LEAST_PART = 0.15
+_LEAST_DOUBT = 1.15  # the factor by which even a perfect line's range of times is widened each way
 
 
 class Forecast(Struct, frozen=True):
@@ -91,7 +92,7 @@ class Outlook:
             return True
         # A trend outlasts its climb a little, in which time a server may have finished loading and taken its pool.
         lately = track.history.extremes(self._now - 2 * max(trend.pause, self._seconds) - 1, math.inf)
-        if not track.growth and lately and track.size <= lately[0]:
+        if not track.growth and lately and track.size <= lately.low:
             return True
         left = self._free + max(0, track.size - trend.level)
         had_worked = track.worked_from is not None and track.worked_from < trend.since + trend.span / 2
@@ -172,11 +173,11 @@ class Outlook:
         """Brings the pace and the level of a climb that follows no line up to date, now and then."""
         trend, quarter = growth.trend, (self._now - growth.since) / 4
         if self._now - trend.until > quarter / 2 and (lately := track.history.extremes(self._now - quarter, math.inf)):
-            recent = lately[trend.of_peaks]
+            recent = _climbing_side(lately, trend)
             # One deep trough must not wipe out the pace at a stroke.
             rate = max((recent - growth.base) / (3 * quarter), trend.rate / 2)
             elastic = trend.elastic or (bool(growth.longest_tooth) and self._came_within(_CLOSE, track, quarter))
-            level = min(recent + rate * quarter / 2, lately[1])
+            level = min(recent + rate * quarter / 2, lately.high)
             growth.trend = structs.replace(
                 trend, until=self._now, level=level, rate=rate, quickening=0, elastic=elastic
             )
@@ -184,14 +185,14 @@ class Outlook:
     def _came_within(self, share: float, track: Track, during: float) -> bool:
         """Whether the track has lately left less than this share of the pool free."""
         extremes = track.history.extremes(self._now - during, math.inf)
-        highest = extremes[1] if extremes else track.size
+        highest = extremes.high if extremes else track.size
         return self._free + track.size - highest < share * self._total
 
     def _stopping(self, track: Track, trend: Trend, since: float, base: int) -> float:
         """0 while the climb goes on, 1 when it is plainly over, and in between when it is hard to tell."""
         span = self._now - since
         lately = track.history.extremes(self._now - max(span / 12, trend.pause if trend.of_peaks else 0), math.inf)
-        if lately and lately[1] < base + _STILL * (trend.level - base):
+        if lately and lately.high < base + _STILL * (trend.level - base):
             return 1  # it gave the memory back
         length = max(span / 12, 1.5 * trend.pause, _LEAST_PATIENCE_SECONDS / 2)
         stretches = self._last_two(track, length)
@@ -201,7 +202,7 @@ class Outlook:
         length = max(span / 4, 1.5 * trend.pause)
         if not (stretches := self._last_two(track, length)):
             return 0
-        recent, before = (stretch[trend.of_peaks] for stretch in stretches)
+        recent, before = (_climbing_side(stretch, trend) for stretch in stretches)
         still = _STILL * abs(recent - base) * length / span
         if recent - before > still:
             return 0
@@ -222,7 +223,7 @@ class Outlook:
         # The first peak that does not fit comes, on average, half a turn after the line of the peaks meets the limit.
         soonest = _time_to_climb(peak_room, rate, trend.quickening)
         eta = min(soonest + trend.pause / 2, floor_room / rate)
-        doubt = 1.15 + trend.spread + 1 / trend.rises
+        doubt = _LEAST_DOUBT + trend.spread + 1 / trend.rises
         growth.urgency = self._urgency(track, growth, eta)
         return Forecast(track, growth, eta, soonest / doubt, floor_room / rate * doubt)
 
@@ -236,6 +237,10 @@ class Outlook:
         swings = growth.longest_tooth or growth.trend.of_peaks or growth.trend.elastic
         stays = growth.urgency and (swings or self._came_within(_CLOSE, track, self._now - growth.since))
         return OOM if stays else LEAK
+
+
+def _climbing_side(extremes: Extremes, trend: Trend) -> int:
+    return extremes.high if trend.of_peaks else extremes.low
 
 
 def _largest_change(stretches: tuple[Extremes, Extremes]) -> int:

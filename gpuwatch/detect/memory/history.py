@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -19,7 +20,10 @@ _BUSY_UTILIZATION = 50  # converting or initialising weights takes much less
 # NVML's per-process utilization is a sparse sample: a busy job on a shared card can show in under a fifth of them.
 _LEAST_WORKING_SHARE = 0.15
 
-Extremes = tuple[int, int]  # the least and the most held
+
+class Extremes(NamedTuple):
+    low: int
+    high: int
 
 
 def work_of(utilization: float | None) -> int:
@@ -110,7 +114,7 @@ class History(Struct, array_like=True):
     def extremes(self, start: float, end: float) -> Extremes | None:
         """Of a stretch of time, or None if nothing was seen in it."""
         parts = [(min(tier.lows[part]), max(tier.highs[part])) for tier, part in self._slices(start, end)]
-        return (min(low for low, _ in parts), max(high for _, high in parts)) if parts else None
+        return Extremes(min(low for low, _ in parts), max(high for _, high in parts)) if parts else None
 
     def buckets(self, start: float, end: float) -> list[tuple[int, int, int]]:
         """(time, low, high), oldest first. They get shorter towards the present."""

@@ -55,11 +55,8 @@ def find_glimpsed_peak(history: History, size: int, now: float) -> RecurringPeak
     time, low, high = buckets[above[0]]
     settled = all(abs(held - size) <= (high - size) / 4 for _, _, held in buckets[above[0] - _LEVEL_BEFORE : above[0]])
     period = time - buckets[0][0]
-    return (
-        RecurringPeak(high, 1, period, time)
-        if low == high and settled and now - time <= _MISSED_TURNS * period
-        else None
-    )
+    is_due = now - time <= _MISSED_TURNS * period
+    return RecurringPeak(high, 1, period, time) if low == high and settled and is_due else None
 
 
 def _visits(buckets: list[tuple[int, int, int]], line: float, back_to: float) -> list[tuple[int, int]]:

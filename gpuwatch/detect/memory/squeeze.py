@@ -46,4 +46,4 @@ def _could_squeeze(track: Track, victim: Track, scene: Scene) -> bool:
 def _taken_since(track: Track, peak: RecurringPeak) -> int:
     """Beyond the most that it held before: two jobs whose peaks have always taken turns are no news."""
     before = track.history.extremes(-math.inf, peak.last_at + 1)
-    return max(0, track.size - (before[1] if before else 0))
+    return max(0, track.size - (before.high if before else 0))

@@ -16,17 +16,20 @@ from gpuwatch.detect.memory.history import Tier, work_during
 # Anything briefer may be a warm-up or one evaluation, whether counted in seconds or in readings.
 LEAST_SECONDS = 40
 LEAST_BUCKETS = 10
+_NEWEST_BUCKETS = 4  # even the briefest climb has made half of its rise before these
 # Unequal rises count for less than their number: six of which one is thrice the others count as 4.6.
 _LEAST_RISES = 6
 # Fewer will do if they are as alike as one block kept after each epoch. Three are a job with phases.
 _LEAST_STAIRS = 4
 _STAIR_TOLERANCE = 1.2
+_STAIR_SLACK = 0.2  # stairs that differ a little count for a little under their number
 _EPOCH_TOLERANCE = 3  # a cache that follows the longest batch also takes equal steps, but at any time
 # Peaks climb now and then in any job whose cache follows its longest batch, so they must do so more often.
 _LEAST_PEAK_RISES = 9
 # A series that wanders above its floor can draw a rising floor by chance, so it needs more rises.
 _RISES_PER_ROUGHNESS = 16
 _MOST_ROUGHNESS = 0.35
+_LEAST_SWINGING = 0.75  # of the buckets, for their troughs to count as separate draws
 _LEAST_T = 6.5  # Student's t. The test runs every few seconds for weeks, so it is far above the textbook's 2.
 # The floor's rise in each third of the window, against the middle one of the three.
 _LEAST_THIRD, _MOST_THIRD = 0.5, 2.2
@@ -127,7 +130,7 @@ def _without_dips(tier: Tier) -> Tier | None:
 
 
 def _climb(tier: Tier, sizes: list[int], least_rise: float) -> Trend | None:
-    if min(sizes[1 - LEAST_BUCKETS // 2 :]) - min(sizes) < least_rise / 2:
+    if min(sizes[-_NEWEST_BUCKETS:]) - min(sizes) < least_rise / 2:
         return None
     floor, of_peaks = _Floor(tier.times, sizes), sizes is tier.highs
     pauses = [after - before for before, after in pairwise(floor.times)]
@@ -145,9 +148,8 @@ def _climb(tier: Tier, sizes: list[int], least_rise: float) -> Trend | None:
         # A job's start is a rise too, but is not one of a series: a first stair has a level stretch before it.
         too_early = floor.times[first] - tier.times[0] < pause / 2 and pause > span / _LEAST_RISES
         steady = rises >= needed and not too_early and _is_even(floor, first)
-        if (steady and _stands_out(sizes[start:], rises - needed)) or (
-            rises >= _LEAST_STAIRS and not of_peaks and _troughs_line_up(tier, start)
-        ):
+        floor_shows_it = steady and _stands_out(sizes[start:], rises - needed)
+        if floor_shows_it or (rises >= _LEAST_STAIRS and not of_peaks and _troughs_line_up(tier, start)):
             return _describe(tier, floor, _after_start_up(floor, first), rises, pause, of_peaks)
     return None
 
@@ -163,7 +165,8 @@ def _rises_needed(steps: dict[float, int]) -> float:
     if len(stairs) < _LEAST_STAIRS or max(stairs.values()) > _STAIR_TOLERANCE * min(stairs.values()):
         return _LEAST_RISES
     waits = [after - before for before, after in pairwise(stairs)]
-    return _LEAST_STAIRS - 0.2 + (max(waits) > _EPOCH_TOLERANCE * min(waits))
+    at_even_times = max(waits) <= _EPOCH_TOLERANCE * min(waits)
+    return (_LEAST_STAIRS if at_even_times else _LEAST_STAIRS + 1) - _STAIR_SLACK
 
 
 def _stands_out(sizes: list[int], spare_rises: float) -> bool:
@@ -179,7 +182,7 @@ def _troughs_line_up(tier: Tier, start: int) -> bool:
     lows = tier.lows[start:]
     swing = (lows[-1] - lows[0]) / 10
     swinging = sum(high - low > swing for low, high in zip(lows, tier.highs[start:], strict=True))
-    if swinging < 0.75 * len(lows):
+    if swinging < _LEAST_SWINGING * len(lows):
         return False
     fit = correlation(tier.times[start:], lows)
     return fit > 0 and fit * fit * (len(lows) - 2) >= _LEAST_T**2 * (1 - fit * fit)

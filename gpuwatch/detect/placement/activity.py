@@ -89,7 +89,7 @@ class Layout:
         for context in self.contexts:
             self.by_pid[context.pid].append(context)
         # What policy ignores is never blamed, but can still be put at risk.
-        for context in filter(_is_users, contexts):
+        for context in filter(_belongs_to_a_user, contexts):
             self.by_gpu[context.gpu.uuid].append(context)
 
     def jobs_on(self, gpu: Gpu, mig_uuid: str | None) -> list[tuple[JobAndUser, list[Context]]]:
@@ -157,15 +157,15 @@ def is_busy(gpu: Gpu) -> bool:
     return bool(gpu.utilization or gpu.encoder_utilization or gpu.decoder_utilization)
 
 
-def _is_users(context: Context) -> bool:
+def _belongs_to_a_user(context: Context) -> bool:
     owner = context.owner
     return not owner.system and not (owner.ignored and program_of(context.process.command) == MPS_SERVER)
 
 
 def _attribute(gpu: Gpu, here: list[Context], track: GpuTrack, seconds: float) -> None:
     """Credits the GPU's own activity to whoever it must belong to."""
-    users = list(filter(_is_users, here))
-    system = [context for context in here if not _is_users(context)] if len(users) < len(here) else []
+    users = list(filter(_belongs_to_a_user, here))
+    system = [context for context in here if not _belongs_to_a_user(context)] if len(users) < len(here) else []
     # Under MPS, the server is sampled for the work of its clients.
     under_mps = any(program_of(context.process.command) == MPS_SERVER for context in system)
     shared = len(users) > 1 or (not under_mps and any(context.allocation.sm_utilization for context in system))

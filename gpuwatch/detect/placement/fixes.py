@@ -35,7 +35,6 @@ _FIXED_CAUSES = {
         "`torch.cuda.get_rng_state_all()`, or show each rank only its own GPU with `CUDA_VISIBLE_DEVICES`."
     ),
 }
-_OWN_RANK = {"mpi": 'int(os.environ["OMPI_COMM_WORLD_LOCAL_RANK"])', "srun": 'int(os.environ["SLURM_LOCALID"])'}
 
 
 def stray_fix(stray: Stray, scene: Scene) -> str:
@@ -76,7 +75,7 @@ def _framework(context: Context) -> str | None:
 
 
 def _rank_fix(stray: Stray) -> str:
-    context, kind = stray.context, stray.context.family.kind
+    context, kind, framework = stray.context, stray.context.family.kind, _framework(stray.context)
     if kind in ("vllm", "sglang"):
         return (
             "The workers touch their first GPU before they choose their own. Look for CUDA calls made at import in "
@@ -86,24 +85,29 @@ def _rank_fix(stray: Stray) -> str:
     if kind == "ray":
         return "Ask Ray for the GPU with `num_gpus=1`, and make no CUDA call at import, before Ray has assigned it."
     if not _rank_is_device(stray):
-        call = "torch.cuda.set_device" if _framework(context) == "torch" else "cudaSetDevice"
+        call = "torch.cuda.set_device" if framework == "torch" else "cudaSetDevice"
         return (
             f"Have each rank call `{call}` with the GPU that it works on before any other CUDA call, or start it "
             "with only its own GPUs in `CUDA_VISIBLE_DEVICES`."
         )
-    if _framework(context) == "jax":
+    if framework == "jax":
         return "Give each rank only its own GPU: `jax.distributed.initialize(local_device_ids=[local_rank])`."
-    if _framework(context) == "tensorflow":
+    if framework == "tensorflow":
         return 'Give each rank only its own GPU: `tf.config.set_visible_devices(gpus[local_rank], "GPU")`.'
-    if _framework(context) is None:
+    if framework is None:
         return "Have each rank call `cudaSetDevice(local_rank)` before any other CUDA call, in every thread."
-    in_variable = "LOCAL_RANK" in (context.process.env or {})
-    known = kind == "srun" or "OMPI_COMM_WORLD_LOCAL_RANK" in (context.process.env or {})
-    rank = 'int(os.environ["LOCAL_RANK"])' if in_variable else _OWN_RANK.get(kind, "rank") if known else "rank"
     return (
-        f"Call `torch.cuda.set_device({rank})` first in each rank, before `init_process_group`, `barrier` or "
-        '`empty_cache`, and load checkpoints with `map_location="cpu"`.'
+        f"Call `torch.cuda.set_device({_own_rank(context)})` first in each rank, before `init_process_group`, "
+        '`barrier` or `empty_cache`, and load checkpoints with `map_location="cpu"`.'
     )
+
+
+def _own_rank(context: Context) -> str:
+    """The Python expression by which this rank knows its number on the node."""
+    for variable in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"):
+        if variable in (context.process.env or {}):
+            return f'int(os.environ["{variable}"])'
+    return 'int(os.environ["SLURM_LOCALID"])' if context.family.kind == "srun" else "rank"
 
 
 def _rank_is_device(stray: Stray) -> bool:

@@ -8,15 +8,8 @@ from gpuwatch.detect.base import Detector, subject
 from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.detect.placement.activity import Activity, Context, Layout
 from gpuwatch.detect.placement.conditions import holding, unreadable
-from gpuwatch.detect.placement.wording import (
-    bystander,
-    is_tight,
-    neighbours_of,
-    sentence,
-    sharing_evidence,
-    total_memory,
-    who,
-)
+from gpuwatch.detect.placement.neighbours import bystander, is_tight, neighbours_of, total_memory
+from gpuwatch.detect.placement.wording import sentence, sharing_evidence, who
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.process import Process
 from gpuwatch.model.scene import Scene
@@ -85,7 +78,7 @@ class IdleHolder(Detector[State]):
         idle: dict[tuple[str, str], list[Context]] = defaultdict(list)
         for context in layout.contexts:
             holder = holders[context.pid]
-            excused = context.family.id in at_work and _condition(context.process, holder) == "idle"
+            excused = context.family.id in at_work and _situation(context.process, holder) == "idle"
             if holder.quiet >= settings.idle_after and not excused:
                 idle[context.gpu.uuid, context.owner.job.id].append(context)
         for contexts in idle.values():
@@ -123,11 +116,11 @@ class IdleHolder(Detector[State]):
     def _finding(self, contexts: list[Context], holders: dict[int, Holder], layout: Layout) -> Finding:
         contexts.sort(key=lambda context: -context.memory)
         first, size = contexts[0], total_memory(contexts)
-        condition = _condition(first.process, holders[first.pid])
+        situation = _situation(first.process, holders[first.pid])
         duration = format_duration(min(holders[context.pid].quiet for context in contexts))
         held = f"{format_size(size) if size else 'memory'} on GPU {first.gpu.index}"
         cpu_known = all(context.process.cpu_seconds is not None for context in contexts)
-        evidence = [f"It has done no GPU work and taken no more memory for {duration}.", *_STATE_EVIDENCE[condition]]
+        evidence = [f"It has done no GPU work and taken no more memory for {duration}.", *_STATE_EVIDENCE[situation]]
         if cpu_known:
             evidence.append(
                 f"It has used under {_IDLE_CPU_SHARE:.1%} of a CPU core, less than a server that is seldom asked."
@@ -137,29 +130,29 @@ class IdleHolder(Detector[State]):
         return Finding(
             kind=KIND,
             severity="info" if small else "warning",
-            confidence="high" if condition != "idle" else "medium" if cpu_known else "low",
+            confidence="high" if situation != "idle" else "medium" if cpu_known else "low",
             **subject(layout.scene, [first.gpu], [context.pid for context in contexts]),
-            summary=sentence(f"{who(contexts)} {_STATE_PHRASE[condition].format(held=held, duration=duration)}"),
+            summary=sentence(f"{who(contexts)} {_STATE_PHRASE[situation].format(held=held, duration=duration)}"),
             evidence=(*evidence, *sharing_evidence(contexts, neighbours)),
-            fix=_fix(condition, contexts, layout),
+            fix=_fix(situation, contexts, layout),
             wasted_bytes=size,
             at_risk=tuple(map(bystander, neighbours)) if is_tight(contexts) else (),
         )
 
 
-def _condition(process: Process, holder: Holder) -> str:
+def _situation(process: Process, holder: Holder) -> str:
     if process.state in ("T", "t"):
         return "stopped"
     reparented = None not in (process.ppid, holder.first_ppid) and process.ppid != holder.first_ppid
     return "left" if reparented or (process.ppid == 1 and worker_kind(process)) else "idle"
 
 
-def _fix(condition: str, contexts: list[Context], layout: Layout) -> str:
+def _fix(situation: str, contexts: list[Context], layout: Layout) -> str:
     pids = " ".join(str(pid) for pid in sorted(context.pid for context in contexts))
     job = contexts[0].owner.job
-    if condition == "stopped":
+    if situation == "stopped":
         return f"Resume it with `fg` or `kill -CONT {pids}`, or end it with `kill -KILL {pids}`."
-    if condition == "left":
+    if situation == "left":
         return f"Unless it was detached on purpose, end it with `kill {pids}`."
     if "ipykernel" in " ".join(contexts[0].process.command or ()):
         return "Shut the notebook's kernel down or restart it: closing the tab leaves it running."

@@ -11,8 +11,8 @@ from gpuwatch.detect.placement import stray_context, unassigned_gpu
 from gpuwatch.detect.placement.activity import Activity, Context, Layout
 from gpuwatch.detect.placement.conditions import holding, unreadable
 from gpuwatch.detect.placement.footprint import LARGEST_CONTEXT, Footprints, Stray
+from gpuwatch.detect.placement.neighbours import is_tight, neighbours_of
 from gpuwatch.detect.placement.unassigned_gpu import Trespass
-from gpuwatch.detect.placement.wording import is_tight, neighbours_of
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.scene import Scene
 from gpuwatch.model.verdict import Verdict

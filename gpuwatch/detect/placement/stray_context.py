@@ -6,15 +6,8 @@ from gpuwatch.detect.base import subject
 from gpuwatch.detect.placement.activity import Context, Layout
 from gpuwatch.detect.placement.fixes import stray_fix
 from gpuwatch.detect.placement.footprint import Cause, Stray
-from gpuwatch.detect.placement.wording import (
-    bystander,
-    gpus_of,
-    neighbours_of,
-    sentence,
-    sharing_evidence,
-    squeeze_clause,
-    who,
-)
+from gpuwatch.detect.placement.neighbours import bystander, neighbours_of
+from gpuwatch.detect.placement.wording import gpus_of, sentence, sharing_evidence, squeeze_clause, who
 from gpuwatch.model.finding import Confidence, Finding
 from gpuwatch.text import counted, format_duration, format_size
 
@@ -41,7 +34,7 @@ def stray_finding(strays: Sequence[Stray], victims: Sequence[Sequence[Context]],
     summary = f"{who(contexts)} holds {format_size(wasted)} on GPU {gpu.index}{_unused(first, strays)}"
     if victims:
         summary += f", {squeeze_clause(contexts, victims)}"
-    by_cause = {stray.cause: stray for stray in (first, *strays)} | {first.cause: first}
+    by_cause = {first.cause: first} | {stray.cause: stray for stray in strays if stray.cause is not first.cause}
     return Finding(
         kind=KIND,
         severity="info" if first.doubtful else "critical" if victims else "warning",

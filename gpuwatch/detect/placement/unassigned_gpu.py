@@ -8,16 +8,8 @@ from gpuwatch.config.placement import PlacementSettings
 from gpuwatch.detect.base import subject
 from gpuwatch.detect.placement.activity import Context, Layout
 from gpuwatch.detect.placement.fixes import trespass_fix
-from gpuwatch.detect.placement.wording import (
-    bystander,
-    job_label,
-    neighbours_of,
-    sentence,
-    sharing_evidence,
-    squeeze_clause,
-    total_memory,
-    who,
-)
+from gpuwatch.detect.placement.neighbours import bystander, neighbours_of, total_memory
+from gpuwatch.detect.placement.wording import job_label, sentence, sharing_evidence, squeeze_clause, who
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.job import Grant, Reservation
 from gpuwatch.ownership.devices import name_gpus
