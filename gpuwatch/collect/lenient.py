@@ -10,12 +10,16 @@ from msgspec import inspect
 T = TypeVar("T")
 
 _NO_READING = {"", "-", "n/a", "na", "none", "null", "not supported"}  # as nvidia-smi and spreadsheets write it
+_STORABLE = range(-(1 << 63), 1 << 64)  # what msgpack holds
 
 _type_info = functools.cache(inspect.type_info)
 
 
 def convert_leniently(value: Any, kind: type[T]) -> T:
-    """Null, NaN and N/A mean absent, and a number may be a float or a string. Anything else is a ValueError."""
+    """Null, NaN, N/A and integers of over 64 bits mean absent, and a number may be a float or a string.
+
+    Anything else is a ValueError.
+    """
     try:
         return msgspec.convert(_tidy(value, _type_info(kind)), kind, strict=False)  # type: ignore[arg-type]
     except (msgspec.ValidationError, OverflowError) as error:
@@ -40,13 +44,13 @@ def _tidy(value: Any, wanted: inspect.Type) -> Any:
 def _tidy_scalar(value: Any, wanted: inspect.Type) -> Any:
     if isinstance(wanted, inspect.StrType):
         return _text(str(value)) if type(value) in (str, int) or _is_finite_float(value) else _unless_nan(value)
-    if isinstance(value, str) and isinstance(wanted, inspect.IntType | inspect.FloatType) and not value.isdecimal():
+    if isinstance(value, str) and isinstance(wanted, inspect.IntType | inspect.FloatType):
         try:
-            value = float(value)
+            value = int(value) if value.isdecimal() else float(value)
         except ValueError:
             return None if value.strip(" []").lower() in _NO_READING else value
-    if isinstance(wanted, inspect.IntType) and _is_finite_float(value):
-        return round(value)
+    if isinstance(wanted, inspect.IntType) and (type(value) is int or _is_finite_float(value)):
+        return round(value) if round(value) in _STORABLE else None
     return _unless_nan(value)
 
 

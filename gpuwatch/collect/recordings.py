@@ -16,12 +16,15 @@ from gpuwatch.collect.lenient import convert_leniently
 from gpuwatch.errors import UserError
 from gpuwatch.model.recording import FORMAT, VERSION, Header
 from gpuwatch.model.snapshot import Snapshot
+from gpuwatch.ownership.complaints import complain
+from gpuwatch.text import listed
 
 log = logging.getLogger(__name__)
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _LONGEST_LINE = 64 << 20  # a snapshot of a thousand processes takes under 5 MiB
 _LATEST_TIME = 1e11  # the year 5138; anything later is in milliseconds or finer
+_KINDS = ("compute", "graphics", "mps")
 _decoder = msgspec.json.Decoder(Snapshot)
 
 _Lines = Iterator[tuple[int, bytes]]
@@ -78,6 +81,7 @@ def _read_snapshots(path: Path, header: Header, lines: _Lines) -> Iterator[Snaps
         if isinstance(item, Header):  # recordings of one node, joined with cat
             header = item
         else:
+            _complain_of_unknown_kinds(path, item)
             yield msgspec.structs.replace(
                 item,
                 driver_version=item.driver_version or header.driver_version,
@@ -85,10 +89,17 @@ def _read_snapshots(path: Path, header: Header, lines: _Lines) -> Iterator[Snaps
             )
 
 
+def _complain_of_unknown_kinds(path: Path, snapshot: Snapshot) -> None:
+    """A later release may add one, so it is no error. But a misspelt `graphics` would change the verdicts."""
+    for kind in {allocation.kind for gpu in snapshot.gpus for allocation in gpu.allocations or ()}.difference(_KINDS):
+        complain(f"{path}: the kind {kind!r} is none of {listed(_KINDS)}, so those allocations count as compute")
+
+
 def _decode(line: bytes) -> Snapshot | Header:
     try:
         snapshot = _decoder.decode(line)
-    except (ValueError, RecursionError, msgspec.DecodeError):
+        msgspec.msgpack.encode(snapshot)  # JSON's integers have no limit, and the pipeline's have
+    except (ValueError, OverflowError, RecursionError, msgspec.DecodeError):
         fields = _parse(line)
         if isinstance(fields, dict) and fields.get("format") == FORMAT and "time" not in fields:
             return _to_header(fields)

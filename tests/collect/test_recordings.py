@@ -70,6 +70,19 @@ def test_nulls_and_absent_readings_are_unknown(read):
     assert (second.gpus, second.processes) == ((), ())
 
 
+@pytest.mark.parametrize("huge", [1 << 64, -(1 << 64), 1e300, str(1 << 64)])
+def test_an_integer_too_large_to_store_is_unknown(read, huge):
+    card = {"index": 0, "uuid": "GPU-a", "minor": huge, "memory_used": huge, "memory_free": 5}
+    (snapshot,) = read(HEADER + json.dumps(frame(card)).encode())
+    assert snapshot.gpus == (Gpu(index=0, uuid="GPU-a", memory_free=5),)
+
+
+def test_an_unknown_kind_of_allocation_is_warned_of_once(read, caplog):
+    assert len(read(WHOLE.replace(b'"pid": 7', b'"pid": 7, "kind": "Graphics"'))) == 3
+    (warning,) = caplog.messages
+    assert "'Graphics' is none of compute, graphics and mps" in warning
+
+
 @pytest.mark.parametrize("ending", [b"", b"\n"])
 def test_a_last_line_cut_anywhere_is_dropped_with_a_warning(read, caplog, ending):
     for length in range(1, len(LINES[2]) - 1):
