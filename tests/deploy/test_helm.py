@@ -13,7 +13,7 @@ from gpuwatch.config.load import load_settings
 from tests.support.system import ROOT, free_port, need_program, wait_for
 
 CHART = ROOT / "deploy/helm/gpuwatch"
-# Only the kind: the operator's own schema is not at hand, so the PodMonitor's fields are not checked.
+# Only the kind: the API server has no schema to check the PodMonitor's fields against.
 POD_MONITORS = {
     "apiVersion": "apiextensions.k8s.io/v1",
     "kind": "CustomResourceDefinition",

@@ -1,8 +1,11 @@
-"""The shipped rules and dashboards, against a real Prometheus that scrapes a real agent."""
+"""The shipped scrape config, rules and dashboards, against a real Prometheus that scrapes a real agent."""
 
 import json
 import re
+import shutil
+import string
 import subprocess
+from functools import partial
 
 import pytest
 import urllib3
@@ -10,7 +13,7 @@ import urllib3
 from tests.nvml_stub.node import StubNode, read_recording
 from tests.support.daemons import HURRIED, Daemon
 from tests.support.promql_servers import has_results, promql_server
-from tests.support.system import RECORDINGS, ROOT, need_program, wait_for
+from tests.support.system import RECORDINGS, ROOT, free_port, need_program, wait_for
 
 DASHBOARDS = {path.stem: json.loads(path.read_text()) for path in (ROOT / "deploy/grafana/dashboards").glob("*.json")}
 VARIABLES = {"node": "node-01", "gpu": ".*", "user": ".*", "instance": ".*", "__range": "1h", "__rate_interval": "1m"}
@@ -25,26 +28,45 @@ DCGM_QUERIES = [
 ]
 
 
-def promtool(*arguments):
-    done = subprocess.run([need_program("promtool"), *arguments], capture_output=True, text=True, cwd=ROOT)
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
 def queries_of(dashboard):
     yield from (target["expr"] for panel in dashboard["panels"] for target in panel["targets"])
     yield from (annotation["expr"] for annotation in dashboard["annotations"]["list"])
     for variable in dashboard["templating"]["list"]:
-        if picker := re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]):
-            yield f'{picker[1].removesuffix("}")}{"," if "{" in picker[1] else "{"}{picker[2]}!=""}}'
+        # Grafana's own function, which is not PromQL: ask for the series that have the label.
+        if picker := re.fullmatch(r"label_values\((\w+)(?:\{(.*)\})?, (\w+)\)", variable["query"]):
+            metric, matchers, label = picker.groups("")
+            yield f'{metric}{{{label}!="", {matchers}}}'
 
 
-def filled_in(query):
-    return re.sub(r"\$(\w+)", lambda name: VARIABLES[name[1]], query)
+def filled_in(query, **chosen):
+    return string.Template(query).substitute(VARIABLES, **chosen)
 
 
 def test_the_rules_do_what_their_cases_say():
-    promtool("test", "rules", "tests/deploy/rules.test.yml")
-    promtool("check", "config", "--syntax-only", "deploy/prometheus/prometheus.yml")
+    cases = ROOT / "tests/deploy/rules.test.yml"
+    subprocess.run([need_program("promtool"), "test", "rules", cases], check=True)
+
+
+def test_the_scrape_config_reaches_a_hub_and_its_agent_that_need_a_token(tmp_path):
+    token = tmp_path / "read-token"
+    token.write_text("a-token-for-reading\n")
+    env = {"GPUWATCH_READ_TOKEN_FILE": str(token)}
+    config = shutil.copytree(ROOT / "deploy/prometheus", tmp_path / "prometheus") / "prometheus.yml"
+    address = f"127.0.0.1:{free_port()}"
+    options = [f"--config.file={config}", f"--storage.tsdb.path={config.parent}", f"--web.listen-address={address}"]
+    with (
+        StubNode(*read_recording(RECORDINGS / "placement/ddp.jsonl.gz")) as node,
+        Daemon("hub", tmp_path / "hub", env=env) as hub,
+        Daemon("agent", tmp_path / "agent", "--hub", hub.url, env=node.env | env),
+    ):
+        text = config.read_text().replace("hub:9481", f"127.0.0.1:{hub.port}").replace("15s", "1s")
+        config.write_text(text.replace("/run/secrets/gpuwatch-read-token", str(token)))
+        with subprocess.Popen([need_program("prometheus"), *options]) as prometheus:
+            try:
+                for query in ("gpuwatch_cluster_nodes", "node:gpuwatch_gpu_power_watts:sum"):
+                    wait_for(partial(has_results, f"http://{address}", query), what=query)
+            finally:
+                prometheus.kill()
 
 
 @pytest.mark.parametrize("name", DASHBOARDS)
@@ -53,12 +75,19 @@ def test_a_dashboard_declares_the_variables_that_it_uses(name):
     assert {used for query in queries_of(DASHBOARDS[name]) for used in re.findall(r"\$([a-z]+)", query)} <= declared
 
 
-def test_every_query_of_our_dashboards_and_rules_and_of_dashboard_12239_gets_data(tmp_path):
+@pytest.mark.parametrize("name", DASHBOARDS)
+def test_a_bar_has_its_name_and_length_even_when_it_is_alone(name):
+    """Grafana hides a lone bar's legend, and scales bars from the smallest value unless told otherwise."""
+    bars = [panel["fieldConfig"]["defaults"] for panel in DASHBOARDS[name]["panels"] if panel["type"] == "bargauge"]
+    assert [(bar.get("min"), "displayName" in bar) for bar in bars] == [(0, True)] * len(bars)
+
+
+def test_every_query_of_our_dashboards_and_rules_and_of_dashboard_12239_gets_data(tmp_path, slack):
     header, (frame, *_) = read_recording(RECORDINGS / "placement/darknet.jsonl.gz")
     for gpu in frame["gpus"]:
         gpu |= {"sm_activity": 80, "tensor_activity": 40}
     frame["gpus"][5] |= {"allocations": [], "memory_used": 0, "utilization": 0}
-    env = HURRIED | {"GPUWATCH_METRICS_DCGM": "true", "GPUWATCH_WEBHOOK_URL": "http://127.0.0.1:9/"}
+    env = HURRIED | {"GPUWATCH_METRICS_DCGM": "true", "GPUWATCH_SLACK_WEBHOOK": slack.url}
     rules = (ROOT / "deploy/prometheus/gpuwatch.rules.yml").read_text()
     with (
         StubNode(header, [frame]) as node,
@@ -72,12 +101,10 @@ def test_every_query_of_our_dashboards_and_rules_and_of_dashboard_12239_gets_dat
         ours = [query for dashboard in DASHBOARDS.values() for query in queries_of(dashboard)]
         assert len(DASHBOARDS) == 3
         for query in map(filled_in, [*ours, *DCGM_QUERIES, *re.findall(r"(?<![:\w])gpuwatch_\w+", rules)]):
-            wait_for(lambda query=query: has_results(url, query), what=query)
+            wait_for(partial(has_results, url, query), what=query)
 
         def first_value(query):
-            answer = urllib3.request(
-                "GET", f"{url}/api/v1/query", fields={"query": query.replace("$gpu", "0").replace("$instance", ".*")}
-            )
+            answer = urllib3.request("GET", f"{url}/api/v1/query", fields={"query": filled_in(query, gpu="0")})
             return float(answer.json()["data"]["result"][0]["value"][1])
 
         card = frame["gpus"][0]
