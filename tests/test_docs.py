@@ -1,9 +1,14 @@
-"""The manual covers every command, setting, metric and kind, and the README's first command works."""
+"""The manual covers every command, setting, metric and kind, and the README's commands work."""
 
 import importlib
+import os
 import re
+import shutil
+import signal
 import subprocess
 import sys
+from contextlib import ExitStack
+from pathlib import Path
 
 import click
 import pytest
@@ -15,8 +20,9 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.model.kinds import EXPLAIN_KINDS, LIVE_KINDS
 from scripts import reference
 from tests.nvml_stub.node import StubNode, read_recording
-from tests.support.daemons import Daemon
-from tests.support.system import RECORDINGS, ROOT, free_port
+from tests.support.daemons import HURRIED, Daemon
+from tests.support.promql_servers import has_results
+from tests.support.system import RECORDINGS, ROOT, free_port, need_program, wait_for
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
 
@@ -85,3 +91,29 @@ def test_make_run_serves_this_machines_gpus_or_else_a_marked_demo(tmp_path, init
         with Daemon("run", tmp_path, env=env, command=[sys.executable, script]) as daemon:
             assert daemon.json("/api/v1/session")["mode"] == mode
     assert ("DEMO" in daemon.log) == (mode == "demo")
+
+
+def test_the_readmes_hub_agent_and_prometheus_bring_an_alert_to_slack_and_to_prometheus(tmp_path, slack):
+    hub, agent, prometheus = (f"127.0.0.1:{free_port()}" for _ in range(3))
+    config = shutil.copytree(ROOT / "deploy/prometheus", tmp_path / "prometheus") / "local.yml"
+    config.write_text(config.read_text().replace("127.0.0.1:9481", hub).replace("15s", "1s"))
+    script = re.findall(r"```bash\n(.*?)```", PAGES[ROOT / "README.md"], re.S)[-1]
+    for written, ours in {
+        "https://hooks.slack.com/services/...": slack.url,
+        "127.0.0.1:9481": hub,
+        "127.0.0.1:9090": prometheus,
+        "deploy/prometheus/local.yml": str(config),
+    }.items():
+        assert written in script
+        script = script.replace(written, ours)
+    programs = [Path(sys.executable).parent, Path(need_program("prometheus")).parent, os.environ["PATH"]]
+    env = os.environ | HURRIED | {"PATH": os.pathsep.join(map(str, programs)), "TMPDIR": str(tmp_path)}
+    env["GPUWATCH_CONFIG"] = str(tmp_path / "config.toml")
+    (tmp_path / "config.toml").write_text(f'hub.listen = "{hub}"\nagent.listen = "{agent}"')
+    with ExitStack() as terminals:
+        for line in script.splitlines():
+            shell = subprocess.Popen(["bash", "-c", line], cwd=ROOT, env=env, start_new_session=True)
+            terminals.enter_context(shell)
+            terminals.callback(os.killpg, shell.pid, signal.SIGTERM)
+        assert "darknet" in slack.wait_for(1)[0].text
+        wait_for(lambda: has_results(f"http://{prometheus}", 'ALERTS{kind="stray_context"}'))
