@@ -30,9 +30,12 @@ DOCS = Path(__file__).parents[1] / "docs"
 MARK = "<!-- `make docs` writes the rest of this page from the code. -->"
 
 
+def table_row(cells: list[str]) -> str:
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+
 def table(heading: str, columns: list[str], rows: Iterable[list[str]], introduction: str = "") -> str:
-    lines = [f"| {' | '.join(cell.replace('|', chr(92) + '|') for cell in row)} |" for row in [columns, *rows]]
-    lines.insert(1, "|" + "---|" * len(columns))
+    lines = [table_row(columns), "|" + "---|" * len(columns), *map(table_row, rows)]
     return "\n\n".join(filter(None, [f"## {heading}", introduction, "\n".join(lines)]))
 
 
