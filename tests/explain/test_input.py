@@ -165,6 +165,7 @@ def test_it_runs_without_anything_that_only_linux_has():
     [
         "clocks_event_reasons.active,index\n0x80,1\n",
         '"INDEX";"clocks_throttle_reasons.hw_thermal_slowdown";\n"1";"Active";\n',
+        "index\tpower.draw [W]\tclocks_event_reasons.hw_slowdown\r\n1\t61.2 W\tActive\r\n",
     ],
 )
 def test_csv_is_read_in_any_column_order_and_as_a_spreadsheet_saves_it(text):

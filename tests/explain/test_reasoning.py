@@ -102,6 +102,28 @@ def test_each_real_cause_is_given_and_no_consequence(name, causes):
     assert kinds(case(name)) == causes
 
 
+@pytest.mark.parametrize(
+    ("earlier", "later", "kind"),
+    [
+        ("[  100.512]", "[  130.512]", "hardware_fault"),
+        ("[  100.512]", "[90000.512]", "kernel_fault"),
+        ("2026-01-05T10:00:00+00:00 node01 kernel:", "2026-01-05T10:00:30+00:00 node01 kernel:", "hardware_fault"),
+        ("2026-01-05T10:00:00+00:00 node01 kernel:", "2026-01-09T10:00:00+00:00 node01 kernel:", "kernel_fault"),
+        ("Jan  5 10:00:00 node01 kernel: [90000.512]", "Jan  9 10:00:00 node01 kernel: [100.512]", "kernel_fault"),
+    ],
+    ids=["uptime, close", "uptime, apart", "ISO, close", "ISO, apart", "across a reboot"],
+)
+def test_an_xid_from_long_before_the_last_is_another_story(earlier, later, kind):
+    text = f"{earlier} NVRM: Xid (PCI:0000:41:00): 48, pid=100\n{later} NVRM: Xid (PCI:0000:07:00): 31, pid=200\n"
+    assert kinds(text) == [kind]
+
+
+@pytest.mark.parametrize(("pid", "causes"), [(411, ["idle_holder"]), (90411, [])])
+def test_a_ps_row_speaks_only_for_its_own_pid(pid, causes):
+    table = "[0] Tesla T4 | 30'C, 0 % | 9000 / 15360 MB | user1:python/411(8990M)\n"
+    assert kinds(f"{table}user1 {pid} 0.0 4.1 9000 800 pts/1 Tl 09:00 0:10 python\n") == causes
+
+
 def test_registers_are_multiplied_out():
     [finding] = explain_text(case("032"))
     assert "32768" in finding.summary

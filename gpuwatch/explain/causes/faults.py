@@ -1,21 +1,17 @@
 """Faults that the kernel log or a table shows: the card's, or a program's."""
 
-import re
 from collections.abc import Iterator
-from datetime import datetime
 
 from gpuwatch.explain.causes.cause import Cause, named
 from gpuwatch.explain.facts import Facts
-from gpuwatch.explain.readers.signs import Sign
 from gpuwatch.explain.readers.table import Table
+from gpuwatch.explain.readers.times import seconds_between
 from gpuwatch.knowledge.xids import Xid, action_for, xid
 from gpuwatch.model.finding import SEVERITY_RANK
 from gpuwatch.text import counted
 
 SAME_INCIDENT = 3600  # seconds; an older Xid is another story
 SLOWDOWN_CELSIUS = 90  # most cards hold their clocks down from about here
-_UPTIME = re.compile(r"\[ *(\d{1,9}\.\d+)\]")
-_CALENDAR = re.compile(r"([A-Z][a-z]{2}) +(\d\d?) (\d\d:\d\d:\d\d)(?: (\d{4}))?")
 
 
 def fault_causes(facts: Facts) -> Iterator[Cause]:
@@ -32,11 +28,11 @@ def _xids(facts: Facts) -> Iterator[Cause]:
         yield from _witnessed(facts.witnessed)
     if not events:
         return
-    times = [_time_of(facts, sign) for sign, _ in events]
+    latest = facts.page.prefix_at(events[-1][0].quote.position)
     recent = [
         event
-        for event, time in zip(events, times, strict=True)
-        if time is None or times[-1] is None or times[-1] - time < SAME_INCIDENT
+        for event in events
+        if seconds_between(facts.page.prefix_at(event[0].quote.position), latest) < SAME_INCIDENT
     ]
     # The gravest recent event leads, the card's before a program's, and the earliest among equals.
     sign, lead = max(
@@ -78,20 +74,6 @@ def _witnessed(table: Table) -> Iterator[Cause]:
                 fix=event.action(gpu.index),
                 gpus=(gpu.index,),
             )
-
-
-def _time_of(facts: Facts, sign: Sign) -> float | None:
-    """Seconds, on whichever scale the log uses."""
-    prefix = facts.page.prefix_at(sign.quote.position)
-    if uptime := _UPTIME.search(prefix):
-        return float(uptime[1])
-    if not (date := _CALENDAR.search(prefix)):
-        return None
-    try:
-        when = datetime.strptime(f"{date[4] or 2000} {date[1]} {date[2]} {date[3]}", "%Y %b %d %H:%M:%S")
-    except ValueError:
-        return None
-    return (when - datetime(2000, 1, 1)).total_seconds()
 
 
 def _unreadable(table: Table) -> Iterator[Cause]:

@@ -70,7 +70,8 @@ def _idle(facts: Facts, table: Table) -> Iterator[Cause]:
             if held.kind == "graphics" or held.pid in working or (held.memory_used or 0) < LEAST_IDLE_MEMORY:
                 continue
             row = table.process_rows.get((gpu.index, held.pid))
-            if why := _stopped(facts, held.pid) or (gpu.utilization == 0 and _long_idle(facts, table, held.pid, row)):
+            stopped = _ps_row(facts, held.pid, _STOPPED)
+            if why := stopped or (gpu.utilization == 0 and _long_idle(facts, table, held.pid, row)):
                 yield Cause(
                     kind="idle_holder",
                     weight="state",
@@ -83,16 +84,17 @@ def _idle(facts: Facts, table: Table) -> Iterator[Cause]:
                 return
 
 
-def _stopped(facts: Facts, pid: int) -> Quote | None:
-    match = re.search(rf"{pid}\b{_STOPPED}", facts.page.text)
+def _ps_row(facts: Facts, pid: int, rest: str) -> Quote | None:
+    # The digit before the pid is ruled out after it, since a pattern that opens with plain text is far faster.
+    match = re.search(rf"{pid}(?<!\d{pid})\b{rest}", facts.page.text)
     return facts.page.quote(*match.span()) if match else None
 
 
 def _long_idle(facts: Facts, table: Table, pid: int, row: Quote | None) -> Quote | None:
     if table.run_hours.get(pid, 0) >= IDLE_HOURS or (row and "ipykernel" in row.text):
         return row
-    if match := re.search(rf"{pid}\b{_FORGOTTEN}", facts.page.text):
-        return facts.page.quote(*match.span())
+    if listed := _ps_row(facts, pid, _FORGOTTEN):
+        return listed
     return sign.quote if (sign := facts.signs.first("left_running")) else None
 
 

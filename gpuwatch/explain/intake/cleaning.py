@@ -34,6 +34,10 @@ _CHARACTERS = str.maketrans(
 )
 _UNESCAPED = {"\\n": "\r", "\\r": "", "\\t": " ", '\\"': '"'}
 _STRING_ESCAPE = re.compile(r'\\[nrt"]')
+# nvidia-smi's CSV, as it is copied out of a spreadsheet. Cleaning would turn its tabs into spaces.
+_TABBED_COLUMNS = re.compile(
+    r"^(?=[^\n]{0,1000}\[(?:MiB|%|W)\])(?: ?[a-z_.]{1,60}(?: \[\S{1,4}\])?\t){1,40}.*(?:\n[^\t\n]*\t.*)+", re.MULTILINE
+)
 _SPACES = re.compile(r"\s+")
 _MARKUP = re.compile(r"(?:```|~~~)(?:[\w+-]{0,20}$)?|</?(?:pre|code|details|summary|p|br ?/?)>|^\*\*\b|\b\*\*$")
 
@@ -88,7 +92,7 @@ def clean_lines(excerpt: Excerpt) -> Iterator[Line]:
 
 def _split(excerpt: Excerpt) -> Iterator[tuple[int, str]]:
     """Lines with the numbers that an editor shows. Progress bars redraw many within one, with a bare CR."""
-    text = _plain(excerpt.text)
+    text = _TABBED_COLUMNS.sub(lambda table: table[0].replace("\t", ", "), _plain(excerpt.text))
     for number, line in enumerate(text.split("\n" if "\n" in text else "\r"), excerpt.first_line):
         for part in _unwrapped(line).rstrip("\r").split("\r"):
             yield number, part
