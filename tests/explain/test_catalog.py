@@ -48,6 +48,22 @@ def test_a_symptom_counts_only_near_a_gpu_and_a_failure():
     assert explain_text("cuda backend ready\n" + "step done\n" * 20 + f"error: {symptom}") == []
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Using cuda device\nRuntimeError: checkpoint version mismatch: expected 3",
+        "RuntimeError: CUDA tensor shape mismatch: got (3,) expected (4,)",
+        "Unable to register cuDNN factory: one has already been registered\nError: data.csv not found",
+        "CUDA_LAUNCH_BLOCKING=1 python train.py\nOSError: [Errno 22] Invalid argument: 'a.txt'",
+        "ImportError: DLL load failed while importing _ssl",
+        "".join(f"disk used: {size} GB\n" for size in range(1, 9)),
+    ],
+    ids=["version", "shape", "not found", "argument", "DLL", "growth"],
+)
+def test_a_symptom_of_something_else_is_not_blamed_on_the_gpu(text):
+    assert explain_text(text) == []
+
+
 def test_a_summary_uses_only_figures_that_every_wording_reads():
     for phrase, name in phrases().items():
         message = messages()[name]

@@ -66,7 +66,17 @@ def _cache(facts: Facts) -> Iterator[Cause]:
     if not (error := facts.signs.first("no_room_for_cache")):
         return
     figures = {name: sign for sign in reversed(facts.signs.named("cache_figures")) for name in sign.figures}
-    if (share := figures.get("fraction")) and float(share.figures["fraction"]) <= LOW_FRACTION:
+    # vLLM counts what other processes hold as its own "non-torch" memory.
+    foreign, total = (figures[name].number(name) or 0 if name in figures else 0 for name in ("held", "total"))
+    if total and foreign > max(IN_USE * total, DESKTOP):
+        yield Cause(
+            kind="oom_neighbour",
+            summary=f"{format_size(foreign)} of the card's {format_size(total)} is held outside the server, which "
+            "leaves no room for its KV cache.",
+            quotes=[error.quote, figures["held"].quote],
+            replaces=["oom_capacity"],
+        )
+    elif (share := figures.get("fraction")) and float(share.figures["fraction"]) <= LOW_FRACTION:
         yield Cause(
             kind="oom_preallocation",
             summary=f"The server may use only {share.figures['fraction']} of the card, which leaves no room "

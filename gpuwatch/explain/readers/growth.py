@@ -11,13 +11,12 @@ from gpuwatch.explain.phrases import parse_size
 from gpuwatch.explain.readers.table import Table
 
 _READING = re.compile(
-    r"(?P<label>(?:mem|alloc|reserved|cached|vram|gpu)[a-z_.()/\[\] -]{0,40}?(?:\d{1,2}\)?:? [a-z :]{1,24}?)??)"
+    r"(?P<label>(?:mem|alloc|reserved|cached|vram|gpu|(?:current|used)(?=[:= ]{1,3}\d))"
+    r"[a-z_.()/\[\] -]{0,40}?(?:\d{1,2}\)?:? [a-z :]{1,24}?)??)"
     r"[:= ]{1,3}(?P<value>\d[\d,]{0,14}(?:\.\d{1,16})?)\s?(?P<unit>[kmg]i?b|[mg]\b|bytes)?(?![\d.%/])"
 )
 # The machine's RAM is not the card's, and memory is meant to grow while a model loads or a sweep tries larger sizes.
-_NOT_A_LEAK = re.compile(
-    r"cpu|\bram\b|rss|host|system|load|layer|shard|block|batch.?size|\bbs\b|seq|length|chunk|bfc_|\|"
-)
+_NOT_A_LEAK = re.compile(r"cpu|\bram\b|rss|host|system|load|layer|shard|block|batch.?size|\bbs\b|seq|length|chunk|bfc_")
 _NUMBER = re.compile(r"[\d.,]+")
 _MOST_READINGS = 5000
 _REACH = 160
@@ -36,11 +35,11 @@ def read_series(page: Page, tables: list[Table]) -> Iterator[Series]:
     groups: dict[tuple[str, str], list[re.Match[str]]] = {}
     for match in islice(_READING.finditer(page.lower), _MOST_READINGS):
         before = page.around(match.start(), match.end(), _REACH)[0].lower()
-        if re.search("mem|alloc|reserved|cached|vram", match["label"]) or match["unit"]:
+        if _is_memory(match, before):
             groups.setdefault((_NUMBER.sub("", before)[-_LEAD:].strip(), match["label"]), []).append(match)
     for (_, label), matches in groups.items():
         before = page.around(*matches[0].span(), _REACH)[0].lower()
-        if len(matches) > 2 and not _NOT_A_LEAK.search(before.replace("|", "") + label):
+        if len(matches) > 2 and not _NOT_A_LEAK.search(before + label):
             in_bytes = all(match["unit"] for match in matches)
             values = [
                 parse_size(match["value"] + match["unit"]) if in_bytes else float(match["value"].replace(",", ""))
@@ -49,6 +48,12 @@ def read_series(page: Page, tables: list[Table]) -> Iterator[Series]:
             rows = [page.quote(*match.span()) for match in (matches[0], matches[-1])]
             yield Series(values, rows, in_bytes, is_free=bool(re.search("free|avail", before[-_LEAD:] + label)))
     yield from _across_tables(tables)
+
+
+def _is_memory(reading: re.Match[str], before: str) -> bool:
+    if reading["label"].startswith(("current", "used")):  # of anything, unless the line says
+        return "vram" in before or bool("mem" in before and re.search("gpu|cuda", before))
+    return bool(re.search("mem|alloc|reserved|cached|vram", reading["label"]) or reading["unit"])
 
 
 def _across_tables(tables: list[Table]) -> Iterator[Series]:
