@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 # Only an outside tool can hold a lock against us. Waiting longer would hold up sampling and shutdown.
 _BUSY_SECONDS = 2
 # The log is played into the file at this size. A page that changed many times meanwhile is written there once.
-_WAL_BYTES = 8 << 20
+_WAL_BYTES = 24 << 20
 _COMPANIONS = ("-wal", "-shm", "-journal")
 _CORRUPTION = ("malformed", "not a database", "unsupported file format")
 
