@@ -8,9 +8,11 @@ import os
 import socket
 import ssl
 from ipaddress import ip_address, ip_network
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 import urllib3
+
+from gpuwatch.text import without_credentials
 
 # urllib3 logs URLs, even in some warnings.
 logging.getLogger("urllib3").setLevel(logging.CRITICAL)
@@ -49,13 +51,6 @@ def _exempts(entry: str, host: str, port: int) -> bool:
     except ValueError:
         domain = entry.lstrip("*").strip(".")
         return entry == "*" or host == domain or host.endswith(f".{domain}")
-
-
-def without_credentials(url: str) -> tuple[str, str]:
-    parts = urlsplit(url)
-    credentials, _, host = parts.netloc.rpartition("@")
-    # HTTP's basic scheme takes the bytes as they are, and urllib3 encodes them as Latin-1.
-    return parts._replace(netloc=host).geturl(), unquote(credentials, encoding="latin-1")
 
 
 def cause_of(error: BaseException, ca_setting: str) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import PurePosixPath
+from urllib.parse import unquote, urlsplit
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -58,6 +59,14 @@ def printable(text: str) -> str:
 def label_text(text: str | None) -> str:
     """As a label's value in /metrics, and so also in a query for it."""
     return shortened(printable(text or ""), _LONGEST_LABEL)
+
+
+def without_credentials(url: str) -> tuple[str, str]:
+    """The URL that may be shown, and its `user:password`, which may be empty."""
+    parts = urlsplit(url)
+    credentials, _, host = parts.netloc.rpartition("@")
+    # HTTP's basic scheme takes the bytes as they are, and urllib3 encodes them as Latin-1.
+    return parts._replace(netloc=host).geturl(), unquote(credentials, encoding="latin-1")
 
 
 def program_name(command: Sequence[str] | None) -> str:

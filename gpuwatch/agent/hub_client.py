@@ -44,7 +44,9 @@ class HubClient:
             body = response.read(_LONGEST_ANSWER)
             response.release_conn()
         except (urllib3.exceptions.HTTPError, OSError) as error:
-            raise HubError(cause_of(error, "agent.hub_ca")) from None
+            hung_up = isinstance(error, urllib3.exceptions.ProtocolError) and self._hub.startswith("http:")
+            hint = "; if it uses TLS, write https://" if hung_up else ""
+            raise HubError(cause_of(error, "agent.hub_ca") + hint) from None
         if response.status != 200:
             wait = response.headers.get("Retry-After", "")
             reason = f"it answered {response.status} {response.reason}"

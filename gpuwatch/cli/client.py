@@ -4,7 +4,7 @@ import contextlib
 import http.client
 import json
 import ssl
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -18,6 +18,9 @@ from gpuwatch.daemon.discovery import TOKEN_FILE, read_token, running_daemons
 from gpuwatch.errors import UserError, user_input
 
 _TIMEOUT_SECONDS = 30
+
+AGENT_FIRST = ("agent", "hub")
+HUB_FIRST = ("hub", "agent")  # for what concerns messages, which a hub sends in its agents' place
 
 
 class Unreachable(UserError):
@@ -58,8 +61,13 @@ class Client:
         for url in self._urls:
             try:
                 status, answer = self._exchange(url, method, target, body)
+            except ssl.SSLCertVerificationError as error:
+                raise Unreachable(
+                    f"the certificate of {url} is not trusted ({error.verify_message.rstrip('.')}); "
+                    "for a private CA, set agent.hub_ca or GPUWATCH_AGENT_HUB_CA"
+                ) from None
             except (OSError, http.client.HTTPException, UnicodeError) as error:
-                causes.append(f"{url} ({getattr(error, 'strerror', None) or error})")
+                causes.append(f"{url} ({_cause(url, error)})")
                 continue
             self._urls = [url]
             if status == 401 and len(self._tokens) > 1:  # such as a `token` file from before one was configured
@@ -91,24 +99,35 @@ class Client:
 
     def _tls(self) -> ssl.SSLContext:
         context = ssl.create_default_context()
-        if self._ca_file:
-            context.load_verify_locations(self._ca_file)
+        try:
+            if self._ca_file:
+                context.load_verify_locations(self._ca_file)
+        except OSError as error:
+            cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+            raise UserError(f"cannot use agent.hub_ca, {self._ca_file}: {cause}") from None
         if not self._verify:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return context
 
 
+def _cause(url: str, error: Exception) -> str:
+    if isinstance(error, ConnectionResetError) and url.startswith("http:"):
+        return "it hung up; if it uses TLS, write https://"
+    return getattr(error, "strerror", None) or str(error)
+
+
 def connect(
-    url: str | None, data_dir: str | None = None, config: Path | None = None, *, role: str | None = None
+    url: str | None, data_dir: str | None = None, config: Path | None = None, *, roles: Sequence[str] = AGENT_FIRST
 ) -> Client:
-    """With no URL: this user's running daemon, else whatever listens where the settings say."""
+    """With no URL: this user's running daemon, else whatever listens where the settings say. `roles` are in order."""
     settings = load_settings(config, {"server.data_dir": data_dir}, need_secrets=False)
     if url:
         url = url if "://" in url else f"http://{url}"
         with user_input():
             check_url("--url", url)
     folders = [Path(settings.server.data_dir).expanduser()] if settings.server.data_dir else []
-    running = [d for d in running_daemons(folders) if (d.serves(url) if url else role in (None, d.role))]
+    running = [d for d in running_daemons(folders) if (d.serves(url) if url else d.role in roles)]
+    running.sort(key=lambda daemon: (daemon.data_dir not in folders, daemon.role != roles[0]))
     write, read = (_usable(token) for token in (settings.server.token, settings.server.read_token))
     if running:
         daemon = running[0]
@@ -117,19 +136,18 @@ def connect(
     if data_dir and not url:  # whatever listens on the usual ports is another daemon
         raise Unreachable(f"no running agent or hub is found in {data_dir}; start one, or pass --url")
     made = read_token(Path(data_dir) / TOKEN_FILE) if data_dir else None
-    return Client([url] if url else _likely_urls(settings, role), [write, made, read], settings.agent.hub_ca)
+    return Client([url] if url else _likely_urls(settings, roles), [write, made, read], settings.agent.hub_ca)
 
 
 def _usable(token: Secret | None) -> Secret | None:
     return None if token is None or token.reveal().startswith(UNREADABLE) else token
 
 
-def _likely_urls(settings: Settings, role: str | None) -> list[str]:
+def _likely_urls(settings: Settings, roles: Sequence[str]) -> list[str]:
     scheme = "https" if settings.server.tls_certificate else "http"
-    urls = []
-    for name, address in (("agent", settings.agent.listen), ("hub", settings.hub.listen)):
-        host, port = split_address(address)
+    urls = [settings.agent.hub] if roles[0] == "hub" and settings.agent.hub else []
+    for role in roles:
+        host, port = split_address(settings.hub.listen if role == "hub" else settings.agent.listen)
         host = "localhost" if host in ("0.0.0.0", "::") else host
-        if role in (None, name):
-            urls.append(f"{scheme}://{join_address(host, port)}")
-    return list(dict.fromkeys([*([settings.agent.hub] if role == "hub" and settings.agent.hub else []), *urls]))
+        urls.append(f"{scheme}://{join_address(host, port)}")
+    return list(dict.fromkeys(urls))

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from gpuwatch.cli.client import connect
+from gpuwatch.cli.client import HUB_FIRST, connect
 from gpuwatch.cli.daemon_options import slack_option
 from gpuwatch.cli.options import config_option, data_dir_option, json_option, url_option
 from gpuwatch.config.alerting import check_names
@@ -54,7 +54,9 @@ def show_log(
     limit: int, destination: str | None, as_json: bool, url: str | None, data_dir: str | None, config: Path | None
 ) -> None:
     """Show the latest messages, or in preview mode what would have been sent, and how each destination is doing."""
-    answer = connect(url, data_dir, config).get("/api/v1/notifications", limit=limit, destination=destination)
+    answer = connect(url, data_dir, config, roles=HUB_FIRST).get(
+        "/api/v1/notifications", limit=limit, destination=destination
+    )
     if as_json:
         click.echo(answer)
         return

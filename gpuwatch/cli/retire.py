@@ -17,7 +17,7 @@ from gpuwatch.text import printable
 @config_option
 def command(nodes: tuple[str, ...], url: str | None, data_dir: str | None, config: Path | None) -> None:
     """Remove nodes that are gone for good from the hub. Their alerts end, and their history stays."""
-    client = connect(url, data_dir, config, role="hub")
+    client = connect(url, data_dir, config, roles=["hub"])
     for node in nodes:
         client.delete(f"/api/v1/nodes/{quote(node, safe='', errors='replace')}")
         click.echo(f"Retired {printable(node)}.")

@@ -104,7 +104,7 @@ class _LocalAgent:
 
     def _ask(self, answers: list[_Alerts]) -> None:
         with contextlib.suppress(UserError, OSError, msgspec.DecodeError):
-            body = connect(None, config=self._config, role="agent").get("/api/v1/alerts", kind="hardware_fault")
+            body = connect(None, config=self._config, roles=["agent"]).get("/api/v1/alerts", kind="hardware_fault")
             answers.append(msgspec.json.decode(body, type=_Alerts))
 
 

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import click
 
-from gpuwatch.cli.client import connect
+from gpuwatch.cli.client import HUB_FIRST, connect
 from gpuwatch.cli.options import config_option, data_dir_option, json_option, url_option
 from gpuwatch.config.values import Duration
 from gpuwatch.errors import UserError, user_input
@@ -51,11 +51,14 @@ def add(as_json: bool, url: str | None, data_dir: str | None, config: Path | Non
     if not any(fields[name] for name in (*_MATCHERS, "alert_id")):
         raise UserError("say what to silence: --alert, --node, --gpu, --user, --job or --kind; --node '*' is all")
     body = {name: printable(value) for name, value in (fields | {"author": _author()}).items() if value}
-    answer = connect(url, data_dir, config).post("/api/v1/silences", body)
+    answer = connect(url, data_dir, config, roles=HUB_FIRST).post("/api/v1/silences", body)
     silence = json.loads(answer)
     covered = counted(silence["alert_count"], "firing alert")
     sentence = f"Silence {silence['id']}: {_scope(silence)} until {_time(silence['expires_at'])}. It covers {covered}."
     click.echo(answer if as_json else printable(sentence))
+    if hub := silence.get("not_on_hub"):
+        warning = f"this silence is on an agent, and its hub goes on sending; to silence that, pass --url {hub}"
+        click.echo(f"gpuwatch: warning: {printable(warning)}", err=True)
     _warn_if_unstored(silence)
 
 
@@ -67,7 +70,7 @@ def add(as_json: bool, url: str | None, data_dir: str | None, config: Path | Non
 @config_option
 def list_silences(ended_too: bool, as_json: bool, url: str | None, data_dir: str | None, config: Path | None) -> None:
     """List the silences in force."""
-    client = connect(url, data_dir, config)
+    client = connect(url, data_dir, config, roles=HUB_FIRST)
     query: dict[str, Any] = {"state": "all" if ended_too else "active", "limit": 1000}
     silences: list[dict[str, Any]] = []
     while True:
@@ -96,7 +99,7 @@ def list_silences(ended_too: bool, as_json: bool, url: str | None, data_dir: str
 @config_option
 def end(ids: tuple[str, ...], url: str | None, data_dir: str | None, config: Path | None) -> None:
     """End silences now. Their alerts that are still firing are then sent."""
-    client = connect(url, data_dir, config)
+    client = connect(url, data_dir, config, roles=HUB_FIRST)
     for silence_id in ids:
         silence = json.loads(client.delete(f"/api/v1/silences/{quote(printable(silence_id), safe='')}"))
         click.echo(printable(f"Silence {silence['id']} has ended: {_scope(silence)}."))

@@ -11,7 +11,8 @@ from urllib3 import exceptions
 from gpuwatch import __version__
 from gpuwatch.config.alerting import NotifySettings
 from gpuwatch.config.values import Secret
-from gpuwatch.connections import cause_of, open_pool, proxy_for, without_credentials
+from gpuwatch.connections import cause_of, open_pool, proxy_for
+from gpuwatch.text import without_credentials
 
 _CA_SETTING = "notify.ca_file"
 # A longer Retry-After is more likely a mistake than a wish.

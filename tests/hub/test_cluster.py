@@ -1,11 +1,16 @@
 """Real agents and a real hub, with a link between them that can be cut."""
 
 import contextlib
+import os
 import socket
 import threading
 
+import pytest
 import trustme
 
+from gpuwatch.agent.hub_client import HubClient, HubError
+from gpuwatch.config.daemon import AgentSettings
+from gpuwatch.config.settings import Settings
 from tests.nvml_stub.node import StubNode, read_recording
 from tests.support.daemons import HURRIED, Daemon
 from tests.support.receivers import Receiver
@@ -153,3 +158,27 @@ def test_tls_with_a_private_ca_works_and_anything_else_is_explained(tmp_path):
         wait_for(lambda: "401" in notices())
         agent.reload(f'{trusting}"{hub.ingest_token}"')
         wait_for(lambda: hub.json("/api/v1/nodes")["nodes"] and not notices())
+
+        plain = hub.url.replace("https", "http")
+        with pytest.raises(HubError, match="write https://"):
+            HubClient(Settings(agent=AgentSettings(hub=plain))).post(b"")
+
+        def status(url, ca=""):  # as another user, who does not find the hub's note
+            elsewhere = {"XDG_STATE_HOME": str(tmp_path / "other"), "GPUWATCH_AGENT_HUB_CA": str(ca)}
+            return run_gpuwatch("status", "--url", url, env=os.environ | elsewhere).stderr
+
+        assert "write https://" in status(plain)
+        assert "is not trusted" in status(hub.url) and "GPUWATCH_AGENT_HUB_CA" in status(hub.url)
+        assert "cannot use agent.hub_ca" in status(hub.url, tmp_path / "absent.pem")
+        assert status(hub.url, tmp_path / "ca.pem") == ""
+
+
+def test_a_silence_goes_to_the_hub_and_one_on_its_agent_comes_with_a_warning(tmp_path):
+    add = "silence", "add", "--node", "node-01", "--reason", "Known"
+    with Daemon("hub", tmp_path / "hub") as hub, Daemon("agent", tmp_path / "agent", "--hub", hub.url) as agent:
+        assert run_gpuwatch(*add).stderr == ""
+        assert [len(daemon.json("/api/v1/silences")["silences"]) for daemon in (hub, agent)] == [1, 0]
+        assert "node=node-01" in run_gpuwatch("silence", "list").stdout
+        assert f"its hub goes on sending; to silence that, pass --url {hub.url}" in (
+            run_gpuwatch(*add, "--data-dir", agent.data_dir).stderr
+        )

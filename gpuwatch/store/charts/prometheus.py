@@ -13,10 +13,10 @@ import msgspec
 import urllib3
 
 from gpuwatch.config.history import HistorySettings
-from gpuwatch.connections import cause_of, without_credentials
+from gpuwatch.connections import cause_of
 from gpuwatch.model.charts import Column
 from gpuwatch.store.charts.grid import Grid, Unavailable
-from gpuwatch.text import printable, shortened
+from gpuwatch.text import printable, shortened, without_credentials
 
 _TIMEOUT = urllib3.Timeout(connect=3, read=15)
 _LARGEST_ANSWER = 32 << 20
