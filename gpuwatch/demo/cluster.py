@@ -46,7 +46,7 @@ def build_cluster(size: int, origin: float) -> list[SimulatedNode]:
     if size < len(nodes):
         # Too few nodes to spread the incidents over, so one takes them all.
         lab += [incidents.leaking_ranks(V100, (1, 2), origin), incidents.stall(V100, (4,), origin)]
-        lab.append(incidents.fast_leak(V100, 3, origin, ceiling=0.558))
+        lab.append(incidents.fast_leak(V100, 3, origin, ceiling=incidents.FULL - incidents.NOTEBOOK_SHARE))
         faults = {5: incidents.off_the_bus(origin), 0: incidents.hot_spell(origin)}
         nodes, counts = [SimulatedNode(lab_name, V100, "none", lab, faults)], {"lab": 1}
     elif size >= len(nodes) + 2:

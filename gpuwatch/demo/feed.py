@@ -1,5 +1,6 @@
 """Plays the part of the agents: takes each simulated node through its own pipeline, and pushes to the hub."""
 
+import math
 import time
 from collections.abc import Sequence
 
@@ -57,7 +58,7 @@ class Feed:
     def __init__(self, nodes: Sequence[SimulatedNode], settings: Settings, hub: Hub) -> None:
         self._hub = hub
         others = nodes[_NODES_IN_FULL:]
-        self._turns = max(1, -(-len(others) // _OTHERS_PER_TICK))
+        self._turns = max(1, math.ceil(len(others) / _OTHERS_PER_TICK))
         self._in_full = [SimulatedAgent(node, settings, TICK_SECONDS) for node in nodes[:_NODES_IN_FULL]]
         self._others = [SimulatedAgent(node, settings, TICK_SECONDS * self._turns) for node in others]
         self._ticks = 0

@@ -49,7 +49,7 @@ def working(gpu: int, memory: int, level: float = 88) -> Use:
     return Use(gpu, constant(memory), wavering(level, 9, phase=gpu + level))
 
 
-def healthy_run(card: Card, gpus: tuple[int, ...], start: float, number: int) -> Run:
+def _healthy_run(card: Card, gpus: tuple[int, ...], start: float, number: int) -> Run:
     dice = random.Random(number)
     name, command = dice.choice(_TRAINING if len(gpus) > 1 else _SINGLE)
     memory = card.share(0.9 if name == "chat-serve" else dice.uniform(0.3, 0.93))
@@ -66,6 +66,6 @@ def healthy_slot(seed: str, card: Card, gpus: tuple[int, ...], origin: float, al
     def make(start: float, turn: int) -> Run | None:
         number = number_for(seed, gpus, turn)
         unused = not always_busy and random.Random(f"use{number}").random() < _SHARE_OF_TURNS_UNUSED
-        return None if unused else healthy_run(card, gpus, start, number)
+        return None if unused else _healthy_run(card, gpus, start, number)
 
     return repeating(origin - dice.uniform(0.05, 0.85) * period, period, period * 0.96, make)

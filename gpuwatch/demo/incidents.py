@@ -11,6 +11,8 @@ from gpuwatch.demo.runs import Run, Use, constant, wavering
 from gpuwatch.model.gpu import Gpu, XidDetail
 from gpuwatch.text import MIB
 
+# As shares of a card: where a leak dies, and what the idle notebook holds.
+FULL, NOTEBOOK_SHARE = 0.998, 0.44
 MINUTE = 60
 _THERMAL_SLOWDOWN = 0x20 | 0x40 | 0x8
 
@@ -48,7 +50,7 @@ def leaking_ranks(card: Card, gpus: tuple[int, ...], origin: float) -> Slot:
 
 def idle_notebook(card: Card, gpu: int, origin: float) -> Slot:
     last_cell = 95 * MINUTE
-    workers = ((Use(gpu, constant(card.share(0.44)), _until(last_cell, wavering(40, 35, 1), 0)),),)
+    workers = ((Use(gpu, constant(card.share(NOTEBOOK_SHARE)), _until(last_cell, wavering(40, 35, 1), 0)),),)
     command = "python -m ipykernel_launcher -f kernel-5c1e.json"
     start = origin - 4 * HOUR
     return _lasting(Run(5, "notebook", command, (gpu,), workers, start, number_for("idle"), asleep_after=last_cell))
@@ -78,13 +80,13 @@ def _leak(card: Card, gpu: int, run_for: float, first_start: float, user: int, n
     return repeating(first_start, run_for + 6 * MINUTE, run_for, make)
 
 
-def fast_leak(card: Card, gpu: int, origin: float, ceiling: float = 0.998) -> Slot:
+def fast_leak(card: Card, gpu: int, origin: float, ceiling: float = FULL) -> Slot:
     """It has run out of memory once when the demo opens, and is 22 minutes from doing so again."""
     return _leak(card, gpu, 80 * MINUTE, origin - 144 * MINUTE, 6, "ppo-train", ceiling)
 
 
 def slow_leak(card: Card, gpu: int, origin: float) -> Slot:
-    return _leak(card, gpu, 14 * HOUR, origin - 5 * HOUR, 7, "segment-video", 0.998)
+    return _leak(card, gpu, 14 * HOUR, origin - 5 * HOUR, 7, "segment-video", FULL)
 
 
 def off_the_bus(origin: float) -> Fault:

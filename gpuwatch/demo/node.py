@@ -81,6 +81,7 @@ class SimulatedNode:
 
     def _traces_of(self, place: int, run: Run) -> Traces:
         if place not in self._traces or self._traces[place][0] is not run:
+            # Scattered as real pids are, and apart from those of the other slots.
             first_pid = 40_000 + run.number % 4001 * 200 + place * 20
             self._traces[place] = run, traces_of(run, self._scheduler, [gpu.uuid for gpu in self._blanks], first_pid)
         return self._traces[place][1]

@@ -4,7 +4,7 @@ import hashlib
 import math
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from gpuwatch.model.process import Process
@@ -50,7 +50,6 @@ class Run:
     number: int  # from which its job id and pids follow
     confined: bool = True  # CUDA_VISIBLE_DEVICES is set
     asleep_after: float = math.inf  # the age from which it uses no CPU
-    env: dict[str, str] = field(default_factory=dict)
 
     @property
     def user_name(self) -> str:
@@ -101,7 +100,7 @@ def traces_of(run: Run, scheduler: Scheduler, uuids: list[str], first_pid: int) 
             user=run.user_name,
             state="S",
             command=tuple(command.split()),
-            env=env | run.env | more,
+            env=env | more,
             cgroup=cgroup,
         )
 

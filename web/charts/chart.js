@@ -37,7 +37,6 @@ import { layers, optionsFor } from "./options.js";
  * @property {[number, number]} span
  * @property {Series[]} series
  * @property {(value: number | null | undefined) => string} format
- * @property {number} [top] of the scale
  * @property {{value: number, label: string}} [limit]
  * @property {Forecast} [forecast]
  * @property {Marker[]} [markers]

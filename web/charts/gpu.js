@@ -1,6 +1,18 @@
 // The charts of one GPU, which its own page, an alert and a post-mortem all show.
 import { apiUrl } from "../lib/api.js";
-import { HOUR, celsius, counted, duration, megahertz, percent, size, sum, watts } from "../lib/format.js";
+import {
+  HOUR,
+  NOTABLE_SHARE,
+  celsius,
+  counted,
+  duration,
+  knownSum,
+  megahertz,
+  percent,
+  size,
+  sum,
+  watts,
+} from "../lib/format.js";
 import { isMisplaced, titleOf } from "../lib/findings.js";
 import { links } from "../lib/links.js";
 import { usePoll } from "../lib/poll.js";
@@ -22,8 +34,6 @@ import { Chart, seriesColor } from "./chart.js";
  */
 
 const MOST_PROCESSES = 6;
-// Below this share of the card, a spike or memory with no process is not worth a series.
-const NOTABLE_SHARE = 0.01;
 // NVML's clock event reasons.
 const THROTTLES = [
   { label: "Power cap", mask: 0x4, color: "series-4" },
@@ -38,10 +48,11 @@ const THROTTLES = [
 export function useGpuAlerts(node, gpu, range) {
   // Rounded, so that the URL does not change at every redraw of a range that follows the clock.
   const since = Math.floor(range.since / HOUR) * HOUR;
-  return (
-    usePoll(apiUrl("alerts", { node, gpu, state: "all", since, until: range.name ? null : range.until }), 5).data
-      ?.alerts ?? []
+  const { data } = usePoll(
+    apiUrl("alerts", { node, gpu, state: "all", since, until: range.name ? null : range.until }),
+    5,
   );
+  return data?.alerts ?? [];
 }
 
 /** @param {Alert[]} alerts @returns {import("./chart.js").Marker[]} */
@@ -81,10 +92,7 @@ export function spanWith({ since, until }, forecast) {
 }
 
 /** @param {ProcessSeries[]} processes */
-const together = (processes) =>
-  processes[0].memory.map((_, at) =>
-    processes.some((one) => one.memory[at] != null) ? sum(processes, (one) => one.memory[at]) : null,
-  );
+const together = (processes) => processes[0].memory.map((_, at) => knownSum(processes, (one) => one.memory[at]));
 
 /** @param {ProcessSeries} process */
 const nameOf = ({ name, user, pid }) => [...new Set([name, user, pid && `pid ${pid}`])].filter(Boolean).join(" · ");
@@ -153,7 +161,7 @@ export function ActivityChart(props) {
     ...real,
     ...reading(props.history, "tensor_activity", "Tensor", "series-3").map((one) => ({ ...one, dashed: true })),
   ];
-  return html`<${Chart} ...${props} title="Utilization and real activity" format=${percent} top=${104} series=${series}
+  return html`<${Chart} ...${props} title="Utilization and real activity" format=${percent} series=${series}
     note=${!real.length && "SM activity is not reported by this card"} />`;
 }
 

@@ -1,5 +1,5 @@
 // Turns a chart's description into uPlot's options and data.
-import { DAY, GIB, MIB, clock, clockSeconds, date, size } from "../lib/format.js";
+import { DAY, GIB, MIB, clock, clockSeconds, date, percent, size } from "../lib/format.js";
 import { faded, hatching, paintAbove, paintBehind, tint, token } from "./paint.js";
 
 /** @typedef {import("./chart.js").ChartProps} ChartProps */
@@ -8,9 +8,12 @@ import { faded, hatching, paintAbove, paintBehind, tint, token } from "./paint.j
 // In rem. charts.css places the markers by the same figures.
 const AXIS_WIDTH = 4.25;
 const RIGHT_PADDING = 1;
+// A line at 100%, or at the limit, stays clear of the plot's edge.
+const PERCENT_TOP = 104;
+const HEADROOM = 1.1;
 const BYTE_STEPS = Array.from({ length: 30 }, (_, power) => MIB * 2 ** power);
 
-export const rem = () => parseFloat(getComputedStyle(document.documentElement).fontSize);
+const rem = () => parseFloat(getComputedStyle(document.documentElement).fontSize);
 
 /**
  * Areas are stacked by painting their running totals from the top one down. Each line brings its band's edges.
@@ -82,8 +85,9 @@ export function optionsFor(latest, box, onCursor) {
 
   /** @type {(plot: Plot, low: number, high: number) => [number, number]} */
   function valueRange(_plot, _low, high) {
-    const { limit, top } = latest.current;
-    return [0, top ?? (Math.max(high ?? 0, limit?.value ?? 0) || (format === size ? GIB : 1)) * 1.1];
+    if (format === percent) return [0, PERCENT_TOP];
+    const highest = Math.max(high ?? 0, latest.current.limit?.value ?? 0) || (format === size ? GIB : 1);
+    return [0, highest * HEADROOM];
   }
 
   /** @param {Plot} plot */

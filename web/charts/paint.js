@@ -42,17 +42,17 @@ export function hatching(context, color) {
 
 /**
  * @param {Plot} plot
- * @param {[time: number, value: number][]} points
+ * @param {number[]} times @param {number[]} values of the corners
  * @param {{stroke?: string, fill?: string, dash?: number[]}} style
  */
-function trace(plot, points, { stroke, fill, dash = [] }) {
+function trace(plot, times, values, { stroke, fill, dash = [] }) {
   const { ctx, bbox } = plot;
   ctx.save();
   ctx.beginPath();
   ctx.rect(bbox.left, bbox.top, bbox.width, bbox.height);
   ctx.clip();
   ctx.beginPath();
-  for (const [time, value] of points) ctx.lineTo(plot.valToPos(time, "x", true), plot.valToPos(value, "y", true));
+  times.forEach((time, at) => ctx.lineTo(plot.valToPos(time, "x", true), plot.valToPos(values[at], "y", true)));
   if (fill) {
     ctx.fillStyle = fill;
     ctx.fill();
@@ -71,60 +71,20 @@ export function paintBehind(plot, { spells = [] }) {
   const top = plot.scales.y.max ?? 0;
   for (const { periods, color } of spells) {
     const fill = faded(color, 0.2);
-    for (const [from, to] of periods)
-      trace(
-        plot,
-        [
-          [from, 0],
-          [from, top],
-          [to, top],
-          [to, 0],
-        ],
-        { fill },
-      );
+    for (const [from, to] of periods) trace(plot, [from, from, to, to], [0, top, top, 0], { fill });
   }
 }
 
 /** @param {Plot} plot @param {ChartProps} props */
 export function paintAbove(plot, { span, limit, forecast, markers = [] }) {
   const top = plot.scales.y.max ?? 0;
-  if (limit)
-    trace(
-      plot,
-      [
-        [span[0], limit.value],
-        [span[1], limit.value],
-      ],
-      { stroke: token("ink-2"), dash: [5, 4] },
-    );
+  if (limit) trace(plot, span, [limit.value, limit.value], { stroke: token("ink-2"), dash: [5, 4] });
   if (forecast && limit) {
     const { time, value, earliest, likeliest, latest, color } = forecast;
-    trace(
-      plot,
-      [
-        [time, value],
-        [earliest, limit.value],
-        [latest, limit.value],
-      ],
-      { fill: faded(color, 0.25) },
-    );
-    trace(
-      plot,
-      [
-        [time, value],
-        [likeliest, limit.value],
-      ],
-      { stroke: token(color), dash: [3, 3] },
-    );
+    trace(plot, [time, earliest, latest], [value, limit.value, limit.value], { fill: faded(color, 0.25) });
+    trace(plot, [time, likeliest], [value, limit.value], { stroke: token(color), dash: [3, 3] });
   }
   for (const { time, level } of markers) {
-    trace(
-      plot,
-      [
-        [time, 0],
-        [time, top],
-      ],
-      { stroke: token(level === "info" ? "ink-3" : `${level}-fill`) },
-    );
+    trace(plot, [time, time], [0, top], { stroke: token(level === "info" ? "ink-3" : `${level}-fill`) });
   }
 }

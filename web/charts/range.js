@@ -1,6 +1,6 @@
 // The time range of a page's charts: `range=6h` follows the clock, and `from` with `to` stands still.
 import { apiUrl } from "../lib/api.js";
-import { DAY, HOUR, clock, date, dateTime } from "../lib/format.js";
+import { DAY, HOUR, period } from "../lib/format.js";
 import { usePoll } from "../lib/poll.js";
 import { go, here, route } from "../lib/router.js";
 import { now, session } from "../lib/session.js";
@@ -58,10 +58,9 @@ export function RangePicker({ range }) {
     ["plus", "Zoom in", since + length / 4, until - length / 4, length <= SHORTEST],
     ["right", "Later", since + length / 2, until + length / 2, Boolean(name)],
   ];
-  const end = date(since) === date(until) ? clock(until) : dateTime(until);
   const options = Object.keys(PRESETS).map((preset) => [preset, preset]);
   return html`
-    ${!name && html`<span class="note">${dateTime(since)} to ${end}</span>`}
+    ${!name && html`<span class="note">${period(since, until)}</span>`}
     <div class="choice" role="group" aria-label="Move in time">
       ${moves.map(
         ([icon, label, from, to, disabled]) =>

@@ -1,8 +1,7 @@
 // Alerts as a dense list, for looking one up rather than acting on it.
-import { levelOf, titleOf } from "../lib/findings.js";
-import { DASH, dateTime, duration } from "../lib/format.js";
+import { lasted, levelOf, titleOf } from "../lib/findings.js";
+import { DASH, dateTime } from "../lib/format.js";
 import { links } from "../lib/links.js";
-import { now } from "../lib/session.js";
 import { html } from "../lib/ui.js";
 import { Mark } from "./icons.js";
 import { Place, User } from "./names.js";
@@ -33,12 +32,7 @@ const COLUMNS = [
     cell: (alert) => html`<span title=${alert.summary}>${alert.summary}</span>`,
   },
   { title: "Started", numeric: true, cell: (alert) => dateTime(alert.started_at) },
-  {
-    title: "Lasted",
-    class: "minor",
-    numeric: true,
-    cell: (alert) => duration((alert.state === "firing" ? now() : alert.time) - alert.started_at),
-  },
+  { title: "Lasted", class: "minor", numeric: true, cell: lasted },
 ];
 
 /** @param {{alerts: AlertView[]}} props */

@@ -1,5 +1,5 @@
 import { html } from "../lib/ui.js";
-import { Marked } from "./fix.js";
+import { Marked } from "./marked.js";
 
 /** @param {{lines: readonly string[]}} props */
 export const Evidence = ({ lines }) =>

@@ -1,5 +1,5 @@
 // One GPU at a glance: who is on it, and its memory as a bar split by process.
-import { DASH, GIB, percent, size, sum } from "../lib/format.js";
+import { DASH, GIB, NOTABLE_SHARE, percent, size, sum } from "../lib/format.js";
 import { links } from "../lib/links.js";
 import { classes, html } from "../lib/ui.js";
 import { Mark } from "./icons.js";
@@ -13,11 +13,9 @@ export const STATE_NAMES = {
   faulty: "Faulty",
   unknown: "No data",
 };
-// Below this share of the card, what no process accounts for is only the driver's rounding.
-const NOTABLE_SHARE = 0.01;
 
 /** @param {{gpu: GpuSummary, me: string}} props */
-export function MemoryBar({ gpu, me }) {
+function MemoryBar({ gpu, me }) {
   const tenants = gpu.tenants ?? [];
   const total = gpu.memory_total || Infinity;
   const unowned = (gpu.memory_used ?? 0) - sum(tenants, (tenant) => tenant.memory_used);

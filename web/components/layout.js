@@ -1,9 +1,15 @@
 // The parts that every page is built from.
 import { here } from "../lib/router.js";
-import { classes, html } from "../lib/ui.js";
-import { useTitle } from "./states.js";
+import { classes, html, useEffect } from "../lib/ui.js";
 
 /** @typedef {import("../lib/ui.js").Children} Children */
+
+/** @param {string} title */
+export function useTitle(title) {
+  useEffect(() => {
+    document.title = `${title} · gpuwatch`;
+  }, [title]);
+}
 
 /** @param {{title: string, trail?: [string, string][], mark?: Children, about?: Children, children?: Children}} props */
 export function PageHead({ title, trail = [], mark, about, children }) {

@@ -1,10 +1,10 @@
 // Firing alerts, each with its owner, cost and fix.
-import { costsOf, levelOf, titleOf, usersAtRisk } from "../lib/findings.js";
-import { counted, duration, sentenceCase } from "../lib/format.js";
+import { costsOf, lasted, levelOf, titleOf, usersAtRisk } from "../lib/findings.js";
+import { counted, sentenceCase } from "../lib/format.js";
 import { links } from "../lib/links.js";
-import { now, useMe } from "../lib/session.js";
+import { useMe } from "../lib/session.js";
 import { classes, html } from "../lib/ui.js";
-import { Marked } from "./fix.js";
+import { Marked } from "./marked.js";
 import { Mark } from "./icons.js";
 import { Owner, Place } from "./names.js";
 import { SilenceButton } from "./silence.js";
@@ -30,7 +30,7 @@ function Problem({ alert }) {
     <div class="problem-head">
       <h3><a href=${links.alert(alert.id)}>${titleOf(alert.kind)}</a></h3>
       <span class="note"><${Place} node=${alert.node} gpus=${alert.gpus} /></span>
-      <span class="note nowrap">for ${duration(now() - alert.started_at)}</span>
+      <span class="note nowrap">for ${lasted(alert)}</span>
       <${AlertTags} alert=${alert} />
     </div>
     <${SilenceButton} alert=${alert} compact />

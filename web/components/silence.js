@@ -22,7 +22,6 @@ const asked = shared(/** @type {{alert?: Problem} | null} */ (null));
 
 /** @param {{alert?: Problem, compact?: boolean}} props With no alert, the dialog asks what to match. */
 export function SilenceButton({ alert, compact }) {
-  if (alert?.state === "resolved") return html`<span></span>`;
   if (alert?.silenced)
     return html`<a class=${compact ? "button small quiet" : "button"} href="silences">See silences</a>`;
   return html`<button class=${compact ? "button small quiet" : "button"} onClick=${() => asked.set({ alert })}>

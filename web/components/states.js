@@ -1,12 +1,12 @@
 // What a page shows in place of its content: nothing yet, nothing at all, or an error.
-import { html, useEffect } from "../lib/ui.js";
+import { html } from "../lib/ui.js";
 import { Icon, Mark } from "./icons.js";
 
 /** @typedef {import("../lib/ui.js").Children} Children */
 
 /** @param {{icon?: import("./icons.js").IconName, title: string, page?: boolean, children?: Children}} props */
 export function Empty({ icon, title, page, children }) {
-  return html`<div class="empty">
+  return html`<div class=${page ? "empty" : "empty panel"}>
     ${icon && html`<span class="empty-icon"><${Icon} name=${icon} /></span>`}
     <${page ? "h1" : "p"} class="empty-title">${title}<//>
     ${children && html`<div class="empty-text">${children}</div>`}
@@ -52,11 +52,4 @@ export function loaded({ data, error }, content, { page } = {}) {
     ? html`<${Notice} level="warning">This is no longer up to date. ${error.message}<//>`
     : null;
   return html`${notice}${content(data)}`;
-}
-
-/** @param {string} title */
-export function useTitle(title) {
-  useEffect(() => {
-    document.title = `${title} · gpuwatch`;
-  }, [title]);
 }

@@ -11,7 +11,17 @@ export const titleOf = (kind) => session.get()?.titles[kind] ?? sentenceCase(kin
 /** @param {{kind: string}} finding */
 export const isMisplaced = ({ kind }) => kind === "stray_context" || kind === "unassigned_gpu";
 
+/** @type {(node: import("api").NodeDetail, uuid: string, pid: number) => Alert | undefined} */
+export const misplacement = (node, uuid, pid) =>
+  node.alerts.find((alert) => isMisplaced(alert) && alert.gpu_uuids.includes(uuid) && alert.pids.includes(pid));
+
 /** @param {Alert} alert */
+export const misplacedWord = (alert) => (alert.kind === "stray_context" ? "Stray" : "Not granted");
+
+/** @param {Alert} alert */
+export const lasted = (alert) => duration((alert.state === "firing" ? now() : alert.time) - alert.started_at);
+
+/** @param {{state: string, severity: string}} alert */
 export const levelOf = (alert) => (alert.state === "resolved" ? "resolved" : alert.severity);
 
 /** @param {Alert} alert */

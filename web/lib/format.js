@@ -7,6 +7,10 @@ export const MIB = 2 ** 20;
 export const GIB = 2 ** 30;
 export const HOUR = 3600;
 export const DAY = 86400;
+/** Anything less rounds to 0.0. */
+export const LEAST_SHOWN = 0.05;
+/** Below this share of a card, memory is only the driver's rounding. */
+export const NOTABLE_SHARE = 0.01;
 
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const tenths = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
@@ -16,7 +20,8 @@ const alwaysTenths = new Intl.NumberFormat("en", { minimumFractionDigits: 1, max
 export const number = (value) => (value == null ? DASH : whole.format(value));
 
 /** @type {(value: Reading) => string} A little is not shown as none. */
-export const decimal = (value) => (value == null ? DASH : value > 0 && value < 0.05 ? "<0.1" : tenths.format(value));
+export const decimal = (value) =>
+  value == null ? DASH : value > 0 && value < LEAST_SHOWN ? "<0.1" : tenths.format(value);
 
 /** @type {(value: Reading) => string} For a column, in which the decimal points line up. */
 export const fixed = (value) => (value == null ? DASH : alwaysTenths.format(value));
@@ -67,6 +72,9 @@ export const clockSeconds = timeFormat({ hour: "2-digit", minute: "2-digit", sec
 export const date = timeFormat({ month: "short", day: "numeric" });
 /** @param {number} time */
 export const dateTime = (time) => `${date(time)}, ${clock(time)}`;
+/** @type {(since: number, until: number) => string} */
+export const period = (since, until) =>
+  `${dateTime(since)} to ${date(since) === date(until) ? clock(until) : dateTime(until)}`;
 
 /**
  * "GPU 3", "GPUs 0–3, 6".
@@ -95,3 +103,6 @@ export const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 /** @type {<T>(items: readonly T[], value: (item: T) => Reading) => number} */
 export const sum = (items, value) => items.reduce((total, item) => total + (value(item) ?? 0), 0);
+
+/** @type {<T>(items: readonly T[], value: (item: T) => Reading) => number | null} Unknown if every part is. */
+export const knownSum = (items, value) => (items.some((item) => value(item) != null) ? sum(items, value) : null);

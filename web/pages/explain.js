@@ -5,7 +5,7 @@ import { titleOf } from "../lib/findings.js";
 import { sentenceCase } from "../lib/format.js";
 import { html, shared, useRef } from "../lib/ui.js";
 import { Evidence, Fix } from "../components/finding.js";
-import { Marked } from "../components/fix.js";
+import { Marked } from "../components/marked.js";
 import { PageHead } from "../components/layout.js";
 import { Empty, FormError } from "../components/states.js";
 
@@ -44,17 +44,14 @@ function Causes({ findings }) {
       ${findings.map((finding, place) => html`<${Cause} finding=${finding} first=${place === 0 && findings.length > 1} />`)}
     </ol>`;
   }
-  return html`<div class="panel">
-    ${
-      findings
-        ? html`<${Empty} icon="search" title="No GPU problem was recognised">
-          <p>The first error usually says more than the last. Add the command line and <code>nvidia-smi</code>'s output if you can.</p>
-        <//>`
-        : html`<${Empty} icon="chip" title="The cause appears here">
-          <p>Logs, tracebacks, <code>dmesg</code> and <code>nvidia-smi</code> tables all work, alone or mixed. The text is read by this server and not kept.</p>
-        <//>`
-    }
-  </div>`;
+  if (findings) {
+    return html`<${Empty} icon="search" title="No GPU problem was recognised">
+      <p>The first error usually says more than the last. Add the command line and <code>nvidia-smi</code>'s output if you can.</p>
+    <//>`;
+  }
+  return html`<${Empty} icon="chip" title="The cause appears here">
+    <p>Logs, tracebacks, <code>dmesg</code> and <code>nvidia-smi</code> tables all work, alone or mixed. The text is read by this server and not kept.</p>
+  <//>`;
 }
 
 export function ExplainPage() {

@@ -2,7 +2,8 @@ import { useAction } from "../lib/action.js";
 import { go, route } from "../lib/router.js";
 import { logIn } from "../lib/session.js";
 import { html, useEffect, useRef, useState } from "../lib/ui.js";
-import { FormError, useTitle } from "../components/states.js";
+import { useTitle } from "../components/layout.js";
+import { FormError } from "../components/states.js";
 import { TokenField } from "../components/token-field.js";
 
 /** Stands in for any page until the visitor may read, so that a link still leads where it pointed. */

@@ -1,6 +1,7 @@
 // Every page but the overview. They are fetched after it has been drawn, since they bring the chart library.
 import { html } from "../lib/ui.js";
-import { Empty, useTitle } from "../components/states.js";
+import { useTitle } from "../components/layout.js";
+import { Empty } from "../components/states.js";
 import { DeliveryPage } from "./alerts/delivery.js";
 import { AlertPage } from "./alerts/detail.js";
 import { AlertsPage } from "./alerts/list.js";

@@ -1,6 +1,6 @@
 // Held, used and wasted GPU-hours, by owner.
 import { apiUrl } from "../lib/api.js";
-import { DASH, dateTime, decimal, fixed, percent } from "../lib/format.js";
+import { DASH, LEAST_SHOWN, decimal, fixed, percent, period } from "../lib/format.js";
 import { links } from "../lib/links.js";
 import { usePoll } from "../lib/poll.js";
 import { here, route } from "../lib/router.js";
@@ -20,6 +20,7 @@ const GROUPINGS = { user: "User", job: "Job", account: "Account", node: "Node" }
 const PERIODS = ["24h", "7d", "30d"];
 const FILTERS = ["user", "account", "node"];
 const PAGE_SIZE = 200;
+const THINNEST_BAR = 0.002; // as a share of the longest
 
 /** @type {(row: Row, by: Report["by"]) => import("../lib/ui.js").Children} */
 function owner({ name, job, user }, by) {
@@ -33,7 +34,7 @@ function owner({ name, job, user }, by) {
 function UsageBar({ row, most }) {
   /** @type {(hours: number, color: string, kind?: string) => unknown} */
   const part = (hours, color, kind) =>
-    hours / most > 0.002 &&
+    hours / most > THINNEST_BAR &&
     html`<i class=${kind} style=${{ width: `${(100 * hours) / most}%`, backgroundColor: `var(--${color})` }}></i>`;
   return html`<span class="usage-bar">
     ${part(row.used_hours, "bar")}${part(row.wasted_hours, "warning-fill", "hatched")}
@@ -51,7 +52,7 @@ function columnsOf({ by, rows }) {
     numeric: true,
     sort: value,
     cell: (row) =>
-      (value(row) ?? 0) < 0.05 ? html`<span class="note">${fixed(value(row))}</span>` : fixed(value(row)),
+      (value(row) ?? 0) < LEAST_SHOWN ? html`<span class="note">${fixed(value(row))}</span>` : fixed(value(row)),
   });
   return [
     { title: GROUPINGS[by], class: "name", cell: (row) => owner(row, by), sort: (row) => row.name },
@@ -76,7 +77,7 @@ function columnsOf({ by, rows }) {
 /** @param {Report} report */
 function table(report) {
   if (!report.rows.length) {
-    return html`<div class="panel"><${Empty} icon="chip" title="No GPU was held in this period" /></div>`;
+    return html`<${Empty} icon="chip" title="No GPU was held in this period" />`;
   }
   return html`
     <${Table} label="Usage" columns=${columnsOf(report)} rows=${report.rows} order="-held" rowKey=${(/** @type {Row} */ row) => `${row.name} ${row.user}`} />
@@ -95,7 +96,7 @@ const totals = ({ total, since, recorded_since: recordedSince, no_data_hours: mi
   { label: "Utilization", value: percent(total.mean_utilization), note: "mean while held" },
   { label: "Energy", value: total.energy_kwh == null ? DASH : `${decimal(total.energy_kwh)} kWh`, note: "while held" },
   // Before the records begin everything is missing, which the heading already says.
-  ...(missing >= 0.05 && (recordedSince ?? Infinity) <= since
+  ...(missing >= LEAST_SHOWN && (recordedSince ?? Infinity) <= since
     ? [{ label: "No data", value: decimal(missing), note: "GPU-hours not seen" }]
     : []),
 ];
@@ -115,7 +116,7 @@ export function UsagePage() {
   const { data } = polled;
   const start = data && Math.max(data.since, data.recorded_since ?? 0);
   const about = dotted(
-    data && start && `${dateTime(start)} to ${dateTime(data.until)}`,
+    data && start && period(start, data.until),
     data && start !== data.since && "all that has been recorded",
   );
   const grouping = html`
@@ -129,7 +130,7 @@ export function UsagePage() {
 
   return html`
     <${PageHead} title="Usage" about=${about}>
-      <${Choice} label="Period" name="since" value=${since} options=${PERIODS.map((period) => [period, period])} clear=${["until", "cursor"]} />
+      <${Choice} label="Period" name="since" value=${since} options=${PERIODS.map((name) => [name, name])} clear=${["until", "cursor"]} />
       <a class="button" download href=${apiUrl("usage", { ...asked, format: "csv" })}><${Icon} name="download" />Export CSV</a>
     <//>
     ${data && html`<${Figures} figures=${totals(data)} />`}

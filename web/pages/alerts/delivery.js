@@ -70,10 +70,10 @@ function content({ destinations, messages, preview, storage_error: storageError 
       ${
         destinations.length
           ? html`<${Table} label="Destinations" columns=${DESTINATIONS} rows=${destinations} rowKey=${(/** @type {Destination} */ row) => row.name} />`
-          : html`<div class="panel"><${Empty} icon="silence" title="No destination is set up">
+          : html`<${Empty} icon="silence" title="No destination is set up">
             <p>Alerts are shown here and sent nowhere. Set <code>GPUWATCH_SLACK_WEBHOOK</code>, or add Alertmanager or a
               webhook to the config file.</p>
-          <//></div>`
+          <//>`
       }
     <//>
     ${

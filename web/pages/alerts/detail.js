@@ -1,12 +1,12 @@
 import { apiUrl } from "../../lib/api.js";
-import { costsOf, levelOf } from "../../lib/findings.js";
-import { HOUR, counted, dateTime, duration, sentenceCase } from "../../lib/format.js";
+import { costsOf, lasted, levelOf } from "../../lib/findings.js";
+import { HOUR, counted, dateTime, sentenceCase } from "../../lib/format.js";
 import { usePoll } from "../../lib/poll.js";
 import { now } from "../../lib/session.js";
 import { html } from "../../lib/ui.js";
 import { markersOf } from "../../charts/gpu.js";
 import { Evidence, Fix } from "../../components/finding.js";
-import { CopyButton, Marked } from "../../components/fix.js";
+import { CopyButton, Marked } from "../../components/marked.js";
 import { Mark } from "../../components/icons.js";
 import { Facts, PageHead, Section, dotted } from "../../components/layout.js";
 import { Owner, Place } from "../../components/names.js";
@@ -14,12 +14,10 @@ import { AlertTags } from "../../components/problems.js";
 import { PostMortemSection } from "../../components/postmortem-table.js";
 import { SilenceButton } from "../../components/silence.js";
 import { loaded } from "../../components/states.js";
-import { Moment } from "./moment.js";
+import { Moment, SECONDS_BEFORE } from "./moment.js";
 
 /** @typedef {import("api").AlertDetail} AlertDetail */
 
-// Enough of the time before an alert to show its cause: the slowest to fire waits half an hour.
-const SECONDS_BEFORE = 45 * 60;
 const SECONDS_AFTER = 10 * 60;
 const LONGEST_SHOWN = 6 * HOUR;
 const MOST_CHANGES = 8;
@@ -50,7 +48,7 @@ function Timeline({ changes }) {
     else if (at === 0 || changes[at - 1].state === "resolved") text = `Fired as ${change.severity}`;
     else if (change.severity !== changes[at - 1].severity) text = `Became ${change.severity}`;
     return html`<li>
-      <${Mark} level=${change.state === "resolved" ? "resolved" : change.severity} />
+      <${Mark} level=${levelOf(change)} />
       <div>${text}<p class="note">${dateTime(change.time)}</p></div>
     </li>`;
   });
@@ -84,10 +82,9 @@ function Aside({ alert }) {
 /** @param {{alert: AlertDetail}} props */
 function Alert({ alert }) {
   const firing = alert.state === "firing";
-  const lasted = duration((firing ? now() : alert.time) - alert.started_at);
   const until = Math.min(now(), firing ? Infinity : alert.time + SECONDS_AFTER, alert.started_at + LONGEST_SHOWN);
   const about = html`
-    ${dotted(sentenceCase(alert.severity), firing ? `firing for ${lasted}` : `resolved after ${lasted}`, `started ${dateTime(alert.started_at)}`)}
+    ${dotted(sentenceCase(alert.severity), `${firing ? "firing for" : "resolved after"} ${lasted(alert)}`, `started ${dateTime(alert.started_at)}`)}
     ${" "}<${AlertTags} alert=${alert} />`;
 
   return html`

@@ -1,4 +1,5 @@
 import { apiUrl } from "../../lib/api.js";
+import { counted } from "../../lib/format.js";
 import { usePoll } from "../../lib/poll.js";
 import { route, setQuery } from "../../lib/router.js";
 import { html } from "../../lib/ui.js";
@@ -8,7 +9,6 @@ import { Choice, Section } from "../../components/layout.js";
 import { Pager } from "../../components/pager.js";
 import { Problems } from "../../components/problems.js";
 import { Empty, loaded } from "../../components/states.js";
-import { counted } from "../../lib/format.js";
 import { AlertsHead } from "./head.js";
 
 const FILTERS = ["q", "severity", "node", "user", "job", "gpu", "kind"];
@@ -39,9 +39,9 @@ export function AlertsPage() {
   function list({ alerts, next }) {
     if (alerts.length) return html`<${past ? AlertTable : Problems} alerts=${alerts} /><${Pager} next=${next} />`;
     const nothing = past ? "No alert has resolved yet" : "No alert is firing";
-    return html`<div class="panel"><${Empty} icon=${filtered ? "search" : "check"} title=${filtered ? "No alert matches" : nothing}>
+    return html`<${Empty} icon=${filtered ? "search" : "check"} title=${filtered ? "No alert matches" : nothing}>
       ${filtered && html`<a class="button" href=${past ? "alerts?state=resolved" : "alerts"}>Clear the filters</a>`}
-    <//></div>`;
+    <//>`;
   }
 
   return html`

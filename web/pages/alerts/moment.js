@@ -7,6 +7,9 @@ import * as gpuCharts from "../../charts/gpu.js";
 import { charts } from "../../charts/section.js";
 import { Section } from "../../components/layout.js";
 
+/** Enough to show the cause: the slowest alert to fire waits half an hour. */
+export const SECONDS_BEFORE = 45 * 60;
+
 /** @type {Record<string, unknown[]>} */
 const CHARTS_BY_KIND = {
   stray_context: [gpuCharts.MemoryChart, gpuCharts.StrayChart],

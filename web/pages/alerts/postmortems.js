@@ -17,12 +17,11 @@ import { PostMortemTable, causeOf } from "../../components/postmortem-table.js";
 import { Empty, loaded } from "../../components/states.js";
 import { Table } from "../../components/table.js";
 import { AlertsHead } from "./head.js";
-import { Moment } from "./moment.js";
+import { Moment, SECONDS_BEFORE } from "./moment.js";
 
 /** @typedef {import("api").PostMortem} PostMortem */
 /** @typedef {import("../../lib/poll.js").Polled<import("api").PostMortemList>} PolledList */
 
-const SECONDS_BEFORE = 45 * 60;
 const SECONDS_AFTER = 3 * 60;
 
 export function PostMortemsPage() {
@@ -34,9 +33,9 @@ export function PostMortemsPage() {
       ${loaded(polled, ({ postmortems, next }) =>
         postmortems.length
           ? html`<${PostMortemTable} postmortems=${postmortems} /><${Pager} next=${next} />`
-          : html`<div class="panel"><${Empty} icon="check" title="No process has run out of memory">
+          : html`<${Empty} icon="check" title="No process has run out of memory">
               <p>When one vanishes from a nearly full card, its last minutes are kept here.</p>
-            <//></div>`,
+            <//>`,
       )}
     <//>
   `;

@@ -87,9 +87,9 @@ export function SilencesPage() {
         silences.length
           ? html`<${Table} label="Silences" columns=${COLUMNS} rows=${silences} rowKey=${(/** @type {Silence} */ row) => row.id} />
               <${Pager} next=${next} />`
-          : html`<div class="panel"><${Empty} icon="silence" title="Nothing is silenced">
+          : html`<${Empty} icon="silence" title="Nothing is silenced">
               <p>A silence stops the messages about an alert, a job or a node for a while.</p>
-            <//></div>`,
+            <//>`,
       )}
     <//>
   `;

@@ -1,6 +1,6 @@
 // Jobs against GPUs: what each was granted, beside what it uses.
-import { isMisplaced, jobName } from "../../lib/findings.js";
-import { GIB, byName, cardName, counted, percent, size, sum } from "../../lib/format.js";
+import { jobName, misplacedWord, misplacement } from "../../lib/findings.js";
+import { GIB, byName, cardName, counted, knownSum, percent, size } from "../../lib/format.js";
 import { useMe } from "../../lib/session.js";
 import { classes, html } from "../../lib/ui.js";
 import { GpuTile } from "../../components/gpu-tile.js";
@@ -11,13 +11,8 @@ import { JobLink, User } from "../../components/names.js";
 
 // With more, a phone shows only whole GiB, so that the whole pattern still fits.
 const MOST_GPUS_ON_A_PHONE = 2;
-
-/** @type {(node: NodeDetail, uuid: string, pid: number) => import("api").Alert | undefined} */
-export const misplacement = (node, uuid, pid) =>
-  node.alerts.find((alert) => isMisplaced(alert) && alert.gpu_uuids.includes(uuid) && alert.pids.includes(pid));
-
-/** @param {import("api").Alert} alert */
-export const misplacedWord = (alert) => (alert.kind === "stray_context" ? "Stray" : "Not granted");
+// The jobs' names take the rest of the width.
+const GPU_COLUMNS_PERCENT = 84;
 
 /** @param {NodeDetail} node */
 export function cardsOf(node) {
@@ -64,18 +59,10 @@ function Share({ node, row, gpu }) {
     const alert = misplacement(node, gpu.uuid, allocation.pid);
     return alert ? [{ ...allocation, alert }] : [];
   });
-  const known = own.some((allocation) => allocation.sm_utilization != null);
-  const work = known
-    ? Math.min(
-        100,
-        sum(own, (allocation) => allocation.sm_utilization),
-      )
-    : null;
-  const memory = own.some((allocation) => allocation.memory_used != null)
-    ? sum(own, (allocation) => allocation.memory_used)
-    : null;
+  const work = knownSum(own, (allocation) => allocation.sm_utilization);
+  const memory = knownSum(own, (allocation) => allocation.memory_used);
   const brief = memory == null ? null : memory < GIB ? "<1" : Math.round(memory / GIB);
-  let note = work == null ? "" : `${percent(work)} busy`;
+  let note = work == null ? "" : `${percent(Math.min(100, work))} busy`;
   if (strays.length === own.length) note = misplacedWord(strays[0].alert);
   else if (strays.length) note = counted(strays.length, "stray");
 
@@ -106,7 +93,7 @@ export function Matrix({ node }) {
         <thead><tr>
           <th scope="col" class="note">${rows.length ? "Job" : "No jobs"}</th>
           ${node.gpus?.map(
-            (gpu) => html`<th key=${gpu.uuid} scope="col" style=${{ width: `${84 / gpus.length}%` }}>
+            (gpu) => html`<th key=${gpu.uuid} scope="col" style=${{ width: `${GPU_COLUMNS_PERCENT / gpus.length}%` }}>
               <${GpuTile} node=${node.name} gpu=${gpu} me=${me} />
             </th>`,
           )}

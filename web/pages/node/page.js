@@ -30,7 +30,7 @@ function NodeHistory({ node }) {
       const shared = { history, span: [range.since, range.until], markers: markersOf(node.alerts), onZoom: zoomTo };
       return html`
         <${Chart} ...${shared} title="Memory" format=${size} series=${lines("memory_used")} />
-        <${Chart} ...${shared} title="Utilization" format=${percent} top=${104} series=${lines("utilization")} />
+        <${Chart} ...${shared} title="Utilization" format=${percent} series=${lines("utilization")} />
       `;
     })}
   <//>`;

@@ -1,5 +1,5 @@
 // One row for each process on each GPU.
-import { jobName } from "../../lib/findings.js";
+import { jobName, misplacedWord, misplacement } from "../../lib/findings.js";
 import { DASH, duration, percent, size } from "../../lib/format.js";
 import { links } from "../../lib/links.js";
 import { html } from "../../lib/ui.js";
@@ -7,7 +7,6 @@ import { Section } from "../../components/layout.js";
 import { JobLink, User } from "../../components/names.js";
 import { Empty } from "../../components/states.js";
 import { Table } from "../../components/table.js";
-import { misplacedWord, misplacement } from "./matrix.js";
 
 /** @typedef {import("api").Allocation & {gpu: import("api").Gpu, process?: import("api").ProcessReport}} Row */
 
@@ -65,7 +64,7 @@ export function Processes({ node, gpus }) {
       rows.length
         ? html`<${Table} label="Processes" columns=${gpus.length > 1 ? columns : columns.slice(1)} rows=${rows}
           order=${gpus.length > 1 ? "gpu" : "-memory"} rowKey=${(/** @type {Row} */ row) => `${row.gpu.uuid} ${row.pid}`} />`
-        : html`<div class="panel"><${Empty} title=${readable ? "Nothing is running here" : "The processes cannot be read"} /></div>`
+        : html`<${Empty} title=${readable ? "Nothing is running here" : "The processes cannot be read"} />`
     }
   <//>`;
 }

@@ -18,14 +18,14 @@ const hasRoom = (gpu) => gpu.state === "free" || Boolean(gpu.free_instances?.len
 /** @param {{node: NodeSummary, me: string}} props */
 function NodeRow({ node, me }) {
   const models = [...new Set(node.gpus?.map((gpu) => cardName(gpu.name)))].join(", ");
-  const silence = node.last_seen ? `Down for ${duration(now() - node.last_seen)}` : "Down";
+  const downFor = node.last_seen ? `Down for ${duration(now() - node.last_seen)}` : "Down";
   const onGpus = node.gpus?.some((gpu) => gpu.severity === node.severity);
   return html`<li class="node-row">
     <div class="node-name">
       <a class="inline" href=${links.node(node.name)} title=${node.name}>
         <strong class="clip">${node.name}</strong>${node.severity && !onGpus && html`<${Mark} level=${node.severity} />`}
       </a>
-      ${node.up ? html`<span class="note clip" title=${models}>${models}</span>` : html`<span class="note text-critical">${silence}</span>`}
+      ${node.up ? html`<span class="note clip" title=${models}>${models}</span>` : html`<span class="note text-critical">${downFor}</span>`}
     </div>
     ${
       node.gpus?.length
@@ -93,12 +93,12 @@ export function Nodes({ overview }) {
   /** @returns {import("../../lib/ui.js").Children} */
   function body() {
     if (!nodes.length) {
-      return html`<div class="panel"><${Empty} icon="search" title=${show === "free" ? "No GPU is free" : "No node matches"}>
+      return html`<${Empty} icon="search" title=${show === "free" ? "No GPU is free" : "No node matches"}>
         <div class="actions">
           <a class="button" href="./">Clear the filters</a>
           ${search && !show && html`<a class="button" href=${links.job({ id: search })}>Look for an ended job with this id</a>`}
         </div>
-      <//></div>`;
+      <//>`;
     }
     const drawing = overview.compact
       ? html`<${HeatMap} nodes=${nodes} me=${me} />`

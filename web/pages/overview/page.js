@@ -8,10 +8,10 @@ import { queryString, route } from "../../lib/router.js";
 import { session, useMe } from "../../lib/session.js";
 import { classes, html, useRef } from "../../lib/ui.js";
 import { Icon, Mark } from "../../components/icons.js";
-import { Choice, Figures, Section, dotted } from "../../components/layout.js";
+import { Choice, Figures, Section, dotted, useTitle } from "../../components/layout.js";
 import { NotReady } from "../../components/not-ready.js";
 import { Problems } from "../../components/problems.js";
-import { Empty, loaded, useTitle } from "../../components/states.js";
+import { Empty, loaded } from "../../components/states.js";
 import { LoneNode } from "./lone-node.js";
 import { Matches } from "./matches.js";
 import { Nodes } from "./nodes.js";
@@ -47,11 +47,7 @@ function Totals({ totals }) {
       value: total && used != null ? percent((100 * used) / total) : DASH,
       note: total && `${size(used)} of ${size(total)}`,
     },
-    {
-      label: "Power",
-      value: totalPower(power),
-      note: "drawn by GPUs",
-    },
+    { label: "Power", value: totalPower(power), note: "drawn by GPUs" },
   ];
   return html`<${Figures} figures=${figures} />`;
 }
@@ -85,7 +81,7 @@ function ProblemList({ list, search, free }) {
     ${
       chosen.length
         ? html`<${Problems} alerts=${chosen.slice(0, MOST_PROBLEMS_SHOWN)} />`
-        : html`<div class="panel"><${Empty} icon="check" title=${list.next ? "None of the worst is yours" : "None of them is yours"} /></div>`
+        : html`<${Empty} icon="check" title=${list.next ? "None of the worst is yours" : "None of them is yours"} />`
     }
     ${
       (chosen.length > MOST_PROBLEMS_SHOWN || list.next) &&
@@ -152,7 +148,7 @@ export function OverviewPage() {
       }
       ${
         isEmpty
-          ? html`<div class="panel"><${NoGpus} overview=${overview} /></div>`
+          ? html`<${NoGpus} overview=${overview} />`
           : html`<div class="stack cluster">
             ${session.get()?.mode === "replay" && html`<${RecordedAlerts} />`}
             <${Section} title=${Object.values(filters).some(Boolean) ? "Totals of the matching nodes" : "Totals"}>

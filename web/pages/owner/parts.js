@@ -1,5 +1,5 @@
 // What the pages of a job and of a user have in common.
-import { cardName, decimal, percent, size } from "../../lib/format.js";
+import { LEAST_SHOWN, cardName, decimal, percent, size } from "../../lib/format.js";
 import { html } from "../../lib/ui.js";
 import { Chart, seriesColor } from "../../charts/chart.js";
 import { useHistory, zoomTo } from "../../charts/range.js";
@@ -38,7 +38,6 @@ const COLUMNS = [
     sort: (row) => `${row.node} ${row.gpu}`,
   },
   { title: "Card", class: "minor", cell: (row) => cardName(row.gpu_name), sort: (row) => row.gpu_name },
-
   { title: "Memory", numeric: true, cell: memory, sort: (row) => row.memory_used },
   { title: "Busy", numeric: true, cell: (row) => percent(row.sm_utilization), sort: (row) => row.sm_utilization },
   { title: "Grant", class: "wide minor", cell: standing },
@@ -58,7 +57,7 @@ export function usageFigures({ held_hours: held, used_hours: used, wasted_hours:
   return [
     { label: "Held", value: decimal(held), note: "GPU-hours" },
     { label: "Used", value: decimal(used), note: share(used) },
-    { label: "Wasted", value: decimal(wasted), note: share(wasted), tone: wasted >= 0.05 && "text-warning" },
+    { label: "Wasted", value: decimal(wasted), note: share(wasted), tone: wasted >= LEAST_SHOWN && "text-warning" },
   ];
 }
 
@@ -81,7 +80,7 @@ export function OwnerHistory({ path, query, range }) {
       const shared = { history, span: [range.since, range.until], onZoom: zoomTo };
       return html`
         <${Chart} ...${shared} title="Memory" format=${size} series=${series} />
-        <${Chart} ...${shared} title="Utilization" format=${percent} top=${104}
+        <${Chart} ...${shared} title="Utilization" format=${percent}
           series=${[{ label: "Mean over the GPUs", values: history.utilization ?? [], color: "series-1" }]} />
       `;
     })}

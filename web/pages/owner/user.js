@@ -50,7 +50,7 @@ function UserDetail({ user: { name, jobs } }) {
       ${
         placements.length
           ? html`<${Placements} jobs=${jobs} named />`
-          : html`<div class="panel"><${Empty} title="Nothing of ${name}'s is on a GPU now" /></div>`
+          : html`<${Empty} title="Nothing of ${name}'s is on a GPU now" />`
       }
     <//>
     <${OwnerHistory} path="history/user" query=${{ name }} range=${range} />

@@ -1,4 +1,4 @@
-// A finding's fix, in which `backticks` mark what is to be typed.
+// A finding's sentences, in which `backticks` mark what is to be typed, and the buttons that copy it.
 import { classes, html, useEffect, useState } from "../lib/ui.js";
 import { Icon } from "./icons.js";
 
