@@ -2,15 +2,18 @@
 
 import re
 import time
+from types import SimpleNamespace
 
 from playwright.sync_api import expect
 
+from gpuwatch.alerts.silences import belongs_to
 from gpuwatch.demo import incidents
 from gpuwatch.demo.cards import V100
 from gpuwatch.demo.cluster import build_cluster
 from gpuwatch.demo.healthy import working
 from gpuwatch.demo.node import SimulatedNode
 from gpuwatch.demo.runs import Run, Use, constant
+from gpuwatch.model.kinds import LIVE_KINDS
 from gpuwatch.text import GIB
 from tests.nvml_stub.node import StubNode, read_recording
 from tests.support.browser import visit
@@ -20,6 +23,18 @@ from tests.web.helpers import forgive_failed_requests, is_wider_than_its_window,
 
 DARKNET = RECORDINGS / "placement/darknet.jsonl.gz"
 READ_TOKEN = "read-token-for-the-dashboard-test"
+PROXY_SECRET = "secret-that-the-proxy-shares"
+BEHIND_A_PROXY = f"""
+[server]
+trusted_proxies = ["127.0.0.1"]
+user_header = "X-Forwarded-User"
+proxy_secret = "{PROXY_SECRET}"
+admins = ["root"]
+"""
+
+
+def sign_in(page, user):
+    page.set_extra_http_headers({"X-Forwarded-User": user, "X-Gpuwatch-Proxy-Secret": PROXY_SECRET})
 
 
 def darknet_node(name="lab"):
@@ -185,19 +200,11 @@ def test_a_replay_shows_the_alert_and_the_death_that_were_over_by_its_end(page, 
 
 
 def test_a_user_named_by_a_proxy_sees_what_is_theirs_and_why_charts_are_missing(page, tmp_path):
-    secret = "secret-that-the-proxy-shares"
-    config = f"""
-        [server]
-        trusted_proxies = ["127.0.0.1"]
-        user_header = "X-Forwarded-User"
-        proxy_secret = "{secret}"
-        [history]
-        prometheus = "http://127.0.0.1:{free_port()}"
-    """
+    config = f'{BEHIND_A_PROXY}\n[history]\nprometheus = "http://127.0.0.1:{free_port()}"'
     with Daemon("hub", tmp_path, config=config) as hub:
         push(hub, darknet_node())
         (owner,) = hub.alerts()[0]["users"]
-        page.set_extra_http_headers({"X-Forwarded-User": owner, "X-Gpuwatch-Proxy-Secret": secret})
+        sign_in(page, owner)
         visit(page, hub.url)
         expect(page.get_by_text("Yours: 1")).to_be_visible()
         page.locator(".problem").get_by_role("button", name="Silence").click()
@@ -210,4 +217,29 @@ def test_a_user_named_by_a_proxy_sees_what_is_theirs_and_why_charts_are_missing(
         expect(page.locator(".notice", has_text="Prometheus")).to_be_visible()
         visit(page, f"{hub.url}/nodes/lab/gpus/0")
         expect(page.locator(".notice", has_text="Prometheus")).to_be_visible()
+        page.close()
+
+
+def test_silence_is_offered_only_where_the_server_would_allow_it(page, tmp_path):
+    with Daemon("hub", tmp_path, config=BEHIND_A_PROXY) as hub:
+        push(hub, darknet_node())
+        (alert,) = hub.alerts()
+        for user, offers in [(alert["users"][0], 1), ("someone-else", 0), ("root", 1)]:
+            sign_in(page, user)
+            for path in ("", f"alerts/{alert['id']}"):
+                visit(page, f"{hub.url}/{path}")
+                expect(page.locator("main")).to_contain_text("Stray context")
+                assert page.get_by_role("button", name="Silence").count() == offers, (user, path)
+
+        sign_in(page, "someone-else")
+        visit(page, f"{hub.url}/silences")
+        page.get_by_role("button", name="New silence").click()
+        expect(page.get_by_role("dialog").get_by_label("User")).to_be_disabled()
+
+        alerts = [{"kind": kind, "users": users} for kind in LIVE_KINDS for users in ((), ("a",), ("b",), ("a", "b"))]
+        judge = """async alerts => {
+            const { belongsTo } = await import("/static/lib/findings.js");
+            return alerts.map(alert => belongsTo(alert, "a"));
+        }"""
+        assert page.evaluate(judge, alerts) == [belongs_to(SimpleNamespace(**alert), "a") for alert in alerts]
         page.close()

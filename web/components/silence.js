@@ -1,9 +1,9 @@
 // Silencing: one click opens the dialog, whose defaults are ready for the second.
 import { onText, useAction } from "../lib/action.js";
 import { apiUrl, refreshAll, request } from "../lib/api.js";
-import { jobName, titleOf } from "../lib/findings.js";
+import { belongsTo, jobName, titleOf } from "../lib/findings.js";
 import { gpuList } from "../lib/format.js";
-import { logIn, session, useMe } from "../lib/session.js";
+import { limitedUser, logIn, session, useMe } from "../lib/session.js";
 import { html, shared, useState } from "../lib/ui.js";
 import { Dialog } from "./dialog.js";
 import { Icon } from "./icons.js";
@@ -22,9 +22,11 @@ const asked = shared(/** @type {{alert?: Problem} | null} */ (null));
 
 /** @param {{alert?: Problem, compact?: boolean}} props With no alert, the dialog asks what to match. */
 export function SilenceButton({ alert, compact }) {
-  if (alert?.silenced)
-    return html`<a class=${compact ? "button small quiet" : "button"} href="silences">See silences</a>`;
-  return html`<button class=${compact ? "button small quiet" : "button"} onClick=${() => asked.set({ alert })}>
+  const user = limitedUser();
+  const style = compact ? "button small quiet" : "button";
+  if (alert?.silenced) return html`<a class=${style} href="silences">See silences</a>`;
+  if (alert && user && !belongsTo(alert, user)) return null;
+  return html`<button class=${style} onClick=${() => asked.set({ alert })}>
     <${Icon} name="silence" />${alert ? "Silence" : "New silence"}
   </button>`;
 }
@@ -37,8 +39,7 @@ function AlertScopes({ alert, scope, setScope }) {
   const place = alert.gpus.length ? `${alert.node}, ${gpuList(alert.gpus)}` : alert.node;
   /** @type {[string, Scope][]} */
   const scopes = [[`${titleOf(alert.kind)} on ${place}`, scopeOf(alert)]];
-  // The server confines the silences of a user who is no admin to that user's own alerts.
-  const every = session.get()?.user && !session.get()?.is_admin ? "Every alert of yours" : "Every alert";
+  const every = limitedUser() ? "Every alert of yours" : "Every alert";
   if (alert.job) scopes.push([`${every} about ${jobName(alert.job)}`, { job: alert.job.id }]);
   scopes.push([`${every} on ${alert.node}`, { node: alert.node }]);
   return html`<fieldset class="field">
@@ -53,11 +54,13 @@ function AlertScopes({ alert, scope, setScope }) {
 
 /** @param {{scope: Scope, setScope: (scope: Scope) => void}} props */
 function Matchers({ scope, setScope }) {
+  const user = limitedUser();
   return html`<div class="form-row">
     ${Object.entries(MATCHERS).map(
       ([name, label]) => html`<label class="field">
         <span>${label}</span>
-        <input name=${name} placeholder="Any" onInput=${onText((text) => setScope({ ...scope, [name]: text.trim() || undefined }))} />
+        <input name=${name} placeholder=${(name === "user" && user) || "Any"} disabled=${name === "user" && Boolean(user)}
+          onInput=${onText((text) => setScope({ ...scope, [name]: text.trim() || undefined }))} />
       </label>`,
     )}
   </div>`;

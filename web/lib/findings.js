@@ -30,6 +30,16 @@ export const usersAtRisk = (alert) => [...new Set(alert.at_risk?.flatMap(({ user
 /** @type {(alert: Alert, user: string) => boolean} */
 export const concerns = (alert, user) => alert.users.includes(user) || usersAtRisk(alert).includes(user);
 
+// These may name a user who is affected, but they are the admin's to act on.
+const ABOUT_THE_MACHINE = ["hardware_fault", "throttled", "driver_mismatch", "monitor_blind", "node_down"];
+
+/**
+ * Whether the server lets a user who is no admin silence it. A test keeps the two in step.
+ * @type {(alert: Alert, user: string) => boolean}
+ */
+export const belongsTo = ({ users, kind }, user) =>
+  users.length === 1 && users[0] === user && !ABOUT_THE_MACHINE.includes(kind);
+
 /** @type {Record<string, string>} */
 const GPU_COSTS = {
   stalled_job: "held with no progress",

@@ -41,6 +41,12 @@ export async function logOut() {
   accept(await request(apiUrl("session")));
 }
 
+/** The name of a user whom a proxy names and who is no admin. The server lets them silence only what is theirs. */
+export function limitedUser() {
+  const current = session.get();
+  return current?.is_admin ? null : current?.user;
+}
+
 /** The user that a proxy names, or else the one that this browser was told. Empty if neither. */
 export function useMe() {
   const claimed = claimedUser.use();
