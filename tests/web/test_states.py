@@ -4,6 +4,8 @@ import re
 import time
 from types import SimpleNamespace
 
+import msgspec
+import pytest
 from playwright.sync_api import expect
 
 from gpuwatch.alerts.silences import belongs_to
@@ -183,6 +185,26 @@ def test_a_replay_is_marked_and_tells_time_by_the_recording(page, tmp_path):
         expect(page.locator(".problem-head")).to_contain_text(re.compile(r"for \d+\s(s|min)"))
         page.locator(".tile").first.click()
         expect(page.locator(".legend", has_text="Capacity")).to_contain_text("Stray: 7 processes")
+        page.close()
+
+
+@pytest.mark.parametrize("minutes", [3, 200])
+def test_a_replays_charts_open_on_the_whole_recording(page, tmp_path, minutes):
+    end, step = 1_800_000_000, minutes
+    node = SimulatedNode("lab", V100, "none", [incidents.darknet(V100, end - 4 * 3600)])
+    snapshots = [node.snapshot(moment, moment - step) for moment in range(end - 60 * minutes, end + 1, step)]
+    header = {"format": "gpuwatch-recording", "version": 1, "node": "lab"}
+    (file := tmp_path / "lab.jsonl").write_bytes(msgspec.json.Encoder().encode_lines([header, *snapshots]))
+    with Daemon("replay", tmp_path, file, "--serve") as replay:
+        asked = []
+        page.on("request", lambda request: "/history/" in request.url and asked.append(request.url))
+        for path in ("nodes/lab", "nodes/lab/gpus/0", "users/user1", f"alerts/{replay.alerts()[0]['id']}"):
+            visit(page, f"{replay.url}/{path}")
+            expect(page.locator(".chart canvas").first).to_be_visible()
+        assert len(asked) >= 4
+        for url in asked:
+            times = page.request.get(url).json()["times"]
+            assert (times[0], times[-1]) == pytest.approx((end - 60 * minutes, end), abs=max(60, 2 * step)), url
         page.close()
 
 

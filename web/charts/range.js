@@ -3,7 +3,7 @@ import { apiUrl } from "../lib/api.js";
 import { DAY, HOUR, period } from "../lib/format.js";
 import { usePoll } from "../lib/poll.js";
 import { go, here, route } from "../lib/router.js";
-import { now, session } from "../lib/session.js";
+import { now, recordingStart } from "../lib/session.js";
 import { html } from "../lib/ui.js";
 import { Icon } from "../components/icons.js";
 import { Choice } from "../components/layout.js";
@@ -16,16 +16,25 @@ const SHORTEST = 60;
 const LONGEST = PRESETS["30d"];
 const LATEST_TIME = 1e11; // far enough, and well within what Date can hold
 
+/** @type {(seconds: number) => number} */
+const clamped = (seconds) => Math.min(LONGEST, Math.max(SHORTEST, seconds));
+
+/** @returns {Record<string, number>} A replay adds the whole of its recording. */
+function presets() {
+  const start = recordingStart.get();
+  return start ? { ...PRESETS, all: clamped(Math.ceil(now() - start)) } : PRESETS;
+}
+
 /** @returns {Range} */
 export function useRange() {
-  // Most recordings last minutes.
-  const usual = session.get()?.mode === "replay" ? "15m" : "1h";
   const { query } = route.use();
   const [since, until] = [Number(query.get("from")), Number(query.get("to"))];
   if (since > 0 && until > since && until < LATEST_TIME) return { name: null, since, until };
   const asked = query.get("range") ?? "";
-  const name = Object.hasOwn(PRESETS, asked) ? asked : usual;
-  return { name, since: now() - PRESETS[name], until: now() };
+  const lengths = presets();
+  const usual = lengths.all ? "all" : "1h";
+  const name = Object.hasOwn(lengths, asked) ? asked : usual;
+  return { name, since: now() - lengths[name], until: now() };
 }
 
 /**
@@ -34,15 +43,16 @@ export function useRange() {
  * @param {Range} range
  */
 export function useHistory(path, query, range) {
-  const span = range.name ? { since: range.name } : { since: Math.floor(range.since), until: Math.ceil(range.until) };
+  const length = Math.round(range.until - range.since);
+  const span = range.name ? { since: `${length}s` } : { since: Math.floor(range.since), until: Math.ceil(range.until) };
   // A longer range changes more slowly, and costs the server more.
-  const seconds = Math.min(120, Math.max(3, (range.until - range.since) / 360));
+  const seconds = Math.min(120, Math.max(3, length / 360));
   return usePoll(path && apiUrl(path, { ...query, ...span }), range.name ? Math.round(seconds) : 60);
 }
 
 /** @type {(since: number, until: number) => void} */
 export function zoomTo(since, until) {
-  const length = Math.min(LONGEST, Math.max(SHORTEST, until - since));
+  const length = clamped(until - since);
   const to = Math.round(Math.min(now(), (since + until + length) / 2));
   go(here({ range: null, from: to - Math.round(length), to }));
 }
@@ -58,7 +68,7 @@ export function RangePicker({ range }) {
     ["plus", "Zoom in", since + length / 4, until - length / 4, length <= SHORTEST],
     ["right", "Later", since + length / 2, until + length / 2, Boolean(name)],
   ];
-  const options = Object.keys(PRESETS).map((preset) => [preset, preset]);
+  const options = Object.keys(presets()).map((preset) => [preset, preset]);
   return html`
     ${!name && html`<span class="note">${period(since, until)}</span>`}
     <div class="choice" role="group" aria-label="Move in time">

@@ -8,10 +8,17 @@ const POLL_SECONDS = 3;
 
 export const session = shared(/** @type {import("api").Session | null} */ (null));
 export const sessionError = shared(/** @type {import("./api.js").ApiError | undefined} */ (undefined));
+/** When a replayed recording begins. Null for a live server. */
+export const recordingStart = shared(/** @type {number | null} */ (null));
 let heardAt = 0;
 
 /** @param {import("api").Session} answer */
-function accept(answer) {
+async function accept(answer) {
+  if (answer.mode !== "replay" || !answer.can_read) recordingStart.set(null);
+  else if (!recordingStart.get() || answer.now !== session.get()?.now) {
+    const usage = await request(apiUrl("usage", { since: "1h", limit: 1 })).catch(() => null);
+    recordingStart.set(usage?.recorded_since ?? null);
+  }
   heardAt = performance.now();
   sessionError.set(undefined);
   session.set(answer);
@@ -32,13 +39,13 @@ export function startSession() {
 
 /** @param {string} token */
 export async function logIn(token) {
-  accept(await request(apiUrl("session"), { method: "POST", json: { token: token.trim() } }));
+  await accept(await request(apiUrl("session"), { method: "POST", json: { token: token.trim() } }));
   refreshAll();
 }
 
 export async function logOut() {
   await request(apiUrl("session"), { method: "DELETE" });
-  accept(await request(apiUrl("session")));
+  await accept(await request(apiUrl("session")));
 }
 
 /** The name of a user whom a proxy names and who is no admin. The server lets them silence only what is theirs. */

@@ -2,6 +2,7 @@
 import { apiUrl } from "../../lib/api.js";
 import { links } from "../../lib/links.js";
 import { usePoll } from "../../lib/poll.js";
+import { recordingStart } from "../../lib/session.js";
 import { html } from "../../lib/ui.js";
 import * as gpuCharts from "../../charts/gpu.js";
 import { charts } from "../../charts/section.js";
@@ -32,8 +33,9 @@ const CHARTS_BY_KIND = {
  * @param {string} [props.kind]
  */
 export function Moment({ node, index, uuid, since, until, alerts, markers, kind = "" }) {
+  const start = Math.max(since, recordingStart.get() ?? 0);
   // Whole minutes, so that the URL holds still while a firing alert's range grows.
-  const [from, to] = [Math.floor(since / 60) * 60, Math.ceil(until / 60) * 60];
+  const [from, to] = [Math.floor(start / 60) * 60, Math.ceil(until / 60) * 60];
   /** @type {import("../../lib/poll.js").Polled<import("api").GpuHistory>} */
   const polled = usePoll(apiUrl("history/gpu", { node, gpu: uuid, since: from, until: to }), 10);
   const open = html`<a class="button small" href=${links.gpu(node, index, { from, to })}>Open GPU ${index}</a>`;
