@@ -63,10 +63,12 @@ def report(name, figure, target, unit, note):
     return figure <= target
 
 
+def read_assets():
+    return [path.read_bytes() for path in (ROOT / "web").rglob("*") if path.suffix in (".html", ".js", ".css", ".svg")]
+
+
 def main():
-    assets = [
-        path.read_bytes() for path in (ROOT / "web").rglob("*") if path.suffix in (".html", ".js", ".css", ".svg")
-    ]
+    assets = read_assets()
     zipped = sum(len(gzip.compress(asset)) for asset in assets)
     met = [report("assets", sum(map(len, assets)) / 1000, TARGET_KB, "KB", f"{zipped / 1000:.0f} KB gzipped")]
     with chromium() as browser:

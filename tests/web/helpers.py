@@ -32,6 +32,23 @@ def is_wider_than_its_window(page):
     return page.evaluate("document.documentElement.scrollWidth > document.documentElement.clientWidth")
 
 
+def words_split_across_lines(page):
+    """Long names may break anywhere, so a column too narrow for the font breaks a plain word too."""
+    return page.evaluate("""() => {
+        const texts = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
+        const range = new Range(), split = [];
+        for (let text; (text = texts.nextNode()); ) {
+            for (const word of text.data.matchAll(/(?<!\\S)[A-Za-z]{2,15}(?!\\S)/g)) {
+                range.setStart(text, word.index);
+                range.setEnd(text, word.index + word[0].length);
+                const lines = new Set([...range.getClientRects()].map(box => box.top));
+                if (lines.size > 1 && text.parentElement.offsetWidth > 1) split.push(word[0]);
+            }
+        }
+        return split;
+    }""")
+
+
 def forgive_failed_requests(complaints):
     """Chromium logs every refused or unanswered request, whatever the page makes of it."""
     complaints[:] = [text for text in complaints if not text.startswith("Failed to load resource")]

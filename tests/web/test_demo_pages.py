@@ -8,7 +8,12 @@ from playwright.sync_api import expect
 
 from tests.support.browser import demo_pages, visit
 from tests.support.system import run_gpuwatch, wait_for
-from tests.web.helpers import forgive_failed_requests, is_wider_than_its_window, serious_axe_findings
+from tests.web.helpers import (
+    forgive_failed_requests,
+    is_wider_than_its_window,
+    serious_axe_findings,
+    words_split_across_lines,
+)
 
 
 @pytest.mark.parametrize(("theme", "width"), [("light", 1440), ("dark", 390)])
@@ -22,6 +27,7 @@ def test_every_page_is_marked_as_a_demo_fits_and_is_accessible(page, demo, theme
         expect(page.locator("html")).to_have_attribute("data-theme", theme)
         expect(page.get_by_text("This cluster is simulated")).to_be_visible()
         assert not is_wider_than_its_window(page), name
+        assert words_split_across_lines(page) == [], name
         assert serious_axe_findings(page) == [], name
         assert not re.search(r"\b(undefined|NaN|null)\b|could not be", page.locator("main").inner_text()), name
     assert hosts == {f"127.0.0.1:{demo.port}"}
@@ -75,6 +81,37 @@ def test_the_remembered_user_sees_the_problem_that_puts_them_at_risk(page, demo)
     expect(page.locator(".problem", has_text="Stalled job")).to_have_count(0)
 
 
+def test_a_user_whose_job_died_is_told_and_led_to_the_cause(page, demo):
+    pages = demo_pages(demo)
+    notice = page.locator(".notice", has_text="ppo_train.py likely ran out of memory")
+    visit(page, demo.url)
+    assert notice.count() == 0
+    for path in (pages["ended-job"], "users/user6"):
+        visit(page, f"{demo.url}/{path}", reload=False)
+        expect(notice).to_be_visible()
+    page.get_by_role("button", name="This is me").click()
+    page.get_by_role("navigation", name="Pages").get_by_role("link", name="Overview").click()
+    expect(page.locator(".overview")).to_be_visible()
+    expect(notice).to_be_visible()
+    assert serious_axe_findings(page) == []
+    notice.get_by_role("link").click()
+    expect(page).to_have_url(f"{demo.url}/{pages['postmortem']}")
+    expect(page.locator(".legend")).to_contain_text("ppo_train.py died")
+    page.locator("section", has_text="What to do").get_by_role("link", name="Explain").click()
+    expect(page.get_by_label("Log")).to_be_visible()
+
+
+def test_the_cost_spells_a_users_name_as_it_is(page, demo):
+    def rename(route):
+        route.fulfill(body=route.fetch().text().replace('"user2"', '"jane_doe"'), content_type="application/json")
+
+    alert = next(alert for alert in demo.alerts() if alert.get("at_risk"))
+    page.route("**/api/v1/alerts/*", rename)
+    visit(page, f"{demo.url}/alerts/{alert['id']}")
+    expect(page.locator(".facts")).to_contain_text("wasted, jane_doe's job at risk")
+    page.unroute_all(behavior="ignoreErrors")
+
+
 def test_the_matrix_shows_a_leak_onto_gpu_0_and_processes_sort(page, demo):
     visit(page, f"{demo.url}/nodes/lab-01")
     cells = page.locator(".matrix tbody tr", has_text="darknet").locator("td")
@@ -85,6 +122,12 @@ def test_the_matrix_shows_a_leak_onto_gpu_0_and_processes_sort(page, demo):
     table.get_by_role("button", name="Memory").click()
     page.reload()
     expect(table.locator("tbody tr").first).to_contain_text("410")
+
+
+def test_an_empty_cards_memory_is_drawn_with_its_alert(page, demo):
+    visit(page, f"{demo.url}/nodes/hpc-02/gpus/7")
+    legend = page.locator(".chart", has_text="Memory by process").locator(".legend")
+    expect(legend).to_contain_text(re.compile("In use.*Capacity.*Hardware fault"))
 
 
 def test_charts_share_a_cursor_and_zoom_by_dragging(page, demo):

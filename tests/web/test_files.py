@@ -2,6 +2,7 @@
 
 import re
 
+from benchmarks.dashboard import TARGET_KB, read_assets
 from tests.support.system import ROOT
 
 WEB = ROOT / "web"
@@ -24,3 +25,7 @@ def test_the_page_preloads_exactly_the_modules_that_the_overview_needs():
     assert sorted(preloaded) == sorted(str(path.relative_to(WEB)) for path in imported_by(WEB / "main.js"))
     assert "vendor/preact.js" in preloaded
     assert "vendor/uplot.js" not in preloaded
+
+
+def test_the_files_stay_small():
+    assert 0 < sum(map(len, read_assets())) < TARGET_KB * 1000

@@ -1,6 +1,6 @@
 // One chart over time. All those on a page share a cursor, and their legends show the values under it.
 import uPlot from "../vendor/uplot.js";
-import { clockSeconds, date } from "../lib/format.js";
+import { DAY, clock, clockSeconds, date, dateTime } from "../lib/format.js";
 import { theme } from "../lib/preferences.js";
 import { classes, html, useLayoutEffect, useRef, useState } from "../lib/ui.js";
 import { Mark } from "../components/icons.js";
@@ -48,6 +48,7 @@ import { layers, optionsFor } from "./options.js";
 
 // History arrives in batches, so a reading this old still stands for the present in a legend.
 const LAG_SECONDS = 150;
+const MOST_MARKERS_NAMED = 4;
 
 /** @param {ChartProps} props */
 function Plot(props) {
@@ -91,18 +92,18 @@ function Plot(props) {
   }
   /** @param {Marker} marker */
   const place = (marker) => (marker.time - span[0]) / (span[1] - span[0]);
+  const shown = markers.filter((one) => place(one) >= 0 && place(one) <= 1).sort((a, b) => a.time - b.time);
+  const when = span[1] - span[0] > DAY ? dateTime : clock;
 
   return html`
     <div class="chart-time note">${at != null && `${date(history.times[at])}, ${clockSeconds(history.times[at])}`}</div>
     <div class="chart-body">
       <div class="chart-plot" ref=${host} role="img" aria-label="${title} over time"></div>
       <div class="chart-markers">
-        ${markers
-          .filter((marker) => place(marker) >= 0 && place(marker) <= 1)
-          .map(
-            (marker) => html`<a key=${marker.href} href=${marker.href} title=${marker.label} aria-label=${marker.label}
+        ${shown.map(
+          (marker) => html`<a key=${marker.href} href=${marker.href} title=${marker.label} aria-label=${marker.label}
             style=${{ left: `${place(marker) * 100}%` }}><${Mark} level=${marker.level} /></a>`,
-          )}
+        )}
       </div>
     </div>
     <ul class="legend">
@@ -115,6 +116,13 @@ function Plot(props) {
       ${limit && html`<li><${Swatch} color="ink-2" shape="line dashed" />${limit.label}<b>${format(limit.value)}</b></li>`}
       ${forecast && html`<li><${Swatch} color=${forecast.color} shape="faint" />${forecast.label}</li>`}
       ${spells.map((spell) => html`<li><${Swatch} color=${spell.color} shape="faint" />${spell.label}</li>`)}
+      ${
+        shown.length <= MOST_MARKERS_NAMED &&
+        shown.map(
+          ({ level, label, time }) =>
+            html`<li><${Mark} level=${level} /><span class="clip">${label}</span><b>${when(time)}</b></li>`,
+        )
+      }
       ${props.note && html`<li class="note">${props.note}</li>`}
     </ul>
   `;

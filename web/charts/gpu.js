@@ -123,6 +123,8 @@ function memorySeries({ history, alerts }) {
     const label = `Stray: ${strays.length === 1 ? nameOf(strays[0]) : counted(strays.length, "process", "processes")}`;
     series.push({ label, values: together(strays), color: "warning-fill", area: true, hatched: true });
   }
+  // An empty card has readings all the same, and alerts to mark.
+  if (used && !series.length) series.push({ label: "In use", values: used.mean, color: "heat-3" });
   const hasSpikes = used?.max.some((peak, at) => (peak ?? 0) - (used.mean[at] ?? 0) > notable);
   if (used && hasSpikes) series.push({ label: "Peak", values: used.max, color: "ink-3", peak: true });
   return series;

@@ -1,5 +1,5 @@
 // Turns a chart's description into uPlot's options and data.
-import { DAY, GIB, MIB, clock, clockSeconds, date, percent, size } from "../lib/format.js";
+import { DAY, GIB, HOUR, MIB, clock, clockSeconds, date, percent, size } from "../lib/format.js";
 import { faded, hatching, paintAbove, paintBehind, tint, token } from "./paint.js";
 
 /** @typedef {import("./chart.js").ChartProps} ChartProps */
@@ -7,11 +7,17 @@ import { faded, hatching, paintAbove, paintBehind, tint, token } from "./paint.j
 
 // In rem. charts.css places the markers by the same figures.
 const AXIS_WIDTH = 4.25;
-const RIGHT_PADDING = 1;
+const RIGHT_PADDING = 1.625; // half of a time with seconds
 // A line at 100%, or at the limit, stays clear of the plot's edge.
 const PERCENT_TOP = 104;
 const HEADROOM = 1.1;
 const BYTE_STEPS = Array.from({ length: 30 }, (_, power) => MIB * 2 ** power);
+// uPlot's own go from 1 minute to 5, which leaves a phone with one label.
+const TIME_STEPS = [
+  ...[1, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800],
+  ...[1, 2, 3, 6, 12].map((hours) => hours * HOUR),
+  ...[1, 2, 5, 10, 15, 30].map((days) => days * DAY),
+];
 
 const rem = () => parseFloat(getComputedStyle(document.documentElement).fontSize);
 
@@ -90,6 +96,12 @@ export function optionsFor(latest, box, onCursor) {
     return [0, highest * HEADROOM];
   }
 
+  /** @param {number} value */
+  function valueLabel(value) {
+    if (format === size && value === GIB) return "1\u00a0GiB"; // the next label is 2 GiB, so not 1024 MiB
+    return value ? format(value) : "0";
+  }
+
   /** @param {Plot} plot */
   function zoom(plot) {
     const { left, width } = plot.select;
@@ -111,11 +123,11 @@ export function optionsFor(latest, box, onCursor) {
     },
     scales: { x: { range: () => latest.current.span }, y: { range: valueRange } },
     axes: [
-      { ...axis, grid: { show: false }, values: timeLabels, space: 4.5 * unit, size: 1.75 * unit },
+      { ...axis, grid: { show: false }, values: timeLabels, incrs: TIME_STEPS, space: 4.5 * unit, size: 1.75 * unit },
       {
         ...axis,
         grid: { stroke: token("line"), width: 1 },
-        values: (_, values) => values.map((value) => (value ? format(value) : "0")),
+        values: (_, values) => values.map(valueLabel),
         ...(format === size && { incrs: BYTE_STEPS }),
         space: 1.75 * unit,
         size: AXIS_WIDTH * unit,

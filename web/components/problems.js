@@ -1,6 +1,6 @@
 // Firing alerts, each with its owner, cost and fix.
-import { costsOf, lasted, levelOf, titleOf, usersAtRisk } from "../lib/findings.js";
-import { counted, sentenceCase } from "../lib/format.js";
+import { costOf, lasted, levelOf, titleOf, usersAtRisk } from "../lib/findings.js";
+import { counted } from "../lib/format.js";
 import { links } from "../lib/links.js";
 import { useMe } from "../lib/session.js";
 import { classes, html } from "../lib/ui.js";
@@ -24,7 +24,7 @@ export function AlertTags({ alert }) {
 
 /** @param {{alert: import("../lib/findings.js").Problem}} props */
 function Problem({ alert }) {
-  const costs = costsOf(alert);
+  const cost = costOf(alert);
   return html`<li class=${classes("problem", alert.silenced && "muted")}>
     <${Mark} level=${levelOf(alert)} />
     <div class="problem-head">
@@ -41,7 +41,7 @@ function Problem({ alert }) {
           (alert.users.length > 0 || alert.job) &&
           html`<div><dt>Owner</dt><dd><${Owner} users=${alert.users} job=${alert.job} /></dd></div>`
         }
-        ${costs.length > 0 && html`<div><dt>Cost</dt><dd>${sentenceCase(costs[0])}${costs.slice(1).map((cost) => `, ${cost}`)}</dd></div>`}
+        ${cost && html`<div><dt>Cost</dt><dd>${cost}</dd></div>`}
         <div class="problem-fix"><dt>Fix</dt><dd><${Marked} text=${alert.fix} /></dd></div>
       </dl>
     </div>

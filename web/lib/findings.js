@@ -48,12 +48,12 @@ const GPU_COSTS = {
   throttled: "slowed down",
 };
 
-/** @param {Alert} alert @returns {string[]} */
-export function costsOf(alert) {
+/** @param {Alert} alert */
+export function costOf(alert) {
   const costs = [];
   if (alert.eta_seconds != null && alert.state === "firing") {
     const left = alert.observed_at + alert.eta_seconds - now();
-    costs.push(left < 30 ? "out of memory at any moment" : `out of memory in about ${duration(left)}`);
+    costs.push(left < 30 ? "Out of memory at any moment" : `Out of memory in about ${duration(left)}`);
   }
   if (GPU_COSTS[alert.kind] && alert.gpus.length) {
     costs.push(`${counted(alert.gpus.length, "GPU")} ${GPU_COSTS[alert.kind]}`);
@@ -62,9 +62,11 @@ export function costsOf(alert) {
   }
   if (alert.at_risk?.length) {
     const users = usersAtRisk(alert);
-    costs.push(`${users.length === 1 ? `${users[0]}'s job` : counted(alert.at_risk.length, "job")} at risk`);
+    // A folded problem lists a job once for each of its GPUs.
+    const jobs = new Set(alert.at_risk.map(({ user, job }) => job?.id ?? user)).size;
+    costs.push(`${users.length === 1 ? `${users[0]}'s job` : counted(jobs, "job")} at risk`);
   }
-  return costs;
+  return costs.join(", ");
 }
 
 /** @type {Record<string, string>} */

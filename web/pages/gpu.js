@@ -9,7 +9,7 @@ import { HistorySection, charts } from "../charts/section.js";
 import { FiringSection } from "../components/firing.js";
 import { STATE_NAMES } from "../components/gpu-tile.js";
 import { Figures, PageHead, Section, dotted } from "../components/layout.js";
-import { PostMortemSection } from "../components/postmortem-table.js";
+import { PostMortemSection } from "../components/postmortems.js";
 import { Empty, Notice, loaded } from "../components/states.js";
 import { Table } from "../components/table.js";
 import { Freshness } from "./node/freshness.js";

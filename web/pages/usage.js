@@ -26,7 +26,7 @@ const THINNEST_BAR = 0.002; // as a share of the longest
 function owner({ name, job, user }, by) {
   if (name == null) return html`<span class="note">Not known</span>`;
   if (by === "user") return html`<${User} name=${name} />`;
-  if (by === "job") return html`<${JobLink} job=${job} /> <span class="note">${user}</span>`;
+  if (by === "job") return html`<${JobLink} job=${job} /> <span class="note minor">${user}</span>`;
   return html`<a class="link" href=${by === "node" ? links.node(name) : here({ by: "user", account: name, cursor: null })}>${name}</a>`;
 }
 

@@ -1,5 +1,5 @@
 import { apiUrl } from "../../lib/api.js";
-import { costsOf, lasted, levelOf } from "../../lib/findings.js";
+import { costOf, lasted, levelOf } from "../../lib/findings.js";
 import { HOUR, counted, dateTime, sentenceCase } from "../../lib/format.js";
 import { usePoll } from "../../lib/poll.js";
 import { now } from "../../lib/session.js";
@@ -11,7 +11,7 @@ import { Mark } from "../../components/icons.js";
 import { Facts, PageHead, Section, dotted } from "../../components/layout.js";
 import { Owner, Place } from "../../components/names.js";
 import { AlertTags } from "../../components/problems.js";
-import { PostMortemSection } from "../../components/postmortem-table.js";
+import { PostMortemSection } from "../../components/postmortems.js";
 import { SilenceButton } from "../../components/silence.js";
 import { loaded } from "../../components/states.js";
 import { Moment, SECONDS_BEFORE } from "./moment.js";
@@ -61,7 +61,7 @@ function Aside({ alert }) {
   const facts = [
     ["Where", html`<${Place} node=${alert.node} gpus=${alert.gpus} />`],
     ["Owner", (alert.users.length > 0 || alert.job) && html`<${Owner} users=${alert.users} job=${alert.job} />`],
-    ["Cost", sentenceCase(costsOf(alert).join(", "))],
+    ["Cost", costOf(alert)],
     [
       "At risk",
       alert.at_risk?.length

@@ -13,7 +13,7 @@ import { Icon } from "../../components/icons.js";
 import { PageHead, Section, dotted } from "../../components/layout.js";
 import { JobLink, Place, User } from "../../components/names.js";
 import { Pager } from "../../components/pager.js";
-import { PostMortemTable, causeOf } from "../../components/postmortem-table.js";
+import { PostMortemTable, causeOf } from "../../components/postmortems.js";
 import { Empty, loaded } from "../../components/states.js";
 import { Table } from "../../components/table.js";
 import { AlertsHead } from "./head.js";
@@ -89,6 +89,11 @@ function Report({ postmortem }) {
         title="gpuwatch replay FILE --serve shows it"><${Icon} name="download" />Download the recording</a>
     <//>
     <p class="lead">${postmortem.summary}</p>
+    <${Section} title="What to do">
+      <p class="panel padded fix">Paste the job's log into <a class="link" href="explain">Explain</a>, to confirm the cause and get a fix.${
+        alerts.length > 0 && " Each alert below has one too."
+      }</p>
+    <//>
     <${Section} title="Evidence"><div class="panel padded"><${Evidence} lines=${postmortem.evidence} /></div><//>
     <${Moment} node=${node} index=${gpu} uuid=${uuid} since=${range.since} until=${Math.min(now(), range.until)} alerts=${alerts} markers=${markers} />
     <${Section} title="Who held what" note="just before"><${Holders} postmortem=${postmortem} /><//>

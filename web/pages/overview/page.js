@@ -10,6 +10,7 @@ import { classes, html, useRef } from "../../lib/ui.js";
 import { Icon, Mark } from "../../components/icons.js";
 import { Choice, Figures, Section, dotted, useTitle } from "../../components/layout.js";
 import { NotReady } from "../../components/not-ready.js";
+import { RecentDeath } from "../../components/postmortems.js";
 import { Problems } from "../../components/problems.js";
 import { Empty, loaded } from "../../components/states.js";
 import { LoneNode } from "./lone-node.js";
@@ -123,6 +124,7 @@ function NoGpus({ overview }) {
 
 export function OverviewPage() {
   useTitle("Overview");
+  const me = useMe();
   const { query } = route.use();
   const search = query.get("q") ?? "";
   const filters = { q: search, model: query.get("model"), alert: query.get("show") === "problems" ? "any" : null };
@@ -159,5 +161,5 @@ export function OverviewPage() {
       }
     </div>`;
   });
-  return html`<h1 class="spoken">Overview</h1><${Matches} search=${search} />${content}`;
+  return html`<h1 class="spoken">Overview</h1><${RecentDeath} user=${me} /><${Matches} search=${search} />${content}`;
 }

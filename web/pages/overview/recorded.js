@@ -3,7 +3,7 @@ import { usePoll } from "../../lib/poll.js";
 import { html } from "../../lib/ui.js";
 import { AlertTable } from "../../components/alert-table.js";
 import { Section } from "../../components/layout.js";
-import { PostMortemSection } from "../../components/postmortem-table.js";
+import { PostMortemSection } from "../../components/postmortems.js";
 
 /** A replay stands at its last snapshot, when what it was recorded for is often over. */
 export function RecordedAlerts() {

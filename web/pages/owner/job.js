@@ -10,8 +10,8 @@ import { useRange } from "../../charts/range.js";
 import { FiringSection } from "../../components/firing.js";
 import { Figures, PageHead, Section, dotted } from "../../components/layout.js";
 import { Place, User } from "../../components/names.js";
-import { PostMortemSection } from "../../components/postmortem-table.js";
-import { loaded } from "../../components/states.js";
+import { Death, PostMortemSection } from "../../components/postmortems.js";
+import { Notice, loaded } from "../../components/states.js";
 import { Table } from "../../components/table.js";
 import { OwnerHistory, PastAlerts, Placements, usageFigures } from "./parts.js";
 
@@ -40,11 +40,12 @@ function Job({ id, running, report }) {
   const about = dotted(
     `${jobKind(job)} ${job.id}`,
     html`<${User} name=${running?.user ?? report?.users[0]} />`,
-    job.account,
+    job.account && `account ${job.account}`,
     running
       ? started && `running for ${duration(now() - started)}`
       : report && `last seen ${dateTime(report.last_seen)}`,
   );
+  const death = report?.postmortems[0];
   const nodes = new Set(running?.placements.map((placement) => placement.node));
   /** @param {import("api").Alert} alert */
   const isAbout = (alert) => [alert, ...(alert.at_risk ?? [])].some((party) => party.job?.id === job.id);
@@ -52,6 +53,8 @@ function Job({ id, running, report }) {
   return html`
     <${PageHead} title=${jobName(job)} trail=${[["Overview", "./"]]} about=${about} mark=${!running && html`<span class="tag">Ended</span>`} />
     ${running?.command && html`<p class="command mono">${running.command}</p>`}
+    ${death && html`<${Death} postmortem=${death} />`}
+    ${!running && !death && html`<${Notice}>If it failed, <a class="link" href="explain">Explain</a> reads its log and says why.<//>`}
     ${
       report &&
       html`<${Figures} figures=${[
@@ -61,7 +64,6 @@ function Job({ id, running, report }) {
       ]} />`
     }
     <${FiringSection} keep=${isAbout} />
-    <${PostMortemSection} filter=${{ job: job.id }} />
     <${Section} title="GPUs" note=${running && `${running.placements.length} on ${counted(nodes.size, "node")}`}>
       ${
         running
@@ -70,6 +72,7 @@ function Job({ id, running, report }) {
       }
     <//>
     <${OwnerHistory} path="history/job" query=${{ id: job.id }} range=${range} />
+    <${PostMortemSection} filter=${{ job: job.id }} />
     <${PastAlerts} alerts=${report?.findings.filter((alert) => alert.state === "resolved")} />
   `;
 }

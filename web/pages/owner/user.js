@@ -10,7 +10,7 @@ import { useRange } from "../../charts/range.js";
 import { FiringSection } from "../../components/firing.js";
 import { Icon } from "../../components/icons.js";
 import { Figures, PageHead, Section } from "../../components/layout.js";
-import { PostMortemSection } from "../../components/postmortem-table.js";
+import { PostMortemSection, RecentDeath } from "../../components/postmortems.js";
 import { Empty, loaded } from "../../components/states.js";
 import { OwnerHistory, PastAlerts, Placements, usageFigures } from "./parts.js";
 
@@ -44,6 +44,7 @@ function UserDetail({ user: { name, jobs } }) {
       }
       <a class="button" href="usage${queryString({ by: "job", user: name })}">Usage by job</a>
     <//>
+    <${RecentDeath} user=${name} />
     <${Figures} figures=${figures} />
     <${FiringSection} keep=${(/** @type {import("api").Alert} */ alert) => concerns(alert, name)} />
     <${Section} title="GPUs">

@@ -1,11 +1,13 @@
-// Likely OOMs, as a list.
+// Likely OOMs: as a list, and as a notice to whoever lost the job.
 import { apiUrl } from "../lib/api.js";
-import { dateTime } from "../lib/format.js";
+import { DAY, dateTime, duration } from "../lib/format.js";
 import { links } from "../lib/links.js";
 import { usePoll } from "../lib/poll.js";
+import { now, useMe } from "../lib/session.js";
 import { html } from "../lib/ui.js";
 import { Section } from "./layout.js";
 import { Place, User } from "./names.js";
+import { Notice } from "./states.js";
 import { Table } from "./table.js";
 
 /** @typedef {import("api").PostMortem} PostMortem */
@@ -40,4 +42,21 @@ export function PostMortemSection({ filter }) {
   return html`<${Section} title="Post-mortems" note="Processes that likely ran out of memory">
     <${PostMortemTable} postmortems=${data.postmortems} />
   <//>`;
+}
+
+/** @param {{postmortem: PostMortem}} props */
+export function Death({ postmortem: { id, victim, node, gpu, time } }) {
+  const whose = victim.user === useMe() ? "Your " : "";
+  return html`<${Notice} level="warning">
+    <strong>${whose}${victim.name} likely ran out of memory</strong> on ${node}, GPU ${gpu}, ${duration(now() - time)} ago.${" "}
+    <a class="link nowrap" href=${links.postmortem(id)}>Read the post-mortem</a>
+  <//>`;
+}
+
+/** @param {{user: string}} props Its alert resolved when it died, so no list of problems shows it. */
+export function RecentDeath({ user }) {
+  /** @type {import("../lib/poll.js").Polled<import("api").PostMortemList>} */
+  const { data } = usePoll(user && apiUrl("postmortems", { user, limit: 1 }), 15);
+  const latest = data?.postmortems[0];
+  return latest && now() - latest.time < DAY && html`<${Death} postmortem=${latest} />`;
 }
