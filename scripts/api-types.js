@@ -5,12 +5,12 @@ import openapiTS, { astToString } from "openapi-typescript";
 
 const DESCRIBE = `
 import json
-from gpuwatch.server.app import shared_routes
 from gpuwatch.server.openapi import describe
-print(json.dumps(describe(shared_routes())))
+from gpuwatch.server.routes import SHARED_ROUTES
+print(json.dumps(describe(SHARED_ROUTES)))
 `;
 
-const python = process.env.PYTHON ?? (existsSync(".venv/bin/python") ? ".venv/bin/python" : "python3");
+const python = process.env.PYTHON ?? (existsSync(".venv-dev/bin/python") ? ".venv-dev/bin/python" : "python3");
 const document = JSON.parse(execFileSync(python, ["-c", DESCRIBE], { encoding: "utf8" }));
 // The server leaves out a field that has its default.
 const types = await openapiTS(document, { rootTypes: true, rootTypesNoSchemaPrefix: true, defaultNonNullable: false });

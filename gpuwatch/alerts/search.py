@@ -32,6 +32,7 @@ def harm(alert: Alert) -> tuple[float, ...]:
         _KIND_RANK.get(alert.kind, len(_KIND_RANK)),
         -len(alert.gpus),
         -alert.started_at,
+        min(alert.gpus, default=0),
     )
 
 

@@ -51,12 +51,13 @@ def add(as_json: bool, url: str | None, data_dir: str | None, config: Path | Non
     if not any(fields[name] for name in (*_MATCHERS, "alert_id")):
         raise UserError("say what to silence: --alert, --node, --gpu, --user, --job or --kind; --node '*' is all")
     body = {name: printable(value) for name, value in (fields | {"author": _author()}).items() if value}
-    answer = connect(url, data_dir, config, roles=HUB_FIRST).post("/api/v1/silences", body)
+    client = connect(url, data_dir, config, roles=HUB_FIRST)
+    answer = client.post("/api/v1/silences", body)
     silence = json.loads(answer)
     covered = counted(silence["alert_count"], "firing alert")
     sentence = f"Silence {silence['id']}: {_scope(silence)} until {_time(silence['expires_at'])}. It covers {covered}."
     click.echo(answer if as_json else printable(sentence))
-    if hub := silence.get("not_on_hub"):
+    if hub := json.loads(client.get("/api/v1/session")).get("hub"):
         warning = f"this silence is on an agent, and its hub goes on sending; to silence that, pass --url {hub}"
         click.echo(f"gpuwatch: warning: {printable(warning)}", err=True)
     _warn_if_unstored(silence)

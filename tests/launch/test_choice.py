@@ -213,6 +213,7 @@ def test_on_the_stub_it_takes_the_one_gpu_that_is_free_healthy_and_granted(rig):
         (["--memory", "20"], "give it a unit"),
         (["--fail-on", "stray"], "choose from stray_context"),
         (["--fail-on", "oom_risk,stray-context"], "did you mean stray_context?"),
+        (["--fail-on", "clock_skew"], "not a finding that a running command can have"),
         (["--wait", "--memory", "100G"], "only 80 GiB in all"),
     ],
 )

@@ -173,3 +173,8 @@ def test_previewed_messages_are_listed_in_pages(local, configure):
     assert {message["event"] for message in first["messages"] + second["messages"]} == {"firing", "missed"}
     assert first["preview"] and [destination["name"] for destination in first["destinations"]] == ["slack"]
     assert local.client.get("/api/v1/notifications?destination=webhook").json["messages"] == []
+
+
+def test_alerts_that_are_alike_but_for_their_gpu_come_in_its_order(local):
+    local.station.desk.update("node3", [make_alert("stalled_job", "node3", gpu, started_at=NOW) for gpu in range(8)])
+    assert [a["gpus"][0] for a in local.client.get("/api/v1/alerts?node=node3").json["alerts"]] == list(range(8))

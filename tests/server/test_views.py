@@ -86,7 +86,8 @@ def test_a_job_is_shown_whole_across_its_nodes(get):
     job = get("jobs/382110").json
     places = [(place["node"], place["gpu"], place["granted"]) for place in job["placements"]]
     assert places == [("node-2", 2, True), ("node-2", 3, True), ("node-10", 2, True), ("node-10", 3, True)]
-    assert get("jobs", q="3821").json["jobs"] == [job]
+    assert get("jobs", q="3821").json["jobs"] == get("jobs", id="382110").json["jobs"] == [job]
+    assert get("jobs", id="3821").json["jobs"] == []
     assert job in get("users/user1").json["jobs"]
     assert get("jobs/1").status_code == 404
     assert {"name": "user2", "jobs": 6, "nodes": 1} in get("users").json["users"]

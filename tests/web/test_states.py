@@ -161,7 +161,8 @@ def test_an_agent_says_why_it_has_no_gpus_then_asks_for_its_token_to_silence(pag
     with_stray = max(frames, key=lambda frame: len(frame["gpus"][0]["allocations"]))
     with StubNode(header, [with_stray]) as stub:
         stub.show(with_stray, init_error=9)
-        with Daemon("agent", tmp_path, env=stub.env | HURRIED) as agent:
+        hub = f"127.0.0.1:{free_port()}"
+        with Daemon("agent", tmp_path, "--hub", f"http://user1:s3cret@{hub}", env=stub.env | HURRIED) as agent:
             visit(page, agent.url)
             expect(page.get_by_text("No GPU can be read")).to_be_visible()
             expect(page.get_by_text("Nothing is wrong")).to_have_count(0)
@@ -171,6 +172,7 @@ def test_an_agent_says_why_it_has_no_gpus_then_asks_for_its_token_to_silence(pag
             expect(page.locator(".tile")).to_have_count(8)
             problem = page.locator(".problem", has_text="darknet")
             problem.get_by_role("button", name="Silence").click()
+            expect(page.get_by_role("link", name="Its hub", exact=True)).to_have_attribute("href", f"http://{hub}")
             page.get_by_label("Token").fill(agent.token)
             page.keyboard.press("Enter")
             expect(problem).to_contain_text("Silenced")

@@ -7,7 +7,7 @@ import { limitedUser, logIn, session, useMe } from "../lib/session.js";
 import { html, shared, useState } from "../lib/ui.js";
 import { Dialog } from "./dialog.js";
 import { Icon } from "./icons.js";
-import { FormError } from "./states.js";
+import { FormError, Notice } from "./states.js";
 import { TokenField } from "./token-field.js";
 
 /** @typedef {import("../lib/findings.js").Problem} Problem */
@@ -73,7 +73,8 @@ function SilenceForm({ alert }) {
   const [duration, setDuration] = useState("1d");
   const [reason, setReason] = useState("");
   const [token, setToken] = useState("");
-  const needsToken = !session.use()?.can_write;
+  const { can_write: canWrite, hub } = session.use() ?? {};
+  const needsToken = !canWrite;
   const close = () => asked.set(null);
   const { run, busy, error } = useAction(async () => {
     if (needsToken) await logIn(token);
@@ -86,6 +87,7 @@ function SilenceForm({ alert }) {
   return html`<${Dialog} title=${alert ? "Silence this alert" : "New silence"} onClose=${close}>
     <form class="form" onSubmit=${run}>
       <p class="note">No messages are sent while it lasts. The alerts stay on the dashboard.</p>
+      ${hub && html`<${Notice} level="warning">This silences only the agent. <a class="link" href=${hub}>Its hub</a> goes on sending.<//>`}
       <${alert ? AlertScopes : Matchers} alert=${alert} scope=${scope} setScope=${setScope} />
       <label class="field">
         <span>For</span>

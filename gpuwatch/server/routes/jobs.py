@@ -39,6 +39,7 @@ class RunningJob(Struct, kw_only=True):
 
 
 class JobQuery(PageQuery, kw_only=True):
+    id: Annotated[str, Meta(description="Only the job with this id or array id.")] = ""
     user: Annotated[str, Meta(description="Only this user's.")] = ""
     node: Annotated[str, Meta(description="Only those on this node.")] = ""
     q: Annotated[str, Meta(description="Part of an id, name, account or user.")] = ""
@@ -131,6 +132,7 @@ def list_jobs(station: Station, query: JobQuery) -> JobList:
         for node in station.cluster.nodes()
         if query.node in ("", node.name)
         for user, job in node.tenancies
+        if query.id in ("", job.id, job.array_id)
         if query.user in ("", user) and _has_text(query.q, [user, *job.search_words])
     }
     page, cursor = page_of(sorted(ids), query, str)

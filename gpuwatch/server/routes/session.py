@@ -10,6 +10,7 @@ from gpuwatch.server.auth import SESSION_SECONDS, Guard, cookie_name, refuse_for
 from gpuwatch.server.pages import base_path
 from gpuwatch.server.routing import Caller, Routes
 from gpuwatch.server.station import Mode, Role, Station
+from gpuwatch.text import without_credentials
 
 routes = Routes()
 
@@ -26,6 +27,7 @@ class Session(Struct, kw_only=True):
     logged_in: bool  # with a cookie, so that logging out makes sense
     not_ready: str | None  # why the data cannot be relied on
     notices: list[str]  # troubles of the daemon itself
+    hub: str | None  # the URL that an agent pushes to. Its silences do not hold there
     titles: dict[str, str]  # of the kinds of finding
 
 
@@ -34,6 +36,7 @@ class Login(Struct):
 
 
 def _session(station: Station, caller: Caller, logged_in: bool) -> Session:
+    hub = station.settings.agent.hub if (station.role, station.mode) == ("agent", "live") else None
     return Session(
         role=station.role,
         mode=station.mode,
@@ -46,6 +49,7 @@ def _session(station: Station, caller: Caller, logged_in: bool) -> Session:
         logged_in=logged_in and caller.can_read,
         not_ready=station.not_ready() if caller.can_read else None,
         notices=station.troubles() if caller.can_read else [],
+        hub=without_credentials(hub)[0] if hub and caller.can_read else None,
         titles=LIVE_KINDS | EXPLAIN_KINDS,
     )
 

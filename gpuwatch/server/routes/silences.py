@@ -15,7 +15,6 @@ from gpuwatch.model.kinds import LIVE_KINDS
 from gpuwatch.server.routes.alerts import find_alert
 from gpuwatch.server.routing import Caller, PageQuery, Routes
 from gpuwatch.server.station import Station
-from gpuwatch.text import without_credentials
 
 routes = Routes()
 
@@ -48,7 +47,6 @@ class SilenceView(Silence, frozen=True, kw_only=True):
 
 class SilenceResult(SilenceView, frozen=True, kw_only=True):
     stored: bool  # false while the disk is full: it is in force, but would not outlast a restart yet
-    not_on_hub: str | None  # on an agent that pushes to a hub: that hub's URL, where the silence does not hold
 
 
 class SilenceQuery(PageQuery, kw_only=True):
@@ -158,5 +156,4 @@ def _view(silence: Silence, caller: Caller, firing: list[Alert], now: float) -> 
 def _put(station: Station, caller: Caller, silence: Silence) -> SilenceResult:
     stored = station.desk.put_silence(silence)
     view = _view(silence, caller, station.desk.firing(), station.clock())
-    hub = station.settings.agent.hub if station.role == "agent" else None
-    return SilenceResult(**structs.asdict(view), stored=stored, not_on_hub=hub and without_credentials(hub)[0])
+    return SilenceResult(**structs.asdict(view), stored=stored)

@@ -81,10 +81,10 @@ function Job({ id, running, report }) {
 export function JobPage({ id }) {
   // The list answers for a job that has ended too, where the route of one job would refuse every few seconds.
   /** @type {import("../../lib/poll.js").Polled<import("api").JobList>} */
-  const live = usePoll(apiUrl("jobs", { q: id }));
+  const live = usePoll(apiUrl("jobs", { id }));
   /** @type {import("../../lib/poll.js").Polled<import("api").JobReport>} */
   const past = usePoll(apiUrl("usage/job", { id }), 15);
-  const running = live.data?.jobs.find(({ job }) => id === job.id || id === job.array_id);
+  const running = live.data?.jobs[0];
   const known = running ? past.data || past.error : live.data && past.data;
   const error = live.error ?? (running ? undefined : past.error);
   return loaded({ data: known, error }, () => html`<${Job} id=${id} running=${running} report=${past.data} />`, {
