@@ -126,16 +126,17 @@ def test_a_stray_stays_reported_while_the_ranks_wait(pause):
     assert node.one_alert(400, 10).state == "firing"
 
 
-def test_one_kernel_as_the_context_is_made_only_delays_the_alert():
+def test_one_kernel_that_may_have_been_the_contexts_making_only_delays_the_alert():
     node = Node()
     pid = node.run("python train.py", {2: busy(9000), 0: Use(518, works=lambda time: time == 0)})
-    assert gist(node.one_alert(within=95)) == ("stray_context", "warning", [0], [pid])
+    assert gist(node.one_alert(within=92)) == ("stray_context", "warning", [0], [pid])
 
 
-def test_that_kernel_delays_nothing_on_the_default_gpu_if_the_making_was_seen():
+@pytest.mark.parametrize("gpu", [0, 3], ids=["the default GPU", "another"])
+def test_that_kernel_delays_nothing_if_the_making_was_seen(gpu):
     node = Node()
-    pid = node.run("python train.py", {2: busy(9000), 0: Use(518, works=lambda time: time == 8)}, since=8)
-    assert gist(node.one_alert(within=8 + 30)) == ("stray_context", "warning", [0], [pid])
+    pid = node.run("python train.py", {2: busy(9000), gpu: Use(518, works=lambda time: time == 8)}, since=8)
+    assert gist(node.one_alert(within=8 + 30)) == ("stray_context", "warning", [gpu], [pid])
 
 
 @pytest.mark.parametrize(
@@ -155,12 +156,13 @@ def test_a_large_context_waits_only_where_it_may_be_the_end_of_a_split_model(com
     assert [at for at, alert in node.loud(64) if alert.gpus == (3,)] == [fires]
 
 
-def test_a_neighbour_that_leaves_does_not_clear_the_stray():
+@pytest.mark.parametrize(("reading", "lasts_until"), [("utilization", 60), ("sm_activity", 78)])
+def test_a_neighbour_that_leaves_does_not_clear_the_stray(reading, lasts_until):
     node = Node()
-    node.cards[0]["utilization"] = lambda time: 80 if time <= 60 else 0  # the reading outlasts the process
+    node.cards[0][reading] = lambda time: 80 if time <= lasts_until else 0  # the reading outlasts the process
     node.run("python other.py", {0: busy(9000)}, user="user2", until=60)
     node.run("python train.py", {2: busy(9000), 0: idle(518)})
-    assert node.one_alert(200).state == "firing"
+    assert node.one_alert(200, 2).state == "firing"
 
 
 @pytest.mark.parametrize("sampled", [None, False], ids=["not reported", "never sampled"])
@@ -169,6 +171,12 @@ def test_without_utilization_for_processes_a_telling_shape_is_enough(sampled):
     pids = node.ranks(strays_on_first(1952, sampled=sampled))
     alert = node.one_alert(40)
     assert (gist(alert), alert.confidence) == (("stray_context", "warning", [0], pids[1:]), "medium")
+
+
+def test_a_last_stage_that_sparse_samples_seldom_catch_at_work_stays_quiet():
+    node = Node()
+    node.run("python a.py", {0: busy(60_000), 1: Use(900, works=lambda time: time % 84 == 14, sampled=False)})
+    assert node.loud(280, interval=14) == []
 
 
 def test_a_claim_on_every_card_is_shown_at_once_and_sent_after_the_idle_time():
@@ -224,12 +232,22 @@ def model_loading_gpu_by_gpu(node):
     node.run("python a.py", {gpu: Use(filling(60 * gpu), works=lambda t, gpu=gpu: t >= 60 * gpu) for gpu in range(4)})
 
 
+def last_stage_first_sampled_well_after_the_load(node):
+    body = Use(lambda time: 500 + 1000 * min(time, 60), works=True)
+    node.run("python a.py", {0: body, 1: Use(900, works=lambda time: time > 60, sampled=lambda time: time % 44 == 16)})
+    node.run("python b.py", {1: busy(30_000)}, user="user2")
+
+
 def slow_start_up(node):
     node.run("python a.py", {0: Use(500, works=lambda time: time > 100), 1: Use(600, works=lambda time: time > 100)})
 
 
 def small_evaluator_on_another_gpu(node):
     node.run("python a.py", {1: busy(30_000), 0: Use(1500, works=lambda time: time % 44 == 8)})
+
+
+def small_model_that_rests_while_the_large_one_trains(node):
+    node.run("python a.py", {1: busy(30_000), 0: Use(1500, works=lambda time: time % 200 < 30)})
 
 
 def several_gpus_for_each_rank(node):
@@ -330,8 +348,10 @@ def nvidias_own_daemons(node):
         last_stage_beside_a_neighbour,
         last_stage_beside_an_idle_notebook,
         model_loading_gpu_by_gpu,
+        last_stage_first_sampled_well_after_the_load,
         slow_start_up,
         small_evaluator_on_another_gpu,
+        small_model_that_rests_while_the_large_one_trains,
         several_gpus_for_each_rank,
         a_reference_model_that_the_ranks_share,
         several_ranks_on_each_gpu,

@@ -16,7 +16,8 @@ from gpuwatch.ownership.policy import DISPLAY_SERVER, MPS_SERVER
 from gpuwatch.text import MIB
 
 SPARSEST_SAMPLING = 60  # working processes have gone 45 s without a sample
-_ACTIVITY_LINGERS = 15  # a GPU's activity figures can be this old, and may be those of a process that has left
+# GPM's figures cover 10 s and are repeated for 10 s more, so they may be those of a process that left this long ago.
+_ACTIVITY_LINGERS = 24
 _REAL_GROWTH = 64 * MIB
 _MAKING_SECONDS = 4  # making a context runs kernels, whether or not the process has a use for it
 _CLOSE_WATCH_SECONDS = 15  # with samples further apart, a new context's first may well show real work

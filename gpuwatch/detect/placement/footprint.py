@@ -19,8 +19,9 @@ LARGEST_CONTEXT = 2 * GIB + 256 * MIB  # one with NCCL's buffers and every kerne
 _BARE_CONTEXT = GIB + 64 * MIB  # above this, it may as well be a small model
 _DWARFED = 3  # by shape alone, a process's real work is at least this many times its stray
 _MOST_OF_A_CARD = 0.7  # JAX takes 75% up front, TensorFlow nearly all, and a model that much before it spills over
-_SURELY_IDLE = 1.5 * SPARSEST_SAMPLING  # for a context that there is reason to think may work
 _START_UP_SECONDS = 15  # work that ends this early may have been a program's start-up, and no more
+# Work that only its GPU's utilization shows is seen at the moment of a sample or never, so it needs more time to recur.
+_IDLE_AFTER_START_UP = 90
 
 
 class Cause(Enum):
@@ -73,12 +74,11 @@ class Footprints:
     def _seems_unused(self, context: Context) -> bool:
         track = context.track
         wait: float = self._settings.misplaced_after
-        if track.worked_ago <= track.age:
+        if self._brief and track.worked_ago <= track.age:
+            return False
+        if track.worked_in_earnest:
             only_at_start = track.age - track.worked_ago <= _START_UP_SECONDS
-            if track.worked_in_earnest or not self._is_opened_by_default(context):
-                wait = max(wait, _SURELY_IDLE if only_at_start else self._settings.idle_after)
-            if self._brief:
-                return False
+            wait = max(wait, _IDLE_AFTER_START_UP if only_at_start else self._settings.idle_after)
         if not context.memory or not self._waited(context, wait):
             return False
         if context.allocation.kind == "graphics" and self._layout.drives_a_display(context.gpu):
@@ -90,16 +90,10 @@ class Footprints:
         unknown = self._layout.was_active(context.gpu) is None
         return unknown or any(other.memory >= 2 * context.memory for other in neighbours)
 
-    def _is_opened_by_default(self, context: Context) -> bool:
-        own = [other for other in self._layout.by_pid[context.pid] if other is not context]
-        # Unreadable variables may have made any GPU its first.
-        is_lowest = context.process.env is None and all(context.gpu.index < other.gpu.index for other in own)
-        return not own or is_lowest or _is_default_device(context, own)
-
     def _awaits_its_sample(self, context: Context, equals: list[Context]) -> bool:
         """Contexts of its size are at work, so they may be replicas, of which this one has yet to be sampled."""
         is_replica = any(other.track.worked_in_earnest for other in equals)
-        return is_replica and not (self._is_measured(context) and self._waited(context, _SURELY_IDLE))
+        return is_replica and not (self._is_measured(context) and self._waited(context, SPARSEST_SAMPLING))
 
     def _works(self, context: Context) -> bool:
         """Where nothing is reported, holding memory is the only sign of work there is."""
@@ -133,7 +127,7 @@ class Footprints:
         return self._lone_context(context, homes, own) if measured else self._lone_shape(context, homes, own)
 
     def _lone_context(self, context: Context, homes: list[Context], own: list[Context]) -> Stray | None:
-        if not self._is_opened_by_default(context) and not context.owner.flagged_gpus:
+        if not _is_opened_by_default(context, own) and not context.owner.flagged_gpus:
             # A model is loaded one GPU after another, and its last, small part may seldom be sampled.
             loading = any(other.track.grew_ago < SPARSEST_SAMPLING for other in own)
             if loading and context.track.age < self._settings.idle_after:
@@ -231,6 +225,12 @@ def _may_be_a_shard(context: Context, homes: list[Context], own: list[Context]) 
     """Whether it may be the end of a split model. The same size on several GPUs is a context on each."""
     is_split = len(homes) > 1 or homes[0].memory >= _MOST_OF_A_CARD * (homes[0].gpu.memory_total or 0)
     return is_split and context.memory > _BARE_CONTEXT and not any(alike(context, other) for other in own)
+
+
+def _is_opened_by_default(context: Context, own: list[Context]) -> bool:
+    """Unreadable variables may have made any GPU the process's first, and then the lowest is taken for it."""
+    is_lowest = context.process.env is None and all(context.gpu.index < other.gpu.index for other in own)
+    return is_lowest or _is_default_device(context, own)
 
 
 def _is_default_device(context: Context, others: list[Context]) -> bool:
