@@ -6,9 +6,9 @@ from pathlib import Path
 
 from gpuwatch.config.collection import CollectSettings
 from gpuwatch.config.settings import Settings
+from gpuwatch.text import GIB
 from tests.support.system import ROOT, wait_for
 
-GIB = 1 << 30
 HEADER = {"driver_version": "580.178.04", "cuda_version": "13.0"}
 
 

@@ -8,7 +8,8 @@ import pytest
 
 from gpuwatch.collect.sampler import sample_briefly
 from gpuwatch.model.gpu import Allocation, MigInstance
-from tests.collect.support import GIB, HEADER, frame, gpu, held, run_python, sample_until, settings
+from gpuwatch.text import GIB
+from tests.collect.support import frame, gpu, held, run_python, sample_until, settings
 
 READINGS = {
     "compute_mode": "exclusive_process",
@@ -183,7 +184,7 @@ def test_the_child_imports_nothing_of_the_agents():
 
 def test_a_brief_look_gives_several_snapshots_with_their_processes(stub):
     process = {"pid": 7, "ppid": 6, "command": ["python", "train.py"], "env": {"RANK": "0"}}
-    node = stub(frame(gpu(0, held(7)), processes=[process]), HEADER)
+    node = stub(frame(gpu(0, held(7)), processes=[process]))
     assert len(sample_briefly(settings(), 0)) == 1
     first, *_, last = sample_briefly(settings(), 0.3)
     assert last.time - first.time >= 0.25

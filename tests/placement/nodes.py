@@ -10,6 +10,7 @@ from math import inf
 
 from benchmarks.score import replay
 from gpuwatch.config.settings import Settings
+from gpuwatch.detect import placement
 from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.process import Process
 from gpuwatch.model.scene import Moment
@@ -19,6 +20,7 @@ from gpuwatch.text import MIB
 
 START = 1_800_000_000
 SESSION = "/user.slice/user-1001.slice/session-4.scope"
+KINDS = {kind for detector in placement.DETECTORS for kind in detector.kinds}
 
 
 def at(value, time):
@@ -160,9 +162,6 @@ class Node:
         [change] = self.changes(seconds, interval, settings)
         assert change.at <= within
         return change.alert
-
-
-KINDS = ("stray_context", "unassigned_gpu", "idle_holder", "idle_allocation", "orphan_memory", "monitor_blind")
 
 
 def gist(alert):

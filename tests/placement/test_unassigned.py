@@ -19,13 +19,11 @@ def pod(device_ids):
     return SchedulerFacts(pods=(Pod(uid=pod_uid(), namespace="research", name="trainer-0", containers=(container,)),))
 
 
-def beside_another_user(options, facts=None, gpu=2):
+def beside_another_user(options, facts=None):
     """A witness makes even a wrong reading of the process's own variable loud."""
     node = Node(schedulers=facts or SchedulerFacts())
-    node.run("python serve.py", {gpu: busy(6000)}, user="user2")
-    return node, node.run(
-        options.get("command", "python a.py"), {gpu: busy(9000)}, **{k: v for k, v in options.items() if k != "command"}
-    )
+    node.run("python serve.py", {2: busy(6000)}, user="user2")
+    return node, node.run(**{"command": "python a.py", "uses": {2: busy(9000)}} | options)
 
 
 @pytest.mark.parametrize(

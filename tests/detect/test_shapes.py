@@ -7,7 +7,7 @@ from benchmarks.score import CASES, read_labels, replay
 from benchmarks.shapes import HEALTHY, LEAKS, pool, ramp, thrash
 from benchmarks.synthetic import generate, label_of
 from gpuwatch.collect.recordings import read_recording
-from tests.forecast.rig import KINDS
+from tests.detect.rig import KINDS
 
 PLACEMENT = CASES / "recordings/placement"
 

@@ -10,7 +10,7 @@ from gpuwatch.config.values import Duration
 from gpuwatch.detect.memory.history import WORKING, History
 from gpuwatch.model.gpu import Gpu, MigInstance
 from gpuwatch.text import GIB, MIB
-from tests.forecast.rig import Rig, gpu, holding, node
+from tests.detect.rig import Rig, gpu, holding, node
 
 HOUR = 3600
 

@@ -8,7 +8,7 @@ from gpuwatch.collect.recordings import read_recording
 from gpuwatch.config.settings import Settings
 from gpuwatch.pipeline.node import Pipeline
 from gpuwatch.text import GIB
-from tests.forecast.rig import Rig, gpu, holding, node
+from tests.detect.rig import Rig, gpu, holding, node
 from tests.support.system import RECORDINGS, run_gpuwatch
 
 EMPTY = node(gpu())
@@ -82,7 +82,7 @@ def test_a_job_that_ends_on_a_card_that_was_always_full_is_not_blamed():
     assert "may simply have finished" in postmortem.summary
 
 
-def test_nor_is_a_leak_that_ends_with_room_to_spare():
+def test_a_leak_that_ends_with_room_to_spare_is_not_blamed():
     rig = Rig().play(500, lambda t: node(gpu(holding(100, 10 + t / 20)))).play(4, EMPTY)
     assert only(rig).likely_cause == "unknown"
 
@@ -108,7 +108,7 @@ def test_the_victim_of_a_neighbours_leak_is_told_so():
     assert "pid 100" in postmortem.summary
 
 
-def test_a_newcomer_that_finds_the_card_taken():
+def test_a_newcomer_that_finds_the_card_taken_has_its_neighbour_as_the_cause():
     taken = holding(100, 78)
     rig = Rig().play(100, node(gpu(taken))).play(6, node(gpu(taken, holding(200, 1.9)))).play(2, node(gpu(taken)))
     assert (only(rig).victim.pid, only(rig).likely_cause) == (200, "neighbour")

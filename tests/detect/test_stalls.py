@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from benchmarks.synthetic import process
 from gpuwatch.text import GIB
-from tests.forecast.rig import Rig, gpu, holding, node
+from tests.detect.rig import Rig, gpu, holding, node
 
 SPINNING = {"utilization": 100, "memory_utilization": 0, "power_watts": 119, "power_limit_watts": 700}
 TRAINING = {"utilization": 99, "memory_utilization": 36, "power_watts": 440, "power_limit_watts": 700}

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.forecast.rig import Rig, gpu, holding, node
+from tests.detect.rig import Rig, gpu, holding, node
 
 
 def evaluating(t, peak=60):
@@ -54,13 +54,9 @@ def test_a_peak_that_one_sample_caught_counts_only_if_samples_are_sparse_and_the
 
 
 def test_a_stray_context_is_left_to_its_own_alert_but_a_small_worker_is_not():
-    assert (
-        not after_peaks(2, 79.8)
-        .play(0, beside(holding(200, 0.5)))
-        .play(100, beside(holding(200, 0.5, utilization=0)))
-        .changes
-    )
-    assert after_peaks(2, 79.8).play(100, beside(holding(200, 0.5))).firing
+    working, resting = beside(holding(200, 0.5)), beside(holding(200, 0.5, utilization=0))
+    assert not after_peaks(2, 79.8).play(0, working).play(100, resting).changes
+    assert after_peaks(2, 79.8).play(100, working).firing
 
 
 def test_quiet_for_peaks_that_have_always_taken_turns():

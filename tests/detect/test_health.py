@@ -5,7 +5,7 @@ from gpuwatch.config.forecast import HealthSettings
 from gpuwatch.knowledge.xids import XIDS, xid
 from gpuwatch.model.gpu import Gpu, XidDetail
 from gpuwatch.model.snapshot import DriverProblem
-from tests.forecast.rig import Rig, gpu, holding, node
+from tests.detect.rig import Rig, gpu, holding, node
 
 HOUR = 3600
 JOB = holding(100, 10)
@@ -137,7 +137,7 @@ def test_an_unreadable_gpu_says_what_happened(fault, said):
 
 
 @pytest.mark.parametrize("second", [gpu(index=1), gpu(index=1, uuid="GPU-new")], ids=["is back", "is replaced"])
-def test_a_gpu_that_vanishes_fires_until_it(second):
+def test_a_gpu_that_vanishes_fires_until_its_place_is_filled(second):
     rig = Rig().play(4, node(gpu(), gpu(index=1))).play(4, node(gpu()))
     assert not rig.changes
     rig.restart()
@@ -190,7 +190,7 @@ def test_heat_and_the_power_brake_are_throttling(reasons, said, severity):
 
 
 @pytest.mark.parametrize("interval", [2, 300])
-def test_a_power_cap_an_idle_card_and_blips_are_not(interval):
+def test_a_power_cap_an_idle_card_and_blips_are_not_throttling(interval):
     rig = Rig(interval).play(600, clocks(0x717)).play(600, clocks(0x21, utilization=0))
     assert not rig.play(1800, lambda t: clocks(0 if t % 600 else 0x48)).changes
 

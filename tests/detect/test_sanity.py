@@ -11,7 +11,7 @@ from gpuwatch.collect.recordings import read_recording
 from gpuwatch.detect.sanity import plausible
 from gpuwatch.model.gpu import Allocation, Gpu, MigInstance
 from gpuwatch.text import GIB
-from tests.forecast.rig import Rig, gpu, holding, node
+from tests.detect.rig import Rig, gpu, holding, node
 from tests.support.system import RECORDINGS
 
 NUMBERS = [
