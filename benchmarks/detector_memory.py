@@ -12,7 +12,9 @@ import random
 import sys
 import time
 from collections.abc import Iterator
+from itertools import islice
 from types import FunctionType, ModuleType
+from typing import NamedTuple
 
 from benchmarks.measuring import misses, show
 from benchmarks.synthetic import START, card, process
@@ -33,6 +35,7 @@ LIFETIMES = {0: DAY, 7: 3600}
 MOST_MIB = 10
 MOST_SLOWDOWN = 1.5  # of the last day against the second; the first fills the history
 MOST_MILLISECONDS = 2
+REFERENCE_ROUNDS = 20
 
 
 def memory_of(slot: int, now: float, rng: random.Random) -> int:
@@ -73,6 +76,22 @@ def size_of(*roots: object) -> int:
     return size
 
 
+def reference_work() -> None:
+    """The same every time, and of the detectors' sort: scans of short lists, and small dictionaries."""
+    for start in range(REFERENCE_ROUNDS):
+        sizes = [(start + 37 * bucket) % 1000 for bucket in range(48)]
+        rises = {bucket: size - min(sizes[bucket:]) for bucket, size in enumerate(sizes)}
+        sorted(rises, key=rises.__getitem__)
+
+
+class Cost(NamedTuple):
+    """The mean CPU time of a sample."""
+
+    milliseconds: float
+    # In runs of `reference_work`, which follows each sample. A busy machine slows both, even in CPU time.
+    relative: float
+
+
 class Run:
     def __init__(self) -> None:
         settings = Settings()
@@ -80,19 +99,21 @@ class Run:
         self.engine = Engine(settings, [*memory.DETECTORS, *health.DETECTORS])
         self.recorder = FlightRecorder()
 
-    def milliseconds(self, samples: Iterator[Snapshot], count: int) -> float:
-        """The mean CPU time of the next `count` samples, without working out their owners."""
-        spent = 0.0
-        for _, snapshot in zip(range(count), samples, strict=False):
+    def cost(self, samples: Iterator[Snapshot], count: int) -> Cost:
+        """Of the next `count` samples, without working out their owners."""
+        spent = reference = 0.0
+        for snapshot in islice(samples, count):
             scene = self.ownership.scene(snapshot, self.clock.advance(snapshot))
             began = time.process_time()
             plausible(snapshot)
             self.recorder.observe(scene, [])
             self.engine.observe(scene)
-            spent += time.process_time() - began
+            ended = time.process_time()
+            reference_work()
+            spent, reference = spent + ended - began, reference + time.process_time() - ended
         if self.engine.failures:
             raise RuntimeError(f"detectors failed: {dict(self.engine.failures)}")
-        return 1000 * spent / count
+        return Cost(1000 * spent / count, spent / reference)
 
 
 def main() -> int:
@@ -106,16 +127,17 @@ def main() -> int:
     print(f"64 processes, a sample every {options.interval:g} s")
     run, samples, costs, sizes = Run(), snapshots(64, options.days * DAY, options.interval), [], []
     for day in range(1, options.days + 1):
-        costs.append(run.milliseconds(samples, int(DAY / options.interval)))
+        costs.append(run.cost(samples, int(DAY / options.interval)))
         sizes.append(size_of(run.engine, run.recorder) / MIB)
-        show(f"day {day}: time a sample", costs[-1], "ms")
-    show("last day's time a sample over the second's", costs[-1] / costs[1], "times", MOST_SLOWDOWN)
+        show(f"day {day}: time a sample", costs[-1].milliseconds, "ms")
+        show(f"day {day}: against the reference work", costs[-1].relative, "times")
+    show("that on the last day over the second", costs[-1].relative / costs[1].relative, "times", MOST_SLOWDOWN)
     show("memory at its most", max(sizes), "MiB", MOST_MIB)
     show("saved state for each process", sum(map(len, run.engine.save().values())) / 64 / 1024, "KiB")
 
     print("32 processes, a sample every 2 s for 3 h")
     run = Run()
-    show("time a sample", run.milliseconds(snapshots(32, 3 * 3600, 2), 3 * 1800), "ms", MOST_MILLISECONDS)
+    show("time a sample", run.cost(snapshots(32, 3 * 3600, 2), 3 * 1800).milliseconds, "ms", MOST_MILLISECONDS)
     show("memory of the post-mortem recorder", size_of(run.recorder) / MIB, "MiB")
     return int(bool(misses))
 
