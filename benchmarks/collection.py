@@ -20,6 +20,7 @@ from tests.collect.support import HEADER, frame, gpu, held, nvml_children, reada
 from tests.nvml_stub import build
 from tests.nvml_stub.node import StubNode
 
+PARTS = ("cost", "churn", "faults")
 INTERVAL = 2
 GPUS = 8
 SAMPLES = 30  # a minute, so that every cadence comes round
@@ -111,7 +112,10 @@ def measure_fault(fault: str) -> None:
         show(f"{fault}: the GPU is back, once it recovers, after", back, "s", 60)
 
 
-def main(parts: list[str]) -> None:
+def main() -> int:
+    parts = sys.argv[1:] or PARTS
+    if set(parts) - set(PARTS):
+        sys.exit(__doc__)
     if "cost" in parts:
         few, many = measure_cost(32), measure_cost(320)
         show("CPU for ten times the processes", many / few, "x", 10)
@@ -120,10 +124,8 @@ def main(parts: list[str]) -> None:
     if "faults" in parts:
         for fault in ("lost", "hang", "crash"):
             measure_fault(fault)
-    sys.exit(1 if misses else 0)
+    return int(bool(misses))
 
 
 if __name__ == "__main__":
-    if set(sys.argv[1:]) - {"cost", "churn", "faults"}:
-        sys.exit(__doc__)
-    main(sys.argv[1:] or ["cost", "churn", "faults"])
+    sys.exit(main())

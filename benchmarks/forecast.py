@@ -70,22 +70,24 @@ def score_family(family: Family, seeds: Iterable[int]) -> list[Result]:
     return results
 
 
+def cells_of(scores: Sequence[Score]) -> list[str]:
+    """Right, false alarms, time left and ETA error."""
+    right, false = sum(not score.faults for score in scores), sum(bool(score.false_alarms) for score in scores)
+    median = median_forecast(scores)
+    forecast = [f"{median.lead:.0%}", f"{median.error:.0%}"] if median else ["", ""]
+    return [f"{right}/{len(scores)}", str(false), *forecast]
+
+
 def print_row(name: str, results: Sequence[Result]) -> None:
-    cells = []
-    for scores in zip(*results, strict=True):
-        right = sum(not score.faults for score in scores)
-        false = sum(any(fault.startswith("false") for fault in score.faults) for score in scores)
-        median = median_forecast(scores)
-        cells.append((f"{right}/{len(scores)}", false, *(f"{x:.0%}" if median else "" for x in median or (0, 0))))
-    ours, rule = cells
-    print(f"| {name} | {' | '.join(map(str, (*ours, *rule[:3])))} |", flush=True)
+    ours, rule = map(cells_of, zip(*results, strict=True))
+    print(f"| {' | '.join([name, *ours, *rule[:-1]])} |", flush=True)  # the 90% rule gives no ETA
 
 
 def meets_targets(results: Sequence[Result], least_right: float) -> bool:
     scores = [ours for ours, _ in results]
     median = median_forecast(scores)
     right = sum(not score.faults for score in scores) >= least_right * len(scores)
-    return right and median is not None and median.lead >= LEAST_LEAD and median.error <= MOST_ETA_ERROR
+    return right and median is not None and median.meets_targets
 
 
 def main() -> int:

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Sequence
 
+from benchmarks.measuring import misses, show
 from gpuwatch.config.settings import Settings
 from gpuwatch.detect import placement
 from gpuwatch.detect.clock import SteadyClock
@@ -43,14 +44,12 @@ def milliseconds_a_sample(snapshots: Sequence[Snapshot]) -> float:
 
 
 def main() -> int:
-    missed = False
     for processes in (32, 256):
         for case, strays, churn in [("steady", False, False), ("with churn", False, True), ("all strays", True, False)]:
             snapshots = busy_node(processes, strays, churn).snapshots(2 * SAMPLES, interval=2)
-            cost, target = min(milliseconds_a_sample(snapshots) for _ in range(3)), TARGET_MS * processes / 32
-            print(f"{processes} processes, {case}: {cost:.2f} ms a sample (target {target:.0f} ms)")
-            missed |= cost > target
-    return int(missed)
+            cost = min(milliseconds_a_sample(snapshots) for _ in range(3))
+            show(f"{processes} processes, {case}", cost, "ms a sample", TARGET_MS * processes / 32)
+    return int(bool(misses))
 
 
 if __name__ == "__main__":

@@ -45,11 +45,19 @@ class Forecast(NamedTuple):
     lead: float
     error: float
 
+    @property
+    def meets_targets(self) -> bool:
+        return self.lead >= LEAST_LEAD and self.error <= MOST_ETA_ERROR
+
 
 @dataclass
 class Score:
     faults: list[str] = field(default_factory=list)
     forecasts: list[Forecast] = field(default_factory=list)
+
+    @property
+    def false_alarms(self) -> int:
+        return sum(fault.startswith("false") for fault in self.faults)
 
 
 def read_labels(folder: Path) -> list[Label]:
@@ -184,20 +192,18 @@ def median_forecast(scores: Iterable[Score]) -> Forecast | None:
     return Forecast(*map(statistics.median, zip(*forecasts, strict=True))) if forecasts else None
 
 
-def report(folder: Path, scores: dict[str, Score]) -> bool:
+def report(title: str, scores: dict[str, Score]) -> bool:
     """Prints the faults and a summary, and says whether the targets were met."""
     wrong = {name: score.faults for name, score in scores.items() if score.faults}
     for name, faults in wrong.items():
         print(f"{name}: {'; '.join(faults)}")
-    false_alarms = sum(fault.startswith("false") for faults in wrong.values() for fault in faults)
-    summary = (
-        f"{folder.name}: {len(scores) - len(wrong)}/{len(scores)} right, {false_alarms} false alarms (target: all, 0)"
-    )
+    false_alarms = sum(score.false_alarms for score in scores.values())
+    summary = f"{title}: {len(scores) - len(wrong)}/{len(scores)} right, {false_alarms} false alarms (target: all, 0)"
     if median := median_forecast(scores.values()):
         summary += f", median warning with {median.lead:.0%} of the time left (target {LEAST_LEAD:.0%} or more)"
         summary += f", median ETA error {median.error:.0%} (target {MOST_ETA_ERROR:.0%} or less)"
     print(summary)
-    return not wrong and not (median and (median.lead < LEAST_LEAD or median.error > MOST_ETA_ERROR))
+    return not wrong and (median is None or median.meets_targets)
 
 
 def main() -> int:
@@ -211,7 +217,7 @@ def main() -> int:
         parser.error(f"{unlabelled[0]} has no labels.jsonl")
     if options.stretch <= 0 or options.every < 1:
         parser.error("--stretch and --every must be positive")
-    met = [report(folder, score_folder(folder, options.stretch, options.every)) for folder in folders]
+    met = [report(folder.name, score_folder(folder, options.stretch, options.every)) for folder in folders]
     return int(not all(met))
 
 

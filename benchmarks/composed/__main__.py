@@ -12,8 +12,9 @@ from pathlib import Path
 from benchmarks.composed.cases import SCENARIOS, compose, score
 from benchmarks.composed.stage import Stage
 from benchmarks.score import report
+from gpuwatch.model.recording import FORMAT, VERSION
 
-HEADER = {"format": "gpuwatch-recording", "version": 1, "node": "node-01"}
+HEADER = {"format": FORMAT, "version": VERSION, "node": "node-01"}
 
 
 def write(folder: Path, stages: dict[str, Stage]) -> None:
@@ -42,7 +43,7 @@ def main() -> int:
     if options.write:
         write(options.write, stages)
         return 0
-    return int(not report(Path("composed"), {name: score(stage, options.every) for name, stage in stages.items()}))
+    return int(not report("composed", {name: score(stage, options.every) for name, stage in stages.items()}))
 
 
 if __name__ == "__main__":

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from gpuwatch.text import MIB
+
 Json = dict[str, Any]
 Env = Mapping[str, object]
 NO_VARIABLES: Env = {}
-MIB = 2**20
 START = 1_800_000_000
 INTERVAL = 2
 FOREVER = 10**9
@@ -74,7 +75,7 @@ class Stage:
         self.uuids = [f"GPU-{uuid.UUID(int=rng.getrandbits(128))}" for _ in self.cards]
         self.context = rng.choice((250, 306, 410, 518, 612, 810, 1100, 1450, 1952, 2048))
         self.model = int(self.cards[0].mib * rng.uniform(0.4, 0.62))
-        self.user, self.other, self.third = rng.sample(range(1, 10), 3)
+        self.user, self.other = rng.sample(range(1, 10), 2)
         self._pid = rng.randrange(2000, 900_000)
 
     def pid(self) -> int:
