@@ -1,10 +1,9 @@
-"""What reading the machine costs, and how soon it gets past a bad GPU, on the NVML stub. Takes about 7 minutes.
+"""What reading the machine costs, and how soon it gets past a bad GPU, on the NVML stub. Takes about 6 minutes.
 
-python -m benchmarks.collection [cost|churn|faults]
+python -m benchmarks.collection [cost|faults]
 """
 
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -17,16 +16,13 @@ from gpuwatch.collect.sampler import Sampler
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.snapshot import Snapshot
 from tests.collect.support import HEADER, frame, gpu, held, nvml_children, readable
-from tests.nvml_stub import build
 from tests.nvml_stub.node import StubNode
 
-PARTS = ("cost", "churn", "faults")
+PARTS = ("cost", "faults")
 INTERVAL = 2
 GPUS = 8
 SAMPLES = 30  # a minute, so that every cadence comes round
 SETTLING_SAMPLES = 20  # a process's files are read more often in its first 40 s
-BATCH = 100
-SHORT_LIVED = 100_000
 
 
 def busy_node(count: int, fault: str | None = None) -> dict[str, Any]:
@@ -75,24 +71,6 @@ def measure_cost(count: int) -> float:
     return parent + child
 
 
-def measure_churn() -> None:
-    program = build.compiled("sleeper.c", "-static")
-    sizes = []
-    with closing(ProcessTable(Settings().collect)) as table:
-        for batch in range(SHORT_LIVED // BATCH):
-            pids = [
-                os.posix_spawn(program, ["job", f"--trial-{batch}", str(i)], {"RANK": str(i)}) for i in range(BATCH)
-            ]
-            try:
-                assert set(pids) <= {process.pid for process in table.read(pids)}
-            finally:
-                for pid in pids:
-                    os.kill(pid, signal.SIGKILL)
-                    os.waitpid(pid, 0)
-            sizes.append(memory_mib(os.getpid(), "Anonymous"))
-    show(f"growth from process 5,000 to {SHORT_LIVED:,}", sizes[-1] - sizes[5000 // BATCH], "MiB", 1)
-
-
 def seconds_until(sampler: Sampler, condition: Callable[[Snapshot], object], since: float) -> float:
     while not condition(sampler.sample()) and time.monotonic() - since < 120:
         time.sleep(INTERVAL)
@@ -119,8 +97,6 @@ def main() -> int:
     if "cost" in parts:
         few, many = measure_cost(32), measure_cost(320)
         show("CPU for ten times the processes", many / few, "x", 10)
-    if "churn" in parts:
-        measure_churn()
     if "faults" in parts:
         for fault in ("lost", "hang", "crash"):
             measure_fault(fault)

@@ -1,7 +1,7 @@
 """Figures, names and other people's text, as they are shown to people."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 from pathlib import PurePosixPath
 from urllib.parse import unquote, urlsplit
@@ -45,6 +45,11 @@ def listed(items: Iterable[object], most: int = 8) -> str:
     if len(names) > most:
         names[most - 1 :] = [f"{len(names) - most + 1} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def named(noun: str, numbers: Collection[object], plural: str | None = None, most: int = 8) -> str:
+    """GPU 0; GPUs 0 and 1."""
+    return f"{noun if len(numbers) == 1 else plural or noun + 's'} {listed(numbers, most)}"
 
 
 def shortened(text: str, most: int) -> str:

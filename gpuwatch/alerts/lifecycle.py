@@ -39,7 +39,7 @@ class Lifecycle:
 
     def step(self, verdict: Verdict, moment: Moment, snapshot: Snapshot) -> list[Alert]:
         """The alerts whose state, severity or pids changed."""
-        seconds = 0 if moment.after_gap else moment.elapsed
+        seconds = moment.observed
         by_severity = sorted(verdict.conditions, key=lambda condition: SEVERITY_RANK[condition.finding.severity])
         holding = {condition.finding.key: condition for condition in by_severity}
         changes = [self._holds(key, condition, seconds, snapshot.time) for key, condition in holding.items()]

@@ -4,11 +4,14 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from gpuwatch.model.gpu import Allocation, Gpu
+from gpuwatch.model.gpu import (
+    POWER_CAP,
+    Allocation,
+    Gpu,
+)
 from gpuwatch.text import MIB
 
 _IDLE_CLOCK_REASON = 0x1
-_POWER_CAP_REASON = 0x4
 
 
 class Card(NamedTuple):
@@ -53,7 +56,7 @@ def read_card(card: Card, blank: Gpu, allocations: list[Allocation], activity: f
         temperature_celsius=round(31 + blank.index % 4 + 38 * load),
         sm_clock_mhz=card.clock_mhz if allocations else 345,
         max_sm_clock_mhz=card.clock_mhz,
-        clock_event_reasons=_POWER_CAP_REASON if load > 0.97 else 0 if utilization else _IDLE_CLOCK_REASON,
+        clock_event_reasons=POWER_CAP if load > 0.97 else 0 if utilization else _IDLE_CLOCK_REASON,
         ecc_uncorrected=0,
         allocations=tuple(allocations),
     )

@@ -8,13 +8,19 @@ from gpuwatch.demo.cards import Card
 from gpuwatch.demo.healthy import HOUR, number_for, repeating, working
 from gpuwatch.demo.node import Fault, Slot
 from gpuwatch.demo.runs import Run, Use, constant, wavering
-from gpuwatch.model.gpu import Gpu, XidDetail
+from gpuwatch.model.gpu import (
+    HARDWARE_SLOWDOWN,
+    HARDWARE_THERMAL,
+    SOFTWARE_THERMAL,
+    Gpu,
+    XidDetail,
+)
 from gpuwatch.text import MIB
 
 # As shares of a card: where a leak dies, and what the idle notebook holds.
 FULL, NOTEBOOK_SHARE = 0.998, 0.44
 MINUTE = 60
-_THERMAL_SLOWDOWN = 0x20 | 0x40 | 0x8
+_THERMAL_SLOWDOWN = SOFTWARE_THERMAL | HARDWARE_THERMAL | HARDWARE_SLOWDOWN
 
 
 def _lasting(run: Run) -> Slot:

@@ -29,8 +29,3 @@ class SteadyClock(Struct):
         if elapsed:
             self.intervals = [*self.intervals, elapsed][-_REMEMBERED_INTERVALS:]
         return Moment(self.now, elapsed, after_gap=elapsed > _GAP_INTERVALS * usual + _GAP_SLACK_SECONDS)
-
-
-def observed_seconds(moment: Moment) -> float:
-    """The time since the previous sample, if anyone was watching."""
-    return 0 if moment.after_gap else moment.elapsed

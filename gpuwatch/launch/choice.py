@@ -8,12 +8,14 @@ from gpuwatch.collect.leases import HeldLease
 from gpuwatch.errors import UserError
 from gpuwatch.launch.grants import Limit, Slot, slots_of
 from gpuwatch.model.availability import is_unused
-from gpuwatch.model.gpu import Gpu
+from gpuwatch.model.gpu import (
+    HELD_DOWN_BY_HARDWARE,
+    Gpu,
+)
 from gpuwatch.model.scene import Scene
 from gpuwatch.ownership.devices import is_context
-from gpuwatch.text import GIB, counted, format_size, listed
+from gpuwatch.text import GIB, counted, format_size, listed, named
 
-_HARDWARE_SLOWDOWN = 0x8 | 0x40 | 0x80  # NVML's reasons for a slowdown, for heat and for the power brake
 _SYSTEM_BYTES = GIB  # more than a desktop program or a monitoring daemon keeps on a card
 _IN_USE = "in use"
 
@@ -94,7 +96,7 @@ def _unusable(slot: Slot) -> str | None:
         return "its compute mode is prohibited"
     if gpu.mig_enabled and not slot.instance:
         return "MIG is on, with no instance"
-    return "held down by heat or power" if (gpu.clock_event_reasons or 0) & _HARDWARE_SLOWDOWN else None
+    return "held down by heat or power" if (gpu.clock_event_reasons or 0) & HELD_DOWN_BY_HARDWARE else None
 
 
 def _system_pids(gpu: Gpu, scene: Scene) -> set[int]:
@@ -120,7 +122,7 @@ def _best(free: list[Slot], need: Need) -> list[Slot]:
 
 def name_slots(slots: Sequence[Slot]) -> str:
     """GPU 2; GPUs 2 and 3; GPU 0 MIG 1."""
-    return "GPU" + "s" * (len(slots) > 1) + " " + listed((slot.label.removeprefix("GPU ") for slot in slots), most=16)
+    return named("GPU", [slot.label.removeprefix("GPU ") for slot in slots], most=16)
 
 
 def _by_reason(slots: Mapping[str, list[Slot]]) -> str:

@@ -5,14 +5,15 @@ from msgspec import Struct
 # With its index, stands in for the UUID of a GPU that has been unreadable ever since the collector started.
 UNIDENTIFIED = "unidentified-"
 
-# The bits of `clock_event_reasons` that hold clocks down, by their names in /metrics. NVML's other bits only say that
-# the card idles or was set so.
-CLOCK_EVENTS = {
-    "power_cap": 0x4,
-    "hardware_slowdown": 0x8,
-    "software_thermal": 0x20,
-    "hardware_thermal": 0x40,
-    "power_brake": 0x80,
+# The bits of `clock_event_reasons` that hold clocks down. NVML's others only say that the card idles or was set so.
+POWER_CAP, HARDWARE_SLOWDOWN, SOFTWARE_THERMAL, HARDWARE_THERMAL, POWER_BRAKE = 0x4, 0x8, 0x20, 0x40, 0x80
+HELD_DOWN_BY_HARDWARE = HARDWARE_SLOWDOWN | HARDWARE_THERMAL | POWER_BRAKE
+CLOCK_EVENTS = {  # by their names in /metrics
+    "power_cap": POWER_CAP,
+    "hardware_slowdown": HARDWARE_SLOWDOWN,
+    "software_thermal": SOFTWARE_THERMAL,
+    "hardware_thermal": HARDWARE_THERMAL,
+    "power_brake": POWER_BRAKE,
 }
 
 

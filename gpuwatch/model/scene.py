@@ -15,6 +15,11 @@ class Moment(Struct, frozen=True):
     # Samples are missing before this one, or the clock jumped: nobody saw what happened during `elapsed`.
     after_gap: bool = False
 
+    @property
+    def observed(self) -> float:
+        """The seconds since the previous snapshot, if anyone was watching."""
+        return 0 if self.after_gap else self.elapsed
+
 
 class Scene(Struct, frozen=True, kw_only=True):
     node: str

@@ -10,7 +10,7 @@ from gpuwatch.alerts.grouping import group_key
 from gpuwatch.alerts.search import harm
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.kinds import HUB_KINDS, title_of
-from gpuwatch.text import counted, format_duration, format_size, listed, printable, shortened
+from gpuwatch.text import counted, format_duration, format_size, listed, named, printable, shortened
 
 # What fits a phone's screen or two. The dashboard has the rest.
 _MOST_PASSAGES = 5
@@ -165,7 +165,7 @@ def _place(alerts: list[Alert]) -> str:
     if len(nodes) > 1:
         return counted(len(nodes), "node")
     gpus = sorted({gpu for alert in alerts for gpu in alert.gpus})
-    return shortened(nodes[0], 64) + (f", GPU{'s' if len(gpus) > 1 else ''} {listed(gpus)}" if gpus else "")
+    return shortened(nodes[0], 64) + (f", {named('GPU', gpus)}" if gpus else "")
 
 
 def _tally(alerts: list[Alert]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.ownership.visible_devices import read_in_order
-from gpuwatch.text import MIB, listed
+from gpuwatch.text import MIB, named
 
 # NCCL's peers list each other with no bytes, and Xorg or EGL's search for devices keeps a few MiB on every card.
 _LEAST_CONTEXT = 32 * MIB
@@ -57,4 +57,4 @@ def best_fit(readings: Iterable[Uuids], in_use: Collection[str]) -> Uuids | None
 def name_gpus(uuids: Collection[str], gpus: Sequence[Gpu]) -> str:
     """no GPU, GPU 2, GPUs 2 and 3."""
     indices = sorted(gpu.index for gpu in gpus if gpu.uuid in uuids)
-    return f"GPU{'s' * (len(indices) > 1)} {listed(indices, most=16)}" if indices else "no GPU"
+    return named("GPU", indices, most=16) if indices else "no GPU"

@@ -6,7 +6,6 @@ import shlex
 from msgspec import structs
 
 from gpuwatch import __version__
-from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.model.gpu import Allocation
 from gpuwatch.model.job import Owner
 from gpuwatch.model.process import Process, ProcessIdentity
@@ -47,7 +46,7 @@ class Reporter:
         return NodeReport(
             node=scene.node,
             time=snapshot.time,
-            elapsed=observed_seconds(moment),
+            elapsed=moment.observed,
             version=__version__,
             driver_version=snapshot.driver_version,
             cuda_version=snapshot.cuda_version,

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator
 
 from msgspec import Struct
 
-from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.knowledge.xids import Xid, action_for, xid
 from gpuwatch.model.finding import Confidence, Severity
 from gpuwatch.model.gpu import Gpu
@@ -91,7 +90,7 @@ class CardRecord(Struct):
     def _expire_events(self, scene: Scene, gpu: Gpu) -> None:
         newcomers = (a for a in gpu.allocations or () if a.pid not in self.pids_at_fault)
         if gpu.utilization != 0 and any(allocation.sm_utilization != 0 for allocation in newcomers):
-            self.worked_since += observed_seconds(scene.moment)
+            self.worked_since += scene.moment.observed
         for code, event in list(self.events.items()):
             if xid(code, event.message).needs_repair:
                 is_over = self.worked_since >= _PROVEN_SECONDS

@@ -6,7 +6,6 @@ All of one card's symptoms make one finding, since one failure usually shows as 
 from msgspec import Struct
 
 from gpuwatch.detect.base import Detector, subject
-from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.detect.health.card_record import CardRecord, Symptom
 from gpuwatch.detect.scenes import bystanders
 from gpuwatch.knowledge.xids import action_for
@@ -83,7 +82,7 @@ class HardwareFault(Detector[_State]):
                 missing.remove(replaced)
                 del cards[replaced]
         for uuid in missing:
-            cards[uuid].missing_for += observed_seconds(scene.moment)
+            cards[uuid].missing_for += scene.moment.observed
             if cards[uuid].missing_for > _REMOVED_AFTER_SECONDS:
                 del cards[uuid]
         return [uuid for uuid in missing if uuid in cards]

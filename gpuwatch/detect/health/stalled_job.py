@@ -3,7 +3,6 @@
 from msgspec import Struct
 
 from gpuwatch.detect.base import Detector, subject
-from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.detect.scenes import name_of
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.gpu import Gpu
@@ -57,7 +56,7 @@ class StalledJob(Detector[_State]):
             if spinning is None or (gpu.allocations is None and stall and stall.pids):
                 verdict.unknown.add(("stalled_job", gpu.uuid))
             else:
-                stall = self._advance(stall, gpu, spinning, observed_seconds(scene.moment))
+                stall = self._advance(stall, gpu, spinning, scene.moment.observed)
                 if stall and stall.seconds >= self.settings.health.stall_after:
                     reported.append(gpu)
             if stall:

@@ -3,23 +3,27 @@
 from msgspec import Struct
 
 from gpuwatch.detect.base import Detector, subject
-from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.detect.scenes import bystanders
 from gpuwatch.model.finding import Finding
-from gpuwatch.model.gpu import Gpu
+from gpuwatch.model.gpu import (
+    HARDWARE_SLOWDOWN,
+    HARDWARE_THERMAL,
+    HELD_DOWN_BY_HARDWARE,
+    POWER_BRAKE,
+    SOFTWARE_THERMAL,
+    Gpu,
+)
 from gpuwatch.model.scene import Scene
 from gpuwatch.model.verdict import Condition, Verdict
 from gpuwatch.text import listed
 
 # NVML's clock event reasons. The hardware ones cut the clocks by half or more.
-_HARDWARE_SLOWDOWN, _SOFTWARE_THERMAL, _HARDWARE_THERMAL, _POWER_BRAKE = 0x8, 0x20, 0x40, 0x80
-_HARDWARE = _HARDWARE_SLOWDOWN | _HARDWARE_THERMAL | _POWER_BRAKE
-_HEAT = _SOFTWARE_THERMAL | _HARDWARE_THERMAL
+_HEAT = SOFTWARE_THERMAL | HARDWARE_THERMAL
 _NAMES = {
-    _HARDWARE_SLOWDOWN: "hardware slowdown",
-    _SOFTWARE_THERMAL: "software thermal slowdown",
-    _HARDWARE_THERMAL: "hardware thermal slowdown",
-    _POWER_BRAKE: "power brake",
+    HARDWARE_SLOWDOWN: "hardware slowdown",
+    SOFTWARE_THERMAL: "software thermal slowdown",
+    HARDWARE_THERMAL: "hardware thermal slowdown",
+    POWER_BRAKE: "power brake",
 }
 # A card at its thermal limit flickers in and out of slowdown, so time without it undoes the count only slowly.
 _RECOVERY = 0.5
@@ -51,7 +55,7 @@ class Throttled(Detector[_State]):
             spell = earlier.get(gpu.uuid)
             if gpu.clock_event_reasons is None:
                 verdict.unknown.add(("throttled", gpu.uuid))
-            elif (spell := self._advance(spell, _reasons(gpu), observed_seconds(scene.moment))) and spell.reported:
+            elif (spell := self._advance(spell, _reasons(gpu), scene.moment.observed)) and spell.reported:
                 verdict.conditions.append(Condition(_finding(scene, gpu, spell), clear_after=60))
             if spell:
                 self.state.spells[gpu.uuid] = spell
@@ -73,11 +77,12 @@ class Throttled(Detector[_State]):
 
 def _reasons(gpu: Gpu) -> int:
     # Some cards show the software slowdown whenever they idle, where it costs nobody anything.
-    return (gpu.clock_event_reasons or 0) & (_HARDWARE if gpu.utilization == 0 else _HARDWARE | _SOFTWARE_THERMAL)
+    counted = HELD_DOWN_BY_HARDWARE if gpu.utilization == 0 else HELD_DOWN_BY_HARDWARE | SOFTWARE_THERMAL
+    return (gpu.clock_event_reasons or 0) & counted
 
 
 def _finding(scene: Scene, gpu: Gpu, spell: _Spell) -> Finding:
-    causes = [(_HEAT, "heat", _COOLING), (_POWER_BRAKE, "the power brake", _POWER)]
+    causes = [(_HEAT, "heat", _COOLING), (POWER_BRAKE, "the power brake", _POWER)]
     found = [(cause, fix) for bits, cause, fix in causes if spell.reasons & bits]
     found = found or [("a hardware slowdown, for heat or power", f"{_COOLING} {_POWER}")]
     evidence = [f"The driver reports {listed(name for bit, name in _NAMES.items() if spell.reasons & bit)}."]
@@ -89,7 +94,7 @@ def _finding(scene: Scene, gpu: Gpu, spell: _Spell) -> Finding:
             evidence.append(f"The {part} is at {celsius:.0f} °C.")
     return Finding(
         kind="throttled",
-        severity="critical" if spell.reasons & _HARDWARE else "warning",
+        severity="critical" if spell.reasons & HELD_DOWN_BY_HARDWARE else "warning",
         confidence="high",
         **subject(scene, [gpu]),
         summary=f"GPU {gpu.index}'s clocks are held down by {listed(cause for cause, _ in found)}.",

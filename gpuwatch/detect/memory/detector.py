@@ -3,7 +3,6 @@
 from msgspec import Struct
 
 from gpuwatch.detect.base import Detector
-from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.detect.memory.findings import growth_finding, squeeze_finding
 from gpuwatch.detect.memory.growth import Forecast, Outlook
 from gpuwatch.detect.memory.history import History, work_of
@@ -50,7 +49,7 @@ class MemoryForecast(Detector[_State]):
         if snapshot.boot_id and snapshot.boot_id != self.state.boot_id:
             self.state = _State(snapshot.boot_id, {} if self.state.boot_id else self.state.pools)
         for remembered in self.state.pools.values():
-            remembered.absent_for += observed_seconds(scene.moment)
+            remembered.absent_for += scene.moment.observed
         for gpu in snapshot.gpus:
             for pool in pools_of(gpu, snapshot):
                 if not self._judge(scene, pool, verdict.conditions):
@@ -110,7 +109,7 @@ def _update(tracks: dict[int, Track], scene: Scene, pool: Pool, total: int) -> t
         if listed is None or pid in listed:
             unread.append(tracks[pid])
         elif tracks[pid].absent_for < _FORGET_AFTER_SECONDS and place < _MOST_ABSENT:
-            tracks[pid].absent_for += observed_seconds(scene.moment)
+            tracks[pid].absent_for += scene.moment.observed
         else:
             del tracks[pid]
     # While a reported process cannot be read, its growth must not be reported again as nobody's.

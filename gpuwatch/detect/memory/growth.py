@@ -7,7 +7,6 @@ from itertools import pairwise
 from msgspec import Struct, structs
 
 from gpuwatch.config.forecast import MemorySettings
-from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.detect.memory.history import BUSY, WORK_UNKNOWN, WORKING, Extremes
 from gpuwatch.detect.memory.track import Growth, Track
 from gpuwatch.detect.memory.trend import Trend
@@ -58,7 +57,7 @@ class Outlook:
 
     def __init__(self, tracks: list[Track], total: float, free: float, moment: Moment, settings: MemorySettings):
         self._tracks, self._total, self._free = tracks, total, free
-        self._now, self._seconds = moment.now, observed_seconds(moment)
+        self._now, self._seconds = moment.now, moment.observed
         self._moment, self._settings = moment, settings
         climbs = ((track, self._climbs(track)) for track in tracks)
         self._climbing = {track.pid: trends for track, trends in climbs if trends}

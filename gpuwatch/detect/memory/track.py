@@ -2,7 +2,6 @@
 
 from msgspec import Struct
 
-from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.detect.memory.history import WORKING, History
 from gpuwatch.detect.memory.peaks import LEAST_HEIGHT, RecurringPeak, find_glimpsed_peak, find_recurring_peak
 from gpuwatch.detect.memory.thrash import find_thrash
@@ -50,7 +49,7 @@ class Track(Struct, array_like=True):
             self.work_samples += 1
             if self.work_samples >= _LEAST_WORK_SAMPLES:
                 self.worked_from = moment.now
-        grown = self.history.add(moment.now, observed_seconds(moment), size, work)
+        grown = self.history.add(moment.now, moment.observed, size, work)
         if grown:
             self.trends[:grown] = [
                 find_trend(tier, least_rise) or find_thrash(tier, least_rise) for tier in self.history.tiers[:grown]
@@ -61,7 +60,7 @@ class Track(Struct, array_like=True):
             return None
         if moment.now >= self.recurring_until:
             self.recurring = find_recurring_peak(self.history, self.size, moment.now)
-            interval = observed_seconds(moment)
+            interval = moment.observed
             if self.recurring is None and interval >= _SPARSE_SECONDS:
                 self.recurring = find_glimpsed_peak(self.history, self.size, moment.now)
             self.recurring_until = moment.now + max(_PEAK_SECONDS, _PEAK_SAMPLES * interval)

@@ -5,7 +5,6 @@ from math import inf
 
 from msgspec import Struct
 
-from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.job import Job, Owner
 from gpuwatch.model.process import Process
@@ -120,7 +119,7 @@ class Activity(Struct):
     gpus: dict[str, GpuTrack] = {}
 
     def observe(self, scene: Scene) -> Layout:
-        seconds = observed_seconds(scene.moment)
+        seconds = scene.moment.observed
         self.observed += seconds
         contexts = []
         for gpu in scene.snapshot.gpus:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from gpuwatch.config.placement import PlacementSettings
-from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.scene import Scene
 from gpuwatch.model.verdict import Condition
@@ -11,7 +10,7 @@ from gpuwatch.model.verdict import Condition
 
 def holding(finding: Finding, scene: Scene, settings: PlacementSettings) -> Condition:
     """The detectors do their own waiting. Where one interval outlasts the wait to resolve, one sample is enough."""
-    sparse = observed_seconds(scene.moment) > settings.clear_after
+    sparse = scene.moment.observed > settings.clear_after
     return Condition(finding, pending_for=0, clear_after=0 if sparse else float(settings.clear_after))
 
 

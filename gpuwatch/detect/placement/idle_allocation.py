@@ -3,7 +3,6 @@
 from msgspec import Struct
 
 from gpuwatch.detect.base import Detector
-from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.detect.placement.activity import is_busy
 from gpuwatch.detect.placement.conditions import holding
 from gpuwatch.detect.placement.unaccounted import is_hidden, unaccounted
@@ -30,7 +29,7 @@ class IdleAllocation(Detector[State]):
     state_type = State
 
     def observe(self, scene: Scene) -> Verdict:
-        state, settings, seconds = self.state, self.settings.placement, observed_seconds(scene.moment)
+        state, settings, seconds = self.state, self.settings.placement, scene.moment.observed
         state.observed += seconds
         earlier, state.empty_for = state.empty_for, {}
         verdict = Verdict()

@@ -5,7 +5,6 @@ from collections import defaultdict
 from msgspec import Struct, field
 
 from gpuwatch.detect.base import Detector, subject
-from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.detect.placement.activity import Activity, Context, Layout
 from gpuwatch.detect.placement.conditions import holding, unreadable
 from gpuwatch.detect.placement.neighbours import bystander, is_tight, neighbours_of, total_memory
@@ -87,7 +86,7 @@ class IdleHolder(Detector[State]):
 
     def _follow(self, holder: Holder, contexts: list[Context], layout: Layout, is_new: bool) -> bool:
         """Counts how long the process has been quiet. False if nothing would show it working."""
-        seconds = 0 if is_new else observed_seconds(layout.scene.moment)
+        seconds = 0 if is_new else layout.scene.moment.observed
         cpu = contexts[0].process.cpu_seconds
         stirred = self._used_cpu(holder, cpu, layout.scene.moment.elapsed)
         stirred |= any(context.track.worked_ago == 0 or context.track.grew_ago == 0 for context in contexts)

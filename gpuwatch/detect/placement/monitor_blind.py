@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from gpuwatch.detect.base import Detector, subject
-from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.detect.placement.conditions import holding
 from gpuwatch.detect.placement.unaccounted import is_hidden, unaccounted
 from gpuwatch.model.finding import Finding, Severity
 from gpuwatch.model.scene import Scene
 from gpuwatch.model.verdict import Verdict
 from gpuwatch.ownership.devices import name_gpus
-from gpuwatch.text import counted, format_size, listed
+from gpuwatch.text import counted, format_size, named
 
 KIND = "monitor_blind"
 _NAMESPACE_FIX = (
@@ -51,7 +50,7 @@ class MonitorBlind(Detector[State]):
     state_type = State
 
     def observe(self, scene: Scene) -> Verdict:
-        state, settings, seconds = self.state, self.settings.placement, observed_seconds(scene.moment)
+        state, settings, seconds = self.state, self.settings.placement, scene.moment.observed
         state.seen_gpus.update(gpu.index for gpu in scene.snapshot.gpus)
         state.observed += seconds
         found = dict(_reasons(scene, state.seen_gpus))
@@ -79,7 +78,7 @@ def _reasons(scene: Scene, seen_gpus: set[int]) -> Iterator[tuple[str, Blindness
         yield "driver", Blindness("gpuwatch cannot read this node's GPUs.", problem.message, _ACCESS_FIX)
     # One that was never open to it belongs to another job or container, and is none of its business.
     elif withdrawn := sorted(seen_gpus.intersection(snapshot.denied_gpus)):
-        summary = f"gpuwatch may no longer open GPU{'s' * (len(withdrawn) > 1)} {listed(withdrawn)}."
+        summary = f"gpuwatch may no longer open {named('GPU', withdrawn)}."
         yield "denied", Blindness(summary, "A file mode or a device cgroup forbids it.", _ACCESS_FIX)
     if unlisted := [gpu.uuid for gpu in snapshot.gpus if gpu.allocations is None and not gpu.fault]:
         summary = f"gpuwatch cannot list the processes on {name_gpus(unlisted, snapshot.gpus)}."

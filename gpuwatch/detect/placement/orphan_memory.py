@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from gpuwatch.detect.base import Detector
-from gpuwatch.detect.clock import observed_seconds
 from gpuwatch.detect.placement.activity import is_busy
 from gpuwatch.detect.placement.conditions import holding
 from gpuwatch.detect.placement.unaccounted import Unaccounted, is_hidden, unaccounted, unlisted_memory
@@ -48,7 +47,7 @@ class OrphanMemory(Detector[State]):
         for item in items:
             watch = earlier.get(item.gpu.uuid)
             if watch and (watch.reported or item.size < watch.size + _STILL_GROWING):
-                watch.seconds += observed_seconds(scene.moment)
+                watch.seconds += scene.moment.observed
             else:
                 watch = Watch(item.size, hidden_at=watch.hidden_at if watch else None)
             self.state.watches[item.gpu.uuid] = watch

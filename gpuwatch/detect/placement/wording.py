@@ -7,7 +7,7 @@ from gpuwatch.detect.placement.neighbours import headroom, is_tight, total_memor
 from gpuwatch.model.job import Job
 from gpuwatch.ownership.devices import name_gpus
 from gpuwatch.ownership.launchers import program_of, worker_title
-from gpuwatch.text import format_size, listed
+from gpuwatch.text import format_size, listed, named
 
 _MOST_PIDS_NAMED = 4
 _MOST_NEIGHBOURS_NAMED = 3
@@ -28,7 +28,7 @@ def who(contexts: Sequence[Context]) -> str:
     command = first.process.command
     name = (worker_title(command) == "spawn" and first.family.name) or program_of(command)
     pids = sorted({context.pid for context in contexts})
-    details = [f"pid{'s' * (len(pids) > 1)} {listed(pids, _MOST_PIDS_NAMED)}", first.owner.user]
+    details = [named("pid", pids, most=_MOST_PIDS_NAMED), first.owner.user]
     return f"{name} ({', '.join(filter(None, [*details, job_label(first.owner.job)]))})"
 
 

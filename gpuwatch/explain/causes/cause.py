@@ -1,6 +1,6 @@
 """What a rule concludes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -8,7 +8,6 @@ from msgspec import Struct
 from gpuwatch.explain.catalog import Weight
 from gpuwatch.explain.page import Quote
 from gpuwatch.model.finding import Confidence, Finding, Severity
-from gpuwatch.text import listed
 
 
 class Cause(Struct, frozen=True, kw_only=True):
@@ -31,8 +30,3 @@ class Cause(Struct, frozen=True, kw_only=True):
     @property
     def position(self) -> int:
         return next((quote.position for quote in self.quotes if quote), 0)
-
-
-def named(noun: str, numbers: Collection[object], plural: str | None = None) -> str:
-    """GPU 0; GPUs 0 and 1."""
-    return f"{noun if len(numbers) == 1 else plural or noun + 's'} {listed(numbers)}"

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from gpuwatch.explain.causes.cause import Cause, named
+from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.readers.growth import Series
 from gpuwatch.explain.readers.table import Table
-from gpuwatch.text import GIB, MIB, counted, format_size, listed
+from gpuwatch.text import GIB, MIB, counted, format_size, listed, named
 
 # More than this share of a card, and more than a desktop takes, is another job.
 IN_USE = 0.3

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpuwatch.explain.causes.cause import Cause, named
+from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.causes.occupancy import target_of
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.readers.signs import Sign
@@ -10,7 +10,7 @@ from gpuwatch.explain.readers.stack import Stated
 from gpuwatch.explain.readers.table import MOST_GPUS
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.ownership.visible_devices import VisibleDevices, read_in_order
-from gpuwatch.text import counted, listed
+from gpuwatch.text import counted, listed, named
 
 
 def device_causes(facts: Facts) -> Iterator[Cause]:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from gpuwatch.explain.causes.cause import Cause, named
+from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.readers.table import Table
 from gpuwatch.explain.readers.times import seconds_between
 from gpuwatch.knowledge.xids import Xid, action_for, xid
 from gpuwatch.model.finding import SEVERITY_RANK
-from gpuwatch.text import counted
+from gpuwatch.text import counted, named
 
 SAME_INCIDENT = 3600  # seconds; an older Xid is another story
 SLOWDOWN_CELSIUS = 90  # most cards hold their clocks down from about here

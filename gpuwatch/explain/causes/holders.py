@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator
 
 from gpuwatch.detect.placement.unaccounted import unaccounted
-from gpuwatch.explain.causes.cause import Cause, named
+from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.page import Quote
 from gpuwatch.explain.readers.table import Table
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.scene import Scene
-from gpuwatch.text import GIB, format_size
+from gpuwatch.text import GIB, format_size, named
 
 AT_REST = 5  # percent; a desktop stirs the card a little
 # One look cannot see that power is flat, so it must be lower than the live rule asks.

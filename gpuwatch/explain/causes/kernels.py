@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from gpuwatch.explain.causes.cause import Cause, named
+from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.readers.signs import Sign
-from gpuwatch.text import counted, format_duration, listed
+from gpuwatch.text import counted, format_duration, listed, named
 
 MOST_THREADS = 1024
 REGISTERS_PER_BLOCK = 65536

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from gpuwatch.explain.causes.cause import Cause, named
+from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.readers.shortages import Shortage
-from gpuwatch.text import GIB, MIB, counted, format_size
+from gpuwatch.text import GIB, MIB, counted, format_size, named
 
 # What a process holds outside its allocator. Before CUDA 11.7 loaded kernels lazily, PyTorch's took over 1 GiB.
 CONTEXT = 1200 * MIB

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpuwatch.explain.causes.cause import Cause, named
+from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.page import Quote
 from gpuwatch.explain.readers.table import Table
 from gpuwatch.model.gpu import Gpu
-from gpuwatch.text import GIB, format_size
+from gpuwatch.text import GIB, format_size, named
 
 NEARLY_FULL = 0.85
 SMALL_CARD = 4 * GIB

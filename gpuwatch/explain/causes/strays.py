@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from gpuwatch.detect.placement.footprint import LARGEST_CONTEXT
-from gpuwatch.explain.causes.cause import Cause, named
+from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.readers.table import Table
 from gpuwatch.model.gpu import Gpu
-from gpuwatch.text import GIB, MIB, counted, format_size
+from gpuwatch.text import GIB, MIB, counted, format_size, named
 
 SMALLEST_CONTEXT = 50 * MIB
 BARE_CONTEXT = GIB

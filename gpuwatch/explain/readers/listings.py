@@ -6,7 +6,13 @@ from itertools import islice, pairwise
 
 from gpuwatch.explain.page import Page
 from gpuwatch.explain.readers.table import SIZE, Draft, Table, compute_mode_in, number_in, size_in
-from gpuwatch.model.gpu import Allocation
+from gpuwatch.model.gpu import (
+    HARDWARE_SLOWDOWN,
+    HARDWARE_THERMAL,
+    POWER_BRAKE,
+    SOFTWARE_THERMAL,
+    Allocation,
+)
 from gpuwatch.text import MIB
 
 _HOLDER = r"(?P<who>[\w.$@:+-]{1,80})(?:/(?P<pid>\d{1,8}))?\((?P<memory>\d{1,7}|\?)M?\)"
@@ -32,10 +38,10 @@ _CSV_HEADER = re.compile(rf"^{_COLUMN}(?:\s?[,;]\s?{_COLUMN}){{0,40}}[,;]?$", re
 _OF_NVIDIA_SMI = re.compile(r"\[(mib|%|w)\]|_reasons\.|ecc\.")
 _LINE = re.compile(r"[^\n]+")
 _SLOWDOWNS = {
-    "hw_slowdown": 0x8,
-    "sw_thermal_slowdown": 0x20,
-    "hw_thermal_slowdown": 0x40,
-    "hw_power_brake_slowdown": 0x80,
+    "hw_slowdown": HARDWARE_SLOWDOWN,
+    "sw_thermal_slowdown": SOFTWARE_THERMAL,
+    "hw_thermal_slowdown": HARDWARE_THERMAL,
+    "hw_power_brake_slowdown": POWER_BRAKE,
 }
 _MOST_ROWS = 2000
 _MOST_HEADERS = 20

@@ -5,7 +5,7 @@ CREATE TABLE "_sqlite_migrations" (
    "name" TEXT,
    "applied_at" TEXT
 );
-INSERT INTO "_sqlite_migrations" VALUES(1,'history','create_history','2026-12-25 07:52:34.389300+00:00');
+INSERT INTO "_sqlite_migrations" VALUES(1,'history','create_history','2026-12-25 08:17:11.669218+00:00');
 CREATE TABLE gpus (
             id integer primary key, node integer not null, uuid text not null, position integer not null,
             memory_total_mib integer, unique (node, uuid)
@@ -36,8 +36,8 @@ CREATE TABLE received (
             node integer not null, run integer not null, start real not null, stop real not null,
             primary key (node, run, start)
         ) without rowid;
-INSERT INTO "received" VALUES(1,4123642758,1798160000.0,1798160120.0);
-INSERT INTO "received" VALUES(2,112817872,1798163911.551,1798164055.545);
+INSERT INTO "received" VALUES(1,3149139936,1798160000.0,1798160120.0);
+INSERT INTO "received" VALUES(2,2027100226,1798163911.551,1798164055.545);
 CREATE TABLE samples_10 (
     id integer primary key, bucket integer not null, node integer not null, pending integer not null, data blob not null
 );
