@@ -31,7 +31,7 @@ from gpuwatch.text import format_size
 
 log = logging.getLogger(__name__)
 
-_SECURITY_HEADERS = {
+SECURITY_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; font-src 'self'; "
         "connect-src 'self'; manifest-src 'self'; base-uri 'self'; form-action 'self'; frame-ancestors 'none'"
@@ -136,7 +136,7 @@ def _error_answer(error: Exception) -> Response:
 
 
 def _finish(response: Response) -> Response:
-    response.headers.update(_SECURITY_HEADERS)
+    response.headers.update(SECURITY_HEADERS)
     response.headers.setdefault("Cache-Control", "no-store")
     is_text = (response.mimetype or "").startswith(("text/", "application/json", "image/svg"))
     if is_text and (response.content_length or 0) > _WORTH_COMPRESSING_BYTES and response.status_code == 200:

@@ -73,9 +73,17 @@ class Guard:
             return Caller(user=user, can_read=True, is_admin=caller.is_admin or user in self.settings.admins)
         return caller
 
+    def is_surely_reader(self, request: Request) -> bool:
+        """Whether `admit` would let it read, where that can be told without waiting or counting a guess."""
+        token = _bearer_token(request)
+        if token is None:
+            return self.open_to_readers and self._is_own_host(request, may_look_up=False)
+        offered = token.strip().encode(errors="replace")
+        return len(offered) >= _UNGUESSABLE_LENGTH and any(caller.can_read for caller in self._holders_of(offered))
+
     def check_token(self, request: Request, token: str) -> Caller:
         offered = token.strip().encode(errors="replace")
-        matches = [caller for known, caller in self._tokens if hmac.compare_digest(known, offered)]
+        matches = self._holders_of(offered)
         if matches and len(offered) >= _UNGUESSABLE_LENGTH:
             return matches[0]
         client, now = self.client_address(request), time.monotonic()
@@ -119,6 +127,9 @@ class Guard:
         offered = request.headers.get("X-Gpuwatch-Proxy-Secret", "").encode(errors="replace")
         return secret is None or hmac.compare_digest(secret.reveal().encode(), offered)
 
+    def _holders_of(self, token: bytes) -> list[Caller]:
+        return [caller for known, caller in self._tokens if hmac.compare_digest(known, token)]
+
     def _remember(self, connection: tuple[str, object], caller: Caller) -> Caller:
         self._proven[connection] = caller
         if len(self._proven) > _MOST_CLIENTS_TRACKED:
@@ -145,7 +156,7 @@ class Guard:
                 return caller if caller.can_read else None
         return None
 
-    def _is_own_host(self, request: Request) -> bool:
+    def _is_own_host(self, request: Request, may_look_up: bool = True) -> bool:
         """DNS rebinding points someone else's public name at us, so anonymous readers must use one of ours."""
         host = request.headers.get("Host", "").lower()
         name = (host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]).rstrip(".")
@@ -154,7 +165,7 @@ class Guard:
         own = [socket.gethostname(), urlsplit(self.settings.external_url or "").hostname, *self.settings.allowed_hosts]
         if name in {known.lower().rstrip(".") for known in own if known}:
             return True
-        return name.startswith(f"{socket.gethostname().lower()}.") and name == _full_host_name()
+        return may_look_up and name.startswith(f"{socket.gethostname().lower()}.") and name == _full_host_name()
 
     def _refusal(self, request: Request, caller: Caller, access: Access) -> Unauthorized | Forbidden:
         needed = {"read": "a read token", "ingest": "the ingest token (GPUWATCH_INGEST_TOKEN)"}.get(

@@ -15,7 +15,9 @@ from werkzeug.exceptions import HTTPException
 from werkzeug.wrappers import Request
 
 from gpuwatch.model.batch import INGEST_PATH, MAX_BATCH_BYTES
+from gpuwatch.server.app import SECURITY_HEADERS
 from gpuwatch.server.auth import Guard
+from gpuwatch.server.metrics.exposition import CONTENT_TYPE
 from gpuwatch.server.pages import sub_path
 from gpuwatch.server.routing import SMALL_BODY
 from gpuwatch.server.station import Station
@@ -32,6 +34,11 @@ _RETRY_AFTER_SECONDS = 5
 _LONGEST_WAIT_SECONDS = 8
 _OVERLOADED = "The server is overloaded. Try again shortly."
 _PROBES = ("/metrics", "/healthz", "/readyz")
+_METRICS_HEADERS = SECURITY_HEADERS | {
+    "Content-Type": CONTENT_TYPE,
+    "Cache-Control": "no-store",
+    "Vary": "Accept-Encoding",
+}
 
 
 class _Refused(Exception):
@@ -69,7 +76,8 @@ class Gate:
         body = bytearray()
         try:
             await self._read_body(scope, receive, body)
-            await self._dispatch(scope, bytes(body), send)
+            if not await self._send_ready_metrics(scope, send):
+                await self._dispatch(scope, bytes(body), send)
         except _Refused as refusal:
             if refusal.reason == _OVERLOADED and scope["path"] == INGEST_PATH:
                 self._station.shed_batches_at = time.monotonic()
@@ -105,12 +113,22 @@ class Gate:
 
     def _check_uploader(self, scope: Any) -> bool:
         """Strangers are turned away before a large body is read, and never queue with the agents."""
-        no_body: Any = None
-        request = Request(dict(build_environ(scope, no_body)))
         try:
-            self._guard.admit(request, "ingest" if scope["path"] == INGEST_PATH else "read")
+            self._guard.admit(_without_body(scope), "ingest" if scope["path"] == INGEST_PATH else "read")
         except HTTPException as error:
             raise _Refused(error.code or 401, str(error.description)) from None
+        return True
+
+    async def _send_ready_metrics(self, scope: Any, send: Send) -> bool:
+        """The usual scrape is answered here, since the way through a thread and Flask would be most of its time."""
+        if (scope["method"], scope["path"]) != ("GET", "/metrics"):
+            return False
+        request = _without_body(scope)
+        compressed = bool(request.accept_encodings["gzip"])
+        page = self._station.metrics.scrape_if_ready(compressed) if self._guard.is_surely_reader(request) else None
+        if page is None:
+            return False
+        await _answer(send, 200, _METRICS_HEADERS | ({"Content-Encoding": "gzip"} if compressed else {}), page)
         return True
 
     async def _dispatch(self, scope: Any, body: bytes, send: Send) -> None:
@@ -153,10 +171,20 @@ async def _turn(lane: _Lane) -> AsyncIterator[None]:
         lane.threads.release()
 
 
+def _without_body(scope: Any) -> Request:
+    no_body: Any = None
+    return Request(dict(build_environ(scope, no_body)))
+
+
 async def _refuse(send: Send, refusal: _Refused) -> None:
-    body = json.dumps({"error": refusal.reason}).encode()
-    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    headers = {"Content-Type": "application/json"}
     if refusal.status == 429:
-        headers.append((b"retry-after", b"%d" % _RETRY_AFTER_SECONDS))
-    await send({"type": "http.response.start", "status": refusal.status, "headers": headers})
+        headers["Retry-After"] = str(_RETRY_AFTER_SECONDS)
+    await _answer(send, refusal.status, headers, json.dumps({"error": refusal.reason}).encode())
+
+
+async def _answer(send: Send, status: int, headers: dict[str, str], body: bytes) -> None:
+    fields = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+    fields.append((b"content-length", b"%d" % len(body)))
+    await send({"type": "http.response.start", "status": status, "headers": fields})
     await send({"type": "http.response.body", "body": body})

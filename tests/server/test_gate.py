@@ -1,21 +1,26 @@
 import asyncio
 import threading
+import time
 
+import pytest
+
+from gpuwatch.config.daemon import ServerSettings
+from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import Secret
 from gpuwatch.server.auth import Guard
 from gpuwatch.server.gate import Gate
+from gpuwatch.server.metrics.family import family
 from tests.support.station import INGEST_TOKEN, TOKEN, local_station
 
 
-async def ask(gate, method, path):
-    headers = [(b"host", b"localhost"), (b"authorization", f"Bearer {INGEST_TOKEN}".encode())]
+async def exchange(gate, method, path, headers):
     scope = {
         "type": "http",
         "http_version": "1.1",
         "method": method,
         "path": path,
         "query_string": b"",
-        "headers": headers,
+        "headers": [(name.encode(), value.encode()) for name, value in ({"host": "localhost"} | headers).items()],
     }
     messages = []
 
@@ -26,7 +31,12 @@ async def ask(gate, method, path):
         messages.append(message)
 
     await gate(scope, receive, send)
-    return messages[0]["status"], dict(messages[0]["headers"]).get(b"retry-after")
+    return messages[0]["status"], dict(messages[0]["headers"]), messages[1]["body"]
+
+
+async def ask(gate, method, path):
+    status, headers, _ = await exchange(gate, method, path, {"authorization": f"Bearer {INGEST_TOKEN}"})
+    return status, headers.get(b"retry-after")
 
 
 def test_a_batch_that_waits_too_long_is_refused_before_its_sender_gives_up(tmp_path, monkeypatch):
@@ -62,3 +72,37 @@ def test_an_overloaded_hub_answers_429_with_retry_after_and_still_answers_probes
         statuses = asyncio.run(flood(Gate(local.app, guard, local.station)))
         assert (statuses.count(200), statuses.count(429)) == (256, 44)
         assert local.station.shed_batches_at > 0
+
+
+def bearer(token):
+    return {"authorization": f"Bearer {token}"}
+
+
+@pytest.mark.parametrize(
+    ("read_token", "headers", "status", "at_once"),
+    [
+        (None, {}, 200, True),
+        (None, {"accept-encoding": "gzip"}, 200, True),
+        (None, {"accept-encoding": "gzip;q=0"}, 200, True),
+        (None, {"host": "rebound.example.com"}, 403, False),
+        (None, bearer("a-wrong-token-that-is-long"), 401, False),
+        ("short", {}, 401, False),
+        ("short", bearer("short"), 200, False),
+        ("short", bearer(TOKEN), 200, True),
+        ("short", bearer(INGEST_TOKEN), 403, False),
+    ],
+)
+def test_a_page_rendered_ahead_is_answered_at_once_as_flask_would(tmp_path, read_token, headers, status, at_once):
+    server = ServerSettings(read_token=read_token and Secret(read_token))
+    with local_station(tmp_path, Settings(server=server)) as local:
+        metrics, through_flask = local.station.metrics, []
+        metrics.sources[:] = [lambda: [family("many", "Many.", (({"n": str(n)}, n) for n in range(500)))]]
+        local.app.before_request(lambda: through_flask.append(1))
+        gate = Gate(local.app, Guard(server, Secret(TOKEN), Secret(INGEST_TOKEN)), local.station)
+        usual = asyncio.run(exchange(gate, "GET", "/metrics", headers))
+        metrics._next_scrape = time.monotonic() + 60
+        metrics.outdate(next_change_in=120)
+        assert asyncio.run(exchange(gate, "GET", "/metrics", headers)) == usual
+        assert (usual[0], len(through_flask)) == (status, 1 if at_once else 2)
+        metrics.outdate()
+        assert metrics.scrape_if_ready(compressed=True) is None
