@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 from pathlib import PurePosixPath
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -70,8 +70,10 @@ def without_credentials(url: str) -> tuple[str, str]:
     """The URL that may be shown, and its `user:password`, which may be empty."""
     parts = urlsplit(url)
     credentials, _, host = parts.netloc.rpartition("@")
-    # HTTP's basic scheme takes the bytes as they are, and urllib3 encodes them as Latin-1.
-    return parts._replace(netloc=host).geturl(), unquote(credentials, encoding="latin-1")
+    if credentials and ":" not in credentials:
+        credentials += ":"
+    # HTTP's basic scheme takes the UTF-8 bytes as they are, and urllib3 encodes its argument as Latin-1.
+    return parts._replace(netloc=host).geturl(), unquote_to_bytes(credentials).decode("latin-1")
 
 
 def program_name(command: Sequence[str] | None) -> str:

@@ -62,10 +62,10 @@ class Client:
             try:
                 status, answer = self._exchange(url, method, target, body)
             except ssl.SSLCertVerificationError as error:
-                raise Unreachable(
-                    f"the certificate of {url} is not trusted ({error.verify_message.rstrip('.')}); "
-                    "for a private CA, set agent.hub_ca or GPUWATCH_AGENT_HUB_CA"
-                ) from None
+                is_misnamed = "mismatch" in error.verify_message
+                advice = "use a name that is on it" if is_misnamed else "for a private CA, set GPUWATCH_AGENT_HUB_CA"
+                cause = error.verify_message.rstrip(".")
+                raise Unreachable(f"the certificate of {url} is not trusted ({cause}); {advice}") from None
             except (OSError, http.client.HTTPException, UnicodeError) as error:
                 causes.append(f"{url} ({_cause(url, error)})")
                 continue
@@ -127,6 +127,8 @@ def connect(
             check_url("--url", url)
     folders = [Path(settings.server.data_dir).expanduser()] if settings.server.data_dir else []
     running = [d for d in running_daemons(folders) if (d.serves(url) if url else d.role in roles)]
+    if data_dir:
+        running = [daemon for daemon in running if daemon.data_dir in folders]
     running.sort(key=lambda daemon: (daemon.data_dir not in folders, daemon.role != roles[0]))
     write, read = (_usable(token) for token in (settings.server.token, settings.server.read_token))
     if running:
@@ -144,10 +146,14 @@ def _usable(token: Secret | None) -> Secret | None:
 
 
 def _likely_urls(settings: Settings, roles: Sequence[str]) -> list[str]:
+    """The local hub's port comes last whatever the roles: on most nodes it is free, for any user to take."""
     scheme = "https" if settings.server.tls_certificate else "http"
-    urls = [settings.agent.hub] if roles[0] == "hub" and settings.agent.hub else []
-    for role in roles:
-        host, port = split_address(settings.hub.listen if role == "hub" else settings.agent.listen)
-        host = "localhost" if host in ("0.0.0.0", "::") else host
-        urls.append(f"{scheme}://{join_address(host, port)}")
-    return list(dict.fromkeys(urls))
+
+    def local(address: str) -> str:
+        host, port = split_address(address)
+        return f"{scheme}://{join_address('localhost' if host in ('0.0.0.0', '::') else host, port)}"
+
+    agent = [local(settings.agent.listen)] if "agent" in roles else []
+    if roles[0] == "hub" and settings.agent.hub:
+        return [settings.agent.hub, *agent]
+    return list(dict.fromkeys([*agent, *([local(settings.hub.listen)] if "hub" in roles else [])]))

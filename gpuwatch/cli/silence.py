@@ -1,5 +1,6 @@
 """gpuwatch silence"""
 
+import contextlib
 import getpass
 import json
 import os
@@ -10,7 +11,7 @@ from urllib.parse import quote
 
 import click
 
-from gpuwatch.cli.client import HUB_FIRST, connect
+from gpuwatch.cli.client import HUB_FIRST, Client, connect
 from gpuwatch.cli.options import config_option, data_dir_option, json_option, url_option
 from gpuwatch.config.values import Duration
 from gpuwatch.errors import UserError, user_input
@@ -57,9 +58,7 @@ def add(as_json: bool, url: str | None, data_dir: str | None, config: Path | Non
     covered = counted(silence["alert_count"], "firing alert")
     sentence = f"Silence {silence['id']}: {_scope(silence)} until {_time(silence['expires_at'])}. It covers {covered}."
     click.echo(answer if as_json else printable(sentence))
-    if hub := json.loads(client.get("/api/v1/session")).get("hub"):
-        warning = f"this silence is on an agent, and its hub goes on sending; to silence that, pass --url {hub}"
-        click.echo(f"gpuwatch: warning: {printable(warning)}", err=True)
+    _warn_if_hub_goes_on(client)
     _warn_if_unstored(silence)
 
 
@@ -126,6 +125,13 @@ def _end(silence: dict[str, Any]) -> str:
     if silence["active"]:
         return f"in {format_duration(max(0, silence['expires_at'] - time.time()))}"
     return f"ended {_time(silence['ended_at'] or silence['expires_at'])}"
+
+
+def _warn_if_hub_goes_on(client: Client) -> None:
+    with contextlib.suppress(UserError):  # the silence is made, whatever becomes of this question
+        if hub := json.loads(client.get("/api/v1/session")).get("hub"):
+            warning = f"this silence is on an agent, and its hub goes on sending; to silence that, pass --url {hub}"
+            click.echo(f"gpuwatch: warning: {printable(warning)}", err=True)
 
 
 def _warn_if_unstored(silence: dict[str, Any]) -> None:

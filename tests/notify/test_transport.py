@@ -116,9 +116,12 @@ def test_no_proxy_is_read_as_curl_reads_it(monkeypatch, no_proxy, url, direct):
     assert (proxy_for(url) is None) is direct
 
 
-def test_a_password_in_the_url_becomes_basic_authentication(hook):
-    post(hook.url.replace("//", "//user1:p%C3%A4ss@"))
-    assert hook.requests[0].headers["Authorization"] == "Basic " + base64.b64encode("user1:päss".encode()).decode()
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("user1:p%C3%A4ss", "user1:päss"), ("user1:пароль-ä", "user1:пароль-ä"), ("token", "token:")]
+)
+def test_a_password_in_the_url_becomes_basic_authentication(hook, typed, meant):
+    post(hook.url.replace("//", f"//{typed}@"))
+    assert hook.requests[0].headers["Authorization"] == "Basic " + base64.b64encode(meant.encode()).decode()
 
 
 @pytest.mark.parametrize(
