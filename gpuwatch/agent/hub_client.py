@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import ssl
 from urllib.parse import urlsplit
 
 import msgspec
@@ -13,6 +12,7 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import Secret
 from gpuwatch.connections import cause_of, open_pool, proxy_for
 from gpuwatch.daemon.discovery import INGEST_TOKEN_FILE, read_token, running_daemons
+from gpuwatch.daemon.trust import hub_tls
 from gpuwatch.errors import UserError
 from gpuwatch.model.batch import INGEST_PATH, Receipt
 from gpuwatch.text import shortened
@@ -65,13 +65,7 @@ class HubClient:
 
 
 def _pool_for(url: str, settings: Settings) -> urllib3.PoolManager:
-    tls = None
-    if urlsplit(url).scheme == "https":
-        try:
-            tls = ssl.create_default_context(cafile=settings.agent.hub_ca)
-        except OSError as error:
-            cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-            raise UserError(f"cannot use agent.hub_ca, {settings.agent.hub_ca}: {cause}") from None
+    tls = hub_tls(settings.agent.hub_ca) if urlsplit(url).scheme == "https" else None
     try:
         return open_pool(proxy_for(url) if settings.agent.hub_use_proxy else None, tls, _TIMEOUT)
     except ValueError:

@@ -15,6 +15,7 @@ from gpuwatch.config.load import UNREADABLE, load_settings
 from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import Secret
 from gpuwatch.daemon.discovery import TOKEN_FILE, read_token, running_daemons
+from gpuwatch.daemon.trust import hub_tls
 from gpuwatch.errors import UserError, user_input
 
 _TIMEOUT_SECONDS = 30
@@ -98,13 +99,9 @@ class Client:
             return response.status, response.read()
 
     def _tls(self) -> ssl.SSLContext:
-        context = ssl.create_default_context()
-        try:
-            if self._ca_file:
-                context.load_verify_locations(self._ca_file)
-        except OSError as error:
-            cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-            raise UserError(f"cannot use agent.hub_ca, {self._ca_file}: {cause}") from None
+        context = hub_tls(self._ca_file)
+        if self._ca_file:  # --url may name a daemon other than that hub
+            context.load_default_certs()
         if not self._verify:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return context

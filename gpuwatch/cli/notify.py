@@ -54,9 +54,8 @@ def show_log(
     limit: int, destination: str | None, as_json: bool, url: str | None, data_dir: str | None, config: Path | None
 ) -> None:
     """Show the latest messages, or in preview mode what would have been sent, and how each destination is doing."""
-    answer = connect(url, data_dir, config, roles=HUB_FIRST).get(
-        "/api/v1/notifications", limit=limit, destination=destination
-    )
+    client = connect(url, data_dir, config, roles=HUB_FIRST)
+    answer = client.get("/api/v1/notifications", limit=limit, destination=destination)
     if as_json:
         click.echo(answer)
         return

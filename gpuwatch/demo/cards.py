@@ -4,11 +4,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from gpuwatch.model.gpu import (
-    POWER_CAP,
-    Allocation,
-    Gpu,
-)
+from gpuwatch.model.gpu import POWER_CAP, Allocation, Gpu
 from gpuwatch.text import MIB
 
 _IDLE_CLOCK_REASON = 0x1

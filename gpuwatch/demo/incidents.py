@@ -8,13 +8,7 @@ from gpuwatch.demo.cards import Card
 from gpuwatch.demo.healthy import HOUR, number_for, repeating, working
 from gpuwatch.demo.node import Fault, Slot
 from gpuwatch.demo.runs import Run, Use, constant, wavering
-from gpuwatch.model.gpu import (
-    HARDWARE_SLOWDOWN,
-    HARDWARE_THERMAL,
-    SOFTWARE_THERMAL,
-    Gpu,
-    XidDetail,
-)
+from gpuwatch.model.gpu import HARDWARE_SLOWDOWN, HARDWARE_THERMAL, SOFTWARE_THERMAL, Gpu, XidDetail
 from gpuwatch.text import MIB
 
 # As shares of a card: where a leak dies, and what the idle notebook holds.

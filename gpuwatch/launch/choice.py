@@ -8,10 +8,7 @@ from gpuwatch.collect.leases import HeldLease
 from gpuwatch.errors import UserError
 from gpuwatch.launch.grants import Limit, Slot, slots_of
 from gpuwatch.model.availability import is_unused
-from gpuwatch.model.gpu import (
-    HELD_DOWN_BY_HARDWARE,
-    Gpu,
-)
+from gpuwatch.model.gpu import HELD_DOWN_BY_HARDWARE, Gpu
 from gpuwatch.model.scene import Scene
 from gpuwatch.ownership.devices import is_context
 from gpuwatch.text import GIB, counted, format_size, listed, named

@@ -7,7 +7,7 @@ UNIDENTIFIED = "unidentified-"
 
 # The bits of `clock_event_reasons` that hold clocks down. NVML's others only say that the card idles or was set so.
 POWER_CAP, HARDWARE_SLOWDOWN, SOFTWARE_THERMAL, HARDWARE_THERMAL, POWER_BRAKE = 0x4, 0x8, 0x20, 0x40, 0x80
-HELD_DOWN_BY_HARDWARE = HARDWARE_SLOWDOWN | HARDWARE_THERMAL | POWER_BRAKE
+HELD_DOWN_BY_HARDWARE = HARDWARE_SLOWDOWN | HARDWARE_THERMAL | POWER_BRAKE  # these cut the clocks by half or more
 CLOCK_EVENTS = {  # by their names in /metrics
     "power_cap": POWER_CAP,
     "hardware_slowdown": HARDWARE_SLOWDOWN,

@@ -155,6 +155,11 @@ class AlertDesk:
                 destinations=[courier.health() for courier in self._couriers.values()],
             )
 
+    def storage_error(self) -> str | None:
+        """Cheaper than `health`, which counts every destination's queue."""
+        with self._lock:
+            return self._records.error
+
     def set_aside(self) -> list[Path]:
         """The corrupt files that were replaced."""
         return list(self._records.store.database.set_aside)

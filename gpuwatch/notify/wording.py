@@ -18,7 +18,6 @@ _MOST_BRIEF_PASSAGES = 12
 _MOST_EVIDENCE = 4
 _MOST_SUMMARIES = 3
 
-
 _PREFIXES: dict[Event, str] = {
     "firing": "",
     "resolved": "Resolved: ",

@@ -40,7 +40,7 @@ class Station:
     def troubles(self) -> list[str]:
         """The notices, and what is wrong with its storage."""
         history, found = self.history.health(), list(self.notices.values())
-        if error := self.desk.health().storage_error:
+        if error := self.desk.storage_error():
             found.append(f"Alerts and silences cannot be stored, so a restart would lose the latest: {error}.")
         if history.problem:
             found.append(f"History is paused until it can be written: {history.problem}.")

@@ -16,7 +16,6 @@ from gpuwatch.store.shares import HIDDEN
 MOST_PROCESSES_A_GPU = 32
 OTHERS = "other processes"
 
-
 Key = TypeVar("Key")
 
 

@@ -17,7 +17,6 @@ from gpuwatch.model.scene import Scene
 from gpuwatch.model.verdict import Condition, Verdict
 from gpuwatch.text import listed
 
-# NVML's clock event reasons. The hardware ones cut the clocks by half or more.
 _HEAT = SOFTWARE_THERMAL | HARDWARE_THERMAL
 _NAMES = {
     HARDWARE_SLOWDOWN: "hardware slowdown",

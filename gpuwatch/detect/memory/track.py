@@ -60,8 +60,7 @@ class Track(Struct, array_like=True):
             return None
         if moment.now >= self.recurring_until:
             self.recurring = find_recurring_peak(self.history, self.size, moment.now)
-            interval = moment.observed
-            if self.recurring is None and interval >= _SPARSE_SECONDS:
+            if self.recurring is None and moment.observed >= _SPARSE_SECONDS:
                 self.recurring = find_glimpsed_peak(self.history, self.size, moment.now)
-            self.recurring_until = moment.now + max(_PEAK_SECONDS, _PEAK_SAMPLES * interval)
+            self.recurring_until = moment.now + max(_PEAK_SECONDS, _PEAK_SAMPLES * moment.observed)
         return self.recurring

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from gpuwatch.detect.base import Detector, subject
+from gpuwatch.detect.base import Detector
 from gpuwatch.detect.placement.conditions import holding
 from gpuwatch.detect.placement.unaccounted import is_hidden, unaccounted
-from gpuwatch.model.finding import Finding, Severity
+from gpuwatch.model.finding import Finding, Severity, node_finding
 from gpuwatch.model.scene import Scene
 from gpuwatch.model.verdict import Verdict
 from gpuwatch.ownership.devices import name_gpus
@@ -69,7 +69,7 @@ class MonitorBlind(Detector[State]):
         if not state.standing:
             undecided = state.observed < settings.misplaced_after
             return Verdict(unknown={(KIND, None)} if undecided else set())
-        return Verdict([holding(_finding(scene, list(state.standing.values())), scene, settings)])
+        return Verdict([holding(_finding(list(state.standing.values())), scene, settings)])
 
 
 def _reasons(scene: Scene, seen_gpus: set[int]) -> Iterator[tuple[str, Blindness]]:
@@ -110,14 +110,8 @@ def _hidden_processes(scene: Scene) -> Iterator[tuple[str, Blindness]]:
         yield "unexplained", Blindness(f"Processes are hidden from gpuwatch, {consequence}", evidence, fix)
 
 
-def _finding(scene: Scene, reasons: list[Blindness]) -> Finding:
+def _finding(reasons: list[Blindness]) -> Finding:
     reasons.sort(key=lambda reason: reason.severity == "info")
-    return Finding(
-        kind=KIND,
-        severity=reasons[0].severity,
-        confidence="high",
-        **subject(scene),
-        summary=reasons[0].summary,
-        evidence=tuple(reason.evidence for reason in reasons),
-        fix=" ".join(dict.fromkeys(reason.fix for reason in reasons)),
-    )
+    evidence = [reason.evidence for reason in reasons]
+    fix = " ".join(dict.fromkeys(reason.fix for reason in reasons))
+    return node_finding(KIND, reasons[0].severity, reasons[0].summary, evidence, fix)

@@ -6,13 +6,7 @@ from itertools import islice, pairwise
 
 from gpuwatch.explain.page import Page
 from gpuwatch.explain.readers.table import SIZE, Draft, Table, compute_mode_in, number_in, size_in
-from gpuwatch.model.gpu import (
-    HARDWARE_SLOWDOWN,
-    HARDWARE_THERMAL,
-    POWER_BRAKE,
-    SOFTWARE_THERMAL,
-    Allocation,
-)
+from gpuwatch.model.gpu import HARDWARE_SLOWDOWN, HARDWARE_THERMAL, POWER_BRAKE, SOFTWARE_THERMAL, Allocation
 from gpuwatch.text import MIB
 
 _HOLDER = r"(?P<who>[\w.$@:+-]{1,80})(?:/(?P<pid>\d{1,8}))?\((?P<memory>\d{1,7}|\?)M?\)"
