@@ -1,4 +1,4 @@
-"""What the alert desk costs on a hub of 1,000 nodes with 2,000 firing alerts and 50,000 past ones."""
+"""What the alert manager costs on a hub of 1,000 nodes with 2,000 firing alerts and 50,000 past ones."""
 
 import sys
 import tempfile
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.measuring import misses, show
 from gpuwatch.alerts.search import Search
-from gpuwatch.notify.desk import AlertDesk
+from gpuwatch.notify.manager import AlertManager
 from tests.support.alerts import make_alert, resolved, settings_from
 from tests.support.receivers import Receiver
 
@@ -31,32 +31,34 @@ def percent_of_a_core(each_tenth_of_a_second):
 
 
 def measure(folder, slack):
-    desk = AlertDesk(settings_from(folder), folder)
+    manager = AlertManager(settings_from(folder), folder)
     firing = {}
     for node in (f"node{number}" for number in range(NODES)):
         past = [
             make_alert(node=node, job=f"{node}-p{n}", started_at=time.time() - 3600 * n) for n in range(PAST_ON_EACH)
         ]
         firing[node] = [make_alert(node=node, job=f"{node}-{n}") for n in range(FIRING_ON_EACH)]
-        desk.update(node, [*map(resolved, past), *firing[node]])
-    desk.reconfigure(settings_from(folder, slack__webhook=slack.url, notify__group_wait="1s"))
-    desk.start()
+        manager.update(node, [*map(resolved, past), *firing[node]])
+    manager.reconfigure(settings_from(folder, slack__webhook=slack.url, notify__group_wait="1s"))
+    manager.start()
     slack.wait_for(1)
     time.sleep(2)
     show("sent to Slack for 2,000 alerts at once", len(slack.messages), "messages", 1)
-    unchanged = cpu_milliseconds(lambda: desk.update("node7", [], firing["node7"]), 10_000)
+    unchanged = cpu_milliseconds(lambda: manager.update("node7", [], firing["node7"]), 10_000)
     show("update with no change", 1000 * unchanged, "microseconds", 20)
-    show("first page of firing alerts", cpu_milliseconds(lambda: desk.search(Search()), 10), "ms", 50)
-    show("first page of past alerts", cpu_milliseconds(lambda: desk.search(Search(), "resolved"), 10), "ms", 50)
+    show("first page of firing alerts", cpu_milliseconds(lambda: manager.search(Search()), 10), "ms", 50)
+    show("first page of past alerts", cpu_milliseconds(lambda: manager.search(Search(), "resolved"), 10), "ms", 50)
     missing = Search(text="no such words")
-    show("search through all past alerts", cpu_milliseconds(lambda: desk.search(missing, "all"), 3), "ms", 300)
+    show("search through all past alerts", cpu_milliseconds(lambda: manager.search(missing, "all"), 3), "ms", 300)
     started = time.process_time()
     time.sleep(SECONDS)
     show("idle, with the mock Slack", 100 * (time.process_time() - started) / SECONDS, "% of a core", 0.5)
-    busy = percent_of_a_core(lambda step: desk.update(f"node{step}", [make_alert(node=f"node{step}", job=f"n{step}")]))
+    busy = percent_of_a_core(
+        lambda step: manager.update(f"node{step}", [make_alert(node=f"node{step}", job=f"n{step}")])
+    )
     show("ten new alerts a second", busy, "% of a core", 10)
     started = time.monotonic()
-    desk.stop()
+    manager.stop()
     show("stop", time.monotonic() - started, "s", 2)
     show("alerts.db", (folder / "alerts.db").stat().st_size / (NODES * PAST_ON_EACH), "bytes an alert", 3000)
 

@@ -32,9 +32,9 @@ from gpuwatch.text import GIB, MIB
 GPUS = 8
 DAY = 86400
 LIFETIMES = {0: DAY, 7: 3600}
-MOST_MIB = 10
-MOST_SLOWDOWN = 1.5  # of the last day against the second; the first fills the history
-MOST_MILLISECONDS = 2
+MAX_MIB = 10
+MAX_SLOWDOWN = 1.5  # of the last day against the second; the first fills the history
+MAX_MILLISECONDS = 2
 REFERENCE_ROUNDS = 20
 
 
@@ -103,11 +103,11 @@ class Run:
         """Of the next `count` samples, without working out their owners."""
         spent = reference = 0.0
         for snapshot in islice(samples, count):
-            scene = self.ownership.scene(snapshot, self.clock.advance(snapshot))
+            attributed = self.ownership.attributed(snapshot, self.clock.advance(snapshot))
             began = time.process_time()
             plausible(snapshot)
-            self.recorder.observe(scene, [])
-            self.engine.observe(scene)
+            self.recorder.observe(attributed, [])
+            self.engine.observe(attributed)
             ended = time.process_time()
             reference_work()
             spent, reference = spent + ended - began, reference + time.process_time() - ended
@@ -131,13 +131,13 @@ def main() -> int:
         sizes.append(size_of(run.engine, run.recorder) / MIB)
         show(f"day {day}: time a sample", costs[-1].milliseconds, "ms")
         show(f"day {day}: against the reference work", costs[-1].relative, "times")
-    show("that on the last day over the second", costs[-1].relative / costs[1].relative, "times", MOST_SLOWDOWN)
-    show("memory at its most", max(sizes), "MiB", MOST_MIB)
+    show("that on the last day over the second", costs[-1].relative / costs[1].relative, "times", MAX_SLOWDOWN)
+    show("memory at its most", max(sizes), "MiB", MAX_MIB)
     show("saved state for each process", sum(map(len, run.engine.save().values())) / 64 / 1024, "KiB")
 
     print("32 processes, a sample every 2 s for 3 h")
     run = Run()
-    show("time a sample", run.cost(snapshots(32, 3 * 3600, 2), 3 * 1800).milliseconds, "ms", MOST_MILLISECONDS)
+    show("time a sample", run.cost(snapshots(32, 3 * 3600, 2), 3 * 1800).milliseconds, "ms", MAX_MILLISECONDS)
     show("memory of the post-mortem recorder", size_of(run.recorder) / MIB, "MiB")
     return int(bool(misses))
 

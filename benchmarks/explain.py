@@ -16,10 +16,10 @@ from pathlib import Path
 from benchmarks.score import CASES, read_labels, score_incident
 from gpuwatch.explain.catalog import phrases
 
-LEAST_RIGHT = 0.95
-MOST_SECONDS = 10
-MOST_MIB = 100
-MOST_GROWTH = 5  # in time, for four times the size; a quadratic step would make it 16
+MIN_RIGHT = 0.95
+MAX_SECONDS = 10
+MAX_MIB = 100
+MAX_GROWTH = 5  # in time, for four times the size; a quadratic step would make it 16
 BURIED = "RuntimeError: CUDA error: uncorrectable NVLink error detected during the execution\n"
 
 
@@ -62,8 +62,8 @@ def accuracy() -> bool:
         labels = read_labels(folder)
         wrong = [one["file"] for one in labels if score_incident((folder / one["file"]).read_text(), one).faults]
         share = 1 - len(wrong) / len(labels)
-        print(f"{folder.name}: {len(labels) - len(wrong)}/{len(labels)} right (target {LEAST_RIGHT:.0%})", *wrong)
-        met &= share >= LEAST_RIGHT and not any(name.startswith("core-") for name in wrong)
+        print(f"{folder.name}: {len(labels) - len(wrong)}/{len(labels)} right (target {MIN_RIGHT:.0%})", *wrong)
+        met &= share >= MIN_RIGHT and not any(name.startswith("core-") for name in wrong)
     return met
 
 
@@ -90,9 +90,7 @@ def measure(path: Path) -> tuple[float, float, bool]:
 
 
 def speed(megabytes: int) -> bool:
-    print(
-        f"{megabytes} MB logs (targets: {MOST_SECONDS} s of CPU, {MOST_MIB} MiB, at most x{MOST_GROWTH} from a quarter)"
-    )
+    print(f"{megabytes} MB logs (targets: {MAX_SECONDS} s of CPU, {MAX_MIB} MiB, at most x{MAX_GROWTH} from a quarter)")
     logs = [(name, "utf-8") for name in FILLINGS] + [("training steps", "utf-16-le")]
     met = True
     with tempfile.TemporaryDirectory() as folder:
@@ -103,7 +101,7 @@ def speed(megabytes: int) -> bool:
                 write_log(path, FILLINGS[name](), size, encoding)
                 results.append(measure(path))
             (quarter, _, _), (seconds, mib, found) = results
-            passed = seconds < MOST_SECONDS and mib < MOST_MIB and seconds < MOST_GROWTH * quarter and found
+            passed = seconds < MAX_SECONDS and mib < MAX_MIB and seconds < MAX_GROWTH * quarter and found
             note = "" if passed else "  MISSED" if found else "  MISSED the buried error"
             print(
                 f"  {name:22} {encoding:10} {seconds:5.1f} s {mib:4.0f} MiB  x{seconds / quarter:.1f}{note}", flush=True

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 
 from benchmarks.score import (
     CASES,
-    LEAST_LEAD,
-    MOST_ETA_ERROR,
+    MAX_ETA_ERROR,
+    MIN_LEAD,
     Forecast,
     Label,
     Score,
@@ -27,7 +27,7 @@ from gpuwatch.model.snapshot import Snapshot
 PACES = [(1, 1), (1, 5), (20, 3)]  # (stretch, every): a sample each second, each 5 s and each minute
 FIRST_HELD_OUT_SEED = 1000  # the tests and all tuning use lower ones
 FULL = 0.9
-LEAST_RIGHT = 0.95  # of the generated cases, some of which no rule could get right
+MIN_RIGHT = 0.95  # of the generated cases, some of which no rule could get right
 
 Result = tuple[Score, Score]  # gpuwatch's, and the 90% rule's
 
@@ -108,10 +108,10 @@ def main() -> int:
         print_row(family.__name__.replace("_", " "), results)
         generated += results
     print_row("all generated", generated)
-    met.append(meets_targets(generated, LEAST_RIGHT))
+    met.append(meets_targets(generated, MIN_RIGHT))
     print(
-        f"\nTargets: every recording and {LEAST_RIGHT:.0%} of the generated cases right, a median of {LEAST_LEAD:.0%} "
-        f"or more of the time left, and a median ETA error of {MOST_ETA_ERROR:.0%} or less: "
+        f"\nTargets: every recording and {MIN_RIGHT:.0%} of the generated cases right, a median of {MIN_LEAD:.0%} "
+        f"or more of the time left, and a median ETA error of {MAX_ETA_ERROR:.0%} or less: "
         + ("met" if all(met) else "MISSED")
     )
     return int(not all(met))

@@ -15,13 +15,13 @@ from msgspec.structs import replace
 
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.gpu import Allocation, Gpu
-from gpuwatch.model.history import Slice
+from gpuwatch.model.history import Rollup
 from gpuwatch.model.job import Job
 from gpuwatch.model.report import NodeReport, ProcessReport
 from gpuwatch.store.database import Connection
 from gpuwatch.store.history import open_history
 from gpuwatch.store.ledger import DAY, HOUR
-from gpuwatch.store.slices import Slicer
+from gpuwatch.store.rollups import RollupBuilder
 from gpuwatch.store.tiers import TIERS
 from gpuwatch.text import MIB
 
@@ -67,12 +67,12 @@ def noisy_reports(processes: int, samples: int, interval: float = 2) -> Iterator
         )
 
 
-def sample_slices(processes: int, seconds: int = 10) -> list[Slice]:
-    slicer = Slicer(seconds)
-    return list(filter(None, (slicer.add(report, []) for report in noisy_reports(processes, 101 * 5, seconds / 5))))
+def sample_rollups(processes: int, seconds: int = 10) -> list[Rollup]:
+    builder = RollupBuilder(seconds)
+    return list(filter(None, (builder.add(report, []) for report in noisy_reports(processes, 101 * 5, seconds / 5))))
 
 
-def slice_at(samples: Sequence[Slice], node: str, start: int) -> Slice:
+def rollup_at(samples: Sequence[Rollup], node: str, start: int) -> Rollup:
     """One of `samples`, moved to a node and a time. Its jobs are replaced by new ones every four hours."""
     length = round(samples[0].end - samples[0].start)
     piece = samples[start // length % len(samples)]
@@ -90,10 +90,10 @@ def fill_history(data_dir: Path, nodes: Sequence[str], now: float | None = None,
     usage reports, but all charts show the first node's GPUs and jobs.
     """
     end = int(now or time.time()) // 10 * 10
-    samples = sample_slices(processes=16)
+    samples = sample_rollups(processes=16)
     data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     with closing(open_history(Settings(), data_dir, lambda: end)) as history:
-        history.add([slice_at(samples, nodes[0], start) for start in range(end - seconds, end, 10)])
+        history.add([rollup_at(samples, nodes[0], start) for start in range(end - seconds, end, 10)])
         history.maintain()
     with closing(Connection(data_dir / "history.db")) as db:
         # With a log, every byte would be written twice.

@@ -19,11 +19,11 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from benchmarks.history_fill import fill_history, noisy_reports, sample_slices, slice_at
+from benchmarks.history_fill import fill_history, noisy_reports, rollup_at, sample_rollups
 from benchmarks.measuring import cpu_seconds, memory_mib, misses, show
 from gpuwatch.collect.recordings import read_recording
 from gpuwatch.config.settings import Settings
-from gpuwatch.model.batch import INGEST_PATH, Batch, Parcel, Receipt, Sender
+from gpuwatch.model.batch import INGEST_PATH, Batch, Receipt, Sender, SpoolRecord
 from gpuwatch.model.job import Grant
 from gpuwatch.model.report import NodeReport
 from gpuwatch.pipeline.node import Pipeline
@@ -61,23 +61,23 @@ class Fleet:
     def __init__(self, hub: Daemon, names: list[str]) -> None:
         self._connections = {name: http.client.HTTPConnection("127.0.0.1", hub.port, timeout=60) for name in names}
         self._headers = {"Authorization": f"Bearer {hub.ingest_token}"}
-        self._report, self._slices = full_report(), sample_slices(16)
+        self._report, self._rollups = full_report(), sample_rollups(16)
         snapshots = list(read_recording(RECORDINGS / "placement/darknet.jsonl.gz")[1])[:20]
         *_, step = map(Pipeline("", Settings()).step, snapshots)
         self._alerts = {name: (replace(step.firing[0], node=name, id=name),) for name in names[::50]}
         self.sizes: list[int] = []
 
     def push_round(self, start: int) -> None:
-        """Spread evenly over the interval that follows the slice that begins at `start`."""
+        """Spread evenly over the interval that follows the rollup that begins at `start`."""
         for place, (name, connection) in enumerate(self._connections.items()):
             time.sleep(max(start + PUSH_SECONDS * (1 + place / len(self._connections)) - time.time(), 0))
-            parcel = msgspec.msgpack.encode(Parcel(slices=(slice_at(self._slices, name, start),)))
+            spool_record = msgspec.msgpack.encode(SpoolRecord(rollups=(rollup_at(self._rollups, name, start),)))
             batch = Batch(
                 sender=Sender(node=name, agent_id=name, version=""),
                 sent_at=time.time(),
                 report=replace(self._report, node=name, time=time.time()),
                 firing=self._alerts.get(name, ()),
-                parcels=(msgspec.Raw(parcel),),
+                spool_records=(msgspec.Raw(spool_record),),
             )
             body = gzip.compress(msgspec.msgpack.encode(batch), 3)
             connection.request("POST", INGEST_PATH, body, self._headers)

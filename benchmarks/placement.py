@@ -37,7 +37,7 @@ def milliseconds_a_sample(snapshots: Sequence[Snapshot]) -> float:
     ownership, engine, clock = Ownership("node-01", Settings()), Engine(Settings(), placement.DETECTORS), SteadyClock()
     started = time.process_time()
     for snapshot in snapshots:
-        engine.observe(ownership.scene(snapshot, clock.advance(snapshot)))
+        engine.observe(ownership.attributed(snapshot, clock.advance(snapshot)))
     if engine.failures:
         raise RuntimeError(f"detectors failed: {dict(engine.failures)}")
     return (time.process_time() - started) / len(snapshots) * 1000

@@ -28,8 +28,8 @@ from gpuwatch.pipeline.node import Pipeline
 
 Label = dict[str, Any]
 CASES = Path(__file__).parents[1] / "tests/cases"
-LEAST_LEAD = 0.60  # the share of a leak's time that must be left at its first warning
-MOST_ETA_ERROR = 0.25
+MIN_LEAD = 0.60  # the share of a leak's time that must be left at its first warning
+MAX_ETA_ERROR = 0.25
 
 
 class Change(NamedTuple):
@@ -47,7 +47,7 @@ class Forecast(NamedTuple):
 
     @property
     def meets_targets(self) -> bool:
-        return self.lead >= LEAST_LEAD and self.error <= MOST_ETA_ERROR
+        return self.lead >= MIN_LEAD and self.error <= MAX_ETA_ERROR
 
 
 @dataclass
@@ -200,8 +200,8 @@ def report(title: str, scores: dict[str, Score]) -> bool:
     false_alarms = sum(score.false_alarms for score in scores.values())
     summary = f"{title}: {len(scores) - len(wrong)}/{len(scores)} right, {false_alarms} false alarms (target: all, 0)"
     if median := median_forecast(scores.values()):
-        summary += f", median warning with {median.lead:.0%} of the time left (target {LEAST_LEAD:.0%} or more)"
-        summary += f", median ETA error {median.error:.0%} (target {MOST_ETA_ERROR:.0%} or less)"
+        summary += f", median warning with {median.lead:.0%} of the time left (target {MIN_LEAD:.0%} or more)"
+        summary += f", median ETA error {median.error:.0%} (target {MAX_ETA_ERROR:.0%} or less)"
     print(summary)
     return not wrong and (median is None or median.meets_targets)
 

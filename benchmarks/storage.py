@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from benchmarks.history_fill import fill_history, noisy_reports, sample_slices, slice_at
+from benchmarks.history_fill import fill_history, noisy_reports, rollup_at, sample_rollups
 from benchmarks.measuring import misses, show
 from gpuwatch.config.history import HistorySettings
 from gpuwatch.config.settings import Settings
@@ -19,7 +19,7 @@ from gpuwatch.config.values import Size
 from gpuwatch.store.charts.queries import Window, gpu_history, node_history, user_history
 from gpuwatch.store.history import History, open_history
 from gpuwatch.store.ledger import DAY, HOUR
-from gpuwatch.store.slices import Slicer
+from gpuwatch.store.rollups import RollupBuilder
 from gpuwatch.store.usage import usage_report
 
 START = 20_000 * DAY
@@ -43,23 +43,23 @@ def written_since(before: tuple[int, int]) -> int:
 
 
 def measure_agent(folder: Path) -> None:
-    reports, slicer = list(noisy_reports(processes=32, samples=2000)), Slicer(10)
-    slicing = cpu_milliseconds(lambda: [slicer.add(report, []) for report in reports])
+    reports, builder = list(noisy_reports(processes=32, samples=2000)), RollupBuilder(10)
+    slicing = cpu_milliseconds(lambda: [builder.add(report, []) for report in reports])
     show("agent: slicing a sample of 8 GPUs and 32 processes", slicing / len(reports), "ms", 0.5)
 
     now, largest = START, 0
-    fine, coarse = sample_slices(32), sample_slices(32, seconds=60)
+    fine, coarse = sample_rollups(32), sample_rollups(32, seconds=60)
     with closing(open_history(Settings(), folder, lambda: now)) as history:
         # The finest tier holds two days, so earlier days leave the same rows when they arrive by the minute.
         for hour in range(START, START + 30 * DAY, HOUR):
             samples, step = (fine, 10) if hour >= START + 28 * DAY else (coarse, 60)
             now = hour + HOUR
-            history.add([slice_at(samples, "node", start) for start in range(hour, now, step)])
+            history.add([rollup_at(samples, "node", start) for start in range(hour, now, step)])
             history.maintain()
         before = bytes_written()
         for start in range(now, now + DAY, 10):
             now = start + 10
-            history.add([slice_at(fine, "node", start)])
+            history.add([rollup_at(fine, "node", start)])
             if now % 60 == 0:
                 history.maintain()
                 largest = max(largest, history.health().size_bytes)
@@ -75,8 +75,8 @@ def show_chart(name: str, query: Callable[..., object], history: History, *of: s
 
 
 def measure_hub(folder: Path, count: int) -> float:
-    """Ten minutes on top of a stored day, at the size cap, with a commit for each slice and a merge into every tier."""
-    nodes, samples = [f"node-{number:04}" for number in range(count)], sample_slices(16)
+    """Ten minutes on top of a stored day, at the size cap, with a commit a rollup and a merge into every tier."""
+    nodes, samples = [f"node-{number:04}" for number in range(count)], sample_rollups(16)
     now, label = START - 300, f"hub of {count:,}"
     size = fill_history(folder, nodes, now)
     show(f"{label}: disk for a node's first day", size / count / MB, "MB")
@@ -87,9 +87,9 @@ def measure_hub(folder: Path, count: int) -> float:
         spent, before = 0.0, bytes_written()
         for start in range(now, now + 600, 10):
             now = start + 10
-            slices = [slice_at(samples, node, start) for node in nodes]
+            rollups = [rollup_at(samples, node, start) for node in nodes]
             began = time.process_time()
-            stored = [history.add([piece]) for piece in slices]
+            stored = [history.add([piece]) for piece in rollups]
             if now % 60 == 0:
                 history.maintain()
             spent += time.process_time() - began

@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 MIB = 1 << 20
 GIB = 1 << 30
 
-_LONGEST_LABEL = 200
+_MAX_LABEL = 200
 
 # Control characters, and the invisible ones that reorder or break a line.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -63,7 +63,7 @@ def printable(text: str) -> str:
 
 def label_text(text: str | None) -> str:
     """As a label's value in /metrics, and so also in a query for it."""
-    return shortened(printable(text or ""), _LONGEST_LABEL)
+    return shortened(printable(text or ""), _MAX_LABEL)
 
 
 def without_credentials(url: str) -> tuple[str, str]:

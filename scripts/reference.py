@@ -8,7 +8,8 @@ from pathlib import Path
 import msgspec
 from prometheus_client.metrics_core import Metric
 
-from gpuwatch.agent.core import Agent
+from gpuwatch.agent.latest import LatestSample
+from gpuwatch.agent.main import build_agent
 from gpuwatch.agent.uplink import Uplink
 from gpuwatch.collect.sampler import Sampler
 from gpuwatch.config.load import SHORT_VARIABLES
@@ -16,15 +17,16 @@ from gpuwatch.config.metrics import MetricsSettings
 from gpuwatch.config.render import toml_value
 from gpuwatch.config.schema import keys_of
 from gpuwatch.config.settings import Settings
-from gpuwatch.daemon.station import open_station
-from gpuwatch.hub.core import Hub
-from gpuwatch.hub.main import hub_duties
+from gpuwatch.config.values import Secret
+from gpuwatch.daemon.serve import Hooks, build_app
+from gpuwatch.daemon.state import AppState, open_state
+from gpuwatch.hub.main import hub_hooks, open_hub
 from gpuwatch.model.batch import Sender
 from gpuwatch.model.report import NodeReport
+from gpuwatch.server.auth import Guard
 from gpuwatch.server.cluster import LiveNode
 from gpuwatch.server.openapi import openapi_path
 from gpuwatch.server.routes import SHARED_ROUTES
-from gpuwatch.server.station import Station
 
 DOCS = Path(__file__).parents[1] / "docs"
 MARK = "<!-- `make docs` writes the rest of this page from the code. -->"
@@ -56,9 +58,10 @@ def section_tables(section: type[msgspec.Struct], name: str, heading: str) -> It
             yield from section_tables(key.table, f"{name}.{key.name}", f"[[{name}.{key.name}]]")
 
 
-def families_of(station: Station) -> dict[str, Metric]:
-    """Those with no series at the moment too."""
-    return {family.name: family for source in station.metrics.sources for family in source()}
+def families_of(state: AppState, hooks: Hooks) -> dict[str, Metric]:
+    """Includes those that have no series at the moment."""
+    build_app(state, Guard(state.settings.value.server, Secret("unused"), None), hooks)
+    return {family.name: family for source in state.metrics.sources for family in source()}
 
 
 def metric_tables(on_agent: dict[str, Metric], on_hub: dict[str, Metric]) -> Iterator[str]:
@@ -78,13 +81,18 @@ def generated() -> dict[str, list[str]]:
     with (
         tempfile.TemporaryDirectory() as folder,
         Sampler(settings) as sampler,
-        open_station("agent", "live", settings, Path(folder, "agent")) as agent,
-        open_station("hub", "live", settings, Path(folder, "hub")) as hub,
+        open_state("agent", "live", settings, Path(folder, "agent")) as agent,
+        open_state("hub", "live", settings, Path(folder, "hub")) as hub,
     ):
-        Agent(agent, "node", sampler, Uplink(agent, Sender(node="node", agent_id="", version="")))
+        latest, sender = (
+            LatestSample("node", agent.cluster, agent.settings),
+            Sender(node="node", agent_id="", version=""),
+        )
+        _, on_agent = build_agent(agent, latest, sampler, Uplink(sender, agent.settings, agent.data_dir, latest, {}))
+        on_hub = hub_hooks(hub, open_hub(hub))
         agent.cluster.put(LiveNode("node", NodeReport(node="node", time=0, elapsed=0, version="")))
-        routes = sorted([*SHARED_ROUTES, *hub_duties(hub, Hub(hub)).routes], key=lambda route: route.path)
-        metrics = list(metric_tables(families_of(agent), families_of(hub)))
+        routes = sorted([*SHARED_ROUTES, *on_hub.routes], key=lambda route: route.path)
+        metrics = list(metric_tables(families_of(agent, on_agent), families_of(hub, on_hub)))
     route_rows = ([f"`{r.method} {openapi_path(r)}`", r.access, first_paragraph(r.handler)] for r in routes)
     return {
         "configuration.md": [

@@ -17,7 +17,7 @@ from gpuwatch.cli.main import COMMANDS
 from gpuwatch.config.load import load_settings
 from gpuwatch.config.schema import keys_of
 from gpuwatch.config.settings import Settings
-from gpuwatch.model.kinds import EXPLAIN_KINDS, LIVE_KINDS
+from gpuwatch.model.kinds import KINDS, LIVE_KINDS
 from scripts import reference
 from tests.nvml_stub.node import StubNode, read_recording
 from tests.support.daemons import HURRIED, Daemon
@@ -57,7 +57,7 @@ def test_every_command_and_flag_is_documented(name):
 def test_every_kind_is_documented():
     headings = " ".join(re.findall(r"^## .*", page("findings.md"), re.M))
     assert [kind for kind in LIVE_KINDS if kind not in headings] == []
-    assert [kind for kind in EXPLAIN_KINDS if f"`{kind}`" not in page("findings.md")] == []
+    assert [kind for kind in KINDS.keys() - LIVE_KINDS.keys() if f"`{kind}`" not in page("findings.md")] == []
 
 
 def test_every_link_leads_somewhere_and_the_readme_lists_every_page():

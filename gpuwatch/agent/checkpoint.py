@@ -13,7 +13,7 @@ from gpuwatch.pipeline.node import Pipeline
 
 log = logging.getLogger(__name__)
 
-_LEAST_SECONDS_BETWEEN = 30
+_MIN_SECONDS_BETWEEN = 30
 _BYTES_A_SECOND = 2000  # about 170 MB written a day, however many processes there are
 _SECONDS_OF_CREDIT = 120  # how much of that allowance new alerts may use in advance
 
@@ -34,7 +34,7 @@ class CheckpointFile:
 
     def write_if_due(self, pipeline: Pipeline, changes: Sequence[Alert]) -> None:
         """A new alert makes it due: after a crash, an alert whose cause was forgotten would end, or fire anew."""
-        due = max(self._written_at + _LEAST_SECONDS_BETWEEN, self._paid_for_at)
+        due = max(self._written_at + _MIN_SECONDS_BETWEEN, self._paid_for_at)
         if any(alert.revision == 1 for alert in changes):
             due = self._paid_for_at - _SECONDS_OF_CREDIT
         if time.monotonic() >= due:

@@ -4,27 +4,35 @@ import logging
 from collections import Counter, deque
 from collections.abc import Callable
 
-from gpuwatch.model.batch import Parcel
-from gpuwatch.model.history import Slice
+from gpuwatch.model.batch import SpoolRecord
+from gpuwatch.model.history import Rollup
 from gpuwatch.model.postmortem import PostMortemRecord
+from gpuwatch.notify.manager import AlertManager
 from gpuwatch.pipeline.node import Step
-from gpuwatch.server.cluster import LiveNode
-from gpuwatch.server.station import Station
-from gpuwatch.store.slices import Slicer
+from gpuwatch.server.cluster import Cluster, LiveNode
+from gpuwatch.store.history import History
+from gpuwatch.store.rollups import RollupBuilder
 
 log = logging.getLogger(__name__)
 
-_SLICE_SECONDS = 10
+_ROLLUP_SECONDS = 10
 # What waits in memory for a full disk: half an hour of history.
-_WAITING_SLICES, _WAITING_POSTMORTEMS = 180, 8
+_MAX_WAITING_ROLLUPS, _WAITING_POSTMORTEMS = 180, 8
 ACTIVITIES = ("used", "idle", "stalled", "stray")
 
 
 class Feed:
-    def __init__(self, station: Station, forward: Callable[[Parcel], None] | None = None) -> None:
-        self._station, self._forward = station, forward
-        self._slicer = Slicer(min(_SLICE_SECONDS, station.settings.agent.push_interval))
-        self._slices: deque[Slice] = deque(maxlen=_WAITING_SLICES)
+    def __init__(
+        self,
+        alerts: AlertManager,
+        history: History,
+        cluster: Cluster,
+        push_interval: float,
+        forward: Callable[[SpoolRecord], None] | None = None,
+    ) -> None:
+        self._alerts, self._history, self._cluster, self._forward = alerts, history, cluster, forward
+        self._rollup_builder = RollupBuilder(min(_ROLLUP_SECONDS, push_interval))
+        self._rollups: deque[Rollup] = deque(maxlen=_MAX_WAITING_ROLLUPS)
         self._postmortems: deque[PostMortemRecord] = deque(maxlen=_WAITING_POSTMORTEMS)
         # Since the start, for /metrics.
         self.xids: Counter[tuple[str, int]] = Counter()  # by UUID and code
@@ -33,33 +41,33 @@ class Feed:
 
     def publish(self, step: Step) -> None:
         report = step.report
-        self._station.cluster.put(LiveNode(report.node, report, step.firing, report.time))
-        self._station.desk.update(report.node, step.changes, step.firing)
+        self._cluster.put(LiveNode(report.node, report, step.firing, report.time))
+        self._alerts.update(report.node, step.changes, step.firing)
         for gpu in report.gpus:
             for code in gpu.xids:
                 self.xids[gpu.uuid, code] += 1
                 self.last_xids[gpu.uuid] = code
-        piece = self._slicer.add(report, step.firing)
-        slices = (piece,) if piece else ()
-        if slices or step.changes or step.postmortems:
-            self._keep(Parcel(changes=tuple(step.changes), slices=slices, postmortems=tuple(step.postmortems)))
+        rollup = self._rollup_builder.add(report, step.firing)
+        rollups = (rollup,) if rollup else ()
+        if rollups or step.changes or step.postmortems:
+            self._keep(SpoolRecord(changes=tuple(step.changes), rollups=rollups, postmortems=tuple(step.postmortems)))
 
     def flush(self) -> None:
-        if piece := self._slicer.flush():
-            self._keep(Parcel(slices=(piece,)))
+        if rollup := self._rollup_builder.flush():
+            self._keep(SpoolRecord(rollups=(rollup,)))
 
-    def _keep(self, parcel: Parcel) -> None:
+    def _keep(self, spool_record: SpoolRecord) -> None:
         if self._forward:
-            self._forward(parcel)
-        for piece in parcel.slices:
-            for usage in piece.usage:
+            self._forward(spool_record)
+        for rollup in spool_record.rollups:
+            for usage in rollup.usage:
                 for part in ("held", *ACTIVITIES):
-                    self.milliseconds[piece.tenants[usage.tenant].user or "", part] += getattr(usage, part)
-        self._slices += parcel.slices
-        self._postmortems += parcel.postmortems
-        history = self._station.history
-        while self._slices and _is_done(lambda: history.add([self._slices[0]])):
-            self._slices.popleft()
+                    self.milliseconds[rollup.tenants[usage.tenant].user or "", part] += getattr(usage, part)
+        self._rollups += spool_record.rollups
+        self._postmortems += spool_record.postmortems
+        history = self._history
+        while self._rollups and _is_done(lambda: history.add([self._rollups[0]])):
+            self._rollups.popleft()
         while self._postmortems and _is_done(lambda: history.add_postmortem(self._postmortems[0])):
             self._postmortems.popleft()
 

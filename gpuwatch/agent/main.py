@@ -4,23 +4,34 @@ import hashlib
 import ipaddress
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from prometheus_client.metrics_core import Metric
 
 from gpuwatch import __version__
+from gpuwatch.agent.checkpoint import CheckpointFile
 from gpuwatch.agent.core import Agent
+from gpuwatch.agent.feed import Feed
+from gpuwatch.agent.latest import LatestSample
+from gpuwatch.agent.metrics import node_families, sampler_families, uplink_families
 from gpuwatch.collect.host import read_boot_id
 from gpuwatch.collect.sampler import Sampler
 from gpuwatch.config.daemon import join_address
 from gpuwatch.config.settings import Settings
 from gpuwatch.daemon.address import fit_to_listener
-from gpuwatch.daemon.schedule import Chore
-from gpuwatch.daemon.serve import Duties, serve
-from gpuwatch.daemon.station import data_dir_for, open_station
+from gpuwatch.daemon.schedule import PeriodicJob
+from gpuwatch.daemon.serve import Hooks, serve
+from gpuwatch.daemon.state import AppState, data_dir_for, open_state
 from gpuwatch.model.batch import Sender
 from gpuwatch.server.listener import bind
-from gpuwatch.server.station import Station
+from gpuwatch.server.metrics.daemon import detector_failures
+
+if TYPE_CHECKING:
+    from gpuwatch.agent.uplink import Uplink
 
 log = logging.getLogger(__name__)
 
@@ -31,40 +42,70 @@ def run_agent(read_settings: Callable[[], Settings]) -> None:
     with ExitStack() as stack:
         listener = stack.enter_context(bind(settings.agent.listen))
         settings = fit_to_listener(settings, listener)
-        station = stack.enter_context(open_station("agent", "live", settings, data_dir_for("agent", settings)))
-        uplink = None
+        state = stack.enter_context(open_state("agent", "live", settings, data_dir_for("agent", settings)))
+        latest, uplink = LatestSample(node, state.cluster, state.settings), None
         if settings.agent.hub:
             from gpuwatch.agent.uplink import Uplink  # a lone agent does without the HTTP client's memory
 
-            uplink = Uplink(station, _sender(station, node, listener))
-            if station.desk.health().destinations:  # as when one config file serves the hub and its agents
+            sender = _sender(settings, state.data_dir, node, listener)
+            uplink = Uplink(sender, state.settings, state.data_dir, latest, state.notices)
+            if state.alerts.health().destinations:  # as when one config file serves the hub and its agents
                 log.warning("this agent sends notifications itself, so they come twice if its hub sends them too")
-        agent = Agent(station, node, stack.enter_context(Sampler(settings, station.data_dir)), uplink)
+        agent, hooks = build_agent(state, latest, stack.enter_context(Sampler(settings, state.data_dir)), uplink)
         if uplink:
             uplink.start()
             stack.callback(uplink.stop)
-
-        def reconfigure(new: Settings) -> None:
-            if uplink:
-                uplink.reconfigure(new)
-            agent.reconfigure(new)
-
-        sampling = Chore("sampling", agent.sample, lambda: station.settings.agent.interval, at_once=True)
-        duties = Duties([sampling], read_settings=read_settings, reconfigure=reconfigure, interrupt=agent.interrupt)
-        serve(station, listener, duties)
+        serve(state, listener, replace(hooks, read_settings=read_settings))
         agent.finish()
 
 
-def _sender(station: Station, node: str, listener: socket.socket) -> Sender:
+def build_agent(
+    state: AppState, latest: LatestSample, sampler: Sampler, uplink: "Uplink | None"
+) -> tuple[Agent, Hooks]:
+    settings, alerts = state.settings.value, state.alerts
+    for former_name in {alert.node for alert in alerts.firing()} - {latest.node}:
+        alerts.retire(former_name)
+    feed = Feed(alerts, state.history, state.cluster, settings.agent.push_interval, uplink.send if uplink else None)
+    agent = Agent(latest, settings, sampler, CheckpointFile(state.data_dir), alerts.firing(), feed, state.notices)
+
+    def sample() -> None:
+        is_first = latest.taken_at is None
+        agent.sample()
+        if is_first and uplink:
+            uplink.wake()
+        state.metrics.outdate(state.settings.value.agent.interval)
+
+    def families() -> Iterator[Metric]:
+        yield from node_families(latest, feed, state.settings.value.metrics)
+        yield from sampler_families(sampler.health())
+        yield detector_failures(agent.pipeline.detector_failures)
+        if uplink:
+            yield from uplink_families(uplink)
+
+    def reconfigure(new: Settings) -> None:
+        if uplink:
+            uplink.reconfigure(new)
+        agent.reconfigure(new)
+
+    return agent, Hooks(
+        periodic_jobs=[PeriodicJob("sampling", sample, lambda: state.settings.value.agent.interval, at_once=True)],
+        metrics=[families],
+        not_ready=latest.not_ready,
+        reconfigure=reconfigure,
+        interrupt=agent.interrupt,
+    )
+
+
+def _sender(settings: Settings, data_dir: Path, node: str, listener: socket.socket) -> Sender:
     host, port = listener.getsockname()[:2]
     if ipaddress.ip_address(host).is_unspecified:
         host = ""
     return Sender(
         node=node,
-        agent_id=_agent_id(station.data_dir),
+        agent_id=_agent_id(data_dir),
         version=__version__,
-        scrape_address=station.settings.agent.advertise or join_address(host, port),
-        scrape_scheme="https" if station.settings.server.tls_certificate else "http",
+        scrape_address=settings.agent.advertise or join_address(host, port),
+        scrape_scheme="https" if settings.server.tls_certificate else "http",
     )
 
 

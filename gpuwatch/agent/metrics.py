@@ -1,25 +1,30 @@
 """The series that only a node has."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from prometheus_client.metrics_core import Metric
 
 from gpuwatch.agent.feed import Feed
+from gpuwatch.agent.latest import LatestSample
 from gpuwatch.collect.sampler import SamplerHealth
+from gpuwatch.config.metrics import MetricsSettings
 from gpuwatch.server.metrics.alerts import alert_details
 from gpuwatch.server.metrics.dcgm import dcgm_families
 from gpuwatch.server.metrics.family import family
 from gpuwatch.server.metrics.gpus import gpu_families, gpu_labels
 from gpuwatch.server.metrics.processes import process_families
-from gpuwatch.server.station import Station
 from gpuwatch.text import label_text
 
+if TYPE_CHECKING:
+    from gpuwatch.agent.uplink import Uplink
 
-def node_families(station: Station, node: str, feed: Feed) -> Iterator[Metric]:
-    live = station.cluster.get(node)
+
+def node_families(latest: LatestSample, feed: Feed, settings: MetricsSettings) -> Iterator[Metric]:
+    node, live = latest.node, latest.get()
     if live is None or live.report is None:
         return
-    report, settings, labels = live.report, station.settings.metrics, {"node": node}
+    report, labels = live.report, {"node": node}
     problem = report.driver_problem
     versions = {"driver_version": report.driver_version or "", "cuda_version": report.cuda_version or ""}
     yield family("gpuwatch_node_info", "The driver's versions, as labels.", [(labels | versions, 1)])
@@ -30,7 +35,7 @@ def node_families(station: Station, node: str, feed: Feed) -> Iterator[Metric]:
         [(labels | {"reason": problem.reason}, 1)] if problem else [],
     )
     yield family("gpuwatch_last_sample_time_seconds", "When the latest sample was taken.", [(labels, report.time)])
-    if not station.is_stalled():  # old readings would pass for new ones
+    if not latest.is_stale():  # old readings would pass for new ones
         yield from gpu_families(report, live.summary)
         yield from process_families(report, settings)
         if settings.dcgm:
@@ -76,3 +81,10 @@ def sampler_families(health: SamplerHealth) -> Iterator[Metric]:
         ("cpu_seconds_total", health.nvml_cpu_seconds, "CPU time of those children, nearly all of it in NVML."),
     ):
         yield family(f"gpuwatch_nvml_{name}", description, [({}, value)])
+
+
+def uplink_families(uplink: "Uplink") -> Iterator[Metric]:
+    spool = uplink.spool
+    yield family("gpuwatch_hub_connected", "1 if the latest push reached the hub.", [({}, uplink.connected)])
+    yield family("gpuwatch_spool_size_bytes", "What waits for the hub.", [({}, spool.size)])
+    yield family("gpuwatch_spool_dropped_total", "Spool records that the hub will never get.", [({}, spool.dropped)])

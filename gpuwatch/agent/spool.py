@@ -13,7 +13,7 @@ from gpuwatch.daemon.files import replace_file
 log = logging.getLogger(__name__)
 
 _BLOCK = 4096  # the least room that a file takes
-_MOST_IN_MEMORY = 4 << 20  # while the disk is full
+_MAX_IN_MEMORY = 4 << 20  # while the disk is full
 _PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # errors that say nothing about the file
 
 
@@ -27,7 +27,7 @@ class Entry(NamedTuple):
 
 
 class Spool:
-    """Urgent parcels, which hold alerts, leave first and are dropped last. Thread-safe."""
+    """Urgent spool records, which hold alerts, leave first and are dropped last. Thread-safe."""
 
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self.most_bytes = most_bytes
@@ -58,7 +58,7 @@ class Spool:
             except OSError:
                 self._unwritten[entry] = content
             self._count(entry, len(content))
-            while sum(map(len, self._unwritten.values())) > _MOST_IN_MEMORY:
+            while sum(map(len, self._unwritten.values())) > _MAX_IN_MEMORY:
                 self._drop(min(self._unwritten))
             while self.size > self.most_bytes and len(self) > 1:
                 is_urgent = not self._sizes[False]

@@ -4,41 +4,52 @@ import gzip
 import logging
 import random
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 
 import msgspec
 from msgspec import structs
 
 from gpuwatch.agent.hub_client import HubClient, HubError
+from gpuwatch.agent.latest import LatestSample
 from gpuwatch.agent.spool import Entry, Spool
-from gpuwatch.config.settings import Settings
-from gpuwatch.model.batch import MAX_BATCH_BYTES, MOST_PARCELS, Batch, Parcel, Sender
-from gpuwatch.server.station import Station
+from gpuwatch.config.settings import CurrentSettings, Settings
+from gpuwatch.model.batch import MAX_BATCH_BYTES, MAX_SPOOL_RECORDS, Batch, Sender, SpoolRecord
+from gpuwatch.server.status import Notices
 
 log = logging.getLogger(__name__)
 
-_PARCEL_BYTES_A_BATCH = MAX_BATCH_BYTES // 8
-_PARCELS_A_BATCH = MOST_PARCELS // 4  # so that one agent's backlog holds the hub for only a moment
+_MAX_RECORD_BYTES_PER_BATCH = MAX_BATCH_BYTES // 8
+_MAX_RECORDS_PER_BATCH = MAX_SPOOL_RECORDS // 4  # so that one agent's backlog holds the hub for only a moment
 _CATCH_UP_PAUSE_SECONDS = (0.2, 1.5)
-_LONGEST_RETRY_AFTER = 60
+_MAX_RETRY_AFTER = 60
 _BLAMES_THE_BATCH = (400, 413, 500)
-_TRIES_A_PARCEL = 3  # a refusal may be a passing fault of the hub or of a proxy
+_MAX_ATTEMPTS_PER_RECORD = 3  # a refusal may be a passing fault of the hub or of a proxy
 
 
 class Uplink:
     def __init__(
-        self, station: Station, sender: Sender, jitter: Callable[[float, float], float] = random.uniform
+        self,
+        sender: Sender,
+        settings: CurrentSettings,
+        data_dir: Path,
+        latest: LatestSample,
+        notices: Notices,
+        clock: Callable[[], float] = time.time,
+        jitter: Callable[[float, float], float] = random.uniform,
     ) -> None:
-        self._station, self._sender, self._jitter = station, sender, jitter
-        self._client = HubClient(station.settings)
-        self.spool = Spool(station.data_dir / "spool", station.settings.agent.spool_size)
+        self._sender, self._settings, self._latest, self._notices = sender, settings, latest, notices
+        self._clock, self._jitter = clock, jitter
+        self._client = HubClient(settings.value)
+        self.spool = Spool(data_dir / "spool", settings.value.agent.spool_size)
         self.problem: str | None = None
         self.connected = False
         self._failures = 0
         self._logged_status: int | None = None
         self._refusals: Counter[Entry] = Counter()
-        self._one_at_a_time = 0  # for this many batches, to find a parcel that the hub cannot take
+        self._one_at_a_time = 0  # for this many batches, to find a spool record that the hub cannot take
         self._urgent, self._stopping = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="uplink", daemon=True)
 
@@ -55,12 +66,15 @@ class Uplink:
         self._client = HubClient(settings)
         self.spool.most_bytes = settings.agent.spool_size
 
-    def send(self, parcel: Parcel) -> None:
-        for part, urgent in ((Parcel(changes=parcel.changes), True), (structs.replace(parcel, changes=()), False)):
-            if part != Parcel():
+    def send(self, spool_record: SpoolRecord) -> None:
+        for part, urgent in (
+            (SpoolRecord(changes=spool_record.changes), True),
+            (structs.replace(spool_record, changes=()), False),
+        ):
+            if part != SpoolRecord():
                 self.spool.add(msgspec.msgpack.encode(part), urgent)
-        # A parcel with a post-mortem is what a Slurm epilog is about to ask the hub for.
-        if parcel.changes or parcel.postmortems:
+        # A spool record with a post-mortem is what a Slurm epilog is about to ask the hub for.
+        if spool_record.changes or spool_record.postmortems:
             self.wake()
 
     def wake(self) -> None:
@@ -68,8 +82,8 @@ class Uplink:
 
     def push(self) -> float:
         """Sends one batch, and returns the seconds to wait before the next."""
-        interval = float(self._station.settings.agent.push_interval)
-        entries = self.spool.peek(1 if self._one_at_a_time else _PARCELS_A_BATCH, _PARCEL_BYTES_A_BATCH)
+        interval = float(self._settings.value.agent.push_interval)
+        entries = self.spool.peek(1 if self._one_at_a_time else _MAX_RECORDS_PER_BATCH, _MAX_RECORD_BYTES_PER_BATCH)
         try:
             stored = self._offer(entries)
         except HubError as error:
@@ -77,7 +91,7 @@ class Uplink:
             self._failures += 1
             # Never longer than about a push, or a restarted hub would count this node as down.
             back_off = min(2 ** min(self._failures, 10) / 2, interval) * self._jitter(0.5, 1.2)
-            return max(back_off, min(error.retry_after, _LONGEST_RETRY_AFTER) * self._jitter(1, 1.5))
+            return max(back_off, min(error.retry_after, _MAX_RETRY_AFTER) * self._jitter(1, 1.5))
         self._failures = 0
         self._note(None if stored else "it cannot write to its disk, so this node keeps its history", 200)
         if stored and len(self.spool) > 1:
@@ -102,7 +116,7 @@ class Uplink:
         if receipt.stored:
             self._refusals.clear()
             for reason in receipt.refused:
-                log.warning("the hub threw a parcel away: %s", reason)
+                log.warning("the hub threw a spool record away: %s", reason)
             self.spool.dropped += len(receipt.refused)
             for entry in entries:
                 self.spool.remove(entry)
@@ -110,24 +124,23 @@ class Uplink:
 
     def _count_refusal(self, entry: Entry, error: HubError) -> None:
         self._refusals[entry] += 1
-        if self._refusals[entry] < _TRIES_A_PARCEL:
+        if self._refusals[entry] < _MAX_ATTEMPTS_PER_RECORD:
             self._one_at_a_time += 1
             return
-        log.warning("dropped a parcel that the hub cannot take: %s", error)
+        log.warning("dropped a spool record that the hub cannot take: %s", error)
         del self._refusals[entry]
         self.spool.remove(entry, delivered=False)
 
     def _encode(self, entries: dict[Entry, bytes]) -> bytes:
-        station, node = self._station, self._sender.node
-        live = station.cluster.get(node)
+        live = self._latest.get()
         # With changes still in the spool, the hub would make up for them with the wrong times.
         is_complete = live and self.spool.urgent_count <= sum(entry.urgent for entry in entries)
         batch = Batch(
-            sender=structs.replace(self._sender, push_interval=float(station.settings.agent.push_interval)),
-            sent_at=station.clock(),
-            report=live.report if live and not station.is_stalled() else None,
+            sender=structs.replace(self._sender, push_interval=float(self._settings.value.agent.push_interval)),
+            sent_at=self._clock(),
+            report=live.report if live and not self._latest.is_stale() else None,
             firing=tuple(live.firing) if live and is_complete else None,
-            parcels=tuple(map(msgspec.Raw, entries.values())),
+            spool_records=tuple(map(msgspec.Raw, entries.values())),
         )
         return gzip.compress(msgspec.msgpack.encode(batch), compresslevel=3, mtime=0)
 
@@ -139,12 +152,12 @@ class Uplink:
             log.info("pushing to the hub")
         self.problem, self.connected, self._logged_status = problem, status == 200, status
         if problem:
-            self._station.notices["hub"] = f"This node cannot push to its hub: {problem}"
+            self._notices["hub"] = f"This node cannot push to its hub: {problem}"
         else:
-            self._station.notices.pop("hub", None)
+            self._notices.pop("hub", None)
 
     def _run(self) -> None:
-        self._urgent.wait(self._station.settings.agent.push_interval)  # for the first sample
+        self._urgent.wait(self._settings.value.agent.push_interval)  # for the first sample
         while True:
             self._urgent.clear()
             is_last, pause = self._stopping.is_set(), 10.0

@@ -11,9 +11,14 @@ from gpuwatch.alerts.routing import Address, route
 from gpuwatch.alerts.silences import Silence
 from gpuwatch.config.alerting import NotifySettings
 from gpuwatch.model.finding import Alert
+from gpuwatch.model.kinds import traits_of
 
-_MOST_CHANGES = 50  # a job whose helpers come and go changes its pids without end
+_MAX_CHANGES = 50  # a job whose helpers come and go changes its pids without end
 _RECENTLY_CLOSED = 1000  # kept at hand, so that a repeated batch needs no look at the disk
+
+
+def _is_from(agent: str | None, alert: Alert) -> bool:
+    return alert.source == "hub" if agent is None else (alert.source, alert.node) == ("agent", agent)
 
 
 class Casebook:
@@ -25,7 +30,9 @@ class Casebook:
         self.open: dict[str, Case] = {}
         self.firing: dict[str, dict[str, Case]] = {}  # by node, then id
         self.silences: dict[str, Silence] = {}
-        self.stale: frozenset[str] = frozenset()
+        self.from_hub: dict[str, Case] = {}  # the firing ones that the hub raised, by id
+        self._concerning: dict[str, dict[str, Case]] = {}  # those again, by each of their `nodes`, then id
+        self.stale: frozenset[str] = frozenset()  # the nodes that are down
         self.unsaved: dict[str, Case] = {}
         self._closed: OrderedDict[str, Case] = OrderedDict()
         self._active_silences: list[Silence] = []
@@ -60,34 +67,48 @@ class Casebook:
         for cases in self.firing.values() if node is None else [self.firing.get(node, {})]:
             yield from cases.values()
 
-    def refresh(self, node: str, firing: Sequence[Alert]) -> bool:
+    def raised_by(self, agent: str | None) -> dict[str, Case]:
+        """The firing alerts of the agent on that node, or of the hub for None."""
+        if agent is None:
+            return dict(self.from_hub)
+        return {key: case for key, case in self.firing.get(agent, {}).items() if case.alert.source == "agent"}
+
+    def refresh(self, agent: str | None, firing: Sequence[Alert]) -> bool:
         """The usual case, kept cheap: takes the latest text, and says whether that is all there is to do."""
-        cases = self.firing.get(node, {})
-        matched = 0
+        cases = self.raised_by(agent)
         for alert in firing:
-            case = cases.get(alert.id)
-            if case is None or case.alert.revision != alert.revision or alert.state != "firing" or alert.node != node:
+            case = cases.pop(alert.id, None)
+            if case is None or case.alert.revision != alert.revision or alert.state != "firing":
                 return False
             case.alert = alert
-            matched += alert.kind != "node_down"
-        return matched == len(cases) or matched == sum(case.alert.kind != "node_down" for case in cases.values())
+        return not cases
 
     def apply(
-        self, node: str, changes: Sequence[Alert], firing: Sequence[Alert] | None, past: Mapping[str, Case], now: Now
+        self,
+        agent: str | None,
+        changes: Sequence[Alert],
+        firing: Sequence[Alert] | None,
+        past: Mapping[str, Case],
+        now: Now,
     ) -> None:
         """`past` has the stored cases of the ids that `find` does not know."""
-        touched = [self._take(node, alert, past, current=False) for alert in changes]
+        concerned: set[str] = set()
+        touched = [self._take(alert, past, current=False) for alert in changes if _is_from(agent, alert)]
         if firing is not None:
-            touched += [self._take(node, alert, past, current=True) for alert in firing]
+            touched += [self._take(alert, past, current=True) for alert in firing if _is_from(agent, alert)]
             listed = {alert.id for alert in firing}
-            gone = [c for c in self.firing_cases(node) if c.alert.id not in listed and c.alert.kind != "node_down"]
+            gone = [case for key, case in self.raised_by(agent).items() if key not in listed]
             touched += [self._presume_resolved(case, now) for case in gone]
-        changed = list(dict.fromkeys(filter(None, touched)))
-        for alert in (case.alert for case in changed):
+        changed: dict[str, list[Case]] = {}
+        for case in dict.fromkeys(filter(None, touched)):
+            alert = case.alert
+            changed.setdefault(alert.node, []).append(case)
+            concerned.update(alert.nodes)
             if alert.state == "resolved" and can_inhibit(alert):
-                self._lingering.setdefault(node, []).append((now.tick + CAUSE_LINGERS, alert))
-        if changed:
-            self._review_node(node, now, changed)
+                for node in alert.nodes:
+                    self._lingering.setdefault(node, []).append((now.tick + CAUSE_LINGERS, alert))
+        for node in concerned:
+            self._review_node(node, now, changed.get(node, ()))
 
     def retire(self, node: str, now: Now) -> None:
         for case in [case for case in self.open.values() if case.alert.node == node]:
@@ -155,15 +176,13 @@ class Casebook:
         self.unsaved[case.alert.id] = case
         self._settle(case, now)
 
-    def _take(self, node: str, alert: Alert, past: Mapping[str, Case], *, current: bool) -> Case | None:
+    def _take(self, alert: Alert, past: Mapping[str, Case], *, current: bool) -> Case | None:
         """The case, if this is news for it."""
-        if alert.node != node:
-            alert = structs.replace(alert, node=node)
         case = self.find(alert.id) or past.get(alert.id)
         if case is None:
             return self._record(Case(alert=alert), alert)
         known = case.alert
-        if known.node != node:
+        if (known.node, known.source) != (alert.node, alert.source):
             return None
         revived = case.presumed and current and alert.revision == known.revision
         if revived or (alert.revision > known.revision and (known.state == "firing" or case.presumed)):
@@ -189,7 +208,7 @@ class Casebook:
                 delivery.refusal = None
         case.alert = alert
         case.changes.append(Change(alert.time, alert.state, alert.severity, alert.pids))
-        if len(case.changes) > _MOST_CHANGES:
+        if len(case.changes) > _MAX_CHANGES:
             del case.changes[1]
         self.unsaved[alert.id] = case
         self._file(case)
@@ -198,7 +217,8 @@ class Casebook:
     def _review_node(self, node: str, now: Now, changed: Collection[Case] = ()) -> None:
         """A resolved alert is judged once, as it resolves; a firing one whenever anything around it changes."""
         firing = list(self.firing_cases(node))
-        causes = [case.alert for case in firing if can_inhibit(case.alert)]
+        candidates = dict.fromkeys([*firing, *self._concerning.get(node, {}).values()])
+        causes = [case.alert for case in candidates if can_inhibit(case.alert)]
         causes += [alert for _, alert in self._lingering.get(node, ())]
         for case in [*firing, *(case for case in changed if case.alert.state == "resolved")]:
             cause = inhibitor(case.alert, causes)
@@ -235,6 +255,8 @@ class Casebook:
             self.firing.setdefault(alert.node, {})[alert.id] = case
         elif self.firing.get(alert.node, {}).pop(alert.id, None) and not self.firing[alert.node]:
             del self.firing[alert.node]
+        if alert.source == "hub":
+            self._file_hub_alert(case)
         if case.is_open:
             self.open[alert.id] = case
             self._closed.pop(alert.id, None)
@@ -243,3 +265,17 @@ class Casebook:
             self._closed[alert.id] = case
             if len(self._closed) > _RECENTLY_CLOSED:
                 self._closed.popitem(last=False)
+
+    def _file_hub_alert(self, case: Case) -> None:
+        alert = case.alert
+        if alert.state == "firing":
+            self.from_hub[alert.id] = case
+            for node in alert.nodes:
+                self._concerning.setdefault(node, {})[alert.id] = case
+        elif self.from_hub.pop(alert.id, None):
+            for node in alert.nodes:
+                self._concerning.get(node, {}).pop(alert.id, None)
+        if traits_of(alert.kind).makes_node_stale:
+            is_down = any(traits_of(other.alert.kind).makes_node_stale for other in self.firing_cases(alert.node))
+            if is_down != (alert.node in self.stale):
+                self.stale ^= {alert.node}

@@ -12,13 +12,13 @@ from gpuwatch.model.finding import SEVERITY_RANK, Alert
 
 # These count in group_waits. A group that keeps growing, as when a rack goes dark over one push interval, is
 # waited for up to three of them.
-_LONGEST_GATHERING = 3
+_MAX_GATHERING = 3
 # After a burst of messages, the rest of a storm is summed up once a minute, or every 15 s if it is critical.
 _BURST, _STORM_GAP, _CRITICAL_STORM_GAP = 6, 6, 1.5
 # What ended while the daemon was away has two minutes to resolve, before anyone is told that it still fires.
 _SETTLING = 12
 
-_LONGEST_CRITICAL_INTERVAL = 60
+_MAX_CRITICAL_INTERVAL = 60
 _FLAP_WINDOW = 3600
 # Prometheus's resend delay. Alertmanager forgets an alert that is not repeated.
 RESEND_INTERVAL = 60
@@ -40,7 +40,7 @@ NOTHING = Plan(math.inf, "firing", [])
 
 def group_key(alert: Alert) -> GroupKey:
     """One finding of one job, on however many nodes. Findings with no job, such as node_down, group by kind."""
-    return (alert.kind, alert.job.group or alert.job.id) if alert.job else (alert.kind,)
+    return (alert.kind, alert.job.run) if alert.job else (alert.kind,)
 
 
 def next_digest(after: float, digest_at: str) -> float:
@@ -94,7 +94,7 @@ class Grouper:
             ready = {key: max(ready[key], self._flapping_until(group, settings)) for key, group in groups.items()}
         calm = self._calm_at - (_BURST - 1) * _STORM_GAP * wait
         # Unrelated groups that are about to be ready share the message. What is critical waits only for its like.
-        due = max(_gathered(ready.values(), (_LONGEST_GATHERING - 1) * wait), calm)
+        due = max(_gathered(ready.values(), (_MAX_GATHERING - 1) * wait), calm)
         critical = [ready[key] for key, group in groups.items() if event == "firing" and _severity(group) == "critical"]
         if critical:
             due = min(due, max(_gathered(critical, wait), min(calm, self._last_sent + _CRITICAL_STORM_GAP * wait)))
@@ -144,20 +144,20 @@ def _severity(group: list[Entry]) -> str:
 
 def _ready_at(group: list[Entry], reported: list[Entry], settings: NotifySettings) -> float:
     joined = [delivery.queued_tick for _, delivery in group]
-    ready = min(max(joined) + settings.group_wait, min(joined) + _LONGEST_GATHERING * settings.group_wait)
+    ready = min(max(joined) + settings.group_wait, min(joined) + _MAX_GATHERING * settings.group_wait)
     if not reported or SEVERITY_RANK[_severity(group)] > SEVERITY_RANK[_severity(reported)]:
         return ready
     return max(ready, max(delivery.told_tick for _, delivery in reported) + _interval(group, settings))
 
 
 def _interval(group: list[Entry], settings: NotifySettings) -> float:
-    return min(settings.group_interval, _LONGEST_CRITICAL_INTERVAL if _severity(group) == "critical" else math.inf)
+    return min(settings.group_interval, _MAX_CRITICAL_INTERVAL if _severity(group) == "critical" else math.inf)
 
 
 def _is_current(case: Case, delivery: Delivery, stale: frozenset[str]) -> bool:
     """Whether it is worth repeating: still wanted here, and known to be still true."""
     alert = case.alert
-    known = alert.node not in stale or alert.kind == "node_down"
+    known = alert.node not in stale or alert.source == "hub"
     return alert.state == "firing" and delivery.pace is not None and not case.muted and known
 
 

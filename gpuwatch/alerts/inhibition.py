@@ -1,9 +1,10 @@
-"""Which alerts are only symptoms of another on the same node, and so are not sent."""
+"""Which alerts are only symptoms of another that concerns their node, and so are not sent."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from gpuwatch.model.finding import SEVERITY_RANK, Alert
+from gpuwatch.model.kinds import traits_of
 
 # Symptoms clear up to 90 s after their cause, and must not be sent in between.
 CAUSE_LINGERS = 120
@@ -15,7 +16,7 @@ def _same_gpu(cause: Alert, symptom: Alert) -> bool:
 
 def _same_job(cause: Alert, symptom: Alert) -> bool:
     """Two alerts without a job have nothing in common."""
-    return bool(cause.job and symptom.job and (cause.job.kind, cause.job.id) == (symptom.job.kind, symptom.job.id))
+    return bool(cause.job and symptom.job and cause.job.run == symptom.job.run)
 
 
 def _same_gpu_and_job(cause: Alert, symptom: Alert) -> bool:
@@ -42,24 +43,26 @@ _RULES = {
     "driver_mismatch": _Rule(("monitor_blind",), lambda cause, symptom: True),
     "oom_risk": _Rule(("memory_leak",), _same_gpu_and_job),
     "unassigned_gpu": _Rule(("stray_context",), _same_gpu_and_job),
-    "stalled_job": _Rule(_IDLE, _same_job),
+    "stalled_job": _Rule(("stalled_job", *_IDLE), _same_job),
 }
 
 
 def can_inhibit(alert: Alert) -> bool:
-    return alert.severity != "info" and (alert.kind in _RULES or alert.kind == "node_down")
+    return alert.severity != "info" and (alert.kind in _RULES or traits_of(alert.kind).makes_node_stale)
 
 
 def inhibitor(alert: Alert, causes: Iterable[Alert]) -> Alert | None:
-    """The alert among `causes`, all from the same node, that explains this one."""
+    """The alert among `causes`, which all concern its node, that explains this one."""
     return next((cause for cause in causes if _explains(cause, alert)), None)
 
 
 def _explains(cause: Alert, alert: Alert) -> bool:
-    if cause.kind == "node_down":
+    if traits_of(cause.kind).makes_node_stale:
         # Nothing current is known of a node that is down. A hardware fault may be why it is, and what has
         # resolved came from the node's spool, so both are still news.
-        return cause.state == alert.state == "firing" and alert.kind not in ("node_down", "hardware_fault")
+        return cause.state == alert.state == "firing" and alert.kind not in (cause.kind, "hardware_fault")
+    if cause.kind == alert.kind and (cause.source, alert.source) != ("hub", "agent"):
+        return False  # only the hub's view of a whole job replaces what each of its nodes found
     rule = _RULES.get(cause.kind)
     return (
         rule is not None

@@ -1,14 +1,14 @@
 """Pending, firing, resolved: turns the conditions of each moment into alerts and their changes."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct, structs
 
-from gpuwatch.model.finding import SEVERITY_RANK, Alert, Finding
-from gpuwatch.model.scene import Moment
+from gpuwatch.model.attributed import Moment
+from gpuwatch.model.evaluation import Condition, Evaluation
+from gpuwatch.model.finding import SEVERITY_RANK, Alert, Finding, Source
 from gpuwatch.model.snapshot import Snapshot
-from gpuwatch.model.verdict import Condition, Verdict
 
 
 class Timers(Struct):
@@ -19,6 +19,7 @@ class Timers(Struct):
     held: float | None = None  # while pending
     missed: float | None = None  # while firing, since it stopped holding
     regraded: float | None = None  # while firing, since it has had another severity
+    node: str | None = None  # the one most at fault, for a cluster detector's finding
 
 
 def _count(timer: float | None, seconds: float) -> float:
@@ -27,30 +28,58 @@ def _count(timer: float | None, seconds: float) -> float:
 
 
 class Lifecycle:
-    def __init__(self, node: str, firing: Iterable[Alert] = (), timers: dict[str, Timers] | None = None) -> None:
+    """Holds the alerts of one source: the agent on `node`, or the hub if that is None."""
+
+    def __init__(self, node: str | None, firing: Iterable[Alert] = (), timers: dict[str, Timers] | None = None) -> None:
         self._node = node
-        self._alerts = {alert.key: alert for alert in firing}
-        self.timers = {key: Timers(alert.gpu_uuids) for key, alert in self._alerts.items()} | (timers or {})
+        self._alerts = {self._key(alert, alert.node): alert for alert in firing}
+        # A node's detectors need a minute after a restart to see a cause again. The hub's say when they cannot tell.
+        self.timers = {
+            key: Timers(alert.gpu_uuids, 60 if node else 0, node=alert.node) for key, alert in self._alerts.items()
+        }
+        self.timers |= timers or {}
 
     @property
     def firing(self) -> list[Alert]:
         """With the latest text and figures, which change more often than an alert does."""
         return list(self._alerts.values())
 
-    def step(self, verdict: Verdict, moment: Moment, snapshot: Snapshot) -> list[Alert]:
-        """The alerts whose state, severity or pids changed."""
+    def step(
+        self,
+        evaluation: Evaluation,
+        moment: Moment,
+        time: float,
+        were_observed: Callable[[tuple[str, ...]], bool] = lambda gpu_uuids: True,
+    ) -> list[Alert]:
+        """Returns the alerts whose state, severity, pids or nodes changed.
+
+        An alert resolves only if its absence is known: its kind was judged, and its GPUs `were_observed`.
+        """
         seconds = moment.observed
-        by_severity = sorted(verdict.conditions, key=lambda condition: SEVERITY_RANK[condition.finding.severity])
-        holding = {condition.finding.key: condition for condition in by_severity}
-        changes = [self._holds(key, condition, seconds, snapshot.time) for key, condition in holding.items()]
+        by_severity = sorted(evaluation.conditions, key=lambda condition: SEVERITY_RANK[condition.finding.severity])
+        holding = {self._key(condition.finding, self._nodes(condition)[0]): condition for condition in by_severity}
+        changes = [self._holds(key, condition, seconds, time) for key, condition in holding.items()]
         for key in sorted(self.timers.keys() - holding.keys()):
-            if _is_known(key.partition("|")[0], self.timers[key].gpu_uuids, verdict, snapshot):
-                changes.append(self._does_not_hold(key, seconds, snapshot.time))
+            kind, timers = key.partition("|")[0], self.timers[key]
+            is_judged = all((kind, each) not in evaluation.unknown for each in (None, timers.node, *timers.gpu_uuids))
+            if is_judged and were_observed(timers.gpu_uuids):
+                changes.append(self._does_not_hold(key, seconds, time))
         return [alert for alert in changes if alert]
 
+    def forget(self, node: str) -> None:
+        """Drops the alerts and timers of a retired node, without resolving them."""
+        self._alerts = {key: alert for key, alert in self._alerts.items() if alert.node != node}
+        self.timers = {key: timers for key, timers in self.timers.items() if timers.node != node}
+
+    def _key(self, finding: Finding, node: str) -> str:
+        return finding.key if self._node else f"{finding.key}|{node}"
+
+    def _nodes(self, condition: Condition) -> tuple[str, ...]:
+        return (self._node,) if self._node else condition.nodes
+
     def _holds(self, key: str, condition: Condition, seconds: float, time: float) -> Alert | None:
-        finding = condition.finding
-        timers = self.timers.setdefault(key, Timers(finding.gpu_uuids))
+        finding, nodes = condition.finding, self._nodes(condition)
+        timers = self.timers.setdefault(key, Timers(finding.gpu_uuids, node=nodes[0]))
         timers.clear_after, timers.missed = float(condition.clear_after), None
         before = self._alerts.get(key)
         if before is None:
@@ -58,12 +87,14 @@ class Lifecycle:
             if timers.held < condition.pending_for:
                 return None
             timers.held = None
-            self._alerts[key] = open_alert(finding, self._node, time)
+            self._alerts[key] = open_alert(finding, nodes[0], time, "agent" if self._node else "hub", nodes)
             return self._alerts[key]
 
         fields = structs.asdict(finding) | {"observed_at": time}
         fields["severity"] = _settled_severity(before, condition, timers, seconds)
-        changed = (fields["severity"], finding.pids) != (before.severity, before.pids)
+        # A node stays listed after its part of a job has ended, since the alert did concern it.
+        fields["nodes"] = tuple(sorted({*before.nodes, *nodes}))
+        changed = (fields["severity"], finding.pids, fields["nodes"]) != (before.severity, before.pids, before.nodes)
         if changed:
             fields |= {"time": time, "revision": before.revision + 1}
         self._alerts[key] = structs.replace(before, **fields)
@@ -91,10 +122,8 @@ def _settled_severity(alert: Alert, condition: Condition, timers: Timers, second
     return wanted
 
 
-def _is_known(kind: str, gpu_uuids: tuple[str, ...], verdict: Verdict, snapshot: Snapshot) -> bool:
-    """Whether a finding's absence means that it does not hold, as opposed to that nobody could tell."""
-    if any((kind, uuid) in verdict.unknown for uuid in (None, *gpu_uuids)):
-        return False
+def gpus_observed(gpu_uuids: tuple[str, ...], evaluation: Evaluation, snapshot: Snapshot) -> bool:
+    """Whether the absence of a finding about these GPUs means that it does not hold, and not that nobody could tell."""
     gpus = [gpu for gpu in snapshot.gpus if gpu.uuid in gpu_uuids]
     if any(gpu.fault or (gpu.allocations is None and gpu.memory_total is None) for gpu in gpus):
         return False
@@ -102,11 +131,11 @@ def _is_known(kind: str, gpu_uuids: tuple[str, ...], verdict: Verdict, snapshot:
     if missing and (snapshot.driver_problem or snapshot.denied_gpus or not snapshot.gpus):
         return False
     # A missing card that no hardware_fault is waiting for has been replaced or taken out.
-    awaited = (condition.finding for condition in verdict.conditions if condition.finding.kind == "hardware_fault")
+    awaited = (condition.finding for condition in evaluation.conditions if condition.finding.kind == "hardware_fault")
     return not any(missing.intersection(finding.gpu_uuids) for finding in awaited)
 
 
-def open_alert(finding: Finding, node: str, time: float) -> Alert:
+def open_alert(finding: Finding, node: str, time: float, source: Source = "agent", nodes: Iterable[str] = ()) -> Alert:
     """The id follows from the finding and its start, so a recording gives the same ids at every replay."""
     identity = f"{node}|{finding.key}|{time}".encode(errors="replace")
     return Alert(
@@ -118,6 +147,8 @@ def open_alert(finding: Finding, node: str, time: float) -> Alert:
         node=node,
         revision=1,
         observed_at=time,
+        source=source,
+        nodes=tuple(sorted(nodes)),
     )
 
 

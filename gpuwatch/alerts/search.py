@@ -6,22 +6,7 @@ from msgspec import structs
 
 from gpuwatch.alerts.silences import Matcher, gpu_names
 from gpuwatch.model.finding import SEVERITY_RANK, Alert, Severity
-from gpuwatch.model.kinds import title_of
-
-# Within one severity: what is about to kill a job, then what has, then what only wastes.
-_MOST_HARMFUL_FIRST = (
-    "oom_risk",
-    "node_down",
-    "hardware_fault",
-    "driver_mismatch",
-    "stalled_job",
-    "kernel_fault",
-    "monitor_blind",
-    "unassigned_gpu",
-    "memory_leak",
-    "stray_context",
-)
-_KIND_RANK = {kind: rank for rank, kind in enumerate(_MOST_HARMFUL_FIRST)}
+from gpuwatch.model.kinds import title_of, traits_of
 
 
 def harm(alert: Alert) -> tuple[float, ...]:
@@ -29,7 +14,7 @@ def harm(alert: Alert) -> tuple[float, ...]:
     return (
         -SEVERITY_RANK[alert.severity],
         not alert.at_risk and alert.kind != "oom_risk",
-        _KIND_RANK.get(alert.kind, len(_KIND_RANK)),
+        -traits_of(alert.kind).priority,
         -len(alert.gpus),
         -alert.started_at,
         min(alert.gpus, default=0),

@@ -5,9 +5,7 @@ from fnmatch import fnmatchcase
 from msgspec import Struct
 
 from gpuwatch.model.finding import Alert
-
-# These may name a user who is affected, but they are the admin's to act on.
-_ABOUT_THE_MACHINE = frozenset({"hardware_fault", "throttled", "driver_mismatch", "monitor_blind", "node_down"})
+from gpuwatch.model.kinds import traits_of
 
 
 class Matcher(Struct, frozen=True, kw_only=True):
@@ -53,7 +51,7 @@ class Silence(Matcher, frozen=True, kw_only=True):
 
 def belongs_to(alert: Alert, user: str | None) -> bool:
     """An alert that is also about someone else, or about the machine, is not one user's to silence."""
-    return alert.users == (user,) and alert.kind not in _ABOUT_THE_MACHINE
+    return alert.users == (user,) and not traits_of(alert.kind).about_machine
 
 
 def node_matches(node: str, pattern: str) -> bool:

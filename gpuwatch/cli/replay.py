@@ -1,6 +1,6 @@
 """gpuwatch replay"""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import click
@@ -11,45 +11,73 @@ from gpuwatch.cli.terminal import finding_lines, paragraph, styled
 from gpuwatch.collect.recordings import read_recording
 from gpuwatch.config.daemon import is_node_name
 from gpuwatch.config.load import load_settings
+from gpuwatch.errors import UserError
 from gpuwatch.model.kinds import title_of
+from gpuwatch.model.snapshot import Snapshot
+from gpuwatch.pipeline.cluster import ClusterStep
 from gpuwatch.pipeline.node import Pipeline, Step
+from gpuwatch.pipeline.replay import replay_cluster
 from gpuwatch.text import counted, format_duration, printable
 
 
 @click.command("replay")
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @json_option
 @click.option("--serve", is_flag=True, help="Then show it in the dashboard. Nothing is sent or kept.")
 @click.option("--listen", metavar="ADDRESS", help="Where to serve. Unset: 127.0.0.1:9480. [GPUWATCH_LISTEN]")
 @config_option
-def command(file: Path, as_json: bool, serve: bool, listen: str | None, config: Path | None) -> None:
-    """Run a recording through the detectors, and print each change of an alert."""
-    settings = load_settings(config, {"agent.listen": listen}, need_secrets=serve)
-    header, snapshots = read_recording(file)
-    node = header.node if header.node and is_node_name(header.node) else "recording"
-    steps = (_as_json if as_json else _as_text)(map(Pipeline(node, settings).step, snapshots))
-    if serve:
-        from gpuwatch.agent.playback import serve_replay
+def command(files: tuple[Path, ...], as_json: bool, serve: bool, listen: str | None, config: Path | None) -> None:
+    """Run a recording through the detectors, and print each change of an alert.
 
-        serve_replay(node, steps, settings)
+    Several recordings, one for each node, are replayed together as a cluster, with the hub's detectors too.
+    """
+    settings = load_settings(config, {"agent.listen": listen}, need_secrets=serve)
+    recordings = _by_node(files)
+    steps: Iterable[Step | ClusterStep]
+    if len(recordings) > 1:
+        steps = replay_cluster(recordings, settings)
+    else:
+        ((node, snapshots),) = recordings.items()
+        steps = map(Pipeline(node, settings).step, snapshots)
+    steps = _as_json(steps) if as_json else _as_text(steps, name_nodes=len(recordings) > 1)
+    if serve:
+        from gpuwatch.playback import serve_replay
+
+        serve_replay(list(recordings), steps, settings)
     for _ in steps:
         pass
 
 
-def _as_json(steps: Iterable[Step]) -> Iterator[Step]:
+def _by_node(files: Sequence[Path]) -> dict[str, Iterator[Snapshot]]:
+    recordings, paths = {}, dict[str, Path]()
+    for path in files:
+        header, snapshots = read_recording(path)
+        from_file_name = path.name.removesuffix(".gz").removesuffix(".jsonl") if len(files) > 1 else None
+        node = next(name for name in (header.node, from_file_name, "recording") if name and is_node_name(name))
+        if node in recordings:
+            raise UserError(
+                f"{paths[node]} and {path} are both recordings of {node}. Give one file for each node, "
+                'or change "node" in the first line of one of them.'
+            )
+        recordings[node], paths[node] = snapshots, path
+    return recordings
+
+
+def _as_json(steps: Iterable[Step | ClusterStep]) -> Iterator[Step | ClusterStep]:
     for step in steps:
         for alert in step.changes:
             click.echo(msgspec.json.encode(alert))
         yield step
 
 
-def _as_text(steps: Iterable[Step]) -> Iterator[Step]:
+def _as_text(steps: Iterable[Step | ClusterStep], name_nodes: bool) -> Iterator[Step | ClusterStep]:
     start, offset, count, alerts = None, 0.0, 0, set()
     for step in steps:
-        start = step.report.time if start is None else start
-        offset, count = step.report.time - start, count + 1
-        when = f"at {offset:.0f} s"
+        start = step.time if start is None else start
+        offset, count = step.time - start, count + isinstance(step, Step)
+        at = f"at {offset:.0f} s"
         for alert in step.changes:
+            when = f"on {printable(alert.node)} {at}" if name_nodes else at
             alerts.add(alert.id)
             if alert.state == "resolved":
                 title = printable(title_of(alert.kind))
@@ -57,7 +85,8 @@ def _as_text(steps: Iterable[Step]) -> Iterator[Step]:
                 click.echo(paragraph(alert.summary) + "\n")
             else:
                 click.echo("\n".join(finding_lines(alert, when, evidence=alert.revision == 1)) + "\n")
-        for record in step.postmortems:
+        for record in step.postmortems if isinstance(step, Step) else ():
+            when = f"on {printable(record.postmortem.node)} {at}" if name_nodes else at
             click.echo(f"{styled('POST-MORTEM', bold=True)}  {styled(when, dim=True)}")
             click.echo(paragraph(record.postmortem.summary) + "\n")
         yield step

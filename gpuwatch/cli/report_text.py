@@ -10,10 +10,10 @@ from gpuwatch.model.usage import JobReport, Usage, UsageReport
 from gpuwatch.text import counted, format_duration, format_size, listed, printable, shortened
 
 _UNKNOWN = "-"
-_LONGEST_CELL = 48
-_MOST_GPUS = 16
-_MOST_FINDINGS = 10
-_MOST_POSTMORTEMS = 3
+_MAX_CELL = 48
+_MAX_GPUS = 16
+_MAX_FINDINGS = 10
+_MAX_POSTMORTEMS = 3
 # Less than this part of a period is the last few seconds, which are still on their way.
 _MISSING_WORTH_SAYING = 0.005
 
@@ -84,12 +84,12 @@ def _job_lines(report: JobReport) -> Iterator[str]:
         f"GPU-hours: {_hours(usage.held_hours)} held, {_hours(usage.used_hours)} used,"
         f" {_hours(usage.wasted_hours)} wasted{unknown}{energy}."
     )
-    for postmortem in report.postmortems[:_MOST_POSTMORTEMS]:
+    for postmortem in report.postmortems[:_MAX_POSTMORTEMS]:
         yield from _postmortem_lines(postmortem)
-    yield from _more(len(report.postmortems) - _MOST_POSTMORTEMS, "post-mortem")
-    for alert in report.findings[:_MOST_FINDINGS]:
+    yield from _more(len(report.postmortems) - _MAX_POSTMORTEMS, "post-mortem")
+    for alert in report.findings[:_MAX_FINDINGS]:
         yield from _finding_lines(alert, report)
-    yield from _more(len(report.findings) - _MOST_FINDINGS, "finding")
+    yield from _more(len(report.findings) - _MAX_FINDINGS, "finding")
     if not report.postmortems and not report.findings:
         yield "No findings. If it failed, `gpuwatch explain LOG` reads its log."
     if len(report.gpus) > 1:
@@ -99,18 +99,18 @@ def _job_lines(report: JobReport) -> Iterator[str]:
 
 def _gpu_table(report: JobReport) -> Iterator[str]:
     rows = [["node", "GPU", "peak memory", "util", "held"]]
-    for gpu in report.gpus[:_MOST_GPUS]:
+    for gpu in report.gpus[:_MAX_GPUS]:
         peak = _UNKNOWN if gpu.peak_memory is None else format_size(gpu.peak_memory)
         rows.append([gpu.node, str(gpu.gpu), peak, _percent(gpu.mean_utilization), _hours(gpu.held_hours)])
     yield from _aligned(rows, texts=1)
-    yield from _more(len(report.gpus) - _MOST_GPUS, "GPU")
+    yield from _more(len(report.gpus) - _MAX_GPUS, "GPU")
 
 
 def _postmortem_lines(postmortem: PostMortem) -> Iterator[str]:
     yield ""
     yield f"Post-mortem, {postmortem.node} GPU {postmortem.gpu}, {_when(postmortem.time)}"
     yield from (f"  {line}" for line in (postmortem.summary, *postmortem.evidence))
-    for holder in postmortem.holders[:_MOST_GPUS]:
+    for holder in postmortem.holders[:_MAX_GPUS]:
         size = _UNKNOWN if holder.memory_used is None else format_size(holder.memory_used)
         yield f"  {size:>10}  {holder.name} (pid {holder.pid}, {holder.user or 'unknown user'})"
     yield f"  Recording: /api/v1/postmortems/{postmortem.id}/recording"
@@ -131,8 +131,8 @@ def _more(count: int, noun: str) -> list[str]:
 
 def _aligned(rows: Sequence[Sequence[str]], texts: int) -> Iterator[str]:
     """The first `texts` columns to the left, and the figures to the right. The first is never cut: it is an id."""
-    cells = [[printable(row[0]), *(shortened(printable(cell), _LONGEST_CELL) for cell in row[1:])] for row in rows]
-    widths = [min(_LONGEST_CELL, max(map(len, column))) for column in zip(*cells, strict=True)]
+    cells = [[printable(row[0]), *(shortened(printable(cell), _MAX_CELL) for cell in row[1:])] for row in rows]
+    widths = [min(_MAX_CELL, max(map(len, column))) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = ((cell.ljust if at < texts else cell.rjust)(widths[at]) for at, cell in enumerate(row))
         yield "  ".join(padded).rstrip()

@@ -22,12 +22,12 @@ from gpuwatch.launch.run import Launch, run
 from gpuwatch.launch.signals import die_like_the_command
 from gpuwatch.launch.supervise import CannotStart
 from gpuwatch.model.finding import Finding
-from gpuwatch.model.kinds import HUB_KINDS, LIVE_KINDS
+from gpuwatch.model.kinds import LIVE_KINDS
 from gpuwatch.text import MIB, printable
 
 _AGENT_SECONDS = 2
 _TRY_AGAIN_LATER = 75  # EX_TEMPFAIL
-_GUARDED_KINDS = [kind for kind in LIVE_KINDS if kind not in ("monitor_blind", *HUB_KINDS)]
+_GUARDED_KINDS = [name for name, kind in LIVE_KINDS.items() if kind.found_by == "agent" and name != "monitor_blind"]
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})

@@ -9,13 +9,13 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpuwatch.collect.background import Background, Errand
+from gpuwatch.collect.background import Background, Future
 
 _FIRST_WAIT = 0.5  # for a user not seen before; after that, the answer is picked up whenever it comes
 _KEEP_FOR = 600
 _KEEP_UNKNOWN_FOR = 60
-_MOST_USERS = 4096
-_MOST_GROUPS = 1024
+_MAX_USERS = 4096
+_MAX_GROUPS = 1024
 
 
 class Account(NamedTuple):
@@ -27,7 +27,7 @@ class Account(NamedTuple):
 class _Entry:
     account: Account = Account()  # noqa: RUF009
     expires: float = 0
-    lookup: Errand[Account] | None = None
+    lookup: Future[Account] | None = None
 
 
 def _clean(name: str) -> str:
@@ -38,10 +38,10 @@ def _group_ids(user: pwd.struct_passwd) -> list[int]:
     """os.getgrouplist holds the GIL while it waits for the directory, which would stop the whole agent."""
     import ctypes
 
-    count = ctypes.c_int(_MOST_GROUPS)
-    ids = (ctypes.c_uint * _MOST_GROUPS)()
+    count = ctypes.c_int(_MAX_GROUPS)
+    ids = (ctypes.c_uint * _MAX_GROUPS)()
     ctypes.CDLL(None).getgrouplist(os.fsencode(user.pw_name), ctypes.c_uint(user.pw_gid), ids, ctypes.byref(count))
-    return list(ids[: min(count.value, _MOST_GROUPS)])
+    return list(ids[: min(count.value, _MAX_GROUPS)])
 
 
 def look_up(uid: int) -> Account:
@@ -66,7 +66,7 @@ class Accounts:
         now = time.monotonic()
         wait = 0.0
         if (entry := self._entries.get(uid)) is None:
-            if len(self._entries) >= _MOST_USERS:
+            if len(self._entries) >= _MAX_USERS:
                 del self._entries[next(iter(self._entries))]
             entry = self._entries[uid] = _Entry()
             wait = min(_FIRST_WAIT, until - now)

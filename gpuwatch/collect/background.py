@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Errand(Generic[T]):
+class Future(Generic[T]):
     def __init__(self, work: Callable[[], T]) -> None:
         self._work = work
         self._running = threading.Lock()
@@ -49,20 +49,20 @@ class Background:
         self._most_threads = most_threads
         self._threads = 0
         self._idle = threading.Semaphore(0)
-        self._errands: queue.SimpleQueue[Callable[[Callable[[], None]], None] | None] = queue.SimpleQueue()
+        self._futures: queue.SimpleQueue[Callable[[Callable[[], None]], None] | None] = queue.SimpleQueue()
 
-    def start(self, work: Callable[[], T]) -> Errand[T]:
+    def start(self, work: Callable[[], T]) -> Future[T]:
         if not self._idle.acquire(blocking=False) and self._threads < self._most_threads:
             threading.Thread(target=self._serve, name=self._name, daemon=True).start()
             self._threads += 1
-        errand = Errand(work)
-        self._errands.put(errand.run)
-        return errand
+        future = Future(work)
+        self._futures.put(future.run)
+        return future
 
     def _serve(self) -> None:
-        while run := self._errands.get():
+        while run := self._futures.get():
             run(self._idle.release)
 
     def close(self) -> None:
         for _ in range(self._threads):
-            self._errands.put(None)
+            self._futures.put(None)

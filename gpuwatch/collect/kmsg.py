@@ -20,7 +20,7 @@ _XID = re.compile(
 _FALLEN = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?(?:PCI:)?{_ADDRESS}.*fallen off the bus")
 _KERNEL_PRIORITIES = 8  # a record written from user space always has a higher one
 _BURST = 1_000_000  # microseconds within which lines with the same GPU and code are one event
-_MOST_READS = 4096  # in one sample, so that a flooded log cannot hold it up
+_MAX_READS = 4096  # in one sample, so that a flooded log cannot hold it up
 _RECORD_SIZE = 8192
 
 
@@ -85,7 +85,7 @@ class KernelLog:
 
     def _drain(self) -> bytes:
         chunks = []
-        for _ in range(_MOST_READS):
+        for _ in range(_MAX_READS):
             try:
                 if self._descriptor is None or not (chunk := os.read(self._descriptor, _RECORD_SIZE)):
                     break

@@ -8,8 +8,8 @@ from pathlib import Path
 from msgspec import Struct, field
 
 from gpuwatch.collect import procfs
-from gpuwatch.collect.census import Census
 from gpuwatch.collect.pod_resources import gpu_ids, list_pods
+from gpuwatch.collect.process_scan import ProcessScan
 from gpuwatch.collect.state_files import read_state_file, reason
 from gpuwatch.config.placement import KubernetesSettings
 from gpuwatch.model.process import Process
@@ -49,7 +49,7 @@ class KubeletSource:
         self._socket = Path(settings.kubelet_dir, "pod-resources/kubelet.sock").absolute()
         self._checkpoint = Path(settings.kubelet_dir, "device-plugins/kubelet_internal_checkpoint")
         self._logs = Path(settings.log_dir)
-        self._census = Census(_pod_uid)
+        self._process_scan = ProcessScan(_pod_uid)
 
     def is_present(self) -> bool:
         return any(map(_exists, (self._socket, self._checkpoint, self._logs / "pods")))
@@ -62,7 +62,7 @@ class KubeletSource:
         """The pods that have GPUs or are on one, and whether their devices are known."""
         if not self.is_present():
             return (), True
-        running = self._census.take()
+        running = self._process_scan.take()
         names = {match[3]: (match[1], match[2]) for match in _listed(self._logs / "pods", _POD_FOLDER)}
         # A pod that is made anew keeps its name, and for a while its predecessor's logs stay.
         uids: dict[PodName, str] = {names[uid]: uid for uid in sorted(names, key=running.__contains__)}

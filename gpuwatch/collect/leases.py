@@ -23,7 +23,7 @@ from gpuwatch.model.lease import Lease
 
 PREFIX = "gpuwatch-lease-"
 _LARGEST_FILE = 16 * 1024  # a lease on 56 MIG instances takes under 3 KiB
-_MOST_ENTRIES = 4096  # looked at in one sample, so that a flooded folder cannot stall the agent
+_MAX_ENTRIES = 4096  # looked at in one sample, so that a flooded folder cannot stall the agent
 
 _Pid = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
 _Uuid = Annotated[str, msgspec.Meta(pattern=r"\A[\w/.:-]{1,100}\Z")]
@@ -63,7 +63,7 @@ def lease_folder(settings: Settings) -> Path:
 def read_leases(settings: Settings) -> tuple[Lease, ...]:
     """The leases that count as assignments now. Never raises, and never blocks."""
     try:
-        held = list(held_leases(lease_folder(settings), _MOST_ENTRIES))
+        held = list(held_leases(lease_folder(settings), _MAX_ENTRIES))
     except OSError:
         return ()
     leases = [Lease(pid=one.record.pid, gpu_uuids=one.record.uuids, user=one.user) for one in held if _is_honest(one)]

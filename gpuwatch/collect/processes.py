@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from gpuwatch.collect import procfs
 from gpuwatch.collect.accounts import Account, Accounts
-from gpuwatch.collect.background import Background, Errand
+from gpuwatch.collect.background import Background, Future
 from gpuwatch.collect.procfs import Stat
 from gpuwatch.collect.variables import allow_list
 from gpuwatch.config.collection import CollectSettings
@@ -22,9 +22,9 @@ from gpuwatch.model.process import Process
 
 _BUDGET = 3  # seconds of one sample; what is left over is read in the next
 _WAIT_FOR_ONE = 1
-_LONGEST_REFRESH = 30  # how late an old process's new user or cgroup, or a title that `stat` lacks, is noticed
+_MAX_REFRESH = 30  # how late an old process's new user or cgroup, or a title that `stat` lacks, is noticed
 _LIBRARY_READS = (10, 30, 80, 180, math.inf)  # seconds from each read to the next: frameworks load them on first use
-_MOST_ANCESTORS = 32
+_MAX_ANCESTORS = 32
 
 # Whether a pid that NVML gave is the process with that pid here. It may block.
 Vouch = Callable[[int], bool]
@@ -46,7 +46,7 @@ class _Tracked:
     start_time: float
     first_seen: float
     details: _Details = field(default_factory=_Details)
-    errand: Errand[_Details] | None = None
+    future: Future[_Details] | None = None
     refresh_due: float = 0
     libraries_due: float = 0
     library_reads: int = 0
@@ -73,7 +73,7 @@ class ProcessTable:
         shown = {pid: entry for pid, entry in tracked.items() if vouch is None or entry.details.vouched}
         for child in list(shown.values()):
             pid = child.stat.ppid
-            for _ in range(_MOST_ANCESTORS):
+            for _ in range(_MAX_ANCESTORS):
                 if pid <= 1 or pid in tracked or not (entry := self._follow(pid, until)):
                     break
                 shown[pid] = tracked[pid] = entry
@@ -96,21 +96,21 @@ class ProcessTable:
         entry.stat = stat
         wait = 0.0
         with_libraries = on_gpu and now >= entry.libraries_due
-        if entry.errand is None and now < until and (with_libraries or now >= entry.refresh_due):
+        if entry.future is None and now < until and (with_libraries or now >= entry.refresh_due):
             self._start_refresh(pid, entry, now, with_libraries, vouch)
             wait = min(_WAIT_FOR_ONE, until - now)
-        if entry.errand and entry.errand.wait(wait):
-            errand, entry.errand = entry.errand, None
-            entry.details = errand.result()
+        if entry.future and entry.future.wait(wait):
+            future, entry.future = entry.future, None
+            entry.details = future.result()
         return entry
 
     def _start_refresh(self, pid: int, entry: _Tracked, now: float, with_libraries: bool, vouch: Vouch | None) -> None:
-        entry.refresh_due = now + min(now - entry.first_seen, _LONGEST_REFRESH)  # most changes come early
+        entry.refresh_due = now + min(now - entry.first_seen, _MAX_REFRESH)  # most changes come early
         if with_libraries:
             entry.libraries_due = now + _LIBRARY_READS[entry.library_reads]
             entry.library_reads += 1
         options = self._allowed, self._hide_arguments, with_libraries, vouch
-        entry.errand = self._background.start(functools.partial(_refresh, pid, entry.stat, entry.details, *options))
+        entry.future = self._background.start(functools.partial(_refresh, pid, entry.stat, entry.details, *options))
 
     def _describe(self, pid: int, entry: _Tracked, until: float) -> Process:
         stat, details = entry.stat, entry.details

@@ -16,10 +16,10 @@ TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 # Any user can make these files huge, and what is kept goes into every snapshot.
 _COMMAND_READ = 16 * 1024
 _COMMAND_KEPT = 4096
-_MOST_ARGUMENTS = 256
+_MAX_ARGUMENTS = 256
 _VALUE_KEPT = 4096
-_MOST_VARIABLES = 128
-_MOST_LIBRARIES = 64
+_MAX_VARIABLES = 128
+_MAX_LIBRARIES = 64
 _ENVIRONMENT_READ = 2 << 20
 _MAPS_READ = 16 << 20
 _CHUNK = 1 << 16
@@ -97,7 +97,7 @@ def read_raw_command(pid: int) -> bytes | None:
 
 
 def parse_command(raw: bytes, hide_arguments: bool) -> tuple[str, ...]:
-    arguments = _text(raw.rstrip(b"\0 ")).split("\0")[:_MOST_ARGUMENTS]  # a process that retitles itself pads the rest
+    arguments = _text(raw.rstrip(b"\0 ")).split("\0")[:_MAX_ARGUMENTS]  # a process that retitles itself pads the rest
     if hide_arguments:  # a title has its arguments in the first one
         return (shortened(redact_text(arguments[0].partition(" ")[0]), _COMMAND_KEPT),)
     # Cut after redacting, since half a secret may no longer look like one.
@@ -116,7 +116,7 @@ def parse_environment(raw: bytes, allowed: re.Pattern[bytes]) -> dict[str, str] 
         return None
     kept: dict[str, str] = {}
     for name, _, value in entries:
-        if allowed.match(name) and len(kept) < _MOST_VARIABLES:
+        if allowed.match(name) and len(kept) < _MAX_VARIABLES:
             redacted = redact_variable(_text(name), _text(value[:_COMMAND_READ]))
             kept.setdefault(shortened(_text(name), 200), shortened(redacted, _VALUE_KEPT))  # getenv takes the first
     return kept
@@ -149,7 +149,7 @@ def parse_libraries(maps: bytes) -> tuple[str, ...]:
     for match in _LIBRARY.finditer(maps):
         line = maps[maps.rfind(b"\n", 0, match.start()) + 1 : match.end()]
         paths.add(line[line.index(b"/") :])
-    return tuple(shortened(_text(path), 512) for path in sorted(paths)[:_MOST_LIBRARIES])
+    return tuple(shortened(_text(path), 512) for path in sorted(paths)[:_MAX_LIBRARIES])
 
 
 def holds_gpu_device(pid: int) -> bool:

@@ -22,7 +22,7 @@ from gpuwatch.text import listed
 log = logging.getLogger(__name__)
 
 _GZIP_MAGIC = b"\x1f\x8b"
-_LONGEST_LINE = 64 << 20  # a snapshot of a thousand processes takes under 5 MiB
+_MAX_LINE = 64 << 20  # a snapshot of a thousand processes takes under 5 MiB
 _LATEST_TIME = 1e11  # the year 5138; anything later is in milliseconds or finer
 _KINDS = ("compute", "graphics", "mps")
 _decoder = msgspec.json.Decoder(Snapshot)
@@ -50,10 +50,10 @@ def _read_lines(path: Path) -> _Lines:
         with path.open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MAGIC else file
             for number in itertools.count(1):
-                if not (line := stream.readline(_LONGEST_LINE)):
+                if not (line := stream.readline(_MAX_LINE)):
                     return
-                if len(line) == _LONGEST_LINE:
-                    raise UserError(f"{path}, line {number}: longer than {_LONGEST_LINE >> 20} MiB")
+                if len(line) == _MAX_LINE:
+                    raise UserError(f"{path}, line {number}: longer than {_MAX_LINE >> 20} MiB")
                 # A crash of the machine can leave NULs where the last writes were to go.
                 if (line := line.removeprefix(codecs.BOM_UTF8)).strip(b" \t\r\n\0"):
                     yield number, line

@@ -11,7 +11,7 @@ from typing import Self, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuwatch.collect.background import Background, Errand
+from gpuwatch.collect.background import Background, Future
 from gpuwatch.collect.host import WallClock, read_boot_id, read_host_memory
 from gpuwatch.collect.kmsg import KernelLog, KernelXid
 from gpuwatch.collect.leases import read_leases
@@ -70,7 +70,7 @@ class Sampler:
         self._processes = ProcessTable(settings.collect)
         self._schedulers = SchedulerWatcher(settings)
         self._background = Background("leases", most_threads=1)
-        self._lease_errand: Errand[tuple[Lease, ...]] | None = None
+        self._lease_future: Future[tuple[Lease, ...]] | None = None
         self._leases: tuple[Lease, ...] = ()
         self._sources: dict[str, SourceHealth] = {}
         self._logged: dict[str, str] = {}
@@ -93,7 +93,7 @@ class Sampler:
         kernel_xids: list[KernelXid] = self._from("kmsg", self._read_kernel_log, [], lambda _: self._kernel_log.is_open)
         processes: tuple[Process, ...] = self._from("procfs", lambda: self._read_processes(nvml), ())
         schedulers = self._from("schedulers", lambda: self._schedulers.facts(processes), SchedulerFacts())
-        leases: tuple[Lease, ...] = self._from("leases", self._read_leases, (), lambda _: self._lease_errand is None)
+        leases: tuple[Lease, ...] = self._from("leases", self._read_leases, (), lambda _: self._lease_future is None)
         self._health = SamplerHealth(
             sources=tuple(self._sources.values()),
             nvml_restarts=self._nvml.restarts,
@@ -145,12 +145,12 @@ class Sampler:
 
     def _read_leases(self) -> tuple[Lease, ...]:
         wait = 0.0
-        if self._lease_errand is None:
-            self._lease_errand = self._background.start(functools.partial(read_leases, self._settings))
+        if self._lease_future is None:
+            self._lease_future = self._background.start(functools.partial(read_leases, self._settings))
             wait = _LEASE_WAIT
-        if self._lease_errand.wait(wait):
-            errand, self._lease_errand = self._lease_errand, None
-            self._leases = errand.result()
+        if self._lease_future.wait(wait):
+            future, self._lease_future = self._lease_future, None
+            self._leases = future.result()
         return self._leases
 
     def reconfigure(self, settings: Settings) -> None:

@@ -18,7 +18,7 @@ from gpuwatch.ownership.cgroups import read_cgroup
 log = logging.getLogger(__name__)
 
 Fact = TypeVar("Fact", covariant=True)
-_LEAST_PAUSE_SECONDS = 1  # however fast jobs come and go; the kubelet limits its callers' rate
+_MIN_PAUSE_SECONDS = 1  # however fast jobs come and go; the kubelet limits its callers' rate
 
 
 class Source(Protocol[Fact]):
@@ -66,7 +66,7 @@ class _Poller(Generic[Fact]):
                 if not failed:
                     log.exception("reading %s failed", self.name)
                 failed, self.latest = True, (self.latest[0], False)
-            if not self._closed.wait(_LEAST_PAUSE_SECONDS):
+            if not self._closed.wait(_MIN_PAUSE_SECONDS):
                 self._wake.wait(self._source.period)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from gpuwatch.collect import procfs
-from gpuwatch.collect.census import Census
+from gpuwatch.collect.process_scan import ProcessScan
 from gpuwatch.collect.scontrol import read_job
 from gpuwatch.config.placement import SlurmSettings
 from gpuwatch.model.process import Process
@@ -30,7 +30,7 @@ class SlurmSource:
 
     def __init__(self, settings: SlurmSettings) -> None:
         self._settings = settings
-        self._census = Census(_step_daemon)
+        self._process_scan = ProcessScan(_step_daemon)
         self._answers: dict[str, SlurmJob] = {}
         self._retry_at = 0.0
 
@@ -46,7 +46,7 @@ class SlurmSource:
         present = self.is_present()
         if not present and not processes:
             return (), True
-        daemons = self._census.take()
+        daemons = self._process_scan.take()
         sluids = {job_id: sluid for job_id, sluid in daemons if sluid}
         cgroups = filter(None, (read_cgroup(process.cgroup) for process in processes))
         here = {job_id for job_id, _ in daemons} | {cgroup.slurm_job for cgroup in cgroups if cgroup.slurm_job}

@@ -1,5 +1,7 @@
 """Every setting, by section."""
 
+from dataclasses import dataclass
+
 from gpuwatch.config.alerting import AlertmanagerSettings, NotifySettings, SlackSettings, WebhookSettings
 from gpuwatch.config.collection import CollectSettings
 from gpuwatch.config.daemon import AgentSettings, HubSettings, ServerSettings
@@ -36,3 +38,10 @@ class Settings(Section, frozen=True, kw_only=True):
     slack: SlackSettings = SlackSettings()
     alertmanager: AlertmanagerSettings = AlertmanagerSettings()
     webhook: WebhookSettings = WebhookSettings()
+
+
+@dataclass
+class CurrentSettings:
+    """The settings in force in a daemon. A reload replaces `value`, so read it anew each time."""
+
+    value: Settings

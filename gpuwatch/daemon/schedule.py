@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _CLOCK_STEP_SECONDS = 1
 
 
-class Chore(NamedTuple):
+class PeriodicJob(NamedTuple):
     name: str
     run: Callable[[], object]
     every: Callable[[], float]  # asked again after a reload
@@ -32,16 +32,16 @@ class _Every(IntervalTrigger):  # type: ignore[misc]
 
 
 class Schedule:
-    """Each chore has a thread to itself, so that a slow one delays no other."""
+    """Each periodic job has a thread to itself, so that a slow one delays no other."""
 
-    def __init__(self, chores: Sequence[Chore]) -> None:
-        self._chores = chores
-        self._busy = {chore.name: threading.Lock() for chore in chores}
+    def __init__(self, periodic_jobs: Sequence[PeriodicJob]) -> None:
+        self._jobs = periodic_jobs
+        self._busy = {job.name: threading.Lock() for job in periodic_jobs}
         self._failing: set[str] = set()
         self._offset = time.time() - time.monotonic()
         self._scheduler = BackgroundScheduler(
             timezone=UTC,
-            executors={"default": ThreadPoolExecutor(len(chores) or 1)},
+            executors={"default": ThreadPoolExecutor(len(periodic_jobs) or 1)},
             job_defaults={"misfire_grace_time": None, "coalesce": True, "max_instances": 1},
         )
         # It warns of each run that it skips because the last is still going, which is what we want of it.
@@ -52,40 +52,40 @@ class Schedule:
         self.replan()
 
     def replan(self) -> None:
-        for chore in self._chores:
-            first = datetime.now(UTC) + timedelta(seconds=0 if chore.at_once else chore.every())
+        for job in self._jobs:
+            first = datetime.now(UTC) + timedelta(seconds=0 if job.at_once else job.every())
             self._scheduler.add_job(
                 self._run,
-                _Every(seconds=chore.every(), timezone=UTC),
-                [chore],
-                id=chore.name,
+                _Every(seconds=job.every(), timezone=UTC),
+                [job],
+                id=job.name,
                 next_run_time=first,
                 replace_existing=True,
             )
 
     def follow_clock(self) -> None:
-        """APScheduler plans by the wall clock, so a step back of an hour would pause every chore for an hour."""
+        """APScheduler plans by the wall clock, so a step back of an hour would pause every periodic job for an hour."""
         previous, self._offset = self._offset, time.time() - time.monotonic()
         if abs(self._offset - previous) > _CLOCK_STEP_SECONDS:
             log.warning("the clock stepped by %+.0f s", self._offset - previous)
             self.replan()
 
     def stop(self, patience: float) -> None:
-        """Waits that long, in all, for the chores that are running."""
+        """Waits that long, in all, for the periodic jobs that are running."""
         self._scheduler.shutdown(wait=False)
         deadline = time.monotonic() + patience
         for busy in self._busy.values():
             busy.acquire(timeout=max(deadline - time.monotonic(), 0))
 
-    def _run(self, chore: Chore) -> None:
-        if not self._busy[chore.name].acquire(blocking=False):
+    def _run(self, job: PeriodicJob) -> None:
+        if not self._busy[job.name].acquire(blocking=False):
             return
         try:
-            chore.run()
-            self._failing.discard(chore.name)
+            job.run()
+            self._failing.discard(job.name)
         except Exception:
-            if chore.name not in self._failing:
-                log.exception("%s failed, and will be tried again", chore.name)
-            self._failing.add(chore.name)
+            if job.name not in self._failing:
+                log.exception("%s failed, and will be tried again", job.name)
+            self._failing.add(job.name)
         finally:
-            self._busy[chore.name].release()
+            self._busy[job.name].release()

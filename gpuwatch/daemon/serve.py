@@ -1,4 +1,4 @@
-"""Serves a station and runs its chores until a signal says stop."""
+"""Serves a daemon's pages and API, and runs its periodic jobs until a signal says stop."""
 
 import gc
 import logging
@@ -11,21 +11,24 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
+from flask import Flask
 from msgspec import structs
 
 from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import Secret
 from gpuwatch.daemon.address import fit_to_listener, local_url
 from gpuwatch.daemon.discovery import INGEST_TOKEN_FILE, TOKEN_FILE, AddressNote, Running, own_token
-from gpuwatch.daemon.schedule import Chore, Schedule
-from gpuwatch.daemon.station import station_chores
+from gpuwatch.daemon.schedule import PeriodicJob, Schedule
+from gpuwatch.daemon.state import AppState, shared_periodic_jobs
 from gpuwatch.errors import UserError
 from gpuwatch.server.app import create_app
 from gpuwatch.server.auth import Guard
-from gpuwatch.server.gate import Gate
+from gpuwatch.server.limiter import RequestLimiter
 from gpuwatch.server.listener import listening, load_certificate
+from gpuwatch.server.metrics.daemon import daemon_families
+from gpuwatch.server.metrics.exposition import MetricSource
 from gpuwatch.server.routing import Route
-from gpuwatch.server.station import Station
+from gpuwatch.server.status import DaemonStatus
 
 log = logging.getLogger(__name__)
 
@@ -33,57 +36,69 @@ _SHUTDOWN_SECONDS = 4.5
 _NEED_RESTART = ("agent.listen", "agent.node", "agent.hub", "hub.listen", "server.data_dir")
 
 
-@dataclass
-class Duties:
-    """What one kind of daemon does besides serving its station."""
+@dataclass(frozen=True)
+class Hooks:
+    """What one kind of daemon does besides what all of them do."""
 
-    chores: Sequence[Chore] = ()
+    periodic_jobs: Sequence[PeriodicJob] = ()
     routes: Sequence[Route] = ()
+    metrics: Sequence[MetricSource] = ()
+    not_ready: Callable[[], str | None] = lambda: None  # returns why the data cannot be relied on
+    on_ingest_overload: Callable[[], None] = lambda: None  # called when an agent's batch is turned away
     read_settings: Callable[[], Settings] | None = None  # for SIGHUP
     reconfigure: Callable[[Settings], None] = lambda _: None
-    interrupt: Callable[[], None] = lambda: None  # makes running chores return soon
+    interrupt: Callable[[], None] = lambda: None  # makes running periodic jobs return soon
 
 
-def serve(station: Station, listener: socket.socket, duties: Duties) -> None:
+def build_app(state: AppState, guard: Guard, hooks: Hooks) -> Flask:
+    """Registers the daemon's metrics, and gives its routes the parts that they may ask for."""
+    hub = state.settings.value.agent.hub if (state.role, state.mode) == ("agent", "live") else None
+    status = DaemonStatus(state.role, state.mode, hub, hooks.not_ready, state.notices, state.alerts, state.history)
+    state.metrics.sources += [lambda: daemon_families(status, state.alerts, state.history), *hooks.metrics]
+    parts = {name: getattr(state, name) for name in ("alerts", "history", "cluster", "clock", "metrics")}
+    return create_app(parts | {"status": status}, state.settings, guard, hooks.routes)
+
+
+def serve(state: AppState, listener: socket.socket, hooks: Hooks) -> None:
     """Call it on the main thread, with settings that went through `fit_to_listener`."""
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda received, _: signals.put(received))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # a reload asked for during the start has waited
     logging.getLogger("gpuwatch").setLevel(logging.INFO)
-    guard = Guard(station.settings.server, *_tokens(station), playground=station.mode != "live")
-    tls = load_certificate(station.settings.server)
-    gate = Gate(create_app(station, guard, duties.routes), guard, station)
-    schedule = Schedule([*duties.chores, *station_chores(station)])
-    url = local_url(listener, station.settings)
+    guard = Guard(state.settings.value.server, *_tokens(state), playground=state.mode != "live")
+    tls = load_certificate(state.settings.value.server)
+    limiter = RequestLimiter(build_app(state, guard, hooks), guard, state.metrics, hooks.on_ingest_overload)
+    schedule = Schedule([*hooks.periodic_jobs, *shared_periodic_jobs(state)])
+    url = local_url(listener, state.settings.value)
 
     def reload(read_settings: Callable[[], Settings]) -> None:
         try:
-            settings = fit_to_listener(_keep_fixed(read_settings(), station.settings), listener)
+            settings = fit_to_listener(_keep_fixed(read_settings(), state.settings.value), listener)
             load_certificate(settings.server, tls)
-            duties.reconfigure(settings)
-            station.desk.reconfigure(settings)
+            hooks.reconfigure(settings)
+            state.alerts.reconfigure(settings)
         except Exception as error:  # whatever is wrong with the new settings, the daemon was running well
-            station.notices["config"] = f"The new settings were refused, and the old ones stay in force: {error}"
+            state.notices["config"] = f"The new settings were refused, and the old ones stay in force: {error}"
             log.error("the old settings stay in force: %s", error, exc_info=not isinstance(error, UserError))
             return
-        station.settings = settings
-        station.history.reconfigure(settings)
-        guard.reconfigure(settings.server, *_tokens(station))
+        state.settings.value = settings
+        state.history.reconfigure(settings)
+        guard.reconfigure(settings.server, *_tokens(state))
         schedule.replan()
-        station.notices.pop("config", None)
+        state.notices.pop("config", None)
         log.info("reloaded the settings")
 
     # What exists by now lives for good, so the collector need not walk it again.
     gc.collect()
     gc.freeze()
-    note = AddressNote(Running(station.role, url, station.data_dir))
+    note = AddressNote(Running(state.role, url, state.data_dir))
     # Commands that look for this machine's daemon must not find a demo.
-    post_note = note.post if station.mode == "live" else lambda: None
+    post_note = note.post if state.mode == "live" else lambda: None
     post_note()
-    with closing(note), listening(listener, gate, tls):
+    with closing(note), listening(listener, limiter, tls):
         schedule.start()
-        log.info("serving on %s, with data in %s", url, station.data_dir)
+        log.info("serving on %s, with data in %s", url, state.data_dir)
         received = None
         while received not in (signal.SIGTERM, signal.SIGINT):
             received = None
@@ -91,19 +106,19 @@ def serve(station: Station, listener: socket.socket, duties: Duties) -> None:
                 received = signals.get(timeout=1)
             schedule.follow_clock()
             post_note()  # the disk may have been full
-            if received == signal.SIGHUP and duties.read_settings:
-                reload(duties.read_settings)
+            if received == signal.SIGHUP and hooks.read_settings:
+                reload(hooks.read_settings)
         _exit_within(_SHUTDOWN_SECONDS)
-        duties.interrupt()
+        hooks.interrupt()
         schedule.stop(patience=1)
 
 
-def _tokens(station: Station) -> tuple[Secret, Secret | None]:
-    server = station.settings.server
-    token = server.token or own_token(station.data_dir / TOKEN_FILE)
-    if station.role != "hub":
+def _tokens(state: AppState) -> tuple[Secret, Secret | None]:
+    server = state.settings.value.server
+    token = server.token or own_token(state.data_dir / TOKEN_FILE)
+    if state.role != "hub":
         return token, None
-    return token, server.ingest_token or own_token(station.data_dir / INGEST_TOKEN_FILE)
+    return token, server.ingest_token or own_token(state.data_dir / INGEST_TOKEN_FILE)
 
 
 def _keep_fixed(new: Settings, old: Settings) -> Settings:

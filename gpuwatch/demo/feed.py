@@ -10,12 +10,12 @@ from gpuwatch import __version__
 from gpuwatch.config.settings import Settings
 from gpuwatch.demo.node import SimulatedNode
 from gpuwatch.hub.core import Hub
-from gpuwatch.model.batch import Batch, Parcel, Sender
+from gpuwatch.model.batch import Batch, Sender, SpoolRecord
 from gpuwatch.pipeline.node import Pipeline
-from gpuwatch.store.slices import Slicer
+from gpuwatch.store.rollups import RollupBuilder
 
 TICK_SECONDS = 2
-_SHORTEST_SLICE = 10
+_MIN_ROLLUP_SECONDS = 10
 # However large the cluster, this many nodes are sampled at every tick and have hours of history...
 _NODES_IN_FULL = 12
 # ...and the others take turns, which bounds the work of a tick,
@@ -30,27 +30,27 @@ class SimulatedAgent:
     def __init__(self, node: SimulatedNode, settings: Settings, interval: float) -> None:
         self._node = node
         self._pipeline = Pipeline(node.name, settings)
-        self._slicer = Slicer(max(_SHORTEST_SLICE, interval))
+        self._rollup_builder = RollupBuilder(max(_MIN_ROLLUP_SECONDS, interval))
         self._sender = Sender(node=node.name, agent_id=node.name, version=__version__, push_interval=interval)
         self._sampled_at = 0.0
 
     def batch(self, times: Sequence[float]) -> Batch:
         """Samples the node at each of `times`."""
-        changes, slices, postmortems = [], [], []
+        changes, rollups, postmortems = [], [], []
         for moment in times:
             step = self._pipeline.step(self._node.snapshot(moment, since=self._sampled_at))
             self._sampled_at = moment
             changes += step.changes
             postmortems += step.postmortems
-            if piece := self._slicer.add(step.report, step.firing):
-                slices.append(piece)
-        parcel = Parcel(changes=tuple(changes), slices=tuple(slices), postmortems=tuple(postmortems))
+            if piece := self._rollup_builder.add(step.report, step.firing):
+                rollups.append(piece)
+        spool_record = SpoolRecord(changes=tuple(changes), rollups=tuple(rollups), postmortems=tuple(postmortems))
         return Batch(
             sender=self._sender,
             sent_at=time.time(),
             report=step.report,
             firing=tuple(step.firing),
-            parcels=(msgspec.Raw(msgspec.msgpack.encode(parcel)),),
+            spool_records=(msgspec.Raw(msgspec.msgpack.encode(spool_record)),),
         )
 
 

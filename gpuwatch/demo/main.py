@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from msgspec import structs
@@ -11,13 +12,12 @@ from gpuwatch.config.daemon import HubSettings, ServerSettings
 from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import Duration
 from gpuwatch.daemon.address import fit_to_listener
-from gpuwatch.daemon.schedule import Chore
+from gpuwatch.daemon.schedule import PeriodicJob
 from gpuwatch.daemon.serve import serve
-from gpuwatch.daemon.station import open_station
+from gpuwatch.daemon.state import open_state
 from gpuwatch.demo.cluster import build_cluster
 from gpuwatch.demo.feed import TICK_SECONDS, Feed
-from gpuwatch.hub.core import Hub
-from gpuwatch.hub.main import hub_duties
+from gpuwatch.hub.main import hub_hooks, open_hub
 from gpuwatch.server.listener import bind
 
 
@@ -36,10 +36,10 @@ def demo_settings(server: ServerSettings) -> Settings:
 def run_demo(listen: str, nodes: int, server: ServerSettings) -> None:
     with bind(listen) as listener, tempfile.TemporaryDirectory(prefix="gpuwatch-demo-") as folder:
         settings = fit_to_listener(demo_settings(server), listener)
-        with open_station("hub", "demo", settings, Path(folder)) as station:
-            hub, origin = Hub(station), time.time()
+        with open_state("hub", "demo", settings, Path(folder)) as state:
+            hub, origin = open_hub(state), time.time()
             feed = Feed(build_cluster(nodes, origin), settings, hub)
             feed.backfill(origin)
-            duties = hub_duties(station, hub)
-            duties.chores = [*duties.chores, Chore("simulating", feed.tick, lambda: TICK_SECONDS, at_once=True)]
-            serve(station, listener, duties)
+            hooks = hub_hooks(state, hub)
+            simulating = PeriodicJob("simulating", feed.tick, lambda: TICK_SECONDS, at_once=True)
+            serve(state, listener, replace(hooks, periodic_jobs=[*hooks.periodic_jobs, simulating]))

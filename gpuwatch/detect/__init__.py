@@ -1,1 +1,1 @@
-"""Turns scenes into findings. No I/O and no clock."""
+"""Turns attributed snapshots into findings. No I/O and no clock."""

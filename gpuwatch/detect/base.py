@@ -6,16 +6,18 @@ from typing import ClassVar, Generic, TypedDict, TypeVar
 import msgspec
 
 from gpuwatch.config.settings import Settings
+from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.cluster import ClusterSnapshot
+from gpuwatch.model.evaluation import Evaluation
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.job import Job
-from gpuwatch.model.scene import Scene
-from gpuwatch.model.verdict import Verdict
 
+Input = TypeVar("Input")
 State = TypeVar("State", bound=msgspec.Struct)
 
 
-class Detector(Generic[State]):
-    """Sees every scene in order, and says which conditions hold.
+class BaseDetector(Generic[Input, State]):
+    """Sees every snapshot in order, and says which conditions hold.
 
     All that it must remember lives in `self.state`, a struct whose fields all have defaults. The agent saves that
     and gives it back after a restart or a reload, so it must be bounded, and fit for msgpack.
@@ -29,8 +31,20 @@ class Detector(Generic[State]):
         self.settings = settings
         self.state = self.state_type()
 
-    def observe(self, scene: Scene) -> Verdict:
+    def observe(self, snapshot: Input, /) -> Evaluation:
         raise NotImplementedError
+
+
+class Detector(BaseDetector[AttributedSnapshot, State]):
+    """Runs on a node, once for each sample."""
+
+
+class ClusterDetector(BaseDetector[ClusterSnapshot, State]):
+    """Runs on the hub about once a second. Its conditions name their nodes, and its state is not saved to disk."""
+
+
+class Stateless(msgspec.Struct):
+    """The state of a detector that remembers nothing."""
 
 
 class Subject(TypedDict):
@@ -41,10 +55,10 @@ class Subject(TypedDict):
     job: Job | None
 
 
-def subject(scene: Scene, gpus: Iterable[Gpu] = (), pids: Iterable[int] = ()) -> Subject:
-    """The fields that say what a finding is about: `Finding(kind=..., **subject(scene, [gpu], pids))`."""
+def subject(attributed: AttributedSnapshot, gpus: Iterable[Gpu] = (), pids: Iterable[int] = ()) -> Subject:
+    """The fields that say what a finding is about: `Finding(kind=..., **subject(attributed snapshot, [gpu], pids))`."""
     gpus, pids = list(gpus), list(pids)
-    owners = [scene.owners[pid] for pid in pids if pid in scene.owners]
+    owners = [attributed.owners[pid] for pid in pids if pid in attributed.owners]
     return Subject(
         gpus=tuple(gpu.index for gpu in gpus),
         gpu_uuids=tuple(gpu.uuid for gpu in gpus),

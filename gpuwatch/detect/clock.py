@@ -4,7 +4,7 @@ from statistics import median
 
 from msgspec import Struct
 
-from gpuwatch.model.scene import Moment
+from gpuwatch.model.attributed import Moment
 from gpuwatch.model.snapshot import Snapshot
 
 _REMEMBERED_INTERVALS = 5
@@ -18,10 +18,13 @@ class SteadyClock(Struct):
     intervals: list[float] = []
 
     def advance(self, snapshot: Snapshot) -> Moment:
-        previous, self.last_time = self.last_time, snapshot.time
+        return self.advance_to(snapshot.time, snapshot.clock_step)
+
+    def advance_to(self, time: float, clock_step: float = 0) -> Moment:
+        previous, self.last_time = self.last_time, time
         if previous is None:
             return Moment(self.now)
-        elapsed = snapshot.time - previous - snapshot.clock_step
+        elapsed = time - previous - clock_step
         if elapsed < 0:  # the clock went back unseen, so how long has passed is unknown
             return Moment(self.now, after_gap=True)
         self.now += elapsed

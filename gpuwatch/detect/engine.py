@@ -1,36 +1,33 @@
-"""Runs every detector over a scene, and saves what they remember."""
+"""Runs every detector over a snapshot of a node or of the cluster, and saves what they remember."""
 
 import logging
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Generic
 
 import msgspec
 
 from gpuwatch.config.settings import Settings
-from gpuwatch.detect import health, memory, placement, stack
-from gpuwatch.detect.base import Detector
-from gpuwatch.model.scene import Scene
-from gpuwatch.model.verdict import Verdict
+from gpuwatch.detect.base import BaseDetector, Input
+from gpuwatch.model.evaluation import Evaluation
 
 log = logging.getLogger(__name__)
 
-DETECTORS = [*placement.DETECTORS, *memory.DETECTORS, *health.DETECTORS, *stack.DETECTORS]
 # State that an older release saved, or that a failure left half changed, would otherwise outlive even a restart.
 _FAILURES_BEFORE_FRESH_START = 10
 
 
-class Engine:
-    def __init__(self, settings: Settings, detectors: Iterable[type[Detector[Any]]] = DETECTORS) -> None:
+class Engine(Generic[Input]):
+    def __init__(self, settings: Settings, detectors: Iterable[type[BaseDetector[Input, Any]]]) -> None:
         self._detectors = [detector(settings) for detector in detectors]
         self.failures: Counter[str] = Counter()
         self._failures_in_a_row: Counter[str] = Counter()
 
-    def observe(self, scene: Scene) -> Verdict:
-        combined = Verdict()
+    def observe(self, snapshot: Input) -> Evaluation:
+        combined = Evaluation()
         for detector in self._detectors:
             try:
-                verdict = detector.observe(scene)
+                evaluation = detector.observe(snapshot)
                 del self._failures_in_a_row[detector.name]
             except Exception:
                 # One detector's bug must neither silence the others nor resolve its own alerts.
@@ -40,10 +37,15 @@ class Engine:
                 self._failures_in_a_row[detector.name] += 1
                 if self._failures_in_a_row[detector.name] == _FAILURES_BEFORE_FRESH_START:
                     detector.state = detector.state_type()
-                verdict = Verdict(unknown={(kind, None) for kind in detector.kinds})
-            combined.conditions += verdict.conditions
-            combined.unknown |= verdict.unknown
+                evaluation = Evaluation(unknown={(kind, None) for kind in detector.kinds})
+            combined.conditions += evaluation.conditions
+            combined.unknown |= evaluation.unknown
         return combined
+
+    def reconfigure(self, settings: Settings) -> None:
+        remembered = self.save()
+        self._detectors = [type(detector)(settings) for detector in self._detectors]
+        self.restore(remembered)
 
     def save(self) -> dict[str, bytes]:
         # The hook is for a Duration that a detector took from its settings.

@@ -15,11 +15,11 @@ from gpuwatch.model.snapshot import Snapshot
 _Item = TypeVar("_Item", bound=Struct)
 
 # NVML marks a missing value with all bits set, so each bound lies below that of its type, and far above any real card.
-_MOST_BYTES = 1 << 46
-_MOST_COUNT = (1 << 32) - 2
-_MOST_PID = 1 << 22  # Linux's own limit
-_MOST_XID = 999  # NVML's code for an unknown one
-_MOST_SECONDS = 1e11
+_MAX_BYTES = 1 << 46
+_MAX_COUNT = (1 << 32) - 2
+_MAX_PID = 1 << 22  # Linux's own limit
+_MAX_XID = 999  # NVML's code for an unknown one
+_MAX_SECONDS = 1e11
 _MEMORY_SLACK = 1.02  # used and free may overlap by the driver's reserve
 
 
@@ -39,8 +39,8 @@ class _Ranges:
 
 
 _MEMORY: dict[str, tuple[float, float]] = {
-    "memory_total": (1, _MOST_BYTES),
-    "memory_used memory_free": (0, _MOST_BYTES),
+    "memory_total": (1, _MAX_BYTES),
+    "memory_used memory_free": (0, _MAX_BYTES),
 }
 _MIG = _Ranges(_MEMORY)
 _GPU = _Ranges(
@@ -60,19 +60,19 @@ _GPU = _Ranges(
         "clock_event_reasons": (0, 0xFFFE),
         "ecc_corrected ecc_uncorrected remapped_rows_corrected remapped_rows_uncorrected pcie_replays": (
             0,
-            _MOST_COUNT,
+            _MAX_COUNT,
         ),
     }
 )
-_PROCESS = _Ranges({"start_time cpu_seconds": (0, _MOST_SECONDS)})
-_HOST = _Ranges({"host_memory_total": (1, _MOST_BYTES), "host_memory_available": (0, _MOST_BYTES)})
+_PROCESS = _Ranges({"start_time cpu_seconds": (0, _MAX_SECONDS)})
+_HOST = _Ranges({"host_memory_total": (1, _MAX_BYTES), "host_memory_available": (0, _MAX_BYTES)})
 
 
 def plausible(snapshot: Snapshot) -> Snapshot:
     snapshot = _HOST.applied(snapshot)
-    if (snapshot.host_memory_available or 0) > (snapshot.host_memory_total or _MOST_BYTES):
+    if (snapshot.host_memory_available or 0) > (snapshot.host_memory_total or _MAX_BYTES):
         snapshot = structs.replace(snapshot, host_memory_available=None)
-    if not abs(snapshot.clock_step) <= _MOST_SECONDS:
+    if not abs(snapshot.clock_step) <= _MAX_SECONDS:
         snapshot = structs.replace(snapshot, clock_step=0)
     return _with(
         snapshot,
@@ -116,10 +116,10 @@ def _memory(item: _Memory) -> _Memory:
 
 def _gpu(gpu: Gpu) -> Gpu:
     gpu = _memory(_GPU.applied(gpu))
-    most = _MOST_BYTES if gpu.unified_memory else gpu.memory_total or _MOST_BYTES
+    most = _MAX_BYTES if gpu.unified_memory else gpu.memory_total or _MAX_BYTES
 
     def allocation(item: Allocation) -> Allocation | None:
-        if not 0 < item.pid <= _MOST_PID:
+        if not 0 < item.pid <= _MAX_PID:
             return None
         if item.memory_used is not None and not 0 <= item.memory_used <= most:
             item = structs.replace(item, memory_used=None)
@@ -127,7 +127,7 @@ def _gpu(gpu: Gpu) -> Gpu:
             item = structs.replace(item, sm_utilization=None)
         return item
 
-    codes = tuple(code for code in gpu.xids if 0 < code <= _MOST_XID)
+    codes = tuple(code for code in gpu.xids if 0 < code <= _MAX_XID)
     return _with(
         gpu,
         xids=gpu.xids if len(codes) == len(gpu.xids) else codes,

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 # Only `failed` changes the exit status. A warning is something that may be meant, or may never matter.
 Status = Literal["ok", "info", "warning", "failed"]
-_MOST_OUTPUT = 1 << 20
+_MAX_OUTPUT = 1 << 20
 
 
 class Check(Struct, frozen=True):
@@ -53,7 +53,7 @@ def ask(command: Sequence[str], seconds: float) -> Answer:
                     os.killpg(process.pid, signal.SIGKILL)
                     process.wait(1)
         output.seek(0)
-        return Answer(output.read(_MOST_OUTPUT).decode(errors="replace"), problem)
+        return Answer(output.read(_MAX_OUTPUT).decode(errors="replace"), problem)
 
 
 def _describe(status: int) -> str | None:

@@ -18,8 +18,8 @@ from gpuwatch.doctor.python import check_python
 from gpuwatch.errors import UserError
 from gpuwatch.knowledge.cards import find_card
 from gpuwatch.knowledge.versions import Version, parse_version
+from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.gpu import Gpu
-from gpuwatch.model.scene import Scene
 
 
 class Examination(Struct, frozen=True):
@@ -32,7 +32,9 @@ def examine(config: Path | None, python: str | None, environ: Mapping[str, str])
     settings, config_check = _load(config, environ)
     snapshot = sample_briefly(settings, 0)[0]
     moment = SteadyClock().advance(snapshot)
-    scene = Scene(node=settings.agent.node_name, moment=moment, snapshot=snapshot, processes={}, owners={})
+    attributed = AttributedSnapshot(
+        node=settings.agent.node_name, moment=moment, snapshot=snapshot, processes={}, owners={}
+    )
     visible = machine.read_numbering(snapshot.gpus, environ)
     libraries = toolkit.find_libraries(environ)
     target = Machine(_by_capability(visible.gpus or snapshot.gpus), toolkit.usable_cuda(snapshot, libraries))
@@ -40,7 +42,7 @@ def examine(config: Path | None, python: str | None, environ: Mapping[str, str])
     path = environ.get("PATH")
     python = python or shutil.which("python", path=path) or shutil.which("python3", path=path)
 
-    checks = list(machine.check_driver(scene, settings))
+    checks = list(machine.check_driver(attributed, settings))
     if snapshot.gpus:
         checks += [
             *machine.check_numbering(visible, snapshot.gpus, environ),

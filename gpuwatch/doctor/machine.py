@@ -12,8 +12,8 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.detect.health.driver_mismatch import DriverMismatch
 from gpuwatch.detect.health.hardware_fault import HardwareFault
 from gpuwatch.doctor.check import Check
+from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.gpu import Gpu
-from gpuwatch.model.scene import Scene
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.devices import name_gpus
 from gpuwatch.ownership.environment import VARIABLE as VISIBLE
@@ -39,23 +39,23 @@ class Numbered(Struct, frozen=True):
     pci_bus_id: str | None
 
 
-def check_driver(scene: Scene, settings: Settings) -> Iterator[Check]:
-    snapshot = scene.snapshot
+def check_driver(attributed: AttributedSnapshot, settings: Settings) -> Iterator[Check]:
+    snapshot = attributed.snapshot
     if problem := snapshot.driver_problem:
-        mismatches = DriverMismatch(settings).observe(scene).conditions
+        mismatches = DriverMismatch(settings).observe(attributed).conditions
         fix = mismatches[0].finding.fix if mismatches else _DRIVER_FIXES.get(problem.reason, _READ_THE_LOG)
         yield Check("driver", "failed", problem.message, fix)
     else:
         cuda = f", for CUDA up to {snapshot.cuda_version}" if snapshot.cuda_version else ""
         yield Check("driver", "ok", f"NVML answers; driver {snapshot.driver_version or 'of unknown version'}{cuda}")
     if snapshot.gpus:
-        yield from _check_cards(scene, settings)
+        yield from _check_cards(attributed, settings)
         yield from check_compute_mode(snapshot.gpus)
 
 
-def _check_cards(scene: Scene, settings: Settings) -> Iterator[Check]:
-    gpus = scene.snapshot.gpus
-    faults = [condition.finding for condition in HardwareFault(settings).observe(scene).conditions]
+def _check_cards(attributed: AttributedSnapshot, settings: Settings) -> Iterator[Check]:
+    gpus = attributed.snapshot.gpus
+    faults = [condition.finding for condition in HardwareFault(settings).observe(attributed).conditions]
     for fault in faults:
         yield Check("gpus", "info" if fault.severity == "info" else "failed", fault.summary, fault.fix)
     empty = [gpu for gpu in gpus if gpu.mig_enabled and not gpu.mig_instances]

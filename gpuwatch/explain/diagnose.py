@@ -15,7 +15,7 @@ from gpuwatch.explain.causes.stated import stated_causes
 from gpuwatch.explain.causes.tables import table_causes
 from gpuwatch.explain.facts import read_facts
 from gpuwatch.explain.intake.decoding import BLOCK, utf8_blocks
-from gpuwatch.explain.intake.sieve import sift
+from gpuwatch.explain.intake.prefilter import sift
 from gpuwatch.explain.page import Page
 from gpuwatch.explain.ranking import ranked
 from gpuwatch.model.finding import Finding

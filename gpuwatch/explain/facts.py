@@ -17,7 +17,7 @@ from gpuwatch.explain.readers.stack import Stack, read_stack
 from gpuwatch.explain.readers.table import Table
 from gpuwatch.model.snapshot import Snapshot
 
-_MOST_TABLES = 500
+_MAX_TABLES = 500
 
 
 class Facts(Struct, frozen=True, kw_only=True):
@@ -44,7 +44,7 @@ class Facts(Struct, frozen=True, kw_only=True):
 def read_facts(page: Page, seen: Snapshot | None, pids: Collection[int]) -> Facts:
     signs = read_signs(page)
     readers = (read_boxed_tables, read_gpustat, read_query_report, read_csv)
-    tables = list(islice(chain.from_iterable(read(page) for read in readers), _MOST_TABLES))
+    tables = list(islice(chain.from_iterable(read(page) for read in readers), _MAX_TABLES))
     witnessed = Table(snapshot=seen) if seen else None
     first_error = next((sign.quote.position for sign in signs if messages()[sign.name].kind), None)
     return Facts(

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from gpuwatch.explain.intake.cleaning import Excerpt, clean_lines
-from gpuwatch.explain.phrases import LONGEST_MATCH
+from gpuwatch.explain.phrases import MAX_MATCH
 from gpuwatch.text import shortened
 
 QUOTE_WIDTH = 300  # holds PyTorch's out-of-memory figures, without the advice that follows them
@@ -42,7 +42,7 @@ class Page:
         self.squeezed = _squeezed(self.lower)
         # A long page is searched only in the stretches that hold a phrase's letters.
         self.stretches = {
-            range(start, start + _STRETCH): _squeezed(self.lower[start : start + _STRETCH + LONGEST_MATCH])
+            range(start, start + _STRETCH): _squeezed(self.lower[start : start + _STRETCH + MAX_MATCH])
             for start in range(0, len(self.lower), _STRETCH)
         }
 

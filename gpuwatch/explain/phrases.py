@@ -54,7 +54,7 @@ FIELDS = {name: kind for kind, names in _FIELDS_BY_TYPE.items() for name in name
 # `{total_gib}` is `total` in a message that prints the unit elsewhere.
 FIELDS |= {f"{name}_{unit}": unit for name in _FIELDS_BY_TYPE["size"].split() for unit in ("mib", "gib")}
 
-LONGEST_MATCH = 1024  # characters
+MAX_MATCH = 1024  # characters
 _GAPS = {"~": r"[\s\S]{0,30}?", "*": r"[\s\S]{0,140}?"}
 _SHORT = 10  # a phrase that opens with fewer letters must not start inside a word, except as in `ValueError`
 _CHOICE = re.compile(r"\{([^{}]*\|[^{}]*)\}")
@@ -96,7 +96,7 @@ class Phrase:
 
     def matches(self, lower: str, starts: range | None = None) -> Iterator[re.Match[str]]:
         starts = starts or range(len(lower))
-        for match in self._regex.finditer(lower, starts.start, starts.stop + LONGEST_MATCH):
+        for match in self._regex.finditer(lower, starts.start, starts.stop + MAX_MATCH):
             if match.start() not in starts:
                 return
             before = lower[match.start() - 1] if match.start() else "\n"

@@ -10,7 +10,7 @@ from gpuwatch.explain.page import Quote
 from gpuwatch.model.finding import Confidence, Finding
 from gpuwatch.model.snapshot import Snapshot
 
-MOST_QUOTES = 8
+MAX_QUOTES = 8
 # Proofs and errors rank alike, by which came first: a later error is usually a result of the first.
 _TIER = {"proof": 0, "error": 0, "aftermath": 1, "vague": 2, "state": 3, "warning": 4}
 _CONFIDENCE: dict[str, Confidence] = {"proof": "high", "error": "medium", "aftermath": "medium", "state": "medium"}
@@ -67,7 +67,7 @@ def _is_explained(cause: Cause, every: list[Cause]) -> bool:
 def _finding(lead: Cause, group: list[Cause], seen: Snapshot | None) -> Finding:
     quotes: dict[int, Quote] = {}
     for quote in (quote for cause in [lead, *group] for quote in cause.quotes if quote):
-        if len(quotes) < MOST_QUOTES:
+        if len(quotes) < MAX_QUOTES:
             quotes.setdefault(quote.line, quote)
     evidence = (*map(str, sorted(quotes.values())), *filter(None, lead.reasoning))
     if lead.detected:

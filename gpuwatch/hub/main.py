@@ -1,36 +1,47 @@
 """Runs the hub."""
 
+import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from gpuwatch.config.settings import Settings
 from gpuwatch.daemon.address import fit_to_listener
-from gpuwatch.daemon.schedule import Chore
-from gpuwatch.daemon.serve import Duties, serve
-from gpuwatch.daemon.station import data_dir_for, open_station
+from gpuwatch.daemon.schedule import PeriodicJob
+from gpuwatch.daemon.serve import Hooks, serve
+from gpuwatch.daemon.state import AppState, data_dir_for, open_state
 from gpuwatch.hub.core import Hub
-from gpuwatch.hub.metrics import hub_families
+from gpuwatch.hub.metrics import cluster_families, hub_families
 from gpuwatch.hub.routes import hub_routes
+from gpuwatch.pipeline.cluster import EVALUATION_INTERVAL_SECONDS
 from gpuwatch.server.listener import bind
-from gpuwatch.server.station import Station
 from gpuwatch.text import listed
 
 _LOOPBACK = ("127.", "::1", "[::1]")
 
 
-def hub_duties(station: Station, hub: Hub) -> Duties:
-    def watch() -> None:
-        hub.watch()
-        station.metrics.outdate()
-        if station.settings.history.prometheus and (closed := _closed_to_prometheus(hub)):
-            station.notices["scrapes"] = (
+def open_hub(state: AppState, monotonic: Callable[[], float] = time.monotonic) -> Hub:
+    return Hub(state.settings, state.data_dir, state.alerts, state.history, state.cluster, state.clock, monotonic)
+
+
+def hub_hooks(state: AppState, hub: Hub) -> Hooks:
+    def evaluate() -> None:
+        hub.evaluate()
+        state.metrics.outdate()
+        if state.settings.value.history.prometheus and (closed := _closed_to_prometheus(hub)):
+            state.notices["scrapes"] = (
                 f"Prometheus cannot scrape agents that listen only on loopback, so {listed(closed, most=3)} "
                 "will have no charts. Start them with --listen :9480 and GPUWATCH_READ_TOKEN."
             )
         else:
-            station.notices.pop("scrapes", None)
+            state.notices.pop("scrapes", None)
 
-    station.metrics.sources.append(lambda: hub_families(station, hub))
-    return Duties(chores=[Chore("watching the nodes", watch, lambda: 1)], routes=hub_routes(hub))
+    return Hooks(
+        periodic_jobs=[PeriodicJob("evaluating the cluster", evaluate, lambda: EVALUATION_INTERVAL_SECONDS)],
+        routes=hub_routes(hub),
+        metrics=[lambda: cluster_families(state.cluster), lambda: hub_families(hub)],
+        on_ingest_overload=hub.note_overload,
+        reconfigure=hub.reconfigure,
+    )
 
 
 def _closed_to_prometheus(hub: Hub) -> list[str]:
@@ -46,9 +57,7 @@ def run_hub(read_settings: Callable[[], Settings]) -> None:
     settings = read_settings()
     with bind(settings.hub.listen) as listener:
         settings = fit_to_listener(settings, listener)
-        with open_station("hub", "live", settings, data_dir_for("hub", settings)) as station:
-            hub = Hub(station)
-            duties = hub_duties(station, hub)
-            duties.read_settings = read_settings
-            serve(station, listener, duties)
+        with open_state("hub", "live", settings, data_dir_for("hub", settings)) as state:
+            hub = open_hub(state)
+            serve(state, listener, replace(hub_hooks(state, hub), read_settings=read_settings))
             hub.save()

@@ -6,12 +6,13 @@ from prometheus_client.metrics_core import Metric
 
 from gpuwatch.hub.core import Hub
 from gpuwatch.model.overview import add_up
+from gpuwatch.server.cluster import Cluster
+from gpuwatch.server.metrics.daemon import detector_failures
 from gpuwatch.server.metrics.family import family, scaled
-from gpuwatch.server.station import Station
 
 
-def hub_families(station: Station, hub: Hub) -> Iterator[Metric]:
-    totals = add_up([node.summary for node in station.cluster.nodes()])
+def cluster_families(cluster: Cluster) -> Iterator[Metric]:
+    totals = add_up([node.summary for node in cluster.nodes()])
     nodes = {"up": totals.nodes - totals.nodes_down, "down": totals.nodes_down}
     yield family("gpuwatch_cluster_nodes", "Nodes that the hub knows.", (({"state": s}, n) for s, n in nodes.items()))
     yield family(
@@ -24,6 +25,10 @@ def hub_families(station: Station, hub: Hub) -> Iterator[Metric]:
         ("power_watts", totals.power_watts, "Power that the GPUs draw."),
     ):
         yield family(f"gpuwatch_cluster_{name}", description, [({}, value)])
+
+
+def hub_families(hub: Hub) -> Iterator[Metric]:
+    yield detector_failures(hub.pipeline.detector_failures)
     yield family(
         "gpuwatch_hub_batches_total",
         "Batches from agents, by what became of them.",

@@ -5,7 +5,7 @@ from msgspec import Struct
 from werkzeug.exceptions import BadRequest, Conflict, NotFound, RequestEntityTooLarge
 
 from gpuwatch.config.daemon import join_address
-from gpuwatch.hub.core import Hub, Unwelcome
+from gpuwatch.hub.core import AgentRefused, Hub
 from gpuwatch.hub.wire import BadBatch, OversizedBatch, open_batch
 from gpuwatch.model.batch import INGEST_PATH, MAX_BATCH_BYTES, Receipt
 from gpuwatch.server.auth import Guard
@@ -32,7 +32,7 @@ def hub_routes(hub: Hub) -> Routes:
         except BadBatch as error:
             hub.batches["malformed"] += 1
             raise (RequestEntityTooLarge if isinstance(error, OversizedBatch) else BadRequest)(str(error)) from None
-        except Unwelcome as error:
+        except AgentRefused as error:
             hub.batches["unwelcome"] += 1
             raise Conflict(str(error)) from None
         hub.batches["stored" if receipt.stored else "not_stored"] += 1

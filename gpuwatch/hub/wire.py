@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import msgspec
 
 from gpuwatch.config.daemon import is_node_name
-from gpuwatch.model.batch import FORMAT, MAX_EXPANDED_BYTES, Batch, Parcel
+from gpuwatch.model.batch import FORMAT, MAX_EXPANDED_BYTES, Batch, SpoolRecord
 from gpuwatch.model.finding import Alert
 
 _GZIP = 16 + zlib.MAX_WBITS
@@ -22,11 +22,11 @@ class OversizedBatch(BadBatch):
     pass
 
 
-class _Envelope(msgspec.Struct):
+class _FormatField(msgspec.Struct):
     format: int = FORMAT
 
 
-_batches, _parcels = msgspec.msgpack.Decoder(Batch), msgspec.msgpack.Decoder(Parcel)
+_batches, _spool_records = msgspec.msgpack.Decoder(Batch), msgspec.msgpack.Decoder(SpoolRecord)
 
 
 def open_batch(body: bytes) -> Batch:
@@ -37,7 +37,7 @@ def open_batch(body: bytes) -> Batch:
             raise OversizedBatch(f"The batch expands to more than {MAX_EXPANDED_BYTES >> 20} MiB.")
         if not inflater.eof:
             raise BadBatch("The batch is cut off.")
-        if (version := msgspec.msgpack.decode(content, type=_Envelope).format) > FORMAT:
+        if (version := msgspec.msgpack.decode(content, type=_FormatField).format) > FORMAT:
             raise BadBatch(f"The batch has format {version}, and this hub reads up to {FORMAT}: upgrade the hub.")
         batch = _batches.decode(content)
     except (zlib.error, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -53,22 +53,24 @@ def open_batch(body: bytes) -> Batch:
     return batch
 
 
-def open_parcel(raw: msgspec.Raw, node: str) -> Parcel:
+def open_spool_record(raw: msgspec.Raw, node: str) -> SpoolRecord:
     try:
-        parcel = _parcels.decode(raw)
+        spool_record = _spool_records.decode(raw)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise BadBatch(f"Not a parcel: {error}") from None
-    _check_alerts(node, parcel.changes)
-    _check(node, ((piece.node, piece.end) for piece in parcel.slices))
-    _check(node, ((record.postmortem.node, record.postmortem.time) for record in parcel.postmortems))
-    return parcel
+        raise BadBatch(f"Not a spool record: {error}") from None
+    _check_alerts(node, spool_record.changes)
+    _check(node, ((piece.node, piece.end) for piece in spool_record.rollups))
+    _check(node, ((record.postmortem.node, record.postmortem.time) for record in spool_record.postmortems))
+    return spool_record
 
 
 def _check_alerts(node: str, alerts: Iterable[Alert]) -> None:
     for alert in alerts:
+        if alert.source != "agent" or alert.nodes != (alert.node,):
+            raise BadBatch(f"An agent may raise alerts only about its own node, {node!r}.")
         _check(node, ((alert.node, time) for time in (alert.started_at, alert.time, alert.observed_at)))
-        figures = [alert.eta_seconds, alert.growth_bytes_per_second, *(alert.eta_range_seconds or ())]
-        if not 0 < alert.revision < 1 << 31 or not all(math.isfinite(figure or 0) for figure in figures):
+        values = [alert.eta_seconds, alert.growth_bytes_per_second, *(alert.eta_range_seconds or ())]
+        if not 0 < alert.revision < 1 << 31 or not all(math.isfinite(value or 0) for value in values):
             raise BadBatch(f"Alert {alert.id[:40]!r} holds an impossible number.")
 
 

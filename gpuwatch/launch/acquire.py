@@ -16,8 +16,8 @@ from gpuwatch.errors import UserError
 from gpuwatch.launch.choice import Need, survey
 from gpuwatch.launch.grants import Limit, Slot, limits_of, slurm_gpus_variable
 from gpuwatch.launch.leasing import LEASE_VARIABLE, Claim, LeaseBook
+from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.finding import Finding
-from gpuwatch.model.scene import Scene
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.resolve import Ownership
 
@@ -58,13 +58,13 @@ def acquire(
                 problem = snapshot.driver_problem.message if snapshot.driver_problem else "There are no GPUs here."
                 raise UserError(f"{problem} `gpuwatch doctor` says more.")
         else:
-            scene = ownership.scene(snapshot, clock.advance(snapshot))
+            attributed = ownership.attributed(snapshot, clock.advance(snapshot))
             limits = limits_of(snapshot.gpus, environ, settings.agent.node_name, settings)
             if book.enclosing_uuids is not None:
                 limits.append(Limit("outside the lease that this runs in", book.enclosing_uuids))
-            evident = [condition.finding for condition in health.observe(scene).conditions]
-            unfit = _held_for_others(scene, environ) | _faults([*ask_agent(), *evident])
-            while (found := survey(scene, need, limits, book.others(), unfit)).chosen:
+            evident = [condition.finding for condition in health.observe(attributed).conditions]
+            unfit = _held_for_others(attributed, environ) | _faults([*ask_agent(), *evident])
+            while (found := survey(attributed, need, limits, book.others(), unfit)).chosen:
                 if claim := book.claim([slot.uuid for slot in found.chosen]):
                     return Acquired(found.chosen, claim, snapshot)
                 time.sleep(random.uniform(0, _BACK_OFF_SECONDS))
@@ -87,13 +87,13 @@ def _faults(findings: Iterable[Finding]) -> dict[str, str]:
     }
 
 
-def _held_for_others(scene: Scene, environ: Mapping[str, str]) -> dict[str, str]:
+def _held_for_others(attributed: AttributedSnapshot, environ: Mapping[str, str]) -> dict[str, str]:
     """GPUs that a scheduler gave to a job that has not touched them yet."""
     if slurm_gpus_variable(environ) or "KUBERNETES_SERVICE_HOST" in environ:
         return {}  # the scheduler has already told ours from theirs
     return {
         uuid: f"held for {held.job.kind} job {held.job.id}"
-        for held in scene.reservations
+        for held in attributed.reservations
         if held.job.kind != "lease" and held.job.id != environ.get("SLURM_JOB_ID")
         for uuid in held.gpu_uuids
     }

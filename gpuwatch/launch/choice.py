@@ -7,9 +7,9 @@ from msgspec import Struct
 from gpuwatch.collect.leases import HeldLease
 from gpuwatch.errors import UserError
 from gpuwatch.launch.grants import Limit, Slot, slots_of
+from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.availability import is_unused
 from gpuwatch.model.gpu import HELD_DOWN_BY_HARDWARE, Gpu
-from gpuwatch.model.scene import Scene
 from gpuwatch.ownership.devices import is_context
 from gpuwatch.text import GIB, counted, format_size, listed, named
 
@@ -38,16 +38,20 @@ class Survey(Struct, frozen=True):
 
 
 def survey(
-    scene: Scene, need: Need, limits: Sequence[Limit], leases: Sequence[HeldLease], unfit: Mapping[str, str]
+    attributed: AttributedSnapshot,
+    need: Need,
+    limits: Sequence[Limit],
+    leases: Sequence[HeldLease],
+    unfit: Mapping[str, str],
 ) -> Survey:
     """`unfit` says what is wrong with a GPU, by UUID. Raises UserError if no wait could help."""
     excluded: dict[str, list[Slot]] = {}
     obstacles: dict[str, list[Slot]] = {}
     free = []
-    for slot in slots_of(scene.snapshot.gpus):
+    for slot in slots_of(attributed.snapshot.gpus):
         if reason := _never(slot, need, limits):
             excluded.setdefault(reason, []).append(slot)
-        elif reason := _not_now(slot, need, scene, leases, unfit):
+        elif reason := _not_now(slot, need, attributed, leases, unfit):
             obstacles.setdefault(reason, []).append(slot)
         else:
             free.append(slot)
@@ -69,17 +73,21 @@ def _never(slot: Slot, need: Need, limits: Sequence[Limit]) -> str | None:
     return f"only {format_size(total)} in all" if need.memory and total and total < need.memory else None
 
 
-def _not_now(slot: Slot, need: Need, scene: Scene, leases: Sequence[HeldLease], unfit: Mapping[str, str]) -> str | None:
+def _not_now(
+    slot: Slot, need: Need, attributed: AttributedSnapshot, leases: Sequence[HeldLease], unfit: Mapping[str, str]
+) -> str | None:
     gpu = slot.gpu
     if reason := unfit.get(gpu.uuid) or unfit.get(slot.uuid) or _unusable(slot):
         return reason
     if lease := next((held for held in leases if {slot.uuid, gpu.uuid} & set(held.record.uuids)), None):
         return f"leased by {lease.user}, pid {lease.record.pid}"
-    if not is_unused(gpu, _system_pids(gpu, scene), slot.instance):
+    if not is_unused(gpu, _system_pids(gpu, attributed), slot.instance):
         pids = [a.pid for a in gpu.allocations or () if not slot.instance or a.mig_uuid in (slot.uuid, None)]
-        users = {owner.user for pid in pids if (owner := scene.owners.get(pid)) and owner.user and not owner.system}
+        users = {
+            owner.user for pid in pids if (owner := attributed.owners.get(pid)) and owner.user and not owner.system
+        }
         return f"in use by {listed(sorted(users), most=3)}" if users else _IN_USE
-    free = scene.snapshot.host_memory_available if gpu.unified_memory else (slot.instance or gpu).memory_free
+    free = attributed.snapshot.host_memory_available if gpu.unified_memory else (slot.instance or gpu).memory_free
     if need.memory and (free is None or free < need.memory):
         return "its free memory is unknown" if free is None else f"only {format_size(free)} free"
     return None
@@ -96,10 +104,10 @@ def _unusable(slot: Slot) -> str | None:
     return "held down by heat or power" if (gpu.clock_event_reasons or 0) & HELD_DOWN_BY_HARDWARE else None
 
 
-def _system_pids(gpu: Gpu, scene: Scene) -> set[int]:
+def _system_pids(gpu: Gpu, attributed: AttributedSnapshot) -> set[int]:
     """The desktop and the driver's daemons, while they are small: an MPS server grows with its clients."""
     allocations = gpu.allocations or ()
-    exempt = [a for a in allocations if a.pid in scene.owners and scene.owners[a.pid].system]
+    exempt = [a for a in allocations if a.pid in attributed.owners and attributed.owners[a.pid].system]
     has_desktop = any(a.kind == "graphics" and is_context(a) for a in exempt)
     windows = [a for a in allocations if has_desktop and a.kind == "graphics"]
     return {a.pid for a in [*exempt, *windows] if (a.memory_used or 0) < _SYSTEM_BYTES}

@@ -9,8 +9,8 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.detect.clock import SteadyClock
 from gpuwatch.detect.placement.glance import glance
 from gpuwatch.detect.stack.detector import StackDetector
+from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.finding import Finding
-from gpuwatch.model.scene import Scene
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.resolve import Ownership
 
@@ -34,19 +34,19 @@ class QuickLook:
         self._clock = SteadyClock()
         self._ownership = Ownership(node, settings)
         self._stack = StackDetector(settings)
-        self._scenes: deque[Scene] = deque(maxlen=_SCENES)
+        self._scenes: deque[AttributedSnapshot] = deque(maxlen=_SCENES)
         self._worked: set[Place] = set()
         self._open: dict[str, _Suspicion] = {}
         self._settled: dict[str, Finding] = {}
 
     def observe(self, snapshot: Snapshot, ours: Collection[int]) -> None:
-        scene = self._ownership.scene(snapshot, self._clock.advance(snapshot))
-        self._scenes.append(scene)
+        attributed = self._ownership.attributed(snapshot, self._clock.advance(snapshot))
+        self._scenes.append(attributed)
         if not snapshot.gpus or not (ours or self._open):
             return
         work = {(a.pid, gpu.uuid): a.sm_utilization for gpu in snapshot.gpus for a in gpu.allocations or ()}
         self._worked = {place for place, share in work.items() if share or place in self._worked}
-        misfits = [condition.finding for condition in self._stack.observe(scene).conditions]
+        misfits = [condition.finding for condition in self._stack.observe(attributed).conditions]
         holding = set()
         for finding in [*glance(self._scenes, self._settings), *misfits]:
             places = {(pid, uuid) for pid in finding.pids if pid in ours for uuid in finding.gpu_uuids}
@@ -67,8 +67,8 @@ class QuickLook:
         return list(self._settled.values())
 
     def _earlier_sightings(self, places: set[Place]) -> list[bool]:
-        """A vote against, for each earlier scene in which the process was there and nothing was wrong."""
-        earlier = [scene.snapshot.gpus for scene in self._scenes][:-1]
+        """A vote against, for each earlier attributed snapshot in which the process was there and nothing was wrong."""
+        earlier = [attributed.snapshot.gpus for attributed in self._scenes][:-1]
         return [False for gpus in earlier if any((a.pid, g.uuid) in places for g in gpus for a in g.allocations or ())]
 
     def _settle(self, key: str) -> None:

@@ -8,7 +8,7 @@ from gpuwatch.launch.leftovers import Leftover
 from gpuwatch.launch.watch import Seen
 from gpuwatch.text import counted, format_duration, format_size
 
-_MOST_NAMED = 8  # leftover processes
+_MAX_NAMED = 8  # leftover processes
 
 
 def describe_numbers(slots: Sequence[Slot]) -> str:
@@ -44,7 +44,7 @@ def describe_leftovers(leftovers: Sequence[Leftover], seen: Seen) -> Iterator[st
         for allocation in gpu.allocations or ():
             size = "memory" if allocation.memory_used is None else format_size(allocation.memory_used)
             holdings.setdefault(allocation.pid, []).append(f"{size} on GPU {gpu.index}")
-    for leftover in sorted(leftovers, key=lambda one: one.pid not in holdings)[:_MOST_NAMED]:
+    for leftover in sorted(leftovers, key=lambda one: one.pid not in holdings)[:_MAX_NAMED]:
         holding = f", holding {' and '.join(holdings[leftover.pid])}" if leftover.pid in holdings else ""
         yield f"  {leftover.name} (pid {leftover.pid}){holding}"
     yield f"  Fix: if that was not meant, `kill {' '.join(str(leftover.pid) for leftover in leftovers)}`."

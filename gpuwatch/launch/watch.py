@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _PACE = ((10, 0.2), (60, 0.5))  # (until this many seconds, seconds between samples)
 _GUARD_INTERVAL = 0.5  # a CI guard must not miss what a test does late in a long run
 _LAST_SAMPLE_SECONDS = 5
-_MOST_REMEMBERED = 4096  # pids
+_MAX_REMEMBERED = 4096  # pids
 
 
 class Seen(Struct):
@@ -86,7 +86,7 @@ class Watch:
         seen.could_see = readable >= self._gpu_uuids
         if ours:
             seen.before = snapshot
-            seen.pids = dict.fromkeys([*(pid for pid in seen.pids if pid not in ours), *ours][-_MOST_REMEMBERED:])
+            seen.pids = dict.fromkeys([*(pid for pid in seen.pids if pid not in ours), *ours][-_MAX_REMEMBERED:])
         for uuid, size in self._memory(snapshot, ours).items():
             seen.peaks[uuid] = max(size, seen.peaks.get(uuid, 0))
         for finding in self._pipeline.step(snapshot).firing:

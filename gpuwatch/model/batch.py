@@ -6,10 +6,10 @@ older hub would misread, and a hub goes on reading every older format.
 
 from typing import Annotated
 
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Raw, Struct, field
 
 from gpuwatch.model.finding import Alert
-from gpuwatch.model.history import Slice
+from gpuwatch.model.history import Rollup
 from gpuwatch.model.postmortem import PostMortemRecord
 from gpuwatch.model.report import NodeReport
 
@@ -17,14 +17,14 @@ FORMAT = 1
 INGEST_PATH = "/api/v1/ingest"
 MAX_BATCH_BYTES = 4 << 20  # as sent
 MAX_EXPANDED_BYTES = 8 << 20
-MOST_PARCELS = 200
+MAX_SPOOL_RECORDS = 200
 
 
-class Parcel(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class SpoolRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What must reach the hub however late. Taking one twice changes nothing."""
 
     changes: tuple[Alert, ...] = ()
-    slices: tuple[Slice, ...] = ()
+    rollups: tuple[Rollup, ...] = field(default=(), name="slices")  # the name that batch format 1 gives them
     postmortems: tuple[PostMortemRecord, ...] = ()
 
 
@@ -43,11 +43,11 @@ class Batch(Struct, frozen=True, kw_only=True):
     sent_at: float  # by the agent's clock
     report: NodeReport | None = None  # None while the agent has no fresh sample
     firing: tuple[Alert, ...] | None = None  # all of them; None while older changes are still in the spool
-    # Each an encoded Parcel, so that a bad one spoils only itself.
-    parcels: Annotated[tuple[Raw, ...], Meta(max_length=MOST_PARCELS)] = ()
+    # Each is encoded separately, so that a bad one spoils only itself. Batch format 1 calls them `parcels`.
+    spool_records: Annotated[tuple[Raw, ...], Meta(max_length=MAX_SPOOL_RECORDS)] = field(default=(), name="parcels")
 
 
 class Receipt(Struct, frozen=True, kw_only=True):
     version: str  # of the hub
-    stored: bool  # False: the hub could not write, so the agent keeps the parcels and offers them again
-    refused: tuple[str, ...] = ()  # why parcels were thrown away
+    stored: bool  # False: the hub could not write, so the agent keeps the spool records and offers them again
+    refused: tuple[str, ...] = ()  # why spool records were thrown away

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field, structs
 
 from gpuwatch.model.job import Job
+from gpuwatch.model.kinds import traits_of
 
 Severity = Literal["info", "warning", "critical"]
 Confidence = Literal["low", "medium", "high"]
+Source = Literal["agent", "hub"]
 SEVERITY_RANK: dict[str, int] = {"info": 0, "warning": 1, "critical": 2}
 
 
@@ -74,7 +76,17 @@ class Alert(Finding, frozen=True, kw_only=True, omit_defaults=True):
     state: Literal["firing", "resolved"]
     started_at: float
     time: float  # of its latest change of state, severity or pids
-    node: str
+    node: str  # the one most at fault
     revision: int  # counts those changes, so that their order does not depend on a clock
     # When the text and figures were last brought up to date; `eta_seconds` counts from here.
     observed_at: float
+    # A factory, unlike a plain default, makes msgspec always write the field.
+    source: Source = field(default_factory=lambda: "agent")
+    nodes: tuple[str, ...] = ()  # all that it concerns, `node` included
+
+    def __post_init__(self) -> None:
+        """Fills in `source` and `nodes`, which the alerts that release 0.1.0 stores and sends do not have."""
+        if not self.nodes:
+            structs.force_setattr(self, "nodes", (self.node,))
+            if traits_of(self.kind).found_by == "hub":
+                structs.force_setattr(self, "source", "hub")

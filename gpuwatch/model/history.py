@@ -1,6 +1,6 @@
-"""A slice: one node over a short while. It is what history keeps, and what agents push to the hub as msgpack.
+"""A rollup: one node over a short while. It is what history keeps, and what agents push to the hub as msgpack.
 
-Releases must read each other's slices. So fields and readings are only ever appended, fields with a default, and a
+Releases must read each other's rollups. So fields and readings are only ever appended, fields with a default, and a
 reader ignores those that it does not know.
 """
 
@@ -27,16 +27,16 @@ READINGS = (
     Reading("sm_clock_mhz", 1),
 )
 
-LONGEST_SLICE = 3600
-MOST_GPUS = 128
-MOST_ROWS = 4096  # of tenants, of processes and of usage
-LONGEST_TEXT = 1024
-LARGEST_FIGURE = 1 << 30
+MAX_ROLLUP_SECONDS = 3600
+MAX_GPUS = 128
+MAX_ROWS = 4096  # of tenants, of processes and of usage
+MAX_TEXT = 1024
+MAX_VALUE = 1 << 30
 
-Figure = Annotated[int, Meta(ge=0, le=LARGEST_FIGURE)]
+Figure = Annotated[int, Meta(ge=0, le=MAX_VALUE)]
 Figures = Annotated[tuple[Figure | None, ...], Meta(max_length=64)]
 Milliseconds = Annotated[int, Meta(ge=0, le=1 << 40)]
-Text = Annotated[str, Meta(max_length=LONGEST_TEXT)]
+Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 
 
 class Tenant(Struct, frozen=True, array_like=True):
@@ -46,7 +46,7 @@ class Tenant(Struct, frozen=True, array_like=True):
     job: Job | None
 
 
-class GpuSlice(Struct, frozen=True, array_like=True, gc=False):
+class GpuRollup(Struct, frozen=True, array_like=True, gc=False):
     uuid: Text
     index: Figure
     milliseconds: Milliseconds  # for which it could be read
@@ -60,7 +60,7 @@ class GpuSlice(Struct, frozen=True, array_like=True, gc=False):
     joules: Figure = 0
 
 
-class ProcessSlice(Struct, frozen=True, array_like=True, gc=False):
+class ProcessRollup(Struct, frozen=True, array_like=True, gc=False):
     """A process on one GPU. With no pid, it stands for the small ones that there was no room to list."""
 
     gpu: Figure  # a position in `gpus`
@@ -73,7 +73,7 @@ class ProcessSlice(Struct, frozen=True, array_like=True, gc=False):
     utilization_permille: Figure | None
 
 
-class UsageSlice(Struct, frozen=True, array_like=True, gc=False):
+class UsageRollup(Struct, frozen=True, array_like=True, gc=False):
     """One tenant's share of one GPU, in GPU-milliseconds. `used` to `unknown` are separate parts of `held`."""
 
     gpu: Figure
@@ -89,16 +89,16 @@ class UsageSlice(Struct, frozen=True, array_like=True, gc=False):
     peak_memory_mib: Figure | None
 
 
-class Slice(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Rollup(Struct, frozen=True, kw_only=True, omit_defaults=True):
     node: Text
-    # The slices of one run never overlap in time, which is how a repeat is told from a clock that stepped back.
+    # The rollups of one run never overlap in time, which is how a repeat is told from a clock that stepped back.
     run: Annotated[int, Meta(ge=0)]
     start: float  # Unix seconds
     end: float
-    gpus: Annotated[tuple[GpuSlice, ...], Meta(max_length=MOST_GPUS)] = ()
+    gpus: Annotated[tuple[GpuRollup, ...], Meta(max_length=MAX_GPUS)] = ()
     tenants: tuple[Tenant, ...] = ()
-    processes: tuple[ProcessSlice, ...] = ()
-    usage: tuple[UsageSlice, ...] = ()
+    processes: tuple[ProcessRollup, ...] = ()
+    usage: tuple[UsageRollup, ...] = ()
 
     @property
     def middle(self) -> float:

@@ -24,6 +24,11 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return [name for name in (self.id, self.array_id, array, self.group, self.pod, self.name) if name]
 
     @property
+    def run(self) -> str:
+        """What the parts of one distributed job have in common on every node."""
+        return self.group or self.id
+
+    @property
     def payer(self) -> str | None:
         """What reports and searches call its account: Slurm's, or else the Kubernetes namespace."""
         return self.account or self.namespace

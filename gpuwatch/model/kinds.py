@@ -1,46 +1,77 @@
-"""Every kind of finding, with the title that people see."""
+"""Every kind of finding and its traits. The dashboard gets this table from `/api/v1/session`."""
 
-LIVE_KINDS = {
-    "stray_context": "Stray context",
-    "unassigned_gpu": "GPU used without a grant",
-    "oom_risk": "Memory about to run out",
-    "memory_leak": "Memory leak",
-    "idle_holder": "Idle process holds memory",
-    "idle_allocation": "Granted GPU unused",
-    "orphan_memory": "Memory with no process",
-    "stalled_job": "Stalled job",
-    "hardware_fault": "Hardware fault",
-    "kernel_fault": "Fault in a GPU program",
-    "throttled": "Clocks held down",
-    "arch_unsupported": "Software too old for the card",
-    "driver_too_old": "Driver too old",
-    "driver_mismatch": "Driver and library differ",
-    "monitor_blind": "gpuwatch cannot see",
-    "node_down": "Node not reporting",
-    "clock_skew": "Node's clock is off",
-    "duplicate_node": "Two agents with one name",
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Kind(Struct, frozen=True, omit_defaults=True):
+    title: str
+    # Who raises it. The hub also raises `stalled_job` for a job that spans nodes, and `explain` reports live kinds too.
+    found_by: Literal["agent", "hub", "explain"] = "agent"
+    # Orders the alerts of one severity, highest first: what is about to kill a job, what has, and what only wastes.
+    priority: int = 0
+    # The admin acts on it, even where it names a user who is affected. That user may therefore not silence it.
+    about_machine: bool = False
+    # While it fires, nothing current is known of its node, so the alerts from that node's agent are stale.
+    makes_node_stale: bool = False
+    # Marks a process that the finding says is on the wrong GPU.
+    misplaced_label: str | None = None
+    # Completes "2 GPUs ..." where the cost is whole GPUs and not bytes.
+    gpu_cost: str | None = None
+    # Heads a notification, where "TITLE on {place}" would read badly.
+    heading: str | None = None
+
+
+KINDS = {
+    "stray_context": Kind("Stray context", priority=1, misplaced_label="Stray"),
+    "unassigned_gpu": Kind("GPU used without a grant", priority=3, misplaced_label="Not granted"),
+    "oom_risk": Kind("Memory about to run out", priority=10),
+    "memory_leak": Kind("Memory leak", priority=2),
+    "idle_holder": Kind("Idle process holds memory"),
+    "idle_allocation": Kind("Granted GPU unused", gpu_cost="held and unused"),
+    "orphan_memory": Kind("Memory with no process"),
+    "stalled_job": Kind("Stalled job", priority=6, gpu_cost="held with no progress"),
+    "hardware_fault": Kind("Hardware fault", priority=8, about_machine=True, gpu_cost="at fault"),
+    "kernel_fault": Kind("Fault in a GPU program", priority=5),
+    "throttled": Kind("Clocks held down", about_machine=True, gpu_cost="slowed down"),
+    "arch_unsupported": Kind("Software too old for the card"),
+    "driver_too_old": Kind("Driver too old"),
+    "driver_mismatch": Kind("Driver and library differ", priority=7, about_machine=True),
+    "monitor_blind": Kind("gpuwatch cannot see", priority=4, about_machine=True),
+    "node_down": Kind(
+        "Node not reporting",
+        "hub",
+        priority=9,
+        about_machine=True,
+        makes_node_stale=True,
+        heading="{place} not reporting",
+    ),
+    "clock_skew": Kind("Node's clock is off", "hub", about_machine=True),
+    "duplicate_node": Kind("Two agents with one name", "hub", about_machine=True),
+    "invalid_ordinal": Kind("No GPU with that number", "explain"),
+    "oom_capacity": Kind("Too big for the card", "explain"),
+    "oom_neighbour": Kind("Memory taken by another process", "explain"),
+    "oom_fragmentation": Kind("Fragmented memory", "explain"),
+    "oom_preallocation": Kind("Memory claimed up front", "explain"),
+    "oom_host": Kind("Host memory ran out", "explain"),
+    "library_mismatch": Kind("Libraries do not match", "explain"),
+    "toolchain_bug": Kind("Known compiler or library bug", "explain"),
+    "launch_resources": Kind("Kernel asks for too much", "explain"),
+    "device_busy": Kind("GPU busy or exclusive", "explain"),
+    "no_device": Kind("No GPU visible", "explain"),
+    "collective_timeout": Kind("Collective timed out", "explain"),
+    "duplicate_gpu": Kind("Ranks share one GPU", "explain"),
 }
 
-# The live kinds that a hub finds about a node. The rest come from its agent.
-HUB_KINDS = ("node_down", "clock_skew", "duplicate_node")
+# The kinds that can be alerts.
+LIVE_KINDS = {name: kind for name, kind in KINDS.items() if kind.found_by != "explain"}
 
-EXPLAIN_KINDS = {
-    "invalid_ordinal": "No GPU with that number",
-    "oom_capacity": "Too big for the card",
-    "oom_neighbour": "Memory taken by another process",
-    "oom_fragmentation": "Fragmented memory",
-    "oom_preallocation": "Memory claimed up front",
-    "oom_host": "Host memory ran out",
-    "library_mismatch": "Libraries do not match",
-    "toolchain_bug": "Known compiler or library bug",
-    "launch_resources": "Kernel asks for too much",
-    "device_busy": "GPU busy or exclusive",
-    "no_device": "No GPU visible",
-    "collective_timeout": "Collective timed out",
-    "duplicate_gpu": "Ranks share one GPU",
-}
+
+def traits_of(kind: str) -> Kind:
+    """A kind that is not listed gets the defaults, because a hub may hear from an agent newer than itself."""
+    return KINDS.get(kind) or Kind(kind.replace("_", " ").capitalize())
 
 
 def title_of(kind: str) -> str:
-    """A hub may meet kinds from an agent newer than itself."""
-    return LIVE_KINDS.get(kind) or EXPLAIN_KINDS.get(kind) or kind.replace("_", " ").capitalize()
+    return traits_of(kind).title

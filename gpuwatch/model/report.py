@@ -21,6 +21,8 @@ class ProcessReport(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     state: str | None = None
     grant: Grant | None = None
     system: bool = False  # such as Xorg: it does not make a GPU taken
+    rank: int | None = None  # in its distributed job, across all nodes
+    local_rank: int | None = None
 
 
 class NodeReport(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -8,10 +8,10 @@ from msgspec import Struct, structs
 from gpuwatch.model.availability import is_unused
 from gpuwatch.model.finding import SEVERITY_RANK, Finding, Severity
 from gpuwatch.model.gpu import Gpu
+from gpuwatch.model.kinds import traits_of
 from gpuwatch.model.report import NodeReport, ProcessReport
 
 GpuState = Literal["free", "in_use", "reserved", "faulty", "unknown"]
-_MISPLACED = ("stray_context", "unassigned_gpu")
 
 
 class Tenant(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -111,7 +111,7 @@ def without_readings(node: NodeSummary) -> NodeSummary:
 def _summarize_gpu(
     gpu: Gpu, report: NodeReport, processes: dict[int, ProcessReport], findings: list[Finding]
 ) -> GpuSummary:
-    misplaced = {pid for finding in findings if finding.kind in _MISPLACED for pid in finding.pids}
+    misplaced = {pid for finding in findings if traits_of(finding.kind).misplaced_label for pid in finding.pids}
     tenants = [_tenant(a.pid, a.memory_used, processes.get(a.pid), a.pid in misplaced) for a in gpu.allocations or ()]
     system_pids = {tenant.pid for tenant in tenants if tenant.system}
     reserved = {uuid for reservation in report.reservations for uuid in reservation.gpu_uuids}

@@ -55,7 +55,7 @@ def _past(records: Records, search: Search, after: Position) -> Iterator[tuple[P
 
     def stored() -> Iterator[Case]:
         latest = -after[0][1] if after[0][:1] == (_RESOLVED,) else math.inf
-        with suppress(StorageError):  # the desk's health says so; what memory holds is still worth showing
+        with suppress(StorageError):  # the alert manager's health says so; what memory holds is still worth showing
             yield from (case for case in records.store.past(search, latest) if case.alert.id not in unsaved)
 
     in_memory = sorted((case for case in unsaved.values() if case.alert.state == "resolved"), key=_position)

@@ -1,4 +1,4 @@
-"""The state that the desk and its couriers share. Memory is the truth, and the disk follows whenever it can."""
+"""The state that the alert manager and its notifiers share. The disk follows memory whenever it can."""
 
 import logging
 import threading
@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 
 MESSAGES_KEPT = 200
 # Bounds memory, at about 2 kB each, while the disk is full or a destination is out of reach.
-_MOST_BACKLOG = 20_000
-_LONGEST_WAIT_FOR_DISK = 1  # a hung disk must not hide alerts
+_MAX_BACKLOG = 20_000
+_MAX_WAIT_FOR_DISK = 1  # a hung disk must not hide alerts
 
 
 class Records:
@@ -59,7 +59,7 @@ class Records:
 
     def firing_once_written(self) -> list[Case]:
         """Waits for a write that is under way, so that nobody is shown an id that a crash could still take back."""
-        waited = self.disk_lock.acquire(timeout=_LONGEST_WAIT_FOR_DISK)
+        waited = self.disk_lock.acquire(timeout=_MAX_WAIT_FOR_DISK)
         try:
             with self.lock:
                 return list(self.book.firing_cases())
@@ -100,7 +100,7 @@ class Records:
     def prune(self, retention: float) -> None:
         now = self.now()
         with self.lock:
-            self.book.forget(now, retention, _MOST_BACKLOG)
+            self.book.forget(now, retention, _MAX_BACKLOG)
         with suppress(StorageError):  # the next write reports it
             self.store.prune(now.wall, retention)
 
@@ -131,7 +131,7 @@ class Records:
             with self.lock:
                 self.book.unsaved, self._unsaved = cases | self.book.unsaved, others | self._unsaved
                 closed = [alert_id for alert_id, case in self.book.unsaved.items() if not case.is_open]
-                for alert_id in closed[:-_MOST_BACKLOG]:
+                for alert_id in closed[:-_MAX_BACKLOG]:
                     del self.book.unsaved[alert_id]
             raise
 

@@ -13,7 +13,7 @@ _HEADER, _SECTION, _FALLBACK = 150, 2900, 3900
 _LINE = 600
 # A letter has at most 12 passages of 3 blocks, against Slack's 50 blocks. This keeps it from being a wall of text.
 _ALL_PASSAGES = 9000
-_MOST_MENTIONS = 10
+_MAX_MENTIONS = 10
 _ICONS = {"critical": "🔴", "warning": "🟠", "resolved": "✅"}
 
 _CONTROL_SEQUENCE = re.compile(r"<(?=[!@#A-Za-z])")
@@ -47,7 +47,7 @@ def _passage_blocks(passage: Passage, members: Mapping[str, str], room: int) -> 
     blocks: list[Block] = []
     if any(line.strip() for line in lines):
         blocks.append({"type": "section", "text": _plain(_cut("\n".join(lines), room))})
-    mentions = [f"<@{members[user]}>" for user in passage.users if user in members][:_MOST_MENTIONS]
+    mentions = [f"<@{members[user]}>" for user in passage.users if user in members][:_MAX_MENTIONS]
     fix = [f"*Fix:* {_with_code(passage.fix)}"] if passage.fix else []
     if mentions or fix:
         blocks.append({"type": "section", "text": _markdown(_cut(" ".join([*mentions, *fix]), room))})

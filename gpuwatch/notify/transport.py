@@ -16,7 +16,7 @@ from gpuwatch.text import without_credentials
 
 _CA_SETTING = "notify.ca_file"
 # A longer Retry-After is more likely a mistake than a wish.
-_LONGEST_RETRY_AFTER = 3600
+_MAX_RETRY_AFTER = 3600
 _BAD_MESSAGE = (400, 413, 422)
 _TRY_AGAIN = (408, 425, 429)
 
@@ -94,4 +94,4 @@ def retry_after(header: str | None, now: float) -> float | None:
             seconds = parsedate_to_datetime(header or "").timestamp() - now
         except (ValueError, OverflowError):
             return None
-    return min(seconds, _LONGEST_RETRY_AFTER) if seconds >= 0 else None
+    return min(seconds, _MAX_RETRY_AFTER) if seconds >= 0 else None

@@ -50,7 +50,7 @@ class DestinationHealth(Struct, kw_only=True):
     refused: bool = False  # its last answer was one that trying again does not mend
 
 
-class DeskHealth(Struct, frozen=True, kw_only=True):
+class ManagerHealth(Struct, frozen=True, kw_only=True):
     storage_ok: bool
     storage_error: str | None
     preview: bool
@@ -62,7 +62,7 @@ def alert_view(case: Case, stale: frozenset[str]) -> AlertView:
     return AlertView(
         **structs.asdict(alert),
         title=title_of(alert.kind),
-        stale=alert.state == "firing" and alert.node in stale and alert.kind != "node_down",
+        stale=alert.state == "firing" and alert.node in stale and alert.source == "agent",
         silenced=case.silenced_by is not None,
         silenced_by=case.silenced_by,
         inhibited=case.inhibited_by is not None,

@@ -9,14 +9,14 @@ from gpuwatch.alerts.case import Event
 from gpuwatch.alerts.grouping import group_key
 from gpuwatch.alerts.search import harm
 from gpuwatch.model.finding import Alert
-from gpuwatch.model.kinds import HUB_KINDS, title_of
+from gpuwatch.model.kinds import title_of, traits_of
 from gpuwatch.text import counted, format_duration, format_size, listed, named, printable, shortened
 
 # What fits a phone's screen or two. The dashboard has the rest.
-_MOST_PASSAGES = 5
-_MOST_BRIEF_PASSAGES = 12
-_MOST_EVIDENCE = 4
-_MOST_SUMMARIES = 3
+_MAX_PASSAGES = 5
+_MAX_BRIEF_PASSAGES = 12
+_MAX_EVIDENCE = 4
+_MAX_SUMMARIES = 3
 
 _PREFIXES: dict[Event, str] = {
     "firing": "",
@@ -64,7 +64,7 @@ def compose(event: Event, alerts: Sequence[Alert], base_url: str | None, now: fl
     for alert in ranked:
         by_key[group_key(alert)].append(alert)
     groups = list(by_key.values())
-    most = _MOST_PASSAGES if event == "firing" else _MOST_BRIEF_PASSAGES
+    most = _MAX_PASSAGES if event == "firing" else _MAX_BRIEF_PASSAGES
     alone = len(groups) == 1
     left_out = [alert for group in groups[most:] for alert in group]
     passages = [_passage(event, group, alone, base_url, now) for group in groups[:most]]
@@ -97,10 +97,10 @@ def _passage(event: Event, group: list[Alert], alone: bool, base_url: str | None
     active = worst.state == "firing"
     nodes = _nodes(group)
     # One job's alerts have one cause. Those with no job may be as unlike as a lost GPU and a hot one.
-    told = group[: 1 if worst.job or worst.kind == "node_down" else _MOST_SUMMARIES]
+    told = group[: 1 if worst.job or traits_of(worst.kind).makes_node_stale else _MAX_SUMMARIES]
     lines = [_summary(alert, name_node=len(nodes) > 1) for alert in told]
     if event == "firing" and alone:
-        lines[1:1] = [f"• {line}" for line in worst.evidence[:_MOST_EVIDENCE]]
+        lines[1:1] = [f"• {line}" for line in worst.evidence[:_MAX_EVIDENCE]]
     if len(group) > len(told):
         lines.append(f"{len(group)} alerts like this, on {listed(nodes, most=20)}.")
     if active and (at_risk := _at_risk(group)):
@@ -119,7 +119,7 @@ def _passage(event: Event, group: list[Alert], alone: bool, base_url: str | None
 
 def _summary(alert: Alert, name_node: bool) -> str:
     """A summary speaks of "GPU 3" and of pids, which mean nothing without their node. The hub's own name it."""
-    node = f"On {shortened(alert.node, 64)}: " if name_node and alert.kind not in HUB_KINDS else ""
+    node = f"On {shortened(alert.node, 64)}: " if name_node and alert.source == "agent" else ""
     return f"{'Was: ' if alert.state == 'resolved' else ''}{node}{alert.summary}"
 
 
@@ -151,8 +151,8 @@ def _at_risk(group: list[Alert]) -> str:
 
 
 def _heading(group: list[Alert]) -> str:
-    kind = group[0].kind
-    return f"{_place(group)} not reporting" if kind == "node_down" else f"{title_of(kind)} on {_place(group)}"
+    kind, place = traits_of(group[0].kind), _place(group)
+    return kind.heading.format(place=place) if kind.heading else f"{kind.title} on {place}"
 
 
 def _nodes(alerts: list[Alert]) -> list[str]:

@@ -42,9 +42,22 @@ def program_of(command: tuple[str, ...] | None) -> str:
 
 
 def local_rank(process: Process, *more_variables: str) -> int | None:
-    for variable in (*_RANK_VARIABLES, *more_variables):
+    return _first_number(process, (*_RANK_VARIABLES, *more_variables))
+
+
+def global_rank(process: Process) -> int | None:
+    """The process's number among all the ranks of its job, on all nodes."""
+    variables = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
+    env = process.env or {}
+    # Every process in a Slurm job inherits SLURM_PROCID, which is a rank only if srun started the ranks themselves.
+    is_srun_task = "LOCAL_RANK" not in env and env.get("SLURM_NTASKS", "1") != "1"
+    return _first_number(process, (*variables, "SLURM_PROCID") if is_srun_task else variables)
+
+
+def _first_number(process: Process, variables: tuple[str, ...]) -> int | None:
+    for variable in variables:
         value = (process.env or {}).get(variable, "")
-        if value.isascii() and value.isdigit() and len(value) < 6:
+        if value.isascii() and value.isdigit() and len(value) < 7:
             return int(value)
     return None
 

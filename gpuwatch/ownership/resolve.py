@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from gpuwatch.config.settings import Settings
+from gpuwatch.model.attributed import AttributedSnapshot, Moment
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.job import Grant, Job, Owner, Reservation
 from gpuwatch.model.process import Process
-from gpuwatch.model.scene import Moment, Scene
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.containers import container_claims, injected_gpus, sees_whole_node
 from gpuwatch.ownership.devices import has_numbering_shifted, is_context
@@ -24,7 +24,7 @@ from gpuwatch.ownership.tenants import Claims, Tenant, tenants_of
 
 log = logging.getLogger(__name__)
 
-_MOST_REMEMBERED = 4096  # processes, while a GPU stays unreadable
+_MAX_REMEMBERED = 4096  # processes, while a GPU stays unreadable
 
 
 class _Memory(msgspec.Struct):
@@ -52,13 +52,13 @@ class Ownership:
     def save(self) -> bytes:
         return msgspec.msgpack.encode(self._memory)
 
-    def scene(self, snapshot: Snapshot, moment: Moment) -> Scene:
+    def attributed(self, snapshot: Snapshot, moment: Moment) -> AttributedSnapshot:
         processes = {process.pid: process for process in snapshot.processes}
         inputs = _what_ownership_depends_on(snapshot)
         if inputs != self._inputs:
             self._resolve(snapshot, processes)
             self._inputs = inputs
-        return Scene(
+        return AttributedSnapshot(
             node=self._node,
             moment=moment,
             snapshot=snapshot,
@@ -90,7 +90,7 @@ class Ownership:
         seen = _Memory(families, {tenant.key: pods.jobs[tenant.pid] for tenant in tenants if tenant.pid in pods.jobs})
         # While a GPU cannot be read, its processes are unseen and not gone.
         unread = not snapshot.gpus or any(gpu.allocations is None for gpu in snapshot.gpus)
-        if unread and len(self._memory.families) < _MOST_REMEMBERED:
+        if unread and len(self._memory.families) < _MAX_REMEMBERED:
             seen = _Memory(self._memory.families | seen.families, self._memory.pods | seen.pods)
         self._memory = seen
 

@@ -12,7 +12,7 @@ from gpuwatch.text import counted, shortened
 # CUDA takes an entry's leading digits, as strtol does: `0abc`, `0.5` and `+0` all mean 0.
 _LEADING_NUMBER = re.compile(r"([+-]?)0*([0-9]{1,18})")
 _OLD_MIG_NAME = re.compile(r"MIG-(GPU-[^/]+)/([0-9]{1,9})/([0-9]{1,9})")
-_MOST_MODELS_PERMUTED = 4  # 24 orders
+_MAX_MODELS_PERMUTED = 4  # 24 orders
 
 
 class Device(Struct, frozen=True):
@@ -48,7 +48,7 @@ def cuda_orders(gpus: Sequence[Gpu], device_order: str | None = None) -> list[li
     if device_order == "PCI_BUS_ID" or len(models) < 2:
         return [by_bus]
     ranked = sorted(models.values(), key=lambda cards: _likely_speed(cards[0]), reverse=True)
-    rankings = permutations(ranked) if len(ranked) <= _MOST_MODELS_PERMUTED else [tuple(ranked)]
+    rankings = permutations(ranked) if len(ranked) <= _MAX_MODELS_PERMUTED else [tuple(ranked)]
     return [*([gpu for cards in ranking for gpu in cards] for ranking in rankings), by_bus]
 
 

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 
 import msgspec
 
-from gpuwatch.alerts.lifecycle import Lifecycle, Timers
+from gpuwatch.alerts.lifecycle import Lifecycle, Timers, gpus_observed
 from gpuwatch.config.settings import Settings
 from gpuwatch.detect.clock import SteadyClock
 from gpuwatch.detect.engine import Engine
+from gpuwatch.detect.node import DETECTORS
 from gpuwatch.detect.postmortem.recorder import FlightRecorder
 from gpuwatch.detect.sanity import plausible
 from gpuwatch.model.finding import Alert
@@ -30,6 +31,10 @@ class Step(msgspec.Struct, frozen=True):
     firing: list[Alert]
     postmortems: list[PostMortemRecord]
 
+    @property
+    def time(self) -> float:
+        return self.report.time
+
 
 class _Checkpoint(msgspec.Struct):
     clock: SteadyClock = msgspec.field(default_factory=SteadyClock)
@@ -45,7 +50,7 @@ class Pipeline:
         self._node = node
         self._clock = saved.clock
         self._ownership = Ownership(node, settings, saved.ownership)
-        self._engine = Engine(settings)
+        self._engine = Engine(settings, DETECTORS)
         self._engine.restore(saved.detectors)
         self._lifecycle = Lifecycle(node, firing, saved.timers)
         self._recorder = FlightRecorder()
@@ -57,21 +62,22 @@ class Pipeline:
 
     def step(self, snapshot: Snapshot) -> Step:
         snapshot = plausible(snapshot)
-        scene = self._ownership.scene(snapshot, self._clock.advance(snapshot))
+        attributed = self._ownership.attributed(snapshot, self._clock.advance(snapshot))
         # The recorder goes first: it needs the alerts that were firing when a process was last seen.
-        postmortems = self._recorder.observe(scene, self._lifecycle.firing)
-        changes = self._lifecycle.step(self._engine.observe(scene), scene.moment, snapshot)
-        return Step(self._reporter.report(scene), changes, self._lifecycle.firing, postmortems)
+        postmortems = self._recorder.observe(attributed, self._lifecycle.firing)
+        evaluation = self._engine.observe(attributed)
+        changes = self._lifecycle.step(
+            evaluation, attributed.moment, snapshot.time, lambda uuids: gpus_observed(uuids, evaluation, snapshot)
+        )
+        return Step(self._reporter.report(attributed), changes, self._lifecycle.firing, postmortems)
 
     def checkpoint(self) -> bytes:
         saved = _Checkpoint(self._clock, self._lifecycle.timers, self._engine.save(), self._ownership.save())
         return msgspec.msgpack.encode(saved)
 
     def reconfigure(self, settings: Settings) -> None:
-        remembered = self._engine.save()
         self._ownership = Ownership(self._node, settings, self._ownership.save())
-        self._engine = Engine(settings)
-        self._engine.restore(remembered)
+        self._engine.reconfigure(settings)
 
 
 def _read_checkpoint(checkpoint: bytes) -> _Checkpoint:

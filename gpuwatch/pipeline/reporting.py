@@ -1,4 +1,4 @@
-"""Boils a scene down to the report that pages, metrics and history are made from."""
+"""Boils an attributed snapshot down to the report that pages, metrics and history are made from."""
 
 import math
 import shlex
@@ -6,16 +6,17 @@ import shlex
 from msgspec import structs
 
 from gpuwatch import __version__
+from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.gpu import Allocation
 from gpuwatch.model.job import Owner
 from gpuwatch.model.process import Process, ProcessIdentity
 from gpuwatch.model.report import NodeReport, ProcessReport
-from gpuwatch.model.scene import Scene
+from gpuwatch.ownership.launchers import global_rank
 from gpuwatch.text import program_name, shortened
 
 # NVML samples one process at a time, so a busy one often reads zero. This averages over about that many seconds.
 _SMOOTHING_SECONDS = 10
-_LONGEST_COMMAND = 512
+_MAX_COMMAND = 512
 
 
 class Reporter:
@@ -23,15 +24,15 @@ class Reporter:
         self._utilization: dict[tuple[str, ProcessIdentity], float] = {}
         self._commands: dict[tuple[str, ...], tuple[str, str]] = {}
 
-    def report(self, scene: Scene) -> NodeReport:
-        snapshot, moment = scene.snapshot, scene.moment
+    def report(self, attributed: AttributedSnapshot) -> NodeReport:
+        snapshot, moment = attributed.snapshot, attributed.moment
         earlier, self._utilization = self._utilization, {}
         weight = 1 if moment.after_gap else 1 - math.exp(-moment.elapsed / _SMOOTHING_SECONDS)
 
         def smoothed(uuid: str, allocation: Allocation) -> Allocation:
             if allocation.sm_utilization is None:
                 return allocation
-            process = scene.processes.get(allocation.pid)
+            process = attributed.processes.get(allocation.pid)
             key = uuid, process.identity if process else (allocation.pid, None)
             average = earlier.get(key, allocation.sm_utilization)
             self._utilization[key] = average = average + weight * (allocation.sm_utilization - average)
@@ -44,7 +45,7 @@ class Reporter:
         commands = {process.command for process in snapshot.processes if process.command}
         self._commands = {command: self._commands.get(command) or _describe(command) for command in commands}
         return NodeReport(
-            node=scene.node,
+            node=attributed.node,
             time=snapshot.time,
             elapsed=moment.observed,
             version=__version__,
@@ -55,10 +56,10 @@ class Reporter:
             host_memory_available=snapshot.host_memory_available,
             gpus=gpus,
             processes=tuple(
-                self._process_report(scene.processes.get(pid) or Process(pid=pid), owner)
-                for pid, owner in scene.owners.items()
+                self._process_report(attributed.processes.get(pid) or Process(pid=pid), owner)
+                for pid, owner in attributed.owners.items()
             ),
-            reservations=scene.reservations,
+            reservations=attributed.reservations,
         )
 
     def _process_report(self, process: Process, owner: Owner) -> ProcessReport:
@@ -73,10 +74,12 @@ class Reporter:
             state=process.state,
             grant=owner.grant,
             system=owner.system,
+            rank=global_rank(process),
+            local_rank=owner.local_rank,
         )
 
 
 def _describe(command: tuple[str, ...]) -> tuple[str, str]:
     # A retitled process has its whole title as one argument, which quotes would only clutter.
     line = command[0] if len(command) == 1 else shlex.join(command)
-    return program_name(command), shortened(line, _LONGEST_COMMAND)
+    return program_name(command), shortened(line, _MAX_COMMAND)

@@ -3,7 +3,7 @@
 import gzip
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, get_origin, get_type_hints
 
 import msgspec
@@ -19,13 +19,13 @@ from werkzeug.exceptions import (
 )
 
 from gpuwatch.config.schema import keys_of
+from gpuwatch.config.settings import CurrentSettings
 from gpuwatch.errors import UserError
 from gpuwatch.server.auth import Guard
 from gpuwatch.server.openapi import describe
 from gpuwatch.server.pages import add_pages
 from gpuwatch.server.routes import SHARED_ROUTES
 from gpuwatch.server.routing import Download, Route, Routes
-from gpuwatch.server.station import Station
 from gpuwatch.store.database import StorageError
 from gpuwatch.text import format_size
 
@@ -43,7 +43,9 @@ SECURITY_HEADERS = {
 _WORTH_COMPRESSING_BYTES = 4096
 
 
-def create_app(station: Station, guard: Guard, own_routes: Iterable[Route] = ()) -> Flask:
+def create_app(
+    parts: Mapping[str, object], settings: CurrentSettings, guard: Guard, own_routes: Iterable[Route] = ()
+) -> Flask:
     app = Flask("gpuwatch", static_folder=None)
     routes = Routes([*SHARED_ROUTES, *own_routes])
 
@@ -53,7 +55,7 @@ def create_app(station: Station, guard: Guard, own_routes: Iterable[Route] = ())
         return Download(msgspec.json.encode(describe(routes)), "application/json")
 
     for route in routes:
-        view = _view(route, {"station": station, "guard": guard}, guard)
+        view = _view(route, {**parts, "guard": guard}, settings, guard)
         app.add_url_rule(route.path, f"{route.method} {route.path}", view, methods=[route.method])
     add_pages(app, guard)
     app.after_request(_finish)
@@ -61,7 +63,7 @@ def create_app(station: Station, guard: Guard, own_routes: Iterable[Route] = ())
     return app
 
 
-def _view(route: Route, fixed: dict[str, Any], guard: Guard) -> Callable[..., Response]:
+def _view(route: Route, fixed: dict[str, Any], settings: CurrentSettings, guard: Guard) -> Callable[..., Response]:
     wanted = get_type_hints(route.handler)
     fixed = {name: value for name, value in fixed.items() if name in wanted}
 
@@ -70,6 +72,8 @@ def _view(route: Route, fixed: dict[str, Any], guard: Guard) -> Callable[..., Re
         if route.access != "public" or "caller" in wanted:
             caller = guard.admit(request, route.access)
             arguments |= {"caller": caller} if "caller" in wanted else {}
+        if "settings" in wanted:
+            arguments["settings"] = settings.value
         if "query" in wanted:
             arguments["query"] = _read_query(request.args, wanted["query"])
         if "body" in wanted:

@@ -20,7 +20,7 @@ from gpuwatch.server.routing import Access, Caller
 SESSION_SECONDS = 30 * 86400
 _FAILURES_ALLOWED = 10
 _FAILURE_WINDOW_SECONDS = 60
-_MOST_CLIENTS_TRACKED = 10_000
+_MAX_CLIENTS_TRACKED = 10_000
 # A token this long is beyond guessing, so it still works while its address is locked out.
 # Otherwise anyone on a shared node could lock the admin and Prometheus out of loopback.
 _UNGUESSABLE_LENGTH = 20
@@ -101,7 +101,7 @@ class Guard:
             if matches:
                 return self._remember(connection, matches[0])
             self._failures[client] = since, count + 1
-            if len(self._failures) > _MOST_CLIENTS_TRACKED:
+            if len(self._failures) > _MAX_CLIENTS_TRACKED:
                 del self._failures[next(iter(self._failures))]
         raise Unauthorized("That token is not valid here.")
 
@@ -132,7 +132,7 @@ class Guard:
 
     def _remember(self, connection: tuple[str, object], caller: Caller) -> Caller:
         self._proven[connection] = caller
-        if len(self._proven) > _MOST_CLIENTS_TRACKED:
+        if len(self._proven) > _MAX_CLIENTS_TRACKED:
             del self._proven[next(iter(self._proven))]
         return caller
 

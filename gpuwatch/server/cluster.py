@@ -11,7 +11,7 @@ from msgspec import Raw, json, structs
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.job import Job
 from gpuwatch.model.report import NodeReport
-from gpuwatch.model.summary import NodeSummary, summarize
+from gpuwatch.model.summary import NodeSummary, summarize, without_readings, worst_severity
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,13 @@ class LiveNode:
             words |= {user or "", *job.search_words}
         words |= {process.name for process in self.report.processes} if self.report else set()
         return "\n".join(words).lower()
+
+
+def silent_node(last: NodeSummary, firing: Sequence[Alert], up: bool) -> LiveNode:
+    """A node whose readings are unknown, with what is still known from its last summary."""
+    kinds = tuple(sorted({alert.kind for alert in firing}))
+    summary = structs.replace(without_readings(last), up=up, severity=worst_severity(firing), alert_kinds=kinds)
+    return LiveNode(last.name, None, remembered=summary)
 
 
 def natural_order(name: str) -> str:

@@ -17,11 +17,11 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from gpuwatch.config.daemon import ServerSettings, split_address
 from gpuwatch.errors import UserError
-from gpuwatch.server.gate import Gate
+from gpuwatch.server.limiter import RequestLimiter
 
 # Longer than the usual push and scrape intervals, so that agents and Prometheus keep their connections.
 _QUIET_SECONDS = 75
-_MOST_CONNECTIONS = 8000
+_MAX_CONNECTIONS = 8000
 _SPARE_FILES = 200  # for databases, /proc and the collector's pipes
 
 
@@ -79,7 +79,7 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config) -> None:
         super().__init__(config)
         self.ready = threading.Event()
-        self._most_connections = min(_MOST_CONNECTIONS, _raise_file_limit() - _SPARE_FILES)
+        self._most_connections = min(_MAX_CONNECTIONS, _raise_file_limit() - _SPARE_FILES)
 
     async def main_loop(self) -> None:
         """uvicorn's own wakes ten times a second, which is a tenth of the agent's CPU budget."""
@@ -109,15 +109,15 @@ class _Server(uvicorn.Server):
 def _raise_file_limit() -> int:
     """The usual soft limit of 1,024 is less than a hub has agents."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = max(soft, min(hard, 2 * _MOST_CONNECTIONS))
+    wanted = max(soft, min(hard, 2 * _MAX_CONNECTIONS))
     resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     return wanted
 
 
 @contextlib.contextmanager
-def listening(listener: socket.socket, gate: Gate, tls: ssl.SSLContext | None) -> Iterator[None]:
+def listening(listener: socket.socket, limiter: RequestLimiter, tls: ssl.SSLContext | None) -> Iterator[None]:
     config = uvicorn.Config(
-        gate,
+        limiter,
         interface="asgi3",
         http=_Connection,
         ws="none",

@@ -3,12 +3,13 @@
     routes = Routes()
 
     @routes.get("/api/v1/things/<name>")
-    def show_thing(station: Station, name: str, query: ThingQuery) -> Thing:
+    def show_thing(cluster: Cluster, name: str, query: ThingQuery) -> Thing:
         '''One line for the API reference.'''
 
-A handler takes what it needs, by name: `station`, `guard`, `caller`, the path's parts, `query` (a struct, read from
-the query string) and `body` (a struct, read from JSON, or bytes). It returns a struct, or a Download. To refuse, it
-raises UserError (400) or one of werkzeug's HTTP exceptions, with a sentence as the description.
+A handler takes what it needs, by name. The daemon's parts are `alerts`, `history`, `cluster`, `clock`, `metrics`,
+`status` and `guard`, and `settings` are those in force. From the request come `caller`, the path's parts, `query` (a
+struct, read from the query string) and `body` (a struct, read from JSON, or bytes). A handler returns a struct or a
+Download. To refuse, it raises UserError (400) or one of werkzeug's HTTP exceptions, with a sentence as the description.
 """
 
 from bisect import bisect_right
@@ -20,6 +21,7 @@ from msgspec import Meta, Struct
 from gpuwatch.errors import BadCursor
 
 Access = Literal["public", "read", "write", "admin", "ingest"]
+Clock = Callable[[], float]  # Unix seconds; in a replay, the recording's
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 Item = TypeVar("Item")
 

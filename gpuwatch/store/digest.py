@@ -13,8 +13,8 @@ from gpuwatch.store.usage import usage_report
 from gpuwatch.text import shortened
 
 _SENT_AT = time(9)
-_MOST_NAMED = 5
-_MOST_USERS = 10_000
+_MAX_NAMED = 5
+_MAX_USERS = 10_000
 # Less waste than this, in GPU-hours a week, does not put a name in front of the whole team.
 _WORTH_NAMING = 1
 _MISSING_WORTH_SAYING = 0.01
@@ -42,7 +42,7 @@ def _digest_before(history: History, day: date) -> Digest | None:
     first, last = day - timedelta(7), day - timedelta(1)
     since, until = (datetime.combine(each, time()).timestamp() for each in (first, day))
     with history.database.reading() as db:
-        report = usage_report(db, "user", (since, until), history.clock(), page=range(_MOST_USERS))
+        report = usage_report(db, "user", (since, until), history.clock(), page=range(_MAX_USERS))
     if not report.total.held_hours:
         return None
     title = f"GPU usage, {first.day} {first:%b} to {last.day} {last:%b}"
@@ -57,9 +57,9 @@ def _lines(report: UsageReport, period: str) -> list[str]:
     ]
     if total.energy_kwh:
         lines.append(f"Held GPUs drew {_hours(total.energy_kwh)} kWh.")
-    holders = [f"{_name(row.name)} {_hours(row.held_hours)}" for row in report.rows[:_MOST_NAMED]]
+    holders = [f"{_name(row.name)} {_hours(row.held_hours)}" for row in report.rows[:_MAX_NAMED]]
     lines.append(f"Most held: {', '.join(holders)}.")
-    for row in sorted(report.rows, key=lambda row: -row.wasted_hours)[:_MOST_NAMED]:
+    for row in sorted(report.rows, key=lambda row: -row.wasted_hours)[:_MAX_NAMED]:
         if row.wasted_hours >= _WORTH_NAMING:
             lines.append(
                 f"{_name(row.name)} wasted {_hours(row.wasted_hours)} of {_hours(row.held_hours)} GPU-hours"

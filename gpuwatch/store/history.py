@@ -11,21 +11,22 @@ from pathlib import Path
 from msgspec import Struct
 
 from gpuwatch.config.settings import Settings
-from gpuwatch.model.history import Slice
+from gpuwatch.model.history import Rollup
 from gpuwatch.model.postmortem import PostMortemRecord
 from gpuwatch.store import postmortems, tiers, upkeep
-from gpuwatch.store.checks import check_slice
+from gpuwatch.store.checks import check_rollup
 from gpuwatch.store.database import Connection, Database, StorageError
 from gpuwatch.store.ledger import Ledger
 from gpuwatch.store.schema import migrations
 
 log = logging.getLogger(__name__)
 
-# A bucket is merged this long after its end, when its slices have usually arrived. Later ones only cost a row.
+# A bucket is merged this long after its end, when its rollups have usually arrived. Later ones only cost a row.
 _SETTLING_SECONDS = 30
 # Locks are not fair: without a pause, upkeep would take the database again before a waiting writer woke.
 _PAUSE_SECONDS = 0.001
-# A slice changes a few bytes in each of about ten pages, and each goes to the log whole. With SQLite's usual 4096 a hub
+# A rollup changes a few bytes in each of about ten pages, and each goes to the log whole. With SQLite's usual 4096 a
+# hub
 # writes more than twice as much, and 512 gains little more.
 _PAGE_SIZE = 1024
 
@@ -48,23 +49,23 @@ class History:
         self._problem: str | None = None
         self._closing = False
 
-    def add(self, slices: Sequence[Slice]) -> bool:
+    def add(self, rollups: Sequence[Rollup]) -> bool:
         """True once all are committed; a repeat is skipped. False if the disk failed: offer them again later.
 
         Raises ValueError, with nothing written, if any of them is malformed.
         """
         now = self.clock()
-        for piece in slices:
-            check_slice(piece, now)
-        packed = [None if self.settings.prometheus else tiers.pack(piece) for piece in slices]
+        for piece in rollups:
+            check_rollup(piece, now)
+        packed = [None if self.settings.prometheus else tiers.pack(piece) for piece in rollups]
 
         def write(db: Connection) -> None:
-            for piece, data in zip(slices, packed, strict=True):
+            for piece, data in zip(rollups, packed, strict=True):
                 node = self._ledger.node_id(db, piece.node)
                 if self._ledger.count(db, node, piece) and data:
                     tiers.insert(db, tiers.TIERS[0], node, piece.middle, data)
 
-        return not slices or self._write(write)
+        return not rollups or self._write(write)
 
     def add_postmortem(self, record: PostMortemRecord) -> bool:
         """As `add`."""

@@ -1,15 +1,15 @@
-"""Counts each slice's usage, once."""
+"""Counts each rollup's usage, once."""
 
 import msgspec
 
-from gpuwatch.model.history import GpuSlice, Slice, Tenant
+from gpuwatch.model.history import GpuRollup, Rollup, Tenant
 from gpuwatch.model.job import Job
 from gpuwatch.store.database import Connection
 from gpuwatch.store.tiers import floor_to
 
 HOUR, DAY = 3600, 86400
 # A node has some 20 GPUs and tenants in use, and a busy one hundreds. Those of ended jobs go when it is emptied.
-_MOST_REMEMBERED, _MORE_FOR_EACH_NODE = 1000, 50
+_MAX_REMEMBERED, _MORE_FOR_EACH_NODE = 1000, 50
 
 _COUNT = """
 insert into usage_{} values (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) on conflict (start, node, gpu, tenant)
@@ -34,15 +34,15 @@ class Ledger:
 
     def node_id(self, db: Connection, name: str) -> int:
         self._nodes.add(name)
-        if len(self._ids) > _MOST_REMEMBERED + _MORE_FOR_EACH_NODE * len(self._nodes):
+        if len(self._ids) > _MAX_REMEMBERED + _MORE_FOR_EACH_NODE * len(self._nodes):
             self.forget()
         if name not in self._ids:
             db.conn.execute("insert or ignore into nodes (name) values (?)", (name,))
             (self._ids[name],) = db.conn.execute("select id from nodes where name = ?", (name,)).fetchone()
         return self._ids[name]
 
-    def count(self, db: Connection, node: int, piece: Slice) -> bool:
-        """False if the slice had been counted before."""
+    def count(self, db: Connection, node: int, piece: Rollup) -> bool:
+        """False if the rollup had been counted before."""
         if not _note_receipt(db, node, piece):
             return False
         gpus = [self._gpu_id(db, node, gpu) for gpu in piece.gpus]
@@ -58,7 +58,7 @@ class Ledger:
             db.conn.executemany(_COUNT.format(span), [start + row for row in rows])
         return True
 
-    def _gpu_id(self, db: Connection, node: int, gpu: GpuSlice) -> int:
+    def _gpu_id(self, db: Connection, node: int, gpu: GpuRollup) -> int:
         key = node, gpu.uuid, gpu.index, gpu.memory_total_mib
         if key not in self._ids:
             db.conn.execute(
@@ -88,8 +88,8 @@ class Ledger:
         return self._ids[tenant]
 
 
-def _note_receipt(db: Connection, node: int, piece: Slice) -> bool:
-    """Joins the slice to its run's stretches, which keeps about one row a run. False if it overlaps one."""
+def _note_receipt(db: Connection, node: int, piece: Rollup) -> bool:
+    """Joins the rollup to its run's stretches, which keeps about one row a run. False if it overlaps one."""
     run = node, piece.run
     before = db.conn.execute(
         "select start, stop from received where node = ? and run = ? and start <= ? order by start desc limit 1",

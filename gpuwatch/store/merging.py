@@ -1,4 +1,4 @@
-"""Merges one node's slices into a longer one that keeps their peaks."""
+"""Merges one node's rollups into a longer one that keeps their peaks."""
 
 import operator
 from collections import defaultdict
@@ -9,11 +9,11 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from gpuwatch.model.history import LARGEST_FIGURE, MOST_GPUS, GpuSlice, ProcessSlice, Slice, Tenant
+from gpuwatch.model.history import MAX_GPUS, MAX_VALUE, GpuRollup, ProcessRollup, Rollup, Tenant
 from gpuwatch.store.shares import HIDDEN
 
 # A sweep of short processes would otherwise make an hour's row grow without bound.
-MOST_PROCESSES_A_GPU = 32
+MAX_PROCESSES_A_GPU = 32
 OTHERS = "other processes"
 
 Key = TypeVar("Key")
@@ -26,33 +26,33 @@ class Positions(dict[Key, int]):
         return self.setdefault(key, len(self))
 
 
-def merge(slices: Sequence[Slice]) -> Slice:
-    """Usage is left out: it is counted once, as slices arrive."""
-    if len(slices) == 1:
-        return slices[0]
-    parts: dict[str, list[GpuSlice]] = defaultdict(list)
+def merge(rollups: Sequence[Rollup]) -> Rollup:
+    """Usage is left out: it is counted once, as rollups arrive."""
+    if len(rollups) == 1:
+        return rollups[0]
+    parts: dict[str, list[GpuRollup]] = defaultdict(list)
     tenants = Positions[Tenant]()
-    processes: dict[tuple[str, int, int | None, str], list[tuple[ProcessSlice, int]]] = defaultdict(list)
-    for piece in sorted(slices, key=lambda piece: piece.end):
+    processes: dict[tuple[str, int, int | None, str], list[tuple[ProcessRollup, int]]] = defaultdict(list)
+    for piece in sorted(rollups, key=lambda piece: piece.end):
         for gpu in piece.gpus:
             parts[gpu.uuid].append(gpu)
         for process in piece.processes:
             gpu = piece.gpus[process.gpu]
             key = gpu.uuid, tenants[piece.tenants[process.tenant]], process.pid, process.name
             processes[key].append((process, _weight(gpu)))
-    places = {uuid: place for place, uuid in enumerate(list(parts)[:MOST_GPUS])}
+    places = {uuid: place for place, uuid in enumerate(list(parts)[:MAX_GPUS])}
     weights = {uuid: sum(map(_weight, parts[uuid])) for uuid in places}
     rows = [
-        ProcessSlice(places[uuid], tenant, pid, name, *_process_figures(seen, weights[uuid]))
+        ProcessRollup(places[uuid], tenant, pid, name, *_process_figures(seen, weights[uuid]))
         for (uuid, tenant, pid, name), seen in processes.items()
         if uuid in places
     ]
     kept = fewer_processes(rows, lambda: tenants[HIDDEN])
-    merged = Slice(
-        node=slices[0].node,
+    merged = Rollup(
+        node=rollups[0].node,
         run=0,
-        start=min(piece.start for piece in slices),
-        end=max(piece.end for piece in slices),
+        start=min(piece.start for piece in rollups),
+        end=max(piece.end for piece in rollups),
         gpus=tuple(merge_gpu(parts[uuid]) for uuid in places),
         tenants=tuple(tenants),
         processes=kept,
@@ -60,11 +60,11 @@ def merge(slices: Sequence[Slice]) -> Slice:
     return merged if len(kept) == len(rows) else without_unused_tenants(merged)
 
 
-def _weight(gpu: GpuSlice) -> int:
+def _weight(gpu: GpuRollup) -> int:
     return gpu.milliseconds or 1
 
 
-def merge_gpu(parts: Sequence[GpuSlice]) -> GpuSlice:
+def merge_gpu(parts: Sequence[GpuRollup]) -> GpuRollup:
     """`parts` are in order of time."""
     if len(parts) == 1:
         return parts[0]
@@ -78,7 +78,7 @@ def merge_gpu(parts: Sequence[GpuSlice]) -> GpuSlice:
         return round(sum(v * w for v, w in known) / sum(w for _, w in known)) if known else None
 
     reasons = [part.clock_event_reasons for part in parts if part.clock_event_reasons is not None]
-    return GpuSlice(
+    return GpuRollup(
         parts[-1].uuid,
         parts[-1].index,
         sum(part.milliseconds for part in parts),
@@ -88,7 +88,7 @@ def merge_gpu(parts: Sequence[GpuSlice]) -> GpuSlice:
         _last_known([part.memory_total_mib for part in parts]),
         _last_known([part.power_limit_watts for part in parts]),
         reduce(operator.or_, reasons) if reasons else None,
-        min(sum(part.joules for part in parts), LARGEST_FIGURE),
+        min(sum(part.joules for part in parts), MAX_VALUE),
     )
 
 
@@ -105,58 +105,58 @@ def _last_known(values: list[int | None]) -> int | None:
     return next((value for value in reversed(values) if value is not None), None)
 
 
-def _process_figures(seen: list[tuple[ProcessSlice, int]], total: int) -> tuple[int | None, int | None, int | None]:
+def _process_figures(seen: list[tuple[ProcessRollup, int]], total: int) -> tuple[int | None, int | None, int | None]:
     memory = [row.memory_mib * weight for row, weight in seen if row.memory_mib is not None]
     peaks = [row.peak_memory_mib for row, _ in seen if row.peak_memory_mib is not None]
     work = [row.utilization_permille * weight for row, weight in seen if row.utilization_permille is not None]
     return (
-        min(round(sum(memory) / total), LARGEST_FIGURE) if memory else None,
+        min(round(sum(memory) / total), MAX_VALUE) if memory else None,
         max(peaks, default=None),
-        min(round(sum(work) / total), LARGEST_FIGURE) if work else None,
+        min(round(sum(work) / total), MAX_VALUE) if work else None,
     )
 
 
-def fewer_processes(rows: list[ProcessSlice], nobody: Callable[[], int]) -> tuple[ProcessSlice, ...]:
+def fewer_processes(rows: list[ProcessRollup], nobody: Callable[[], int]) -> tuple[ProcessRollup, ...]:
     """Keeps each GPU's largest processes, and sums the rest: by tenant while there is room, then all together.
 
     `nobody` gives the tenant of that last sum.
     """
-    if len(rows) <= MOST_PROCESSES_A_GPU:
+    if len(rows) <= MAX_PROCESSES_A_GPU:
         return tuple(rows)
-    kept: list[ProcessSlice] = []
+    kept: list[ProcessRollup] = []
     for on_gpu in _grouped(rows, lambda row: row.gpu):
-        if len(on_gpu) > MOST_PROCESSES_A_GPU:
+        if len(on_gpu) > MAX_PROCESSES_A_GPU:
             on_gpu.sort(key=_smallness)
-            half = MOST_PROCESSES_A_GPU // 2
+            half = MAX_PROCESSES_A_GPU // 2
             sums = [_sum_of(own, own[0].tenant) for own in _grouped(on_gpu[half:], lambda row: row.tenant)]
             on_gpu[half:] = sorted(sums, key=_smallness)
-        if len(on_gpu) > MOST_PROCESSES_A_GPU:
-            on_gpu[MOST_PROCESSES_A_GPU - 1 :] = [_sum_of(on_gpu[MOST_PROCESSES_A_GPU - 1 :], nobody())]
+        if len(on_gpu) > MAX_PROCESSES_A_GPU:
+            on_gpu[MAX_PROCESSES_A_GPU - 1 :] = [_sum_of(on_gpu[MAX_PROCESSES_A_GPU - 1 :], nobody())]
         kept += on_gpu
     return tuple(kept)
 
 
-def _smallness(row: ProcessSlice) -> int:
+def _smallness(row: ProcessRollup) -> int:
     return -(row.peak_memory_mib or 0)
 
 
-def _grouped(rows: Iterable[ProcessSlice], key: Callable[[ProcessSlice], int]) -> Iterable[list[ProcessSlice]]:
+def _grouped(rows: Iterable[ProcessRollup], key: Callable[[ProcessRollup], int]) -> Iterable[list[ProcessRollup]]:
     groups = defaultdict(list)
     for row in rows:
         groups[key(row)].append(row)
     return groups.values()
 
 
-def _sum_of(rows: list[ProcessSlice], tenant: int) -> ProcessSlice:
+def _sum_of(rows: list[ProcessRollup], tenant: int) -> ProcessRollup:
     if len(rows) == 1 and rows[0].tenant == tenant:
         return rows[0]
     memory, peak, utilization = _process_figures([(row, 1) for row in rows], 1)
     # Their peaks need not have come together, so the sum's is only known to be at least this.
     peak = None if peak is None else max(peak, memory or 0)
-    return ProcessSlice(rows[0].gpu, tenant, None, OTHERS, memory, peak, utilization)
+    return ProcessRollup(rows[0].gpu, tenant, None, OTHERS, memory, peak, utilization)
 
 
-def without_unused_tenants(piece: Slice) -> Slice:
+def without_unused_tenants(piece: Rollup) -> Rollup:
     places = Positions[int]()
     processes = tuple(replace(row, tenant=places[row.tenant]) for row in piece.processes)
     return replace(piece, processes=processes, tenants=tuple(piece.tenants[place] for place in places))

@@ -16,9 +16,9 @@ from gpuwatch.store.tiers import EACH
 
 LARGEST_RECORDING = 4 << 20
 _LARGEST_TEXT = 256 << 10
-_LONGEST_ID = 128
+_MAX_ID = 128
 # A job in a crash loop must not push out every other node's post-mortems.
-MOST_A_NODE = 200
+MAX_A_NODE = 200
 
 _decoder = msgspec.json.Decoder(PostMortem)
 
@@ -30,7 +30,7 @@ def checked_text(postmortem: PostMortem, now: float) -> str:
         _decoder.decode(text)
     except (msgspec.MsgspecError, TypeError, UnicodeError) as error:
         raise ValueError(f"malformed post-mortem: {error}") from None
-    valid_id = 0 < len(postmortem.id) <= _LONGEST_ID and postmortem.id.isprintable() and "/" not in postmortem.id
+    valid_id = 0 < len(postmortem.id) <= _MAX_ID and postmortem.id.isprintable() and "/" not in postmortem.id
     valid_time = 0 <= postmortem.time <= now + FURTHEST_AHEAD
     if not (valid_id and valid_time and is_node_name(postmortem.node) and len(text) <= _LARGEST_TEXT):
         raise ValueError("malformed post-mortem: its id, node, time or size is out of bounds")
@@ -48,7 +48,7 @@ def insert(db: Connection, record: PostMortemRecord, text: str) -> None:
     db.execute(
         "delete from postmortems where id in"
         " (select id from postmortems where node = ? order by time desc limit -1 offset ?)",
-        (it.node, MOST_A_NODE),
+        (it.node, MAX_A_NODE),
     )
 
 

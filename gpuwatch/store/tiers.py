@@ -1,7 +1,7 @@
 """Slices at four resolutions.
 
 Rows are only ever added. A row is `pending` until it has been merged into the next tier, so a tier and the pending
-rows of the finer ones always hold everything exactly once: a late slice needs no repair, and shows at once.
+rows of the finer ones always hold everything exactly once: a late rollup needs no repair, and shows at once.
 Rows are indexed by time before node, so that a thousand nodes write to the same few pages.
 """
 
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpuwatch.model.history import Slice
+from gpuwatch.model.history import Rollup
 from gpuwatch.store.database import Connection
 from gpuwatch.store.merging import merge, without_unused_tenants
 
@@ -28,7 +28,7 @@ class Tier(NamedTuple):
 
 
 TIERS = (Tier(10, 2 * 86400), Tier(60, 14 * 86400), Tier(600, 90 * 86400), Tier(3600, float("inf")))
-# A slice may reach this far outside its bucket: it is filed by its middle, and samples can be 5 minutes apart.
+# A rollup may reach this far outside its bucket: it is filed by its middle, and samples can be 5 minutes apart.
 OVERHANG = 300
 # Rows a transaction, which then takes some tens of milliseconds.
 BATCH = 200
@@ -38,25 +38,25 @@ _MERGED_AT_ONCE = 400
 # SQL for a list of any length, which is bound as JSON.
 EACH = "(select value from json_each(?))"
 
-_decoder = msgspec.msgpack.Decoder(Slice)
+_decoder = msgspec.msgpack.Decoder(Rollup)
 
 
-def pack(piece: Slice) -> bytes:
+def pack(piece: Rollup) -> bytes:
     """The node has its own column, and usage its own tables."""
     if len(piece.tenants) > len(piece.processes):  # only usage names the rest
         piece = without_unused_tenants(piece)
     return zlib.compress(msgspec.msgpack.encode(msgspec.structs.replace(piece, node="", run=0, usage=())), 1)
 
 
-def unpack(rows: Iterable[bytes]) -> list[Slice]:
+def unpack(rows: Iterable[bytes]) -> list[Rollup]:
     """Skips a row that the disk has damaged, which SQLite does not notice."""
-    slices = []
+    rollups = []
     for data in rows:
         try:
-            slices.append(_decoder.decode(zlib.decompress(data)))
+            rollups.append(_decoder.decode(zlib.decompress(data)))
         except (zlib.error, msgspec.DecodeError, TypeError):
             continue
-    return slices
+    return rollups
 
 
 def insert(db: Connection, tier: Tier, node: int, moment: float, data: bytes) -> None:
@@ -93,8 +93,8 @@ def roll_up(db: Connection, fine: Tier, coarse: Tier, before: float) -> bool:
     return True
 
 
-def _merge_packed(rows: Iterable[bytes]) -> Slice | None:
-    held: list[Slice] = []
+def _merge_packed(rows: Iterable[bytes]) -> Rollup | None:
+    held: list[Rollup] = []
     for data in rows:
         held += unpack([data])
         if sum(len(piece.processes) for piece in held) > _MERGED_AT_ONCE:

@@ -6,17 +6,15 @@ import gzip
 import msgspec
 import pytest
 
-from gpuwatch.agent.feed import Feed
 from gpuwatch.agent.hub_client import HubClient, HubError
 from gpuwatch.agent.spool import Spool
-from gpuwatch.agent.uplink import Uplink
 from gpuwatch.collect.recordings import read_recording
 from gpuwatch.config.daemon import AgentSettings
 from gpuwatch.config.settings import Settings
 from gpuwatch.errors import UserError
 from gpuwatch.model.batch import INGEST_PATH, Receipt, Sender
 from gpuwatch.pipeline.node import Pipeline
-from tests.support.station import AS_AGENT, local_station
+from tests.support.app import AS_AGENT, local_app
 from tests.support.system import RECORDINGS
 
 
@@ -39,14 +37,14 @@ def test_a_full_spool_drops_its_oldest_history_and_keeps_its_alerts(tmp_path):
     assert (spool.dropped, len(list(tmp_path.iterdir()))) == (8, 3)
 
 
-def test_a_spool_that_cannot_write_keeps_parcels_in_memory(tmp_path):
+def test_a_spool_that_cannot_write_keeps_spool_records_in_memory(tmp_path):
     (tmp_path / "file").touch()
     spool = Spool(tmp_path / "file/spool", 1 << 20)
     spool.add(b"alert", True)
     assert list(spool.peek(10, 1000).values()) == [b"alert"]
 
 
-def test_running_out_of_file_descriptors_costs_no_parcel(tmp_path, monkeypatch):
+def test_running_out_of_file_descriptors_costs_no_spool_record(tmp_path, monkeypatch):
     def no_descriptor(_):
         raise OSError(errno.EMFILE, "Too many open files")
 
@@ -62,7 +60,7 @@ def test_running_out_of_file_descriptors_costs_no_parcel(tmp_path, monkeypatch):
 def link(tmp_path, monkeypatch):
     """An agent that has spooled the whole darknet story, and a hub that has heard none of it."""
     settings = Settings(agent=AgentSettings(hub="http://127.0.0.1:9"))
-    with local_station(tmp_path / "agent", settings) as agent, local_station(tmp_path / "hub", role="hub") as hub:
+    with local_app(tmp_path / "agent", settings) as agent, local_app(tmp_path / "hub", role="hub") as hub:
 
         def post(_, batch):
             hub.meddle(batch)
@@ -74,8 +72,8 @@ def link(tmp_path, monkeypatch):
 
         monkeypatch.setattr(HubClient, "post", post)
         hub.meddle, hub.meddle_after = lambda batch: None, lambda: None
-        uplink = Uplink(agent.station, Sender(node="node-01", agent_id="a", version="0"), jitter=max)
-        feed, pipeline = Feed(agent.station, uplink.send), Pipeline("node-01", settings)
+        uplink = agent.new_uplink(Sender(node="node-01", agent_id="a", version="0"), jitter=max)
+        feed, pipeline = agent.new_feed(uplink.send), Pipeline("node-01", settings)
         for snapshot in read_recording(RECORDINGS / "placement/darknet.jsonl.gz")[1]:
             agent.now = hub.now = snapshot.time
             feed.publish(pipeline.step(snapshot))
@@ -104,14 +102,14 @@ def test_a_batch_whose_receipt_was_lost_is_sent_again_and_counted_once(link):
     agent, uplink, hub = link
     hub.meddle_after = lambda: fail(None)
     assert [uplink.push() for _ in range(6)] == pytest.approx([1.2, 2.4, 4.8, 9.6, 12, 12])
-    assert "cannot push" in agent.station.notices["hub"]
+    assert "cannot push" in agent.state.notices["hub"]
     hub.meddle_after = lambda: None
     uplink.push()
     assert_the_hub_has_it_all(*link)
-    assert agent.station.notices == {}
+    assert agent.state.notices == {}
 
 
-def test_a_damaged_parcel_blocks_nothing(link):
+def test_a_damaged_spool_record_blocks_nothing(link):
     _, uplink, _ = link
     uplink.spool.add(b"\xc1 not msgpack", True)
     uplink.spool.add(msgspec.msgpack.encode({"slices": "none"}), False)
@@ -122,7 +120,7 @@ def test_a_damaged_parcel_blocks_nothing(link):
 
 
 @pytest.mark.parametrize("status", [400, 401, 404, 409, 413, 500])
-def test_a_hub_that_refuses_everything_costs_no_parcel(link, status):
+def test_a_hub_that_refuses_everything_costs_no_spool_record(link, status):
     _, uplink, hub = link
     hub.meddle = lambda _: fail(status)
     for _ in range(60):
@@ -132,7 +130,7 @@ def test_a_hub_that_refuses_everything_costs_no_parcel(link, status):
     assert_the_hub_has_it_all(*link)
 
 
-def test_a_parcel_that_the_hub_fails_on_blocks_nothing(link):
+def test_a_spool_record_that_the_hub_fails_on_blocks_nothing(link):
     _, uplink, hub = link
     uplink.spool.add(msgspec.msgpack.encode({"poison": 1}), True)
     hub.meddle = lambda batch: b"poison" in gzip.decompress(batch) and fail(500)
@@ -142,9 +140,9 @@ def test_a_parcel_that_the_hub_fails_on_blocks_nothing(link):
     assert uplink.spool.dropped == 1
 
 
-def test_a_passing_refusal_costs_no_parcel(link):
+def test_a_passing_refusal_costs_no_spool_record(link):
     _, uplink, hub = link
-    refusals = iter([True, False] * 3)  # a batch, then its first parcel twice, each with the empty batch after it
+    refusals = iter([True, False] * 3)  # a batch, then its first spool record twice, each with the empty batch after it
     hub.meddle = lambda _: next(refusals, False) and fail(400)
     for _ in range(60):
         uplink.push()
@@ -160,7 +158,7 @@ def test_the_log_says_so_when_a_hub_that_was_away_refuses_the_token(link, caplog
     assert caplog.text.count("cannot push") == 2
 
 
-def test_a_proxy_with_a_small_limit_gets_the_parcels_one_by_one(link):
+def test_a_proxy_with_a_small_limit_gets_the_spool_records_one_by_one(link):
     _, uplink, hub = link
     hub.meddle = lambda batch: len(msgspec.msgpack.decode(gzip.decompress(batch))["parcels"]) > 1 and fail(413)
     for _ in range(60):
@@ -177,7 +175,7 @@ def test_retry_after_is_honoured(link):
 def test_what_the_hub_could_not_store_stays_in_the_spool(link, monkeypatch):
     _, uplink, hub = link
     with monkeypatch.context() as full_disk:
-        full_disk.setattr(hub.station.history, "add", lambda slices: False)
+        full_disk.setattr(hub.state.history, "add", lambda rollups: False)
         uplink.push()
     assert hub.client.get("/api/v1/nodes").json["nodes"][0]["up"]
     uplink.push()

@@ -34,7 +34,7 @@ class Office:
 
     def take(self, *alerts):
         for alert in alerts:
-            self.book.apply(alert.node, [alert], None, {}, self.now)
+            self.book.apply(None if alert.source == "hub" else alert.node, [alert], None, {}, self.now)
 
     def restart(self, after):
         self.t += after

@@ -38,7 +38,7 @@ def hurried(monkeypatch):
     """Shortens the waits between attempts, which are counted in tens of seconds."""
     monkeypatch.setattr(quarantine, "_PROBE_PERIOD", 0.5)
     monkeypatch.setattr(supervisor, "_DRIVER_CHECK_PERIOD", 0.1)
-    monkeypatch.setattr(supervisor, "_LONGEST_RETRY", 0.5)
+    monkeypatch.setattr(supervisor, "_MAX_RETRY", 0.5)
 
 
 @pytest.fixture

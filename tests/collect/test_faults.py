@@ -13,7 +13,7 @@ import pytest
 
 from gpuwatch.collect import sampler as sampler_module
 from gpuwatch.collect.nvml import child, kernel_module
-from gpuwatch.collect.nvml.roster import Roster
+from gpuwatch.collect.nvml.inventory import Inventory
 from gpuwatch.collect.sampler import sample_briefly
 from tests.collect.support import (
     faults,
@@ -106,7 +106,7 @@ def test_a_gpu_that_is_broken_at_a_restart_keeps_its_uuid_but_not_over_a_reboot(
     node.show(four_gpus(gpu2="lost"))
     for _ in range(2):
         assert new_sampler(tmp_path).sample().gpus[2].uuid == "GPU-00000002"
-    assert not Roster(tmp_path / "gpus.json", "another boot").has_name(2)
+    assert not Inventory(tmp_path / "gpus.json", "another boot").has_name(2)
 
 
 def test_the_kernel_module_names_a_gpu_that_nvml_cannot(stub, new_sampler, tmp_path, monkeypatch):

@@ -1,10 +1,10 @@
 from datetime import UTC, datetime, timedelta
 
-from gpuwatch.daemon.schedule import Chore, Schedule
+from gpuwatch.daemon.schedule import PeriodicJob, Schedule
 
 
 def test_a_clock_set_far_ahead_makes_one_run_due_and_not_one_for_each_interval():
-    schedule = Schedule([Chore("idling", lambda: None, lambda: 60)])
+    schedule = Schedule([PeriodicJob("idling", lambda: None, lambda: 60)])
     schedule.start()
     (job,) = schedule._scheduler.get_jobs()
     schedule.stop(patience=0)

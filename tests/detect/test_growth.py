@@ -93,14 +93,14 @@ def test_the_horizons_are_settings():
 
 
 def test_a_mig_instance_is_judged_by_its_own_capacity():
-    def sliced(t):
+    def rolled_up(t):
         used = int((2 + t / 100) * GIB)
         small = MigInstance(uuid="MIG-a", index=1, memory_total=10 * GIB, memory_used=used, memory_free=10 * GIB - used)
         large = MigInstance(uuid="MIG-b", memory_total=40 * GIB, memory_used=5 * GIB, memory_free=35 * GIB)
         held = holding(100, used / GIB, None, mig_uuid="MIG-a"), holding(200, 5, None, mig_uuid="MIG-b")
         return node(gpu(*held, mig_instances=(small, large)))
 
-    alert = Rig().play(300, sliced).alert
+    alert = Rig().play(300, rolled_up).alert
     assert (alert.mig_uuid, alert.pids, alert.at_risk) == ("MIG-a", (100,), ())
     assert alert.eta_seconds == pytest.approx(500, rel=0.05)
     assert "MIG instance 1 of GPU 0" in alert.summary

@@ -10,7 +10,7 @@ import gpuwatch.explain
 from gpuwatch.explain.catalog import advice, messages, phrases, phrases_of
 from gpuwatch.explain.diagnose import explain_text
 from gpuwatch.explain.phrases import FIELDS, Phrase, figures_of
-from gpuwatch.model.kinds import EXPLAIN_KINDS, LIVE_KINDS
+from gpuwatch.model.kinds import KINDS, LIVE_KINDS
 
 EXAMPLES = {"driver": "535.104", "release": "12.1", "arch": "86", "packed": "121", "library": "libcudnn.so.9"}
 EXAMPLES |= {"hash": "3f9c1b7e52ad", "size": "12 MiB"}
@@ -77,8 +77,10 @@ def test_every_name_in_the_data_exists():
         assert {*message.needs, *message.unless, *message.near} <= messages().keys(), name
         assert all(advice()[kind].candidate for kind in message.maybe), name
         assert not message.kind or (message.kind in advice() and message.summary), name
-    assert advice().keys() <= EXPLAIN_KINDS.keys() | LIVE_KINDS.keys()
-    assert advice().keys() >= EXPLAIN_KINDS.keys() | {kind for one in advice().values() for kind in one.follows}
+    assert advice().keys() <= KINDS.keys()
+    assert advice().keys() >= (KINDS.keys() - LIVE_KINDS.keys()) | {
+        kind for one in advice().values() for kind in one.follows
+    }
 
 
 def test_every_message_that_the_rules_name_exists():

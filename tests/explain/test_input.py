@@ -16,7 +16,7 @@ from benchmarks.score import CASES
 from gpuwatch.errors import UserError
 from gpuwatch.explain.catalog import phrases
 from gpuwatch.explain.diagnose import explain_stream, explain_text
-from gpuwatch.explain.intake import sieve
+from gpuwatch.explain.intake import prefilter
 from gpuwatch.explain.intake.decoding import BLOCK, utf8_blocks
 from tests.support.system import run_gpuwatch
 
@@ -74,15 +74,15 @@ def test_an_error_in_the_middle_of_a_long_log_is_found_with_its_line_number(dres
     assert finding.evidence[0].startswith(f"line {STEPS + 1}: CUDA out of memory")
 
 
-@pytest.mark.parametrize("boundary", [sieve.HEAD, sieve.HEAD + 3 * BLOCK])
+@pytest.mark.parametrize("boundary", [prefilter.HEAD, prefilter.HEAD + 3 * BLOCK])
 def test_an_error_that_straddles_two_blocks_is_found(boundary):
     before = "x" * (boundary - 20) + "\n"
     assert kinds((before + "an illegal memory access was encountered\n" + STEP * STEPS).encode()) == ["kernel_fault"]
 
 
 def test_a_log_that_keeps_nearly_saying_things_does_not_hide_a_new_error(monkeypatch):
-    monkeypatch.setattr(sieve, "FIRST_SEARCHES", 0)
-    monkeypatch.setattr(sieve, "SEARCHES_PER_BLOCK", 0)
+    monkeypatch.setattr(prefilter, "FIRST_SEARCHES", 0)
+    monkeypatch.setattr(prefilter, "SEARCHES_PER_BLOCK", 0)
     assert kinds((STEP * STEPS + "uncorrectable NVLink error\n" + STEP * STEPS).encode()) == ["hardware_fault"]
 
 
@@ -104,9 +104,9 @@ def test_the_launch_at_the_top_explains_the_error_at_the_bottom():
 
 def test_what_is_kept_of_a_log_is_bounded():
     data = "".join(SAMPLES).encode() * 25
-    kept = sum(len(excerpt.text) for excerpt in sieve.sift(utf8_blocks(io.BytesIO(data)), list(phrases())))
+    kept = sum(len(excerpt.text) for excerpt in prefilter.sift(utf8_blocks(io.BytesIO(data)), list(phrases())))
     assert len(data) > 2_000_000
-    assert kept < sieve.HEAD + sieve.MIDDLE + sieve.TAIL + 2 * BLOCK
+    assert kept < prefilter.HEAD + prefilter.MIDDLE + prefilter.TAIL + 2 * BLOCK
 
 
 @given(st.randoms(use_true_random=True))

@@ -3,14 +3,14 @@ import sys
 
 import pytest
 
-from tests.support.station import local_station
+from tests.support.app import local_app
 
 ERROR = "RuntimeError: CUDA error: invalid device ordinal\n"
 
 
 @pytest.fixture
 def post(tmp_path):
-    with local_station(tmp_path) as local:
+    with local_app(tmp_path) as local:
         yield lambda **body: local.client.post("/api/v1/explain", **body)
 
 

@@ -9,11 +9,11 @@ from gpuwatch.collect.recordings import read_recording
 from gpuwatch.config.daemon import HubSettings
 from gpuwatch.config.history import HistorySettings
 from gpuwatch.config.settings import Settings
-from gpuwatch.hub.main import hub_duties
+from gpuwatch.hub.main import hub_hooks
 from gpuwatch.hub.wire import BadBatch, open_batch
 from gpuwatch.model.batch import INGEST_PATH, Batch, Sender
 from gpuwatch.pipeline.node import Pipeline
-from tests.support.station import AS_ADMIN, AS_AGENT, local_station
+from tests.support.app import AS_ADMIN, AS_AGENT, local_app
 from tests.support.system import RECORDINGS
 
 SNAPSHOTS = list(read_recording(RECORDINGS / "placement/darknet.jsonl.gz")[1])[:20]
@@ -36,7 +36,7 @@ def push(hub, node="node-01", ahead=0, **options):
 def wait(hub, seconds):
     for _ in range(seconds):
         hub.now += 1
-        hub.hub.watch()
+        hub.hub.evaluate()
 
 
 def firing(hub):
@@ -45,7 +45,7 @@ def firing(hub):
 
 @pytest.fixture
 def hub(tmp_path):
-    with local_station(tmp_path, role="hub") as local:
+    with local_app(tmp_path, role="hub") as local:
         yield local
 
 
@@ -113,30 +113,30 @@ def test_an_agent_that_pushes_but_no_longer_samples_is_down_until_it_samples(hub
     assert firing(hub) == []
 
 
-def test_alerts_can_still_end_after_the_roster_is_lost(tmp_path):
-    with local_station(tmp_path, role="hub") as hub:
+def test_alerts_can_still_end_after_the_inventory_is_lost(tmp_path):
+    with local_app(tmp_path, role="hub") as hub:
         push(hub, "returns")
         push(hub, "gone", stray=True)
         wait(hub, 40)
     (tmp_path / "data/nodes.json").write_text("{")
-    with local_station(tmp_path, role="hub") as hub:
+    with local_app(tmp_path, role="hub") as hub:
         assert push(hub, "returns").status_code == 200
         assert hub.client.delete("/api/v1/nodes/gone", headers=AS_ADMIN).status_code == 200
         assert firing(hub) == []
 
 
 def test_a_restarted_hub_gives_every_node_time_and_still_misses_the_one_that_died(tmp_path):
-    with local_station(tmp_path, role="hub") as hub:
+    with local_app(tmp_path, role="hub") as hub:
         push(hub, "dead-before")
         wait(hub, 40)
         push(hub, "alive")
         push(hub, "dead-since")
         wait(hub, 1)
-        (known,) = hub.station.desk.firing()
-    with local_station(tmp_path, role="hub") as hub:
+        (known,) = hub.state.alerts.firing()
+    with local_app(tmp_path, role="hub") as hub:
         hub.now += 3600
         wait(hub, 25)
-        assert hub.station.desk.firing() == [known]
+        assert hub.state.alerts.firing() == [known]
         push(hub, "alive")
         wait(hub, 10)
         assert firing(hub) == [("dead-before", "node_down"), ("dead-since", "node_down")]
@@ -147,19 +147,19 @@ def test_a_restarted_hub_gives_every_node_time_and_still_misses_the_one_that_die
 def test_agents_that_overload_turned_away_are_not_down(hub):
     push(hub)
     for _ in range(10):
-        hub.station.shed_batches_at = hub.now
+        hub.hub.note_overload()
         wait(hub, 10)
     assert firing(hub) == []
 
 
 def test_only_a_silent_node_can_be_retired_and_it_stays_gone(tmp_path):
-    with local_station(tmp_path, role="hub") as hub:
+    with local_app(tmp_path, role="hub") as hub:
         push(hub, stray=True)
         assert "still reporting" in hub.client.delete("/api/v1/nodes/node-01", headers=AS_ADMIN).json["error"]
         wait(hub, 40)
         assert hub.client.delete("/api/v1/nodes/node-01", headers=AS_ADMIN).status_code == 200
         assert hub.client.delete("/api/v1/nodes/node-01", headers=AS_ADMIN).status_code == 404
-    with local_station(tmp_path, role="hub") as hub:
+    with local_app(tmp_path, role="hub") as hub:
         wait(hub, 60)
         assert (firing(hub), hub.client.get("/api/v1/nodes").json["nodes"]) == ([], [])
 
@@ -167,16 +167,20 @@ def test_only_a_silent_node_can_be_retired_and_it_stays_gone(tmp_path):
 def test_a_skewed_clock_is_named_until_it_is_put_right(hub):
     push(hub, ahead=-600)
     push(hub, ahead=-601)
+    wait(hub, 1)
     push(hub, ahead=-20)
-    (alert,) = hub.station.desk.firing()
+    wait(hub, 1)
+    (alert,) = hub.state.alerts.firing()
     assert alert.summary == "The clock of node-01 is 10 min behind the hub's."
     push(hub, ahead=1)
+    wait(hub, 1)
     assert firing(hub) == []
 
 
 def test_batches_that_waited_for_a_paused_hub_are_no_skewed_clock(hub):
     for waited in (0, 90, 74, 57, 38, 14, 0):
         push(hub, ahead=-waited)
+        wait(hub, 1)
     assert hub.client.get("/api/v1/alerts?state=all").json["alerts"] == []
 
 
@@ -210,7 +214,7 @@ def test_agents_are_listed_for_prometheus_at_the_address_that_the_hub_sees(hub):
 
 
 def test_agents_that_prometheus_cannot_reach_are_named(tmp_path):
-    with local_station(tmp_path, Settings(history=HistorySettings(prometheus="http://127.0.0.1:9")), "hub") as hub:
+    with local_app(tmp_path, Settings(history=HistorySettings(prometheus="http://127.0.0.1:9")), "hub") as hub:
         for node, listens, comes_from in (
             ("closed", "127.0.0.1:9480", "192.0.2.1"),
             ("open", ":9480", "192.0.2.2"),
@@ -218,13 +222,13 @@ def test_agents_that_prometheus_cannot_reach_are_named(tmp_path):
         ):
             sender = Sender(node=node, agent_id=node, version="0", scrape_address=listens)
             hub.hub.ingest(Batch(sender=sender, sent_at=hub.now), comes_from)
-        hub_duties(hub.station, hub.hub).chores[0].run()
-        assert "so closed will have no charts" in hub.station.notices["scrapes"]
+        hub_hooks(hub.state, hub.hub).periodic_jobs[0].run()
+        assert "so closed will have no charts" in hub.state.notices["scrapes"]
 
 
 def test_the_hubs_own_series_do_not_grow_with_the_cluster(hub):
     def series():
-        hub.station.metrics.outdate()
+        hub.state.metrics.outdate()
         return [line.rpartition(" ")[0] for line in hub.client.get("/metrics").text.splitlines()]
 
     push(hub, stray=True)
@@ -264,7 +268,7 @@ GOOD = batch_of("node-01", 1_800_000_000, stray=True)
 def test_a_bad_batch_is_refused_with_its_cause_and_leaves_no_trace(hub, body, status, cause):
     response = hub.client.post(INGEST_PATH, data=body, headers=AS_AGENT)
     assert (response.status_code, cause in response.json["error"]) == (status, True)
-    assert (hub.station.cluster.nodes(), hub.station.desk.firing()) == ([], [])
+    assert (hub.state.cluster.nodes(), hub.state.alerts.firing()) == ([], [])
 
 
 @given(st.data())
@@ -281,5 +285,5 @@ def test_a_corrupted_batch_is_either_read_or_refused(data):
 
 
 def test_a_full_hub_turns_newcomers_away(tmp_path):
-    with local_station(tmp_path, Settings(hub=HubSettings(max_nodes=1)), "hub") as hub:
+    with local_app(tmp_path, Settings(hub=HubSettings(max_nodes=1)), "hub") as hub:
         assert [push(hub, node).status_code for node in ("one", "two", "one")] == [200, 409, 200]

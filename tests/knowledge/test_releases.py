@@ -7,7 +7,7 @@ from gpuwatch.knowledge.cards import architecture_of, find_card
 from gpuwatch.knowledge.cuda import arch_fit, code_fit, cuda_of_driver, cuda_release, driver_fit, releases, releases_for
 from gpuwatch.knowledge.libraries import cuda_of_old_wheel, cudnn_fit, first_cudnn_for, torch_wheel_for
 from gpuwatch.knowledge.versions import parse_packed, parse_version
-from gpuwatch.model.kinds import EXPLAIN_KINDS, LIVE_KINDS
+from gpuwatch.model.kinds import KINDS
 
 
 @pytest.mark.parametrize(
@@ -121,6 +121,6 @@ def test_a_bug_has_its_versions_and_its_cards():
 @pytest.mark.parametrize("bug", bad_releases(), ids=lambda bug: f"{bug.component}-{bug.first}")
 def test_every_known_bug_is_well_formed(bug):
     assert bug.affects(parse_version(bug.first))
-    assert bug.kind in LIVE_KINDS | EXPLAIN_KINDS
+    assert bug.kind in KINDS
     assert not re.search(bug.signs, "Epoch 3: loss 0.25")
     assert all(find_card(card) or architecture_of(parse_version(card)) for card in bug.cards)

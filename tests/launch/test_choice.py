@@ -14,9 +14,9 @@ from gpuwatch.launch import acquire
 from gpuwatch.launch.choice import Need, survey
 from gpuwatch.launch.confinement import confine_to
 from gpuwatch.launch.grants import Slot, limits_of
+from gpuwatch.model.attributed import Moment
 from gpuwatch.model.gpu import Allocation, Gpu, MigInstance
 from gpuwatch.model.process import Process
-from gpuwatch.model.scene import Moment
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.resolve import Ownership
 from gpuwatch.text import GIB
@@ -56,9 +56,13 @@ FOUR = [gpu(index) for index in range(4)]
 
 def look(gpus, count=1, memory=None, env=None, leased=(), **sections):
     settings = Settings(**sections)
-    scene = Ownership("node", settings).scene(Snapshot(time=0, gpus=tuple(gpus), processes=PROCESSES), Moment(0))
+    attributed = Ownership("node", settings).attributed(
+        Snapshot(time=0, gpus=tuple(gpus), processes=PROCESSES), Moment(0)
+    )
     leases = [HeldLease("file", 0, LeaseRecord(pid=7, uuids=leased))]
-    return survey(scene, Need(count, memory and memory * GIB), limits_of(gpus, env or {}, "node", settings), leases, {})
+    return survey(
+        attributed, Need(count, memory and memory * GIB), limits_of(gpus, env or {}, "node", settings), leases, {}
+    )
 
 
 def chosen(*arguments, **options):

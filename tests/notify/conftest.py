@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from gpuwatch.notify.desk import AlertDesk
+from gpuwatch.notify.manager import AlertManager
 from tests.support.alerts import settings_from
 from tests.support.receivers import Receiver
 
@@ -21,15 +21,15 @@ def configure(tmp_path):
 
 
 @pytest.fixture
-def open_desk(tmp_path, configure):
+def open_manager(tmp_path, configure):
     """Each call is one run of a daemon on the same data folder."""
-    desks = []
+    managers = []
 
     def start(toml="", clock=time.time, folder=tmp_path, **flags):
-        desks.append(AlertDesk(configure(toml, **flags), folder, clock))
-        desks[-1].start()
-        return desks[-1]
+        managers.append(AlertManager(configure(toml, **flags), folder, clock))
+        managers[-1].start()
+        return managers[-1]
 
     yield start
-    for desk in desks:
-        desk.stop()
+    for manager in managers:
+        manager.stop()

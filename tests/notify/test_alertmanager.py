@@ -17,9 +17,9 @@ def manager(tmp_path):
         yield manager
 
 
-def test_it_receives_regrades_and_resolves_an_alert(open_desk, manager):
-    desk, alert = open_desk(alertmanager__url=manager.url + "/"), make_alert(summary="café <b>\x00")
-    desk.update("node1", [alert])
+def test_it_receives_regrades_and_resolves_an_alert(open_manager, manager):
+    manager, alert = open_manager(alertmanager__url=manager.url + "/"), make_alert(summary="café <b>\x00")
+    manager.update("node1", [alert])
     (active,) = wait_for(manager.active)
     assert active["labels"] == {
         "alertname": "stray_context",
@@ -34,40 +34,40 @@ def test_it_receives_regrades_and_resolves_an_alert(open_desk, manager):
     }
     assert (active["annotations"]["summary"], active["annotations"]["fix"]) == ("café <b>\\x00", alert.fix)
     assert active["generatorURL"] == f"https://gpus.example/watch/alerts/{alert.id}"
-    desk.update("node1", [alert := revised(alert, severity="critical")])
+    manager.update("node1", [alert := revised(alert, severity="critical")])
     wait_for(lambda: [active["labels"]["severity"] for active in manager.active()] == ["critical"])
-    desk.update("node1", [resolved(alert)])
+    manager.update("node1", [resolved(alert)])
     wait_for(lambda: not manager.active())
 
 
 @pytest.mark.parametrize("skew", [3600, -3600])
-def test_a_node_with_a_wrong_clock_still_fires_and_resolves(open_desk, manager, skew):
-    desk, alert = open_desk(alertmanager__url=manager.url), make_alert(started_at=time.time() + skew)
-    desk.update("node1", [alert])
+def test_a_node_with_a_wrong_clock_still_fires_and_resolves(open_manager, manager, skew):
+    manager, alert = open_manager(alertmanager__url=manager.url), make_alert(started_at=time.time() + skew)
+    manager.update("node1", [alert])
     wait_for(manager.active)
-    desk.update("node1", [resolved(alert)])
+    manager.update("node1", [resolved(alert)])
     wait_for(lambda: not manager.active())
 
 
-def test_an_alert_that_takes_the_place_of_its_like_is_not_ended_with_it(open_desk, manager):
+def test_an_alert_that_takes_the_place_of_its_like_is_not_ended_with_it(open_manager, manager):
     """An agent that lost its data folder raises the same problem under a new id."""
-    desk, old = open_desk(alertmanager__url=manager.url), make_alert(started_at=time.time() - 60)
-    desk.update("node1", [old])
+    manager, old = open_manager(alertmanager__url=manager.url), make_alert(started_at=time.time() - 60)
+    manager.update("node1", [old])
     wait_for(manager.active)
-    desk.update("node1", [], [new := make_alert()])
-    wait_for(lambda: not desk.health().destinations[0].queued)
+    manager.update("node1", [], [new := make_alert()])
+    wait_for(lambda: not manager.health().destinations[0].queued)
     assert [active["annotations"]["alert_id"] for active in manager.active()] == [new.id]
 
 
-def test_every_replica_gets_what_fires_again_and_again_unless_it_is_silenced(open_desk, slack, hook, monkeypatch):
+def test_every_replica_gets_what_fires_again_and_again_unless_it_is_silenced(open_manager, slack, hook, monkeypatch):
     monkeypatch.setattr(grouping, "RESEND_INTERVAL", 0.2)
-    desk = open_desk(alertmanager__url=f"{slack.url} {hook.url}/api/v2/alerts")
-    desk.update("node1", [make_alert(job="41"), make_alert(job="42")])
+    manager = open_manager(alertmanager__url=f"{slack.url} {hook.url}/api/v2/alerts")
+    manager.update("node1", [make_alert(job="41"), make_alert(job="42")])
     for replica in (slack, hook):
         assert [len(message.json) for message in replica.wait_for(3)[:3]] == [2, 2, 2]
         assert replica.messages[0].path.endswith("s3cretpath/api/v2/alerts")
-    assert len(desk.messages()) == 2, "repeats are not worth remembering"
-    desk.put_silence(Silence(id="s", reason="", author="", created_at=0, expires_at=time.time() + 600, job="41"))
+    assert len(manager.messages()) == 2, "repeats are not worth remembering"
+    manager.put_silence(Silence(id="s", reason="", author="", created_at=0, expires_at=time.time() + 600, job="41"))
     wait_for(lambda: [alert["labels"]["job_id"] for alert in hook.messages[-1].json] == ["42"])
 
 

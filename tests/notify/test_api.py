@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.alerts import make_alert, resolved, revised
-from tests.support.station import AS_ADMIN, local_station
+from tests.support.app import AS_ADMIN, local_app
 from tests.support.system import wait_for
 
 BEHIND_A_PROXY = """
@@ -25,10 +25,10 @@ def as_user(name):
 @pytest.fixture
 def local(tmp_path, configure):
     settings = configure(BEHIND_A_PROXY, notify__preview=True, notify__group_wait="1h")
-    with local_station(tmp_path, settings) as local:
+    with local_app(tmp_path, settings) as local:
         local.now = NOW
         for alert in (NOTE, STRAY, OOM, PAST):
-            local.station.desk.update(alert.node, [alert])
+            local.state.alerts.update(alert.node, [alert])
         yield local
 
 
@@ -88,7 +88,7 @@ def test_an_alert_shows_its_changes_and_why_it_was_not_sent(local):
         return [delivery["status"] for delivery in local.client.get(f"/api/v1/alerts/{alert.id}").json["deliveries"]]
 
     leak = make_alert("memory_leak", "node2", 3, "77", NOW)
-    local.station.desk.update("node2", [leak, revised(leak, pids=(5,))])
+    local.state.alerts.update("node2", [leak, revised(leak, pids=(5,))])
     add(local, alert_id=STRAY.id)
     assert [statuses(alert) for alert in (OOM, leak, STRAY, NOTE)] == [
         ["waiting"],
@@ -102,8 +102,8 @@ def test_an_alert_shows_its_changes_and_why_it_was_not_sent(local):
 
 
 def test_without_a_destination_the_alert_says_so(tmp_path):
-    with local_station(tmp_path) as local:
-        local.station.desk.update("node1", [STRAY])
+    with local_app(tmp_path) as local:
+        local.state.alerts.update("node1", [STRAY])
         (delivery,) = local.client.get(f"/api/v1/alerts/{STRAY.id}").json["deliveries"]
     assert (delivery["status"], delivery["detail"]) == ("no_destination", "No destination is set up.")
 
@@ -165,9 +165,9 @@ def test_a_user_cannot_use_up_everyones_silences(local):
 
 
 def test_previewed_messages_are_listed_in_pages(local, configure):
-    local.station.desk.reconfigure(configure(notify__preview=True))
-    local.station.desk.update("node1", [resolved(make_alert(job="44"))])
-    wait_for(lambda: len(local.station.desk.messages()) == 2)
+    local.state.alerts.reconfigure(configure(notify__preview=True))
+    local.state.alerts.update("node1", [resolved(make_alert(job="44"))])
+    wait_for(lambda: len(local.state.alerts.messages()) == 2)
     first = local.client.get("/api/v1/notifications?limit=1").json
     second = local.client.get(f"/api/v1/notifications?cursor={first['next']}").json
     assert {message["event"] for message in first["messages"] + second["messages"]} == {"firing", "missed"}
@@ -176,5 +176,5 @@ def test_previewed_messages_are_listed_in_pages(local, configure):
 
 
 def test_alerts_that_are_alike_but_for_their_gpu_come_in_its_order(local):
-    local.station.desk.update("node3", [make_alert("stalled_job", "node3", gpu, started_at=NOW) for gpu in range(8)])
+    local.state.alerts.update("node3", [make_alert("stalled_job", "node3", gpu, started_at=NOW) for gpu in range(8)])
     assert [a["gpus"][0] for a in local.client.get("/api/v1/alerts?node=node3").json["alerts"]] == list(range(8))

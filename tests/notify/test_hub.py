@@ -7,12 +7,12 @@ import pytest
 
 from gpuwatch.model.batch import INGEST_PATH, Batch, Sender
 from tests.support.alerts import make_alert
-from tests.support.station import AS_ADMIN, AS_AGENT, local_station
+from tests.support.app import AS_ADMIN, AS_AGENT, local_app
 
 
 @pytest.fixture
 def hub(tmp_path, configure):
-    with local_station(tmp_path, configure(), role="hub") as local:
+    with local_app(tmp_path, configure(), role="hub") as local:
         yield local
 
 
@@ -26,7 +26,7 @@ def test_one_finding_across_a_jobs_nodes_is_one_message_less_the_silenced_node(h
     hub.client.post("/api/v1/silences", json={"node": "n0", "duration": "1h", "reason": "Known"}, headers=AS_ADMIN)
     for node in (f"n{number}" for number in range(8)):
         push(hub, node, *(make_alert(node=node, gpu=gpu, started_at=hub.now) for gpu in (0, 1)))
-    hub.station.desk.reconfigure(configure(slack__webhook=slack.url))
+    hub.state.alerts.reconfigure(configure(slack__webhook=slack.url))
     text = slack.wait_for(1)[0].text
     assert "Stray context on 7 nodes" in text and "14 alerts like this, on n1, n2, n3, n4, n5, n6 and n7." in text
 
@@ -36,7 +36,7 @@ def test_a_rack_going_dark_is_one_message(hub, configure, slack):
         push(hub, f"rack3-{number:02}")
     for _ in range(45):
         hub.now += 1
-        hub.hub.watch()
-    hub.station.desk.reconfigure(configure(slack__webhook=slack.url))
+        hub.hub.evaluate()
+    hub.state.alerts.reconfigure(configure(slack__webhook=slack.url))
     text = slack.wait_for(1)[0].text
     assert "20 nodes not reporting" in text and "rack3-19" in text

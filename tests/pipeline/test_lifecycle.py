@@ -1,13 +1,15 @@
+from functools import partial
+
 import msgspec
 import pytest
 
-from gpuwatch.alerts.lifecycle import Lifecycle, Timers
+from gpuwatch.alerts.lifecycle import Lifecycle, Timers, gpus_observed
 from gpuwatch.detect.clock import SteadyClock
+from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.job import Job
 from gpuwatch.model.snapshot import DriverProblem, Snapshot
-from gpuwatch.model.verdict import Condition, Verdict
 
 GPU = Gpu(index=0, uuid="GPU-a", memory_total=1 << 34, allocations=())
 OTHER = Gpu(index=1, uuid="GPU-b", memory_total=1 << 34, allocations=())
@@ -31,8 +33,9 @@ class Node:
         for _ in range(seconds // 2):
             self.time += 2
             snapshot = Snapshot(time=self.time, gpus=gpus, processes=(), **facts)
-            verdict = Verdict(list(conditions), set(unknown))
-            changes += self.lifecycle.step(verdict, self.clock.advance(snapshot), snapshot)
+            evaluation = Evaluation(list(conditions), set(unknown))
+            observed = partial(gpus_observed, evaluation=evaluation, snapshot=snapshot)
+            changes += self.lifecycle.step(evaluation, self.clock.advance(snapshot), self.time, observed)
         return changes
 
 

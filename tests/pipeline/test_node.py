@@ -5,13 +5,14 @@ from gpuwatch.collect.recordings import read_recording
 from gpuwatch.config.settings import Settings
 from gpuwatch.detect.base import Detector
 from gpuwatch.detect.clock import SteadyClock
-from gpuwatch.detect.engine import DETECTORS, Engine
-from gpuwatch.detect.postmortem.tape import Tape
+from gpuwatch.detect.engine import Engine
+from gpuwatch.detect.node import DETECTORS
+from gpuwatch.detect.postmortem.ring_buffer import RingBuffer
+from gpuwatch.model.evaluation import Evaluation
 from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.kinds import LIVE_KINDS
 from gpuwatch.model.process import Process
 from gpuwatch.model.snapshot import DriverProblem, Snapshot
-from gpuwatch.model.verdict import Verdict
 from gpuwatch.ownership.resolve import Ownership
 from gpuwatch.pipeline.node import Pipeline
 from tests.support.system import RECORDINGS
@@ -47,13 +48,13 @@ def test_a_failing_detector_leaves_its_kinds_unknown_and_the_others_running():
     class Broken(Detector):
         name, kinds, state_type = "broken", ("throttled",), Struct
 
-        def observe(self, scene):
+        def observe(self, attributed):
             raise ZeroDivisionError
 
     engine, clock, ownership = Engine(Settings(), [Broken, *DETECTORS]), SteadyClock(), Ownership("node-01", Settings())
-    *_, verdict = (engine.observe(ownership.scene(each, clock.advance(each))) for each in darknet()[:30])
-    assert ("throttled", None) in verdict.unknown
-    assert [condition.finding.kind for condition in verdict.conditions] == ["stray_context"]
+    *_, evaluation = (engine.observe(ownership.attributed(each, clock.advance(each))) for each in darknet()[:30])
+    assert ("throttled", None) in evaluation.unknown
+    assert [condition.finding.kind for condition in evaluation.conditions] == ["stray_context"]
     assert engine.failures == {"broken": 30}
 
 
@@ -64,8 +65,8 @@ def test_a_detector_that_its_saved_state_breaks_starts_afresh():
     class Dividing(Detector):
         name, kinds, state_type = "dividing", ("throttled",), State
 
-        def observe(self, scene):
-            return 1 / self.state.divisor and Verdict()
+        def observe(self, attributed):
+            return 1 / self.state.divisor and Evaluation()
 
     engine = Engine(Settings(), [Dividing])
     engine.restore({"dividing": msgpack.encode(State(divisor=0))})
@@ -129,15 +130,15 @@ def test_a_card_that_drops_out_and_renumbers_the_rest_gets_nobody_accused(case):
 
 
 def test_a_storm_of_short_processes_leaves_little_behind():
-    pipeline, tape = Pipeline("node-01", Settings()), Tape()
+    pipeline, ring_buffer = Pipeline("node-01", Settings()), RingBuffer()
     for batch in range(60):
         pids = range(1000 + 100 * batch, 1100 + 100 * batch)
         allocations = tuple(Allocation(pid=pid, memory_used=1 << 26) for pid in pids)
         gpu = Gpu(index=0, uuid="GPU-a", memory_total=80 << 30, memory_free=70 << 30, allocations=allocations)
         snapshot = at(batch / 4, gpus=(gpu,), processes=tuple(Process(pid=pid, command=("trial",)) for pid in pids))
         pipeline.step(snapshot)
-        tape.add(snapshot.time, snapshot)
+        ring_buffer.add(snapshot.time, snapshot)
         if batch == 1:
             early = len(pipeline.checkpoint())
     assert len(pipeline.checkpoint()) < 2 * early
-    assert len(list(tape.readings())) < 35
+    assert len(list(ring_buffer.readings())) < 35

@@ -11,9 +11,9 @@ from math import inf
 from benchmarks.score import replay
 from gpuwatch.config.settings import Settings
 from gpuwatch.detect import placement
+from gpuwatch.model.attributed import Moment
 from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.process import Process
-from gpuwatch.model.scene import Moment
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.resolve import Ownership
 from gpuwatch.text import MIB
@@ -143,8 +143,8 @@ class Node:
     def snapshots(self, seconds=120, interval=4):
         return [self.snapshot(time) for time in range(0, seconds + 1, interval)]
 
-    def scene(self, time=0, settings=None):
-        return Ownership("node-01", settings or Settings()).scene(self.snapshot(time), Moment(0))
+    def attributed(self, time=0, settings=None):
+        return Ownership("node-01", settings or Settings()).attributed(self.snapshot(time), Moment(0))
 
     def changes(self, seconds=120, interval=4, settings=None):
         """The changes of placement alerts, each with `.at` and `.alert`."""

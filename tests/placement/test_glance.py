@@ -6,7 +6,7 @@ from benchmarks.score import read_labels
 from gpuwatch.collect.recordings import read_recording
 from gpuwatch.config.settings import Settings
 from gpuwatch.detect.placement.glance import glance
-from gpuwatch.model.scene import Moment
+from gpuwatch.model.attributed import Moment
 from gpuwatch.ownership.resolve import Ownership
 from tests.placement.nodes import Node, gist, idle
 from tests.support.system import RECORDINGS
@@ -26,7 +26,7 @@ def table(rows, utilization=None, command="python"):
 
 
 def loud(node):
-    return [finding for finding in glance([node.scene()], Settings()) if finding.severity != "info"]
+    return [finding for finding in glance([node.attributed()], Settings()) if finding.severity != "info"]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_memory_with_no_process_is_orphaned_unless_a_busy_node_lists_none_at_all
 def test_any_two_samples_of_a_recording_accuse_only_the_guilty(label):
     snapshots = list(read_recording(RECORDINGS / "placement" / label["file"])[1])[:20]
     ownership = Ownership("node-01", Settings())
-    scenes = [ownership.scene(snapshot, Moment(2 * n, 2)) for n, snapshot in enumerate(snapshots)]
+    scenes = [ownership.attributed(snapshot, Moment(2 * n, 2)) for n, snapshot in enumerate(snapshots)]
     guilty = {(gpu, pid) for want in label["expect"] for gpu in want["gpus"] for pid in want["pids"] or [None]}
     accused = set()
     for pair in pairwise(scenes):

@@ -104,7 +104,7 @@ def renumbered(snapshot, indices, pid_of):
     return replace(snapshot, gpus=tuple(gpus), processes=tuple(sorted(processes, key=lambda process: process.pid)))
 
 
-def verdicts(snapshots, pid_of=int):
+def evaluations(snapshots, pid_of=int):
     changes = replay(snapshots)
     return sorted((at, a.kind, a.severity, a.gpu_uuids, sorted(map(pid_of, a.pids))) for at, a in changes)
 
@@ -120,4 +120,6 @@ def test_renumbering_gpus_and_pids_changes_no_verdict(name, data, factor):
     def pid_of(pid):
         return pid if pid == 1 else 2 + pid * factor % 4_194_301  # a prime, so no two pids meet
 
-    assert verdicts([renumbered(snapshot, indices, pid_of) for snapshot in snapshots]) == verdicts(snapshots, pid_of)
+    assert evaluations([renumbered(snapshot, indices, pid_of) for snapshot in snapshots]) == evaluations(
+        snapshots, pid_of
+    )

@@ -4,10 +4,10 @@ from gpuwatch.collect.policy_check import policy_problems
 from gpuwatch.config.load import load_settings
 from gpuwatch.config.settings import Settings
 from gpuwatch.errors import UserError
+from gpuwatch.model.attributed import Moment
 from gpuwatch.model.gpu import MigInstance
 from gpuwatch.model.job import Job
 from gpuwatch.model.lease import Lease
-from gpuwatch.model.scene import Moment
 from gpuwatch.model.schedulers import Container, Pod, PodContainer, SchedulerFacts, SlurmJob
 from gpuwatch.ownership.resolve import Ownership
 from tests.placement.nodes import Node, busy, docker_cgroup, idle, pod_cgroup, pod_uid, slurm_cgroup, uuid
@@ -16,7 +16,7 @@ SLUID_CGROUP = "/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_0/user/task_0
 
 
 def jobs(node, time=0):
-    return {pid: owner.job for pid, owner in node.scene(time).owners.items()}
+    return {pid: owner.job for pid, owner in node.attributed(time).owners.items()}
 
 
 def test_a_lone_process_is_a_job_named_after_its_program():
@@ -109,7 +109,7 @@ def test_a_job_keeps_its_id_through_ranks_coming_and_going_its_launchers_death_a
     saved, seen = b"", set()
     for time in range(0, 40, 5):
         ownership = Ownership("node-01", Settings(), saved)
-        seen |= {owner.job for owner in ownership.scene(node.snapshot(time), Moment(time)).owners.values()}
+        seen |= {owner.job for owner in ownership.attributed(node.snapshot(time), Moment(time)).owners.values()}
         saved = ownership.save()
     assert seen == {Job(kind="torchrun", id=f"node-01:{launcher}", name="train.py")}
 
@@ -117,7 +117,9 @@ def test_a_job_keeps_its_id_through_ranks_coming_and_going_its_launchers_death_a
 def test_saved_jobs_that_cannot_be_read_are_worked_out_afresh(caplog):
     node = Node()
     pid = node.run("python a.py", {0: busy(900)})
-    assert Ownership("node-01", Settings(), b"\xc1").scene(node.snapshot(), Moment(0)).owners[pid].job.name == "a.py"
+    assert (
+        Ownership("node-01", Settings(), b"\xc1").attributed(node.snapshot(), Moment(0)).owners[pid].job.name == "a.py"
+    )
     assert "afresh" in caplog.text
 
 
@@ -180,7 +182,7 @@ def test_the_container_that_the_agent_shares_with_everyone_is_no_job():
     node = Node(schedulers=SchedulerFacts(own_cgroup=docker_cgroup()))
     for gpu in (0, 1):
         node.run("python a.py", {gpu: busy(900)}, cgroup=docker_cgroup(), env={"NVIDIA_VISIBLE_DEVICES": "2,3"})
-    assert [(owner.job.kind, owner.grant) for owner in node.scene().owners.values()] == [("process", None)] * 2
+    assert [(owner.job.kind, owner.grant) for owner in node.attributed().owners.values()] == [("process", None)] * 2
 
 
 def test_a_pod_keeps_its_name_while_the_kubelet_is_silent():
@@ -192,7 +194,7 @@ def test_a_pod_keeps_its_name_while_the_kubelet_is_silent():
     node = Node(schedulers=lambda time: SchedulerFacts(pods=pods if time == 0 else ()))
     pid = node.run("python a.py", {0: busy(900)}, cgroup=pod_cgroup())
     ownership = Ownership("node-01", Settings())
-    assert {ownership.scene(node.snapshot(time), Moment(time)).owners[pid].job for time in (0, 2)} == {
+    assert {ownership.attributed(node.snapshot(time), Moment(time)).owners[pid].job for time in (0, 2)} == {
         Job(
             kind="kubernetes",
             id="research/trainer-0",
@@ -219,7 +221,7 @@ def test_reservations_come_from_schedulers_and_leases_whether_or_not_anything_ru
         pods=(pod("live", uuid(2)), pod("sliced", uuid(3) + "::1"), pod("finished", uuid(4), running=False)),
     )
     node = Node(gpus=6, schedulers=facts, leases=(Lease(pid=500, gpu_uuids=(uuid(5),), user="user2"),))
-    assert [(held.job.id, held.user, held.gpu_uuids, held.shared) for held in node.scene().reservations] == [
+    assert [(held.job.id, held.user, held.gpu_uuids, held.shared) for held in node.attributed().reservations] == [
         ("7", "user1", (uuid(0),), False),
         ("8", None, (uuid(1),), True),
         ("ns/live", None, (uuid(2),), False),
@@ -232,8 +234,8 @@ def test_on_a_mig_node_slurms_positions_are_not_gpus():
     node = Node(schedulers=SchedulerFacts(slurm_jobs=(SlurmJob(id="7", gres="gpu:1g.10gb:1(IDX:1)"),)))
     node.cards[0]["mig_instances"] = (MigInstance(uuid="MIG-aa"), MigInstance(uuid="MIG-bb"))
     pid = node.run("python a.py", {0: busy(900)}, env={"CUDA_VISIBLE_DEVICES": "MIG-bb"}, cgroup=slurm_cgroup(7))
-    scene = node.scene()
-    assert (scene.owners[pid].grant.gpu_uuids, scene.reservations[0].shared) == ((uuid(0),), True)
+    attributed = node.attributed()
+    assert (attributed.owners[pid].grant.gpu_uuids, attributed.reservations[0].shared) == ((uuid(0),), True)
 
 
 @pytest.mark.parametrize(
@@ -260,14 +262,14 @@ def test_on_a_mig_node_slurms_positions_are_not_gpus():
 def test_the_strongest_evidence_is_the_grant(command, options, source, gpus):
     node = Node()
     pid = node.run(command, {2: busy(900)}, **options)
-    grant = node.scene().owners[pid].grant
+    grant = node.attributed().owners[pid].grant
     assert (grant and grant.source, grant and grant.gpu_uuids) == (source, gpus and tuple(map(uuid, gpus)))
 
 
 def test_a_uid_with_no_account_goes_by_its_number_and_a_hidden_process_has_no_user():
     node = Node()
     numbered, hidden = node.run("a", {0: busy(900)}, user=None, uid=1001), node.run("b", {1: busy(900)}, hidden=True)
-    owners = node.scene().owners
+    owners = node.attributed().owners
     assert (owners[numbered].user, owners[hidden].user) == ("1001", None)
 
 

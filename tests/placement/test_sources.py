@@ -84,7 +84,7 @@ class Kubelet:
             node.fields["schedulers"] = watcher.facts(node.snapshot().processes)
         finally:
             watcher.close()
-        return {(o.job.id, o.job.container): o.grant and o.grant.gpu_uuids for o in node.scene().owners.values()}
+        return {(o.job.id, o.job.container): o.grant and o.grant.gpu_uuids for o in node.attributed().owners.values()}
 
 
 @pytest.fixture

@@ -209,7 +209,7 @@ def test_what_policy_ignores_still_takes_its_gpu_and_can_be_put_at_risk():
     node = Node(total=16_000)
     server = node.run("python serve.py", {0: busy(15_000)}, user="user2")
     node.run("python a.py", {1: busy(9000), 0: idle(500)})
-    owner = node.scene(settings=settings).owners[server]
+    owner = node.attributed(settings=settings).owners[server]
     assert (owner.ignored, owner.system) == (True, False)
     assert [victim.pids for victim in node.one_alert(40, settings=settings).at_risk] == [(server,)]
 

@@ -11,17 +11,15 @@ from pathlib import Path
 from unittest.mock import patch
 
 from gpuwatch import __version__
-from gpuwatch.agent.feed import Feed
 from gpuwatch.agent.hub_client import HubClient
-from gpuwatch.agent.uplink import Uplink
 from gpuwatch.collect.recordings import read_recording
 from gpuwatch.hub.wire import open_batch
 from gpuwatch.model.batch import Sender
 from gpuwatch.pipeline.node import Pipeline
 from tests.released.surface import public_surface
 from tests.support.alerts import settings_from
+from tests.support.app import AS_ADMIN, local_app
 from tests.support.receivers import Receiver, Reply
-from tests.support.station import AS_ADMIN, local_station
 from tests.support.system import RECORDINGS, wait_for
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/history.sql"))
@@ -31,29 +29,29 @@ def live(folder):
     """node-01 has a stray that Slack has heard of. A job leaks and dies on node-02 while Slack is down."""
     with Receiver() as slack:
         settings = settings_from(folder, slack__webhook=slack.url, notify__group_wait="0.1s")
-        with local_station(folder, settings) as local:
-            desk = local.station.desk
+        with local_app(folder, settings) as local:
+            manager = local.state.alerts
             local.play(RECORDINGS / "placement/darknet.jsonl.gz", seconds=120)
-            desk.announce("weekly-usage-2026-12-21", "GPU usage", ["Nothing was wasted."])
-            wait_for(lambda: len(desk.messages()) == 2)
+            manager.announce("weekly-usage-2026-12-21", "GPU usage", ["Nothing was wasted."])
+            wait_for(lambda: len(manager.messages()) == 2)
             slack.default = Reply(503)
             local.feed(read_recording(RECORDINGS / "memory/card-leak.jsonl.gz")[1], node="node-02")
             silence = {"node": "rack3-*", "duration": "30d", "reason": "Replacing a switch"}
             assert local.client.post("/api/v1/silences", json=silence, headers=AS_ADMIN).status_code < 300
-            local.station.history.maintain()
+            local.state.history.maintain()
 
 
 def dump_cluster(folder, target):
-    """The first 30 s of node-01, as its spool, as the batch that empties that, and in the hub's roster."""
-    with local_station(folder / "agent") as agent, local_station(folder / "hub", role="hub") as hub:
+    """The first 30 s of node-01, as its spool, as the batch that empties that, and in the hub's inventory."""
+    with local_app(folder / "agent") as agent, local_app(folder / "hub", role="hub") as hub:
         sender = Sender(node="node-01", agent_id="first", version=__version__, scrape_address=":9480")
-        uplink = Uplink(agent.station, sender)
-        feed, pipeline = Feed(agent.station, uplink.send), Pipeline("node-01", agent.station.settings)
+        uplink = agent.new_uplink(sender)
+        feed, pipeline = agent.new_feed(uplink.send), Pipeline("node-01", agent.state.settings.value)
         for snapshot in list(read_recording(RECORDINGS / "placement/darknet.jsonl.gz")[1])[:16]:
             agent.now = hub.now = snapshot.time
             feed.publish(pipeline.step(snapshot))
         feed.flush()
-        shutil.copytree(agent.station.data_dir / "spool", target / "spool")
+        shutil.copytree(agent.state.data_dir / "spool", target / "spool")
 
         def post(_, batch):
             (target / "batch.gz").write_bytes(batch)
@@ -62,7 +60,7 @@ def dump_cluster(folder, target):
         with patch.object(HubClient, "post", post):
             uplink.push()
         hub.hub.save()
-        shutil.copy(hub.station.data_dir / "nodes.json", target)
+        shutil.copy(hub.state.data_dir / "nodes.json", target)
 
 
 def main():

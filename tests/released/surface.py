@@ -9,9 +9,9 @@ from gpuwatch.cli.main import main
 from gpuwatch.config.load import variable_for
 from gpuwatch.config.schema import keys_of
 from gpuwatch.config.settings import Settings
-from gpuwatch.model.kinds import EXPLAIN_KINDS, LIVE_KINDS
+from gpuwatch.model.kinds import KINDS
 from scripts import reference
-from tests.support.station import local_station
+from tests.support.app import local_app
 
 
 def commands(command, words):
@@ -37,7 +37,7 @@ def settings(section, prefix):
 
 
 def api():
-    with tempfile.TemporaryDirectory() as folder, local_station(Path(folder), role="hub") as hub:
+    with tempfile.TemporaryDirectory() as folder, local_app(Path(folder), role="hub") as hub:
         document = hub.client.get("/api/v1/openapi.json").json
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
@@ -55,7 +55,7 @@ def metrics():
 
 
 def public_surface():
-    names = {*commands(main, "gpuwatch"), *api(), *metrics(), *(f"kind {kind}" for kind in LIVE_KINDS | EXPLAIN_KINDS)}
+    names = {*commands(main, "gpuwatch"), *api(), *metrics(), *(f"kind {kind}" for kind in KINDS)}
     for name, section in keys_of(Settings).items():
         names.update(settings(section.type, name))
     return names

@@ -1,4 +1,4 @@
-"""A hub goes on reading older agents' batches and its own roster, and an agent its spool."""
+"""A hub goes on reading older agents' batches and its own inventory, and an agent its spool."""
 
 import shutil
 
@@ -6,17 +6,17 @@ import msgspec
 import pytest
 
 from gpuwatch.agent.spool import Spool
-from gpuwatch.hub.wire import open_parcel
+from gpuwatch.hub.wire import open_spool_record
 from gpuwatch.model.batch import INGEST_PATH
 from gpuwatch.text import MIB
 from tests.released.dump import RELEASES
-from tests.support.station import AS_AGENT, local_station
+from tests.support.app import AS_AGENT, local_app
 
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 
 def test_a_batch(release, tmp_path):
-    with local_station(tmp_path, role="hub") as hub:
+    with local_app(tmp_path, role="hub") as hub:
         receipt = hub.client.post(INGEST_PATH, data=(release / "batch.gz").read_bytes(), headers=AS_AGENT).json
         node = hub.client.get("/api/v1/nodes/node-01").json
         usage = hub.client.get("/api/v1/usage?since=0").json
@@ -27,10 +27,10 @@ def test_a_batch(release, tmp_path):
     assert usage["total"]["held_hours"] * 3600 == pytest.approx(8 * 30, abs=0.1)
 
 
-def test_the_roster(release, tmp_path):
+def test_the_inventory(release, tmp_path):
     (tmp_path / "data").mkdir(0o700)
     shutil.copy(release / "nodes.json", tmp_path / "data")
-    with local_station(tmp_path, role="hub") as hub:
+    with local_app(tmp_path, role="hub") as hub:
         (node,) = hub.client.get("/api/v1/nodes").json["nodes"]
         (group,) = hub.client.get("/api/v1/prometheus/targets").json
     assert (node["name"], len(node["gpus"]), group["targets"]) == ("node-01", 8, ["127.0.0.1:9480"])
@@ -38,6 +38,6 @@ def test_the_roster(release, tmp_path):
 
 def test_the_spool(release, tmp_path):
     spool = Spool(shutil.copytree(release / "spool", tmp_path / "spool"), MIB)
-    parcels = [open_parcel(msgspec.Raw(content), "node-01") for content in spool.peek(100, MIB).values()]
-    assert [alert.kind for parcel in parcels for alert in parcel.changes] == ["stray_context"]
-    assert sum(piece.end - piece.start for parcel in parcels for piece in parcel.slices) == 30
+    spool_records = [open_spool_record(msgspec.Raw(content), "node-01") for content in spool.peek(100, MIB).values()]
+    assert [alert.kind for spool_record in spool_records for alert in spool_record.changes] == ["stray_context"]
+    assert sum(piece.end - piece.start for spool_record in spool_records for piece in spool_record.rollups) == 30

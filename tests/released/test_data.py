@@ -10,8 +10,8 @@ from gpuwatch.store.tiers import TIERS
 from gpuwatch.text import MIB
 from tests.released.dump import RELEASES
 from tests.support.alerts import settings_from
+from tests.support.app import Local, local_app
 from tests.support.receivers import Receiver
-from tests.support.station import Local, local_station
 from tests.support.system import wait_for
 
 START, STOPPED = 1_798_160_000, 1_798_164_056
@@ -26,9 +26,9 @@ def local(request, tmp_path, monkeypatch):
     monkeypatch.setattr(Local, "now", STOPPED + 60)
     with Receiver() as slack:
         settings = settings_from(tmp_path, slack__webhook=slack.url, notify__group_wait="0.1s")
-        with local_station(tmp_path, settings) as opened:
+        with local_app(tmp_path, settings) as opened:
             opened.slack = slack
-            opened.station.history.maintain()
+            opened.state.history.maintain()
             yield opened
     assert not list(tmp_path.glob("data/*.corrupt-*"))
 
@@ -55,12 +55,12 @@ def test_alerts_and_silences(local):
 
 
 def test_what_was_owed_is_sent_and_what_was_sent_is_not(local):
-    desk = local.station.desk
-    desk.announce("weekly-usage-2026-12-21", "GPU usage", ["Again."])
-    wait_for(lambda: len(desk.messages()) > 2)
-    assert sorted(message.event for message in desk.messages()) == ["announcement", "firing", "missed"]
+    manager = local.state.alerts
+    manager.announce("weekly-usage-2026-12-21", "GPU usage", ["Again."])
+    wait_for(lambda: len(manager.messages()) > 2)
+    assert sorted(message.event for message in manager.messages()) == ["announcement", "firing", "missed"]
     assert "Fired and resolved" in local.slack.messages[0].text
-    assert desk.health().destinations[0].queued == 0
+    assert manager.health().destinations[0].queued == 0
 
 
 @pytest.mark.parametrize("step", [tier.seconds for tier in TIERS])

@@ -4,7 +4,7 @@ from gpuwatch.config.daemon import ServerSettings
 from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import Secret
 from gpuwatch.server.routes import SHARED_ROUTES
-from tests.support.station import AS_ADMIN, AS_AGENT, TOKEN, local_station
+from tests.support.app import AS_ADMIN, AS_AGENT, TOKEN, local_app
 
 BROWSER = {"X-Requested-With": "gpuwatch"}
 AS_READER = {"Authorization": "Bearer reader"}
@@ -14,7 +14,7 @@ SILENCE = {"kind": "stray_context", "duration": "1h", "reason": "known"}
 @pytest.fixture
 def serve(tmp_path, request):
     def serve(role="agent", **server):
-        context = local_station(tmp_path, Settings(server=ServerSettings(**server)), role)
+        context = local_app(tmp_path, Settings(server=ServerSettings(**server)), role)
         request.addfinalizer(lambda: context.__exit__(None, None, None))
         return context.__enter__().client
 

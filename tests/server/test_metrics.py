@@ -12,7 +12,7 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.server.metrics.exposition import Exposition
 from gpuwatch.server.metrics.family import family
 from gpuwatch.text import MIB
-from tests.support.station import local_station
+from tests.support.app import local_app
 from tests.support.system import RECORDINGS, need_program
 
 GOLDEN = Path(__file__).with_name("metrics.golden.txt")
@@ -22,7 +22,7 @@ UNPINNED = ("process_", "gpuwatch_history_size_bytes", "gpuwatch_build_info")
 
 def scrape(tmp_path, case="darknet", edit=lambda snapshot: snapshot, samples=30, **settings):
     snapshots = list(read_recording(RECORDINGS / f"placement/{case}.jsonl.gz")[1])[:samples]
-    with local_station(tmp_path, Settings(metrics=MetricsSettings(**settings))) as local:
+    with local_app(tmp_path, Settings(metrics=MetricsSettings(**settings))) as local:
         local.feed(map(edit, snapshots))
         response = local.client.get("/metrics")
     assert response.content_type == "text/plain; version=0.0.4; charset=utf-8"

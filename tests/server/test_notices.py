@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.support.app import AS_ADMIN, local_app
 from tests.support.disks import fill_disk
-from tests.support.station import AS_ADMIN, local_station
 from tests.support.system import RECORDINGS
 
 DARKNET = RECORDINGS / "placement/darknet.jsonl.gz"
@@ -14,7 +14,7 @@ def notices(local):
 
 
 def test_a_full_disk_is_shown_for_as_long_as_it_lasts(small_disk):
-    with local_station(small_disk) as local:
+    with local_app(small_disk) as local:
         assert notices(local) == []
         ballast = fill_disk(small_disk)
         local.play(DARKNET, 60)
@@ -31,7 +31,7 @@ def test_a_full_disk_is_shown_for_as_long_as_it_lasts(small_disk):
 def test_a_corrupt_database_is_shown_until_its_file_is_moved_away(tmp_path, name):
     (tmp_path / "data").mkdir()
     (tmp_path / "data" / name).write_bytes(b"not a database" * 500)
-    with local_station(tmp_path) as local:
+    with local_app(tmp_path) as local:
         (kept,) = (tmp_path / "data").glob(f"{name}.corrupt-*")
         (notice,) = notices(local)
         assert kept.name in notice

@@ -4,13 +4,13 @@ import jsonschema
 import pytest
 from openapi_spec_validator import validate
 
-from tests.support.station import local_station
+from tests.support.app import local_app
 from tests.support.system import RECORDINGS
 
 
 @pytest.fixture(scope="module")
 def local(tmp_path_factory):
-    with local_station(tmp_path_factory.mktemp("hub"), role="hub") as local:
+    with local_app(tmp_path_factory.mktemp("hub"), role="hub") as local:
         local.play(RECORDINGS / "memory/card-leak.jsonl.gz", node="node-02")
         local.play(RECORDINGS / "placement/darknet.jsonl.gz", 60)
         yield local

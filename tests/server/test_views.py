@@ -10,7 +10,7 @@ from gpuwatch.model.report import NodeReport, ProcessReport
 from gpuwatch.model.summary import summarize
 from gpuwatch.server.cluster import LiveNode
 from gpuwatch.text import GIB, MIB
-from tests.support.station import local_station
+from tests.support.app import local_app
 from tests.support.system import RECORDINGS
 
 NODES = {"node-1": "darknet", "node-2": "slurm-constrained", "node-10": "slurm-constrained", "desk": "desktop"}
@@ -18,7 +18,7 @@ NODES = {"node-1": "darknet", "node-2": "slurm-constrained", "node-10": "slurm-c
 
 @pytest.fixture(scope="module")
 def get(tmp_path_factory):
-    with local_station(tmp_path_factory.mktemp("hub"), role="hub") as local:
+    with local_app(tmp_path_factory.mktemp("hub"), role="hub") as local:
         for node, case in NODES.items():
             local.play(RECORDINGS / f"placement/{case}.jsonl.gz", 60, node)
         yield lambda path, **query: local.client.get(f"/api/v1/{path}", query_string=query)
@@ -125,9 +125,9 @@ def test_mig_instances_are_free_one_by_one():
 
 def test_a_large_overview_leaves_out_processes(tmp_path):
     gpu = structs.replace(EMPTY, allocations=(Allocation(pid=7, memory_used=GIB),))
-    with local_station(tmp_path, role="hub") as local:
+    with local_app(tmp_path, role="hub") as local:
         for number in range(300):
-            local.station.cluster.put(LiveNode(f"n{number}", structs.replace(report_of(gpu), node=f"n{number}")))
+            local.state.cluster.put(LiveNode(f"n{number}", structs.replace(report_of(gpu), node=f"n{number}")))
         whole, one = (local.client.get(f"/api/v1/overview?{query}").json for query in ("", "node=n299"))
     assert (whole["compact"], "tenants" in whole["nodes"][0]["gpus"][0]) == (True, False)
     assert (one["compact"], "tenants" in one["nodes"][0]["gpus"][0]) == (False, True)
@@ -139,9 +139,9 @@ def test_nodes_jobs_alerts_and_silences_know_a_job_by_the_same_names(tmp_path):
         node="node-1", time=1, elapsed=0, version="1", processes=(ProcessReport(pid=1, name="a", job=job),)
     )
     alert = open_alert(structs.replace(node_finding("oom_risk", "warning", "", [], ""), job=job), "node-1", 1)
-    with local_station(tmp_path) as local:
-        local.station.cluster.put(LiveNode("node-1", report, [alert]))
-        local.station.desk.update("node-1", [alert], [alert])
+    with local_app(tmp_path) as local:
+        local.state.cluster.put(LiveNode("node-1", report, [alert]))
+        local.state.alerts.update("node-1", [alert], [alert])
 
         def found(route, **query):
             return len(local.client.get(f"/api/v1/{route}", query_string=query).json[route])

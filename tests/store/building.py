@@ -7,7 +7,7 @@ from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.job import Job
 from gpuwatch.model.postmortem import Holder, PostMortem, PostMortemRecord
 from gpuwatch.model.report import NodeReport, ProcessReport
-from gpuwatch.store.slices import Slicer
+from gpuwatch.store.rollups import RollupBuilder
 from gpuwatch.store.usage import usage_report
 from gpuwatch.text import GIB
 
@@ -96,15 +96,15 @@ def postmortem(name, time=MIDNIGHT, node="node1", pid=1, recording=b"recording",
     )
 
 
-def sliced(reports, firing=(), seconds=10):
-    slicer = Slicer(seconds)
-    return list(filter(None, [*(slicer.add(each, firing) for each in reports), slicer.flush()]))
+def rolled_up(reports, firing=(), seconds=10):
+    builder = RollupBuilder(seconds)
+    return list(filter(None, [*(builder.add(each, firing) for each in reports), builder.flush()]))
 
 
 def steady(start, seconds, gpus=None, every=10, firing=(), **fields):
-    """The slices of a node on which nothing changes."""
+    """The rollups of a node on which nothing changes."""
     times = range(start + every, start + seconds + 1, every)
-    return sliced((report(time, gpus, elapsed=every, **fields) for time in times), firing)
+    return rolled_up((report(time, gpus, elapsed=every, **fields) for time in times), firing)
 
 
 def settings_with(**history):

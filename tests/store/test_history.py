@@ -21,8 +21,8 @@ from tests.store.building import (
     holds,
     postmortem,
     report,
+    rolled_up,
     settings_with,
-    sliced,
     steady,
     usage,
 )
@@ -51,10 +51,10 @@ def live_until(history, clock, end):
 
 
 def test_a_repeat_is_not_counted_in_any_order_nor_after_a_restart(tmp_path, clock):
-    slices = steady(MIDNIGHT, 360)
+    rollups = steady(MIDNIGHT, 360)
     for seed in range(3):
         with closing(open_history(Settings(), tmp_path, clock)) as history:
-            offered = random.Random(seed).choices(slices, k=30) + slices[seed::3]
+            offered = random.Random(seed).choices(rollups, k=30) + rollups[seed::3]
             assert all(history.add([piece]) for piece in offered)
     with closing(open_history(Settings(), tmp_path, clock)) as history, history.database.reading() as db:
         assert db["received"].count == 1
@@ -64,7 +64,7 @@ def test_a_repeat_is_not_counted_in_any_order_nor_after_a_restart(tmp_path, cloc
 
 def test_a_brief_peak_and_a_late_stretch_show_in_every_tier(history):
     sizes = [79 if step == 400 else 10 for step in range(1, 1081)]
-    slices = sliced(report(MIDNIGHT + 10 * n, [gpu(holds(1, gib))], elapsed=10) for n, gib in enumerate(sizes, 1))
+    rollups = rolled_up(report(MIDNIGHT + 10 * n, [gpu(holds(1, gib))], elapsed=10) for n, gib in enumerate(sizes, 1))
 
     def check_every_tier():
         for tier in TIERS:
@@ -74,10 +74,10 @@ def test_a_brief_peak_and_a_late_stretch_show_in_every_tier(history):
             assert sorted(recorded) == [10 * GIB] * (len(recorded) - 1) + [79 * GIB]
             assert max(filter(None, band.mean)) == pytest.approx((10 + 69 * 10 / tier.seconds) * GIB, abs=MIB)
 
-    history.add(slices[:333] + slices[777:])
+    history.add(rollups[:333] + rollups[777:])
     history.maintain()
     assert memory(history, MIDNIGHT, MIDNIGHT + 3 * HOUR, points=18).max.count(None) == 6
-    history.add(slices[333:777])
+    history.add(rollups[333:777])
     check_every_tier()
     history.maintain()
     check_every_tier()
@@ -95,7 +95,7 @@ def test_a_bucket_is_merged_once_when_it_has_ended(history, clock):
 def test_history_goes_on_when_the_clock_steps_back_an_hour(history):
     times = [*range(60, HOUR + 1, 60)] * 2
     cards = [gpu(holds(1, gib=10))] * 60 + [gpu(holds(1, gib=30))] * 60
-    history.add(sliced(report(MIDNIGHT + time, [card], elapsed=60) for time, card in zip(times, cards, strict=True)))
+    history.add(rolled_up(report(MIDNIGHT + time, [card], elapsed=60) for time, card in zip(times, cards, strict=True)))
     history.maintain()
     assert usage(history).total.held_hours == 2
     assert set(memory(history, MIDNIGHT, MIDNIGHT + HOUR, points=60).max) == {30 * GIB}
@@ -141,8 +141,8 @@ def test_a_flood_of_short_jobs_cannot_push_the_charts_out_of_the_cap(history, cl
 
 def test_fine_tiers_expire_first_then_charts_then_usage(history, clock):
     history.reconfigure(settings_with(retention=4 * DAY, usage_retention=6 * DAY))
-    slices = steady(MIDNIGHT, HOUR, every=60)
-    history.add(slices)
+    rollups = steady(MIDNIGHT, HOUR, every=60)
+    history.add(rollups)
     history.add_postmortem(postmortem("old"))
 
     live_until(history, clock, MIDNIGHT + 3 * DAY)
@@ -150,7 +150,7 @@ def test_fine_tiers_expire_first_then_charts_then_usage(history, clock):
     assert memory(history, MIDNIGHT, MIDNIGHT + HOUR).max == [10 * GIB] * 60
 
     live_until(history, clock, MIDNIGHT + 5 * DAY)
-    history.add(slices)
+    history.add(rollups)
     assert (stored(history), listed(history)) == ([0, 0, 0, 0], [])
     by_day = usage(history, "user", MIDNIGHT + 600, MIDNIGHT + HOUR)
     assert (by_day.total.held_hours, by_day.since, by_day.until) == (1, MIDNIGHT, MIDNIGHT + DAY)
@@ -210,7 +210,7 @@ def with_row(name, **fields):
         with_row("tenants", job=replace(GOOD.tenants[0].job, name="x" * 2000)),
     ],
 )
-def test_a_malformed_slice_is_refused_with_all_that_came_with_it(history, bad):
+def test_a_malformed_rollup_is_refused_with_all_that_came_with_it(history, bad):
     with pytest.raises(ValueError, match="malformed slice"):
         history.add([GOOD, bad])
     assert stored(history)[0] == 0
@@ -220,14 +220,14 @@ def test_a_malformed_slice_is_refused_with_all_that_came_with_it(history, bad):
 def test_a_full_disk_pauses_history_and_it_resumes_with_nothing_counted_twice(small_disk, clock):
     with closing(open_history(Settings(), small_disk, clock)) as history:
         history.add(steady(MIDNIGHT, 360, node="node0"))
-        ballast, slices = fill_disk(small_disk), steady(MIDNIGHT, 360)
-        assert not history.add(slices)
+        ballast, rollups = fill_disk(small_disk), steady(MIDNIGHT, 360)
+        assert not history.add(rollups)
         assert not history.add_postmortem(postmortem("waits"))
         history.maintain()
         assert "full" in history.health().problem
         assert usage(history).total.held_hours == 0.1
         ballast.unlink()
-        assert history.add(slices)
+        assert history.add(rollups)
         assert history.health().problem is None
         assert [(row.name, row.held_hours) for row in usage(history, "node").rows] == [("node0", 0.1), ("node1", 0.1)]
 
@@ -235,23 +235,23 @@ def test_a_full_disk_pauses_history_and_it_resumes_with_nothing_counted_twice(sm
 def test_after_a_restart_on_a_full_disk_history_is_read_and_resumes(small_disk, clock):
     with closing(open_history(Settings(), small_disk, clock)) as history:
         history.add(steady(MIDNIGHT, 360))
-    ballast, slices = fill_disk(small_disk), steady(MIDNIGHT + HOUR, 360)
+    ballast, rollups = fill_disk(small_disk), steady(MIDNIGHT + HOUR, 360)
     with closing(open_history(Settings(), small_disk, clock)) as history:
-        assert not history.add(slices)
+        assert not history.add(rollups)
         history.maintain()
         assert usage(history).total.held_hours == 0.1
         assert memory(history, MIDNIGHT, MIDNIGHT + 360).max == [10 * GIB] * 36
         ballast.unlink()
-        assert history.add(slices)
+        assert history.add(rollups)
         assert usage(history).total.held_hours == 0.2
 
 
-def test_a_slice_costs_the_log_little(history):
+def test_a_rollup_costs_the_log_little(history):
     log = history.database.path.with_name("history.db-wal")
-    slices = steady(MIDNIGHT, 1000, [gpu(holds(n), index=n) for n in range(8)])
+    rollups = steady(MIDNIGHT, 1000, [gpu(holds(n), index=n) for n in range(8)])
     before = log.stat().st_size
-    assert all(history.add([piece]) for piece in slices)
-    assert 0 < (log.stat().st_size - before) / len(slices) < 12_000
+    assert all(history.add([piece]) for piece in rollups)
+    assert 0 < (log.stat().st_size - before) / len(rollups) < 12_000
 
 
 def test_history_starts_afresh_beside_a_file_that_was_damaged_while_open(history):
@@ -260,9 +260,9 @@ def test_history_starts_afresh_beside_a_file_that_was_damaged_while_open(history
         db.execute("pragma writable_schema = on")
         db.execute("update sqlite_master set rootpage = 2 where name = 'samples_10'")
         db.execute("pragma schema_version = 999")
-    slices = steady(MIDNIGHT + HOUR, 360)
-    assert not history.add(slices)
-    assert history.add(slices)
+    rollups = steady(MIDNIGHT + HOUR, 360)
+    assert not history.add(rollups)
+    assert history.add(rollups)
     assert len(history.health().set_aside) == 1
     assert [(row.name, row.held_hours) for row in usage(history).rows] == [("user1", 0.1)]
 
@@ -283,7 +283,7 @@ def test_with_prometheus_usage_is_kept_and_samples_are_not(history):
 
 def test_postmortems_are_kept_once_and_a_crash_loop_pushes_out_only_its_own(history):
     history.add_postmortem(postmortem("elsewhere", node="node2"))
-    for number in [*range(postmortems.MOST_A_NODE + 5), 204, 0]:
+    for number in [*range(postmortems.MAX_A_NODE + 5), 204, 0]:
         assert history.add_postmortem(postmortem(str(number), MIDNIGHT + number))
     assert listed(history) == [*map(str, range(204, 4, -1)), "elsewhere"]
 
@@ -310,7 +310,7 @@ def test_merging_a_storm_of_short_processes_takes_little_memory_and_keeps_their_
     pids = itertools.count(1)
     for second in range(1, 61):
         cards = [gpu(*(holds(next(pids), 1) for _ in range(40)), index=n) for n in range(8)]
-        assert history.add(sliced([report(MIDNIGHT + second, cards, elapsed=1)]))
+        assert history.add(rolled_up([report(MIDNIGHT + second, cards, elapsed=1)]))
     tracemalloc.start()
     try:
         history.maintain()

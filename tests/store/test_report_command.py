@@ -12,19 +12,19 @@ from gpuwatch.cli import report as report_command
 from gpuwatch.cli.main import main
 from gpuwatch.server.cluster import LiveNode
 from tests.store.building import HOUR, MIDNIGHT, alert, gpu, holds, job, postmortem, process, report, steady
-from tests.support.station import local_station
+from tests.support.app import local_app
 
 HOSTILE = "\x1b[2J\nroot"
 
 
 @pytest.fixture
 def local(tmp_path, monkeypatch, time_zone):
-    with local_station(tmp_path) as local:
+    with local_app(tmp_path) as local:
         local.now = MIDNIGHT + 2 * HOUR
         cards = [gpu(holds(1, gib=79)), gpu(holds(1), index=1), gpu(holds(2), index=2), gpu(index=3)]
         processes = [process(1), process(2, "user2", job(2, name=HOSTILE, account=None))]
         firing = [alert("stalled_job", 2, index=2)]
-        local.station.history.add(steady(MIDNIGHT, HOUR, cards, 600, firing, processes=processes))
+        local.state.history.add(steady(MIDNIGHT, HOUR, cards, 600, firing, processes=processes))
         server = make_server("127.0.0.1", 0, local.app, threaded=True)
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         monkeypatch.setenv("GPUWATCH_URL", f"http://127.0.0.1:{server.server_port}")
@@ -78,8 +78,8 @@ def test_a_jobs_name_cannot_reach_the_terminal_as_control_codes(local, arguments
 
 
 def test_a_dead_job_is_told_why(local):
-    local.station.history.add_postmortem(postmortem("abc", MIDNIGHT + HOUR))
-    local.station.desk.update("node1", [alert("oom_risk", 1)])
+    local.state.history.add_postmortem(postmortem("abc", MIDNIGHT + HOUR))
+    local.state.alerts.update("node1", [alert("oom_risk", 1)])
     text = run("--job", "1")
     assert text.startswith(
         "Job 1 (train, user1, account vision)\n"
@@ -92,10 +92,10 @@ def test_a_dead_job_is_told_why(local):
 
 def test_an_epilog_waits_for_the_sample_that_sees_the_job_gone(local, monkeypatch):
     def next_sample(_):
-        local.station.cluster.put(LiveNode("node1", report(local.now, [gpu()])))
-        local.station.history.add_postmortem(postmortem("abc"))
+        local.state.cluster.put(LiveNode("node1", report(local.now, [gpu()])))
+        local.state.history.add_postmortem(postmortem("abc"))
 
-    local.station.cluster.put(LiveNode("node1", report(local.now)))
+    local.state.cluster.put(LiveNode("node1", report(local.now)))
     monkeypatch.setattr(time, "sleep", next_sample)
     assert "Running on 2 GPUs" in run("--job", "1")
     monkeypatch.setenv("SLURM_SCRIPT_CONTEXT", "epilog_slurmd")

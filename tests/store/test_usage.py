@@ -8,7 +8,7 @@ from gpuwatch.model.job import Reservation
 from gpuwatch.store.spreadsheet import text_cell, usage_csv
 from gpuwatch.store.usage import Filters, find_job
 from gpuwatch.text import GIB
-from tests.store.building import DAY, HOUR, MIDNIGHT, alert, gpu, holds, job, process, report, sliced, steady, usage
+from tests.store.building import DAY, HOUR, MIDNIGHT, alert, gpu, holds, job, process, report, rolled_up, steady, usage
 
 TWO_USERS = [process(1), process(2, "user2", job(2, account="speech"))]
 
@@ -44,7 +44,7 @@ def test_several_processes_of_one_job_hold_one_gpu(history):
 
 def test_short_pauses_are_not_waste(history):
     cards = [gpu(holds(1, utilization=90 * (step // 5 % 2))) for step in range(360)]
-    history.add(sliced(report(MIDNIGHT + 10 * step, [card], elapsed=10) for step, card in enumerate(cards, 1)))
+    history.add(rolled_up(report(MIDNIGHT + 10 * step, [card], elapsed=10) for step, card in enumerate(cards, 1)))
     assert parts(usage(history).total) == (1, 0.5, 0, 0, 0, 0)
 
 
@@ -181,5 +181,5 @@ def test_a_process_that_is_exiting_stays_its_owners(history):
     exiting = process(1, user=None, of=job("node1:1", kind="process"))
     seen = [[process(1)], [exiting], [exiting], [], [exiting]]
     cards = [[gpu(holds(1))] if processes else [gpu()] for processes in seen]
-    history.add(sliced(report(MIDNIGHT + 36 * n, cards[n], seen[n], elapsed=36) for n in range(5)))
+    history.add(rolled_up(report(MIDNIGHT + 36 * n, cards[n], seen[n], elapsed=36) for n in range(5)))
     assert [(row.name, row.held_hours) for row in usage(history).rows] == [("user1", 0.03), (None, 0.01)]

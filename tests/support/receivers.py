@@ -18,7 +18,7 @@ from typing import NamedTuple
 from tests.support.system import wait_for
 
 SECRET_PATH = "/services/T0000/B0000/s3cretpath"
-_LONGEST_HANG = 120
+_MAX_HANG = 120
 
 
 class Reply(NamedTuple):
@@ -63,7 +63,7 @@ class _Handler(BaseHTTPRequestHandler):
             reply = receiver.replies.popleft() if receiver.replies else receiver.default
             receiver.requests.append(Request(time.monotonic(), self.path, self.headers, body, reply.status))
         if reply.status is None:
-            receiver.released.wait(_LONGEST_HANG)
+            receiver.released.wait(_MAX_HANG)
             return
         self.send_response(reply.status)
         for name, value in {"Content-Length": len(reply.body.encode()), **(reply.headers or {})}.items():

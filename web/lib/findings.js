@@ -5,18 +5,21 @@ import { now, session } from "./session.js";
 /** @typedef {import("api").Alert} Alert */
 /** @typedef {import("api").AlertView & {others?: number}} Problem `others` counts the alerts folded into it */
 
+/** @type {(kind: string) => import("api").Kind} */
+const traitsOf = (kind) => session.get()?.kinds[kind] ?? { title: sentenceCase(kind) };
+
 /** @param {string} kind */
-export const titleOf = (kind) => session.get()?.titles[kind] ?? sentenceCase(kind);
+export const titleOf = (kind) => traitsOf(kind).title;
 
 /** @param {{kind: string}} finding */
-export const isMisplaced = ({ kind }) => kind === "stray_context" || kind === "unassigned_gpu";
+export const isMisplaced = ({ kind }) => Boolean(traitsOf(kind).misplaced_label);
 
 /** @type {(node: import("api").NodeDetail, uuid: string, pid: number) => Alert | undefined} */
 export const misplacement = (node, uuid, pid) =>
   node.alerts.find((alert) => isMisplaced(alert) && alert.gpu_uuids.includes(uuid) && alert.pids.includes(pid));
 
 /** @param {Alert} alert */
-export const misplacedWord = (alert) => (alert.kind === "stray_context" ? "Stray" : "Not granted");
+export const misplacedWord = (alert) => traitsOf(alert.kind).misplaced_label;
 
 /** @param {Alert} alert */
 export const lasted = (alert) => duration((alert.state === "firing" ? now() : alert.time) - alert.started_at);
@@ -30,23 +33,12 @@ export const usersAtRisk = (alert) => [...new Set(alert.at_risk?.flatMap(({ user
 /** @type {(alert: Alert, user: string) => boolean} */
 export const concerns = (alert, user) => alert.users.includes(user) || usersAtRisk(alert).includes(user);
 
-// These may name a user who is affected, but they are the admin's to act on.
-const ABOUT_THE_MACHINE = ["hardware_fault", "throttled", "driver_mismatch", "monitor_blind", "node_down"];
-
 /**
  * Whether the server lets a user who is no admin silence it. A test keeps the two in step.
  * @type {(alert: Alert, user: string) => boolean}
  */
 export const belongsTo = ({ users, kind }, user) =>
-  users.length === 1 && users[0] === user && !ABOUT_THE_MACHINE.includes(kind);
-
-/** @type {Record<string, string>} */
-const GPU_COSTS = {
-  stalled_job: "held with no progress",
-  idle_allocation: "held and unused",
-  hardware_fault: "at fault",
-  throttled: "slowed down",
-};
+  users.length === 1 && users[0] === user && !traitsOf(kind).about_machine;
 
 /** @param {Alert} alert */
 export function costOf(alert) {
@@ -55,8 +47,9 @@ export function costOf(alert) {
     const left = alert.observed_at + alert.eta_seconds - now();
     costs.push(left < 30 ? "Out of memory at any moment" : `Out of memory in about ${duration(left)}`);
   }
-  if (GPU_COSTS[alert.kind] && alert.gpus.length) {
-    costs.push(`${counted(alert.gpus.length, "GPU")} ${GPU_COSTS[alert.kind]}`);
+  const gpuCost = traitsOf(alert.kind).gpu_cost;
+  if (gpuCost && alert.gpus.length) {
+    costs.push(`${counted(alert.gpus.length, "GPU")} ${gpuCost}`);
   } else if (alert.wasted_bytes) {
     costs.push(`${size(alert.wasted_bytes)} wasted`);
   }

@@ -11,6 +11,7 @@ from gpuwatch.collect.sampler import sample_briefly
 from gpuwatch.config.load import load_settings
 from gpuwatch.detect.clock import SteadyClock
 from gpuwatch.detect.engine import Engine
+from gpuwatch.detect.node import DETECTORS
 from gpuwatch.detect.placement.glance import glance
 from gpuwatch.detect.sanity import plausible
 from gpuwatch.model.overview import add_up, find_free
@@ -26,12 +27,17 @@ _EVIDENT_KINDS = ("hardware_fault", "driver_mismatch", "monitor_blind")
 def look_by_itself(config: Path | None, user: str | None, wish: Wish, why: str) -> Status:
     settings = load_settings(config, need_secrets=False)
     node = settings.agent.node_name
-    clock, ownership, engine, reporter = SteadyClock(), Ownership(node, settings), Engine(settings), Reporter()
+    clock, ownership, engine, reporter = (
+        SteadyClock(),
+        Ownership(node, settings),
+        Engine(settings, DETECTORS),
+        Reporter(),
+    )
     snapshots = map(plausible, sample_briefly(settings, _SECONDS))
-    scenes = [ownership.scene(snapshot, clock.advance(snapshot)) for snapshot in snapshots]
-    *_, verdict = map(engine.observe, scenes)
+    scenes = [ownership.attributed(snapshot, clock.advance(snapshot)) for snapshot in snapshots]
+    *_, evaluation = map(engine.observe, scenes)
     *_, report = map(reporter.report, scenes)
-    evident = [condition.finding for condition in verdict.conditions if condition.finding.kind in _EVIDENT_KINDS]
+    evident = [condition.finding for condition in evaluation.conditions if condition.finding.kind in _EVIDENT_KINDS]
     findings = {finding.key: finding for finding in [*evident, *glance(scenes, settings)]}.values()
     alerts = sorted((open_alert(finding, node, report.time) for finding in findings), key=harm)
     nodes = [summarize(report, alerts)]

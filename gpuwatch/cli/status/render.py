@@ -15,19 +15,19 @@ from gpuwatch.model.overview import FreeNode
 from gpuwatch.model.summary import GpuSummary, NodeSummary
 from gpuwatch.text import GIB, counted, format_duration, format_size, listed, printable, shortened
 
-_MOST_PROBLEMS = 12
-_MOST_GPUS_AS_ROWS = 32
-_MOST_FREE_NODES = 10
+_MAX_PROBLEMS = 12
+_MAX_GPUS_AS_ROWS = 32
+_MAX_FREE_NODES = 10
 _MARKS = {"free": ".", "in_use": "#", "reserved": "r", "faulty": "X", "unknown": "?"}
 _LEGEND = ". free   # in use   r reserved   ! alert   X faulty   ? unknown"
 
 
 def render(status: Status, user: str | None = None) -> str:
-    as_rows = status.totals.gpus <= _MOST_GPUS_AS_ROWS
+    as_rows = status.totals.gpus <= _MAX_GPUS_AS_ROWS
     nodes = ["\n".join(_table(node, status.now)) for node in status.nodes] if as_rows else ["\n".join(_map(status))]
-    free = _free_lines(status.free[:_MOST_FREE_NODES], "Free: ") or ["No GPU is free."]
-    if len(status.free) > _MOST_FREE_NODES:
-        free.append(f"      and on {counted(len(status.free) - _MOST_FREE_NODES, 'more node')}")
+    free = _free_lines(status.free[:_MAX_FREE_NODES], "Free: ") or ["No GPU is free."]
+    if len(status.free) > _MAX_FREE_NODES:
+        free.append(f"      and on {counted(len(status.free) - _MAX_FREE_NODES, 'more node')}")
     closing = [_totals(status), *free] if status.totals.gpus else []
     if not status.nodes:
         closing = [f"{printable(user)} has nothing on any GPU." if user else "No node has reported yet."]
@@ -58,15 +58,15 @@ def _problems(status: Status) -> Iterator[str]:
     problems = defaultdict(list)
     for fields in status.alerts:
         problems[fields["node"], fields["kind"], fields["job"]["id"] if fields["job"] else fields["id"]].append(fields)
-    for fields, *alike in islice(problems.values(), _MOST_PROBLEMS):
+    for fields, *alike in islice(problems.values(), _MAX_PROBLEMS):
         alert = msgspec.convert(fields, Alert)
         age = "" if status.source == "local" else f"for {format_duration(max(status.now - alert.started_at, 0))}"
         flags = [flag for flag in ("silenced", "stale") if fields.get(flag)]
         if alike:
             flags.append(f"and likewise on {counted(len(alike), 'more GPU')}")
         yield "\n".join(finding_lines(alert, ", ".join(filter(None, [alert.node, age, *flags]))))
-    if len(problems) > _MOST_PROBLEMS:
-        yield f"And {counted(len(problems) - _MOST_PROBLEMS, 'more problem')}; --json has them all."
+    if len(problems) > _MAX_PROBLEMS:
+        yield f"And {counted(len(problems) - _MAX_PROBLEMS, 'more problem')}; --json has them all."
 
 
 def _totals(status: Status) -> str:

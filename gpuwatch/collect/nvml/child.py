@@ -78,7 +78,7 @@ class Child:
     def _receive(self, deadline: float, until: float) -> Message | None:
         while True:
             due = self._heard + deadline * (1 if self.started else _START_DEADLINES)
-            # In slices: a child that is stuck in the driver does not close its pipe even when it is killed.
+            # In rollups: a child that is stuck in the driver does not close its pipe even when it is killed.
             wait = max(min(due, until) - time.monotonic(), 0)
             if not self._readable.poll(min(wait, _DYING_TIME) * 1000):
                 if wait > _DYING_TIME and not self._interrupted:

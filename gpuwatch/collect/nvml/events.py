@@ -6,7 +6,7 @@ from gpuwatch.collect.nvml.library import Handle, call, function
 
 _XID = 0x8
 _UNKNOWN_XID = 999
-_MOST_EVENTS = 256  # in one sample, so that a storm cannot hold up the readings
+_MAX_EVENTS = 256  # in one sample, so that a storm cannot hold up the readings
 
 
 class _Event(Structure):
@@ -28,7 +28,7 @@ class XidEvents:
     def drain(self) -> list[tuple[str, int]]:
         found = []
         event = _Event()
-        for _ in range(_MOST_EVENTS if self._set and self._uuids else 0):
+        for _ in range(_MAX_EVENTS if self._set and self._uuids else 0):
             if call(self._wait, self._set, byref(event), 0):
                 break
             if event.type == _XID and event.device in self._uuids and event.data != _UNKNOWN_XID:

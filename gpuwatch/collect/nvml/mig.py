@@ -7,7 +7,7 @@ from gpuwatch.collect.nvml.memory import read_memory
 from gpuwatch.collect.nvml.processes import merge, read_allocations
 from gpuwatch.collect.nvml.protocol import Fields
 
-_MOST_INSTANCES = 64  # cards so far have 7
+_MAX_INSTANCES = 64  # cards so far have 7
 
 
 def read_instances(gpu: Handle) -> tuple[list[Fields], dict[int, Fields] | None]:
@@ -15,7 +15,7 @@ def read_instances(gpu: Handle) -> tuple[list[Fields], dict[int, Fields] | None]
     instances = []
     allocations: dict[int, Fields] = {}
     complete = True
-    for index in range(min(gpu.number("nvmlDeviceGetMaxMigDeviceCount") or 0, _MOST_INSTANCES)):
+    for index in range(min(gpu.number("nvmlDeviceGetMaxMigDeviceCount") or 0, _MAX_INSTANCES)):
         pointer = c_void_p()
         if gpu.call("nvmlDeviceGetMigDeviceHandleByIndex", byref(pointer), variant=(index,)):
             continue  # a gap in the layout

@@ -15,7 +15,7 @@ _LISTS = {"graphics": "Graphics", "compute": "Compute", "mps": "MPSCompute"}
 _NOT_AVAILABLE = (1 << 64) - 1
 _SAMPLE = struct.Struct("IQIIII")  # pid, microseconds, then SM, memory, encoder and decoder utilization
 _LARGEST_RECORD = 32
-_MOST_RECORDS = 1 << 16
+_MAX_RECORDS = 1 << 16
 _SECOND = 1_000_000  # sample times are Unix microseconds
 
 
@@ -38,10 +38,10 @@ class _Records:
                 code = handle.call(name, byref(count), self._buffer)
             else:
                 code = handle.call(name, self._buffer, byref(count), c_ulonglong(since))
-            if code != codes.INSUFFICIENT_SIZE or self._room >= _MOST_RECORDS:
+            if code != codes.INSUFFICIENT_SIZE or self._room >= _MAX_RECORDS:
                 size = 0 if code else min(count.value, self._room) * layout.size
                 return code, layout.iter_unpack(memoryview(self._buffer).cast("B")[:size])
-            self._grow(min(2 * max(count.value, self._room), _MOST_RECORDS))
+            self._grow(min(2 * max(count.value, self._room), _MAX_RECORDS))
 
 
 _records = _Records()

@@ -12,17 +12,17 @@ import msgspec
 
 from gpuwatch.collect.nvml import problems, protocol
 from gpuwatch.collect.nvml.child import Child, Children, Interrupted
+from gpuwatch.collect.nvml.inventory import Inventory
 from gpuwatch.collect.nvml.prober import Prober
 from gpuwatch.collect.nvml.protocol import Message
 from gpuwatch.collect.nvml.quarantine import Quarantine
-from gpuwatch.collect.nvml.roster import Roster
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.snapshot import DriverProblem
 
 _DEADLINES_PER_READ = 2.5  # time to outwait two hung GPUs, and still read the others
 _DRIVER_CHECK_PERIOD = 10
 _EVENTS_PAUSE = 300  # after waiting for events has broken a reader; the kernel log still has the Xids
-_LONGEST_RETRY = 15  # between attempts to start NVML, each of which costs a new interpreter
+_MAX_RETRY = 15  # between attempts to start NVML, each of which costs a new interpreter
 
 
 @dataclass
@@ -39,9 +39,9 @@ class NvmlReading:
 class Supervisor:
     """Only `children.interrupt` may be called while another thread is in `read`."""
 
-    def __init__(self, roster_file: Path | None, boot_id: str | None, second_chance: bool = True) -> None:
+    def __init__(self, inventory_file: Path | None, boot_id: str | None, second_chance: bool = True) -> None:
         self.children = Children()
-        self._roster = Roster(roster_file, boot_id)
+        self._inventory = Inventory(inventory_file, boot_id)
         self._quarantine = Quarantine(second_chance)
         self._prober = Prober(self.children, self._quarantine)
         self._reader: Child | None = None
@@ -72,7 +72,7 @@ class Supervisor:
         try:
             self._read_healthy(deadline, until)
             if self._problem is None:
-                self._reader_is_outdated |= self._prober.step(deadline, until, self._roster.count, self._versions[0])
+                self._reader_is_outdated |= self._prober.step(deadline, until, self._inventory.count, self._versions[0])
             if self._reader_is_outdated and time.monotonic() < until:
                 self._drop_reader()
                 self._read_healthy(deadline, until)
@@ -86,8 +86,8 @@ class Supervisor:
             problem = problem or problems.HANG
         gpus: tuple[Gpu, ...] = ()
         if self._problem in (None, problems.HANG, problems.NO_GPUS):
-            gpus = self._roster.assemble(self._read, self._quarantine.faults(), self._denied)
-        if len(gpus) > self._roster.count:
+            gpus = self._inventory.assemble(self._read, self._quarantine.faults(), self._denied)
+        if len(gpus) > self._inventory.count:
             self._prober.look_for_missing_gpus()
         if self._denied and not gpus:
             problem = problems.NO_PERMISSION
@@ -106,7 +106,7 @@ class Supervisor:
 
     def _needs_kernel_module(self) -> bool:
         """To name a GPU that failed before NVML had. It is asked once, since that can hang too."""
-        return not self._asked_kernel_module and not all(map(self._roster.has_name, self._quarantine.indices()))
+        return not self._asked_kernel_module and not all(map(self._inventory.has_name, self._quarantine.indices()))
 
     def _ask(self, reader: Child) -> None:
         now = time.monotonic()
@@ -146,13 +146,13 @@ class Supervisor:
                 self._xids += xids
             case (protocol.READ, index, fields):
                 self._read[index] = msgspec.convert(fields, Gpu)
-                self._roster.saw(self._read[index])
+                self._inventory.saw(self._read[index])
             case (protocol.DENIED, index):
                 self._denied.add(index)
             case (protocol.FAULT, index, fault):
                 self._quarantine.failed(index, fault)
             case (protocol.DESCRIBED, gpus):
-                self._roster.described(gpus)
+                self._inventory.described(gpus)
             case (protocol.DRIVER_CHANGED,):
                 self._prober.suspect_driver()
             case (protocol.DONE, _):
@@ -163,9 +163,9 @@ class Supervisor:
                 self._reader_broke(reader, how)
 
     def _counted(self, count: int) -> None:
-        if count != self._roster.count:  # an index may now mean another GPU
+        if count != self._inventory.count:  # an index may now mean another GPU
             self._quarantine.clear()
-        self._roster.count = count
+        self._inventory.count = count
         self._problem = None
         if not count:
             self._give_up(problems.NO_GPUS)
@@ -185,7 +185,7 @@ class Supervisor:
         self._prober.reset()
         self._problem = problem
         self._retry_at = time.monotonic() + self._retry_after
-        self._retry_after = min(2 * self._retry_after, _LONGEST_RETRY)
+        self._retry_after = min(2 * self._retry_after, _MAX_RETRY)
         if problem is not problems.HANG:
             self._quarantine.clear()
             return

@@ -5,17 +5,17 @@ from collections.abc import Collection, Iterator
 from msgspec import Struct
 
 from gpuwatch.knowledge.xids import Xid, action_for, xid
+from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.finding import Confidence, Severity
 from gpuwatch.model.gpu import Gpu
-from gpuwatch.model.scene import Scene
 from gpuwatch.text import counted, format_duration, shortened
 
 _NOTICE_SECONDS = 3600  # an Xid that needs no repair is shown this long
 # A reset is not always visible, but a card that runs new programs this long has had one, or did not need it.
 _PROVEN_SECONDS = 600
 _FRESH_ECC_SECONDS = 24 * 3600
-LONGEST_MESSAGE = 200  # of the kernel log, as evidence
-_MOST_CODES = 16
+MAX_MESSAGE = 200  # of the kernel log, as evidence
+_MAX_CODES = 16
 _RECOVERY_ACTION_XID = 154
 
 
@@ -53,7 +53,7 @@ class CardRecord(Struct):
         """The node rebooted or the driver was loaded again, which is the repair that Xids ask for."""
         self.events, self.ecc_errors, self.ecc_rose_at, self.energy = {}, None, None, None
 
-    def update(self, scene: Scene, gpu: Gpu, ignored: Collection[int]) -> None:
+    def update(self, attributed: AttributedSnapshot, gpu: Gpu, ignored: Collection[int]) -> None:
         self.index, self.bus_id, self.missing_for = gpu.index, gpu.pci_bus_id or self.bus_id, 0
         # Energy counts up from the driver's start. Halving is asked for so that a wobble is not taken for one.
         if gpu.energy_joules is not None and self.energy is not None and gpu.energy_joules < self.energy / 2:
@@ -62,7 +62,7 @@ class CardRecord(Struct):
             self.energy = gpu.energy_joules
         if gpu.ecc_uncorrected is not None:
             if self.ecc_errors is not None and gpu.ecc_uncorrected > self.ecc_errors:
-                self.ecc_rose_at = scene.moment.now
+                self.ecc_rose_at = attributed.moment.now
             elif self.ecc_errors and not gpu.ecc_uncorrected:
                 self.restarted()
             self.ecc_errors = gpu.ecc_uncorrected
@@ -71,31 +71,31 @@ class CardRecord(Struct):
         if gpu.row_remap_failed is not None:
             self.remap_failed = gpu.row_remap_failed
         if self.events:
-            self._expire_events(scene, gpu)
+            self._expire_events(attributed, gpu)
         if gpu.xids or gpu.xid_details:
-            self._take_events(scene, gpu, ignored)
+            self._take_events(attributed, gpu, ignored)
 
-    def _take_events(self, scene: Scene, gpu: Gpu, ignored: Collection[int]) -> None:
+    def _take_events(self, attributed: AttributedSnapshot, gpu: Gpu, ignored: Collection[int]) -> None:
         for code in gpu.xids:
             # A recovery action is kept for its text, which may come later, and says whether it asks for a repair.
             wanted = code not in ignored and (xid(code).blame == "card" or code == _RECOVERY_ACTION_XID)
-            if wanted and (code in self.events or len(self.events) < _MOST_CODES or xid(code).needs_repair):
+            if wanted and (code in self.events or len(self.events) < _MAX_CODES or xid(code).needs_repair):
                 event = self.events.setdefault(code, _Event())
-                event.count, event.last_at = event.count + 1, scene.moment.now
+                event.count, event.last_at = event.count + 1, attributed.moment.now
                 self.pids_at_fault, self.worked_since = {a.pid for a in gpu.allocations or ()}, 0
         for detail in gpu.xid_details:
             if detail.code in self.events and detail.message:
-                self.events[detail.code].message = shortened(detail.message, LONGEST_MESSAGE)
+                self.events[detail.code].message = shortened(detail.message, MAX_MESSAGE)
 
-    def _expire_events(self, scene: Scene, gpu: Gpu) -> None:
+    def _expire_events(self, attributed: AttributedSnapshot, gpu: Gpu) -> None:
         newcomers = (a for a in gpu.allocations or () if a.pid not in self.pids_at_fault)
         if gpu.utilization != 0 and any(allocation.sm_utilization != 0 for allocation in newcomers):
-            self.worked_since += scene.moment.observed
+            self.worked_since += attributed.moment.observed
         for code, event in list(self.events.items()):
             if xid(code, event.message).needs_repair:
                 is_over = self.worked_since >= _PROVEN_SECONDS
             else:
-                is_over = scene.moment.now - event.last_at >= _NOTICE_SECONDS
+                is_over = attributed.moment.now - event.last_at >= _NOTICE_SECONDS
             if is_over:
                 del self.events[code]
 

@@ -3,9 +3,9 @@
 from msgspec import Struct
 
 from gpuwatch.detect.base import Detector, subject
+from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import Finding
-from gpuwatch.model.scene import Scene
-from gpuwatch.model.verdict import Condition, Verdict
 
 
 class _State(Struct):
@@ -17,18 +17,18 @@ class DriverMismatch(Detector[_State]):
     kinds = ("driver_mismatch",)
     state_type = _State
 
-    def observe(self, scene: Scene) -> Verdict:
-        problem = scene.snapshot.driver_problem
+    def observe(self, attributed: AttributedSnapshot) -> Evaluation:
+        problem = attributed.snapshot.driver_problem
         if problem is None or problem.reason == "no_gpus":
-            return Verdict()
+            return Evaluation()
         if problem.reason != "version_mismatch":
-            return Verdict(unknown={("driver_mismatch", None)})
+            return Evaluation(unknown={("driver_mismatch", None)})
         module, library = problem.kernel_module_version, problem.library_version
         finding = Finding(
             kind="driver_mismatch",
             severity="critical",
             confidence="high",
-            **subject(scene),
+            **subject(attributed),
             summary=f"NVIDIA's kernel module{f' ({module})' if module else ''} and its libraries"
             f"{f' ({library})' if library else ''} are of different versions, so new GPU programs cannot start.",
             evidence=(problem.message, "This usually follows a package upgrade. Jobs that were running carry on."),
@@ -36,4 +36,4 @@ class DriverMismatch(Detector[_State]):
             "included, and run `rmmod nvidia_uvm nvidia_drm nvidia_modeset nvidia && modprobe nvidia`. To prevent it, "
             "keep the driver's packages out of unattended upgrades.",
         )
-        return Verdict([Condition(finding, clear_after=10)])
+        return Evaluation([Condition(finding, clear_after=10)])

@@ -7,12 +7,12 @@ from msgspec import Struct
 
 from gpuwatch.detect.base import Detector, subject
 from gpuwatch.detect.health.card_record import CardRecord, Symptom
-from gpuwatch.detect.scenes import bystanders
+from gpuwatch.detect.lookups import bystanders
 from gpuwatch.knowledge.xids import action_for
+from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import SEVERITY_RANK, Bystander, Finding
 from gpuwatch.model.gpu import Gpu
-from gpuwatch.model.scene import Scene
-from gpuwatch.model.verdict import Condition, Verdict
 from gpuwatch.text import counted
 
 # A card that stays away this long was taken out on purpose.
@@ -48,32 +48,34 @@ class HardwareFault(Detector[_State]):
     kinds = ("hardware_fault",)
     state_type = _State
 
-    def observe(self, scene: Scene) -> Verdict:
-        snapshot, cards, verdict = scene.snapshot, self.state.cards, Verdict()
+    def observe(self, attributed: AttributedSnapshot) -> Evaluation:
+        snapshot, cards, evaluation = attributed.snapshot, self.state.cards, Evaluation()
         if snapshot.boot_id and snapshot.boot_id != self.state.boot_id:
             for card in cards.values() if self.state.boot_id else ():
                 card.restarted()
             self.state.boot_id = snapshot.boot_id
-        missing = self._missing(scene)
+        missing = self._missing(attributed)
         # After a driver upgrade, the collector can go on reading the cards for weeks.
         if not snapshot.gpus or (snapshot.driver_problem and snapshot.driver_problem.reason != "version_mismatch"):
-            return _without_gpus(scene, len(missing))
+            return _without_gpus(attributed, len(missing))
         for gpu in snapshot.gpus:
             card = cards.get(gpu.uuid) or cards.setdefault(gpu.uuid, CardRecord(gpu.index))
-            card.update(scene, gpu, self.settings.health.ignore_xids)
-            if symptoms := [*_unreadable(gpu), *card.symptoms(scene.moment.now)]:
-                verdict.conditions.append(_condition(gpu.uuid, card, symptoms, bystanders(scene, gpu.allocations)))
+            card.update(attributed, gpu, self.settings.health.ignore_xids)
+            if symptoms := [*_unreadable(gpu), *card.symptoms(attributed.moment.now)]:
+                evaluation.conditions.append(
+                    _condition(gpu.uuid, card, symptoms, bystanders(attributed, gpu.allocations))
+                )
         for uuid in missing:
             if cards[uuid].index in snapshot.denied_gpus:
-                verdict.unknown.add(("hardware_fault", uuid))
+                evaluation.unknown.add(("hardware_fault", uuid))
             else:
-                symptoms = [_VANISHED, *cards[uuid].symptoms(scene.moment.now)]
-                verdict.conditions.append(_condition(uuid, cards[uuid], symptoms, ()))
-        return verdict
+                symptoms = [_VANISHED, *cards[uuid].symptoms(attributed.moment.now)]
+                evaluation.conditions.append(_condition(uuid, cards[uuid], symptoms, ()))
+        return evaluation
 
-    def _missing(self, scene: Scene) -> list[str]:
+    def _missing(self, attributed: AttributedSnapshot) -> list[str]:
         """The cards that were here and are not. Forgets those that were replaced or taken out."""
-        cards, present = self.state.cards, {gpu.uuid: gpu for gpu in scene.snapshot.gpus}
+        cards, present = self.state.cards, {gpu.uuid: gpu for gpu in attributed.snapshot.gpus}
         missing = [uuid for uuid in cards if uuid not in present]
         for gpu in present.values():
             if missing and gpu.uuid not in cards:
@@ -82,7 +84,7 @@ class HardwareFault(Detector[_State]):
                 missing.remove(replaced)
                 del cards[replaced]
         for uuid in missing:
-            cards[uuid].missing_for += scene.moment.observed
+            cards[uuid].missing_for += attributed.moment.observed
             if cards[uuid].missing_for > _REMOVED_AFTER_SECONDS:
                 del cards[uuid]
         return [uuid for uuid in missing if uuid in cards]
@@ -124,9 +126,9 @@ def _condition(uuid: str, card: CardRecord, symptoms: list[Symptom], at_risk: tu
     return Condition(finding, worst.pending_for)
 
 
-def _without_gpus(scene: Scene, had: int) -> Verdict:
+def _without_gpus(attributed: AttributedSnapshot, had: int) -> Evaluation:
     """One finding for the node. A machine that never had GPUs has no problem, and other reasons have other kinds."""
-    problem = scene.snapshot.driver_problem
+    problem = attributed.snapshot.driver_problem
     reason = problem.reason if problem else "no_gpus"
     if reason == "hang":
         summary, pending_for = "The NVIDIA driver hangs, so no GPU can be read.", _DRIVER_START_SECONDS
@@ -139,14 +141,14 @@ def _without_gpus(scene: Scene, had: int) -> Verdict:
         summary = f"The driver lists no GPUs, on a node that had {had}."
         fix, pending_for = _UNREADABLE_FIX, _DRIVER_START_SECONDS
     else:
-        return Verdict(unknown={("hardware_fault", None)} if had else set())
+        return Evaluation(unknown={("hardware_fault", None)} if had else set())
     finding = Finding(
         kind="hardware_fault",
         severity="critical",
         confidence="medium",
-        **subject(scene),
+        **subject(attributed),
         summary=summary,
         evidence=(problem.message,) if problem else (),
         fix=fix,
     )
-    return Verdict([Condition(finding, pending_for)])
+    return Evaluation([Condition(finding, pending_for)])

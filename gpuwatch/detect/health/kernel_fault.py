@@ -3,21 +3,21 @@
 from msgspec import Struct
 
 from gpuwatch.detect.base import Detector
-from gpuwatch.detect.health.card_record import LONGEST_MESSAGE
-from gpuwatch.detect.scenes import name_of
+from gpuwatch.detect.health.card_record import MAX_MESSAGE
+from gpuwatch.detect.lookups import name_of
 from gpuwatch.knowledge.xids import xid
+from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.job import Job
-from gpuwatch.model.scene import Scene
-from gpuwatch.model.verdict import Condition, Verdict
 from gpuwatch.text import counted, shortened
 
 # The program is usually dead by now, so the alert only has to stay long enough to be seen.
 _SHOWN_SECONDS = 600
 # A failing card takes its programs down with it, and their Xids are then not their fault.
 _ECHO_SECONDS = 60
-_MOST_EPISODES = 8  # on one GPU
+_MAX_EPISODES = 8  # on one GPU
 _SUSPECT_THE_CARD = 3  # users whose programs fail on it
 
 
@@ -55,33 +55,35 @@ class KernelFault(Detector[_State]):
     kinds = ("kernel_fault",)
     state_type = _State
     # The culprit has often gone by the time its Xid is read. Too large to save, and only a restart's sample needs it.
-    _earlier: tuple[Scene, ...] = ()
+    _earlier: tuple[AttributedSnapshot, ...] = ()
 
-    def observe(self, scene: Scene) -> Verdict:
-        verdict, now, cards = Verdict(), scene.moment.now, self.state.cards
-        for gpu in scene.snapshot.gpus:
+    def observe(self, attributed: AttributedSnapshot) -> Evaluation:
+        evaluation, now, cards = Evaluation(), attributed.moment.now, self.state.cards
+        for gpu in attributed.snapshot.gpus:
             if gpu.xids or gpu.uuid in cards:
                 card = cards.setdefault(gpu.uuid, _Card())
-                self._take_events(scene, gpu, card)
-                verdict.conditions += [Condition(_finding(gpu, e, card), clear_after=0) for e in card.episodes]
+                self._take_events(attributed, gpu, card)
+                evaluation.conditions += [Condition(_finding(gpu, e, card), clear_after=0) for e in card.episodes]
         for uuid, card in list(cards.items()):
             card.episodes = [episode for episode in card.episodes if now - episode.last_at < _SHOWN_SECONDS]
             if card.failed_at is not None and now - card.failed_at > _ECHO_SECONDS:
                 card.failed_at = None
             if card == _Card():
                 del cards[uuid]
-        self._earlier = (scene, *self._earlier[:1])
-        return verdict
+        self._earlier = (attributed, *self._earlier[:1])
+        return evaluation
 
-    def _take_events(self, scene: Scene, gpu: Gpu, card: _Card) -> None:
+    def _take_events(self, attributed: AttributedSnapshot, gpu: Gpu, card: _Card) -> None:
         events = [xid(code) for code in gpu.xids if code not in self.settings.health.ignore_xids]
         if any(event.blame == "card" and event.severity != "info" for event in events):
-            card.failed_at = scene.moment.now
+            card.failed_at = attributed.moment.now
         waited, card.waiting = card.waiting, []
         codes = waited + [event.code for event in events if event.blame in ("program", "either")]
         if not codes or card.failed_at is not None:
             return
-        culprit = _logged_culprit(gpu, [scene, *self._earlier]) or _only_job(gpu.uuid, [*self._earlier, scene])
+        culprit = _logged_culprit(gpu, [attributed, *self._earlier]) or _only_job(
+            gpu.uuid, [*self._earlier, attributed]
+        )
         if culprit is None and not waited:
             card.waiting = codes
             return
@@ -89,44 +91,48 @@ class KernelFault(Detector[_State]):
         episode = next((e for e in card.episodes if e.culprit.user == culprit.user or e.job == culprit.job), None)
         if episode is None:
             episode = _Episode(culprit, culprit.job)
-            card.episodes = [*card.episodes, episode][-_MOST_EPISODES:]
-        episode.culprit, episode.last_at = culprit, scene.moment.now
+            card.episodes = [*card.episodes, episode][-_MAX_EPISODES:]
+        episode.culprit, episode.last_at = culprit, attributed.moment.now
         for code in codes:
             episode.counts[code] = episode.counts.get(code, 0) + 1
 
 
-def _logged_culprit(gpu: Gpu, scenes: list[Scene]) -> _Culprit | None:
+def _logged_culprit(gpu: Gpu, scenes: list[AttributedSnapshot]) -> _Culprit | None:
     for detail in gpu.xid_details:
         if detail.pid is None or xid(detail.code).blame not in ("program", "either"):
             continue
-        for scene in scenes:
-            if owner := scene.owners.get(detail.pid):
-                return _Culprit(name_of(scene, detail.pid), (detail.pid,), owner.user, owner.job, detail.message, True)
+        for attributed in scenes:
+            if owner := attributed.owners.get(detail.pid):
+                return _Culprit(
+                    name_of(attributed, detail.pid), (detail.pid,), owner.user, owner.job, detail.message, True
+                )
         name = f"{detail.process_name or 'A program'} (pid {detail.pid})"
         return _Culprit(name, (detail.pid,), message=detail.message, logged=True)
     return None
 
 
-def _only_job(uuid: str, scenes: list[Scene]) -> _Culprit | None:
+def _only_job(uuid: str, scenes: list[AttributedSnapshot]) -> _Culprit | None:
     seen = {
-        allocation.pid: scene
-        for scene in scenes
-        for gpu in scene.snapshot.gpus
+        allocation.pid: attributed
+        for attributed in scenes
+        for gpu in attributed.snapshot.gpus
         if gpu.uuid == uuid
         for allocation in gpu.allocations or ()
-        if not scene.owners[allocation.pid].system
+        if not attributed.owners[allocation.pid].system
     }
-    if len({scene.owners[pid].job for pid, scene in seen.items()}) != 1:
+    if len({attributed.owners[pid].job for pid, attributed in seen.items()}) != 1:
         return None
-    pid, scene = next(iter(seen.items()))
-    return _Culprit(name_of(scene, pid), tuple(sorted(seen)), scene.owners[pid].user, scene.owners[pid].job)
+    pid, attributed = next(iter(seen.items()))
+    return _Culprit(
+        name_of(attributed, pid), tuple(sorted(seen)), attributed.owners[pid].user, attributed.owners[pid].job
+    )
 
 
 def _finding(gpu: Gpu, episode: _Episode, card: _Card) -> Finding:
     culprit, first = episode.culprit, xid(next(iter(episode.counts)))
     evidence = [f"Xid {code}, {counted(count, 'time')}: {xid(code).meaning}." for code, count in episode.counts.items()]
     if culprit.message:
-        evidence.append(f"The kernel log says: {shortened(culprit.message, LONGEST_MESSAGE)}")
+        evidence.append(f"The kernel log says: {shortened(culprit.message, MAX_MESSAGE)}")
     if not culprit.logged:
         known = "this was the only job seen on the GPU" if culprit.pids else "so the owner is unknown"
         evidence.append(f"The event names no process; {known}.")

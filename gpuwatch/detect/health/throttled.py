@@ -3,7 +3,9 @@
 from msgspec import Struct
 
 from gpuwatch.detect.base import Detector, subject
-from gpuwatch.detect.scenes import bystanders
+from gpuwatch.detect.lookups import bystanders
+from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.gpu import (
     HARDWARE_SLOWDOWN,
@@ -13,8 +15,6 @@ from gpuwatch.model.gpu import (
     SOFTWARE_THERMAL,
     Gpu,
 )
-from gpuwatch.model.scene import Scene
-from gpuwatch.model.verdict import Condition, Verdict
 from gpuwatch.text import listed
 
 _HEAT = SOFTWARE_THERMAL | HARDWARE_THERMAL
@@ -47,18 +47,18 @@ class Throttled(Detector[_State]):
     kinds = ("throttled",)
     state_type = _State
 
-    def observe(self, scene: Scene) -> Verdict:
-        verdict, earlier = Verdict(), self.state.spells
+    def observe(self, attributed: AttributedSnapshot) -> Evaluation:
+        evaluation, earlier = Evaluation(), self.state.spells
         self.state.spells = {}
-        for gpu in scene.snapshot.gpus:
+        for gpu in attributed.snapshot.gpus:
             spell = earlier.get(gpu.uuid)
             if gpu.clock_event_reasons is None:
-                verdict.unknown.add(("throttled", gpu.uuid))
-            elif (spell := self._advance(spell, _reasons(gpu), scene.moment.observed)) and spell.reported:
-                verdict.conditions.append(Condition(_finding(scene, gpu, spell), clear_after=60))
+                evaluation.unknown.add(("throttled", gpu.uuid))
+            elif (spell := self._advance(spell, _reasons(gpu), attributed.moment.observed)) and spell.reported:
+                evaluation.conditions.append(Condition(_finding(attributed, gpu, spell), clear_after=60))
             if spell:
                 self.state.spells[gpu.uuid] = spell
-        return verdict
+        return evaluation
 
     def _advance(self, spell: _Spell | None, reasons: int, seconds: float) -> _Spell | None:
         needed = self.settings.health.throttle_after
@@ -80,7 +80,7 @@ def _reasons(gpu: Gpu) -> int:
     return (gpu.clock_event_reasons or 0) & counted
 
 
-def _finding(scene: Scene, gpu: Gpu, spell: _Spell) -> Finding:
+def _finding(attributed: AttributedSnapshot, gpu: Gpu, spell: _Spell) -> Finding:
     causes = [(_HEAT, "heat", _COOLING), (POWER_BRAKE, "the power brake", _POWER)]
     found = [(cause, fix) for bits, cause, fix in causes if spell.reasons & bits]
     found = found or [("a hardware slowdown, for heat or power", f"{_COOLING} {_POWER}")]
@@ -95,9 +95,9 @@ def _finding(scene: Scene, gpu: Gpu, spell: _Spell) -> Finding:
         kind="throttled",
         severity="critical" if spell.reasons & HELD_DOWN_BY_HARDWARE else "warning",
         confidence="high",
-        **subject(scene, [gpu]),
+        **subject(attributed, [gpu]),
         summary=f"GPU {gpu.index}'s clocks are held down by {listed(cause for cause, _ in found)}.",
         evidence=tuple(evidence),
         fix=" ".join(fix for _, fix in found),
-        at_risk=bystanders(scene, gpu.allocations),
+        at_risk=bystanders(attributed, gpu.allocations),
     )

@@ -3,24 +3,24 @@
 from msgspec import Struct
 
 from gpuwatch.detect.base import Detector
+from gpuwatch.detect.lookups import with_last_known
 from gpuwatch.detect.memory.findings import growth_finding, squeeze_finding
-from gpuwatch.detect.memory.growth import Forecast, Outlook
+from gpuwatch.detect.memory.growth import Forecast, PoolForecaster
 from gpuwatch.detect.memory.history import History, work_of
 from gpuwatch.detect.memory.pools import Pool, pools_of
 from gpuwatch.detect.memory.squeeze import find_squeeze
 from gpuwatch.detect.memory.track import UNKNOWN_OWNER, Track
-from gpuwatch.detect.scenes import with_last_known
+from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.job import Job
-from gpuwatch.model.scene import Scene
-from gpuwatch.model.verdict import Condition, Verdict
 from gpuwatch.text import MIB
 
 # Healthy jobs creep by tens of MiB as libraries load kernels, so a climb must be more than either of these.
-_LEAST_RISE_MIB = 160
-_LEAST_RISE_SHARE = 0.004
+_MIN_RISE_MIB = 160
+_MIN_RISE_SHARE = 0.004
 # A process that drops out of NVML's list for a moment keeps its history.
 _FORGET_AFTER_SECONDS = 30
-_MOST_ABSENT = 32  # in a pool, so that a storm of short processes leaves little behind
+_MAX_ABSENT = 32  # in a pool, so that a storm of short processes leaves little behind
 _FORGET_POOL_AFTER_SECONDS = 3600
 _SQUEEZE_PENDING_SECONDS = 10
 # Growth has its own patience, so its alerts clear fast, and a leak's alert gives way at once to the OOM's.
@@ -41,60 +41,64 @@ class MemoryForecast(Detector[_State]):
     name = "memory"
     kinds = ("oom_risk", "memory_leak")
     state_type = _State
-    _previous: Scene | None = None  # only for names, so not worth saving
+    _previous: AttributedSnapshot | None = None  # only for names, so not worth saving
 
-    def observe(self, scene: Scene) -> Verdict:
-        self._previous = scene = with_last_known(scene, self._previous)
-        snapshot, verdict = scene.snapshot, Verdict()
+    def observe(self, attributed: AttributedSnapshot) -> Evaluation:
+        self._previous = attributed = with_last_known(attributed, self._previous)
+        snapshot, evaluation = attributed.snapshot, Evaluation()
         if snapshot.boot_id and snapshot.boot_id != self.state.boot_id:
             self.state = _State(snapshot.boot_id, {} if self.state.boot_id else self.state.pools)
         for remembered in self.state.pools.values():
-            remembered.absent_for += scene.moment.observed
+            remembered.absent_for += attributed.moment.observed
         for gpu in snapshot.gpus:
             for pool in pools_of(gpu, snapshot):
-                if not self._judge(scene, pool, verdict.conditions):
-                    verdict.unknown.update((kind, gpu.uuid) for kind in self.kinds)
+                if not self._judge(attributed, pool, evaluation.conditions):
+                    evaluation.unknown.update((kind, gpu.uuid) for kind in self.kinds)
         pools = self.state.pools
         self.state.pools = {uuid: pool for uuid, pool in pools.items() if pool.absent_for < _FORGET_POOL_AFTER_SECONDS}
-        return verdict
+        return evaluation
 
-    def _judge(self, scene: Scene, pool: Pool, conditions: list[Condition]) -> bool:
+    def _judge(self, attributed: AttributedSnapshot, pool: Pool, conditions: list[Condition]) -> bool:
         """Adds the pool's conditions, and returns whether everything in it could be judged."""
         if pool.gpu.fault or not pool.total or pool.free is None:
             return False
         remembered = self.state.pools.get(pool.uuid) or self.state.pools.setdefault(pool.uuid, _PoolState())
         remembered.absent_for = 0
-        tracks, all_read = _update(remembered.tracks, scene, pool, pool.total)
+        tracks, all_read = _update(remembered.tracks, attributed, pool, pool.total)
         free = pool.free / MIB
         if any(track.growth or any(track.trends) for track in tracks):
             jobs: dict[Job | None, list[Forecast]] = {}
-            for forecast in Outlook(tracks, pool.total / MIB, free, scene.moment, self.settings.memory).forecasts():
-                owner = scene.owners.get(forecast.track.pid)
+            for forecast in PoolForecaster(
+                tracks, pool.total / MIB, free, attributed.moment, self.settings.memory
+            ).forecasts():
+                owner = attributed.owners.get(forecast.track.pid)
                 jobs.setdefault(owner.job if owner else None, []).append(forecast)
             for forecasts in jobs.values():
-                finding = growth_finding(scene, pool, forecasts, tracks)
+                finding = growth_finding(attributed, pool, forecasts, tracks)
                 conditions.append(Condition(finding, clear_after=_CLEAR_SECONDS[finding.kind]))
         for track in tracks:
-            if squeeze := find_squeeze(track, tracks, free, scene):
-                finding = squeeze_finding(scene, pool, squeeze, self.settings.memory)
+            if squeeze := find_squeeze(track, tracks, free, attributed):
+                finding = squeeze_finding(attributed, pool, squeeze, self.settings.memory)
                 conditions.append(Condition(finding, _SQUEEZE_PENDING_SECONDS, clear_after=60))
         return all_read
 
 
-def _update(tracks: dict[int, Track], scene: Scene, pool: Pool, total: int) -> tuple[list[Track], bool]:
+def _update(
+    tracks: dict[int, Track], attributed: AttributedSnapshot, pool: Pool, total: int
+) -> tuple[list[Track], bool]:
     """Feeds the sample to the pool's tracks. Returns those that were read, and whether every known one was."""
-    least_rise = max(_LEAST_RISE_MIB, _LEAST_RISE_SHARE * total / MIB)
+    least_rise = max(_MIN_RISE_MIB, _MIN_RISE_SHARE * total / MIB)
     read: dict[int, Track] = {}
 
     def feed(pid: int, size: int, utilization: float | None) -> None:
-        process = scene.processes.get(pid)
+        process = attributed.processes.get(pid)
         start = process.identity[1] if process else None
         track = tracks.get(pid)
         if track is None or (start != track.start and start is not None and track.start is not None):
             track = tracks[pid] = Track(pid, start, History())
         elif start is not None:
             track.start = start
-        track.add(scene.moment, size, work_of(utilization), least_rise)
+        track.add(attributed.moment, size, work_of(utilization), least_rise)
         read[pid] = track
 
     for allocation in pool.allocations or ():
@@ -108,8 +112,8 @@ def _update(tracks: dict[int, Track], scene: Scene, pool: Pool, total: int) -> t
     for place, pid in enumerate([pid for pid in tracks if pid not in read and pid != UNKNOWN_OWNER]):
         if listed is None or pid in listed:
             unread.append(tracks[pid])
-        elif tracks[pid].absent_for < _FORGET_AFTER_SECONDS and place < _MOST_ABSENT:
-            tracks[pid].absent_for += scene.moment.observed
+        elif tracks[pid].absent_for < _FORGET_AFTER_SECONDS and place < _MAX_ABSENT:
+            tracks[pid].absent_for += attributed.moment.observed
         else:
             del tracks[pid]
     # While a reported process cannot be read, its growth must not be reported again as nobody's.

@@ -2,14 +2,14 @@
 
 from gpuwatch.config.forecast import MemorySettings
 from gpuwatch.detect.base import subject
+from gpuwatch.detect.lookups import bystanders, name_of
 from gpuwatch.detect.memory.growth import CRITICAL, LEAK, Forecast
 from gpuwatch.detect.memory.history import WORKING
 from gpuwatch.detect.memory.pools import Pool
 from gpuwatch.detect.memory.squeeze import Squeeze
 from gpuwatch.detect.memory.track import UNKNOWN_OWNER, Track
-from gpuwatch.detect.scenes import bystanders, name_of
+from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.finding import Confidence, Finding
-from gpuwatch.model.scene import Scene
 from gpuwatch.text import MIB, counted, format_duration, format_size, listed
 
 _SURE_RISES = 12  # a climb with this many equal rises is no accident
@@ -26,34 +26,36 @@ _FIND_THE_OWNER = (
 )
 
 
-def growth_finding(scene: Scene, pool: Pool, forecasts: list[Forecast], tracks: list[Track]) -> Finding:
+def growth_finding(
+    attributed: AttributedSnapshot, pool: Pool, forecasts: list[Forecast], tracks: list[Track]
+) -> Finding:
     """`forecasts` are those of one job's processes in the pool."""
     forecasts = sorted(forecasts, key=lambda forecast: -forecast.growth.trend.rate)
     first = min(forecasts, key=lambda forecast: forecast.eta)
     pids = [forecast.track.pid for forecast in forecasts if forecast.track.pid != UNKNOWN_OWNER]
     rate = sum(forecast.growth.trend.rate for forecast in forecasts) * MIB
     urgency = max(forecast.growth.urgency for forecast in forecasts)
-    at_risk = bystanders(scene, pool.allocations, but=scene.owners[pids[0]].job if pids else None)
+    at_risk = bystanders(attributed, pool.allocations, but=attributed.owners[pids[0]].job if pids else None)
     when = f"in about {format_duration(first.eta)}" if first.eta >= 5 else "at any moment"
     if pids:
-        who = name_of(scene, pids[0]) + (f" with {counted(len(pids) - 1, 'sibling')}" if pids[1:] else "")
+        who = name_of(attributed, pids[0]) + (f" with {counted(len(pids) - 1, 'sibling')}" if pids[1:] else "")
         summary = f"{who} is growing by {_pace(rate)}, and {pool.label} will run out of memory {when}."
     else:
         summary = f"{pool.label} is filling by {_pace(rate)} and will run out of memory {when}; the owner is unknown."
-    evidence = [line for forecast in forecasts[:3] for line in _climb_evidence(scene, forecast)]
+    evidence = [line for forecast in forecasts[:3] for line in _climb_evidence(attributed, forecast)]
     evidence.append(
         f"{_room(pool)}; at this pace that lasts {format_duration(first.earliest)} to {format_duration(first.latest)}."
     )
     if others := [track for track in tracks if track.growth and track.pid not in (*pids, first.track.pid)]:
-        evidence.append(f"The forecast also counts the growth of {listed(_who(scene, t) for t in others)}.")
+        evidence.append(f"The forecast also counts the growth of {listed(_who(attributed, t) for t in others)}.")
     if at_risk:
-        sharers = (f"{name_of(scene, job.pids[0])} with {format_size(job.memory_used or 0)}" for job in at_risk)
+        sharers = (f"{name_of(attributed, job.pids[0])} with {format_size(job.memory_used or 0)}" for job in at_risk)
         evidence.append(f"Whoever allocates next fails, and the memory is shared with {listed(sharers, 5)}.")
     return Finding(
         kind="memory_leak" if urgency == LEAK else "oom_risk",
         severity="critical" if urgency == CRITICAL else "warning",
         confidence=_confidence(first),
-        **subject(scene, [pool.gpu], pids),
+        **subject(attributed, [pool.gpu], pids),
         summary=summary,
         evidence=tuple(evidence),
         fix=_FIND_THE_LEAK if pids else _FIND_THE_OWNER,
@@ -65,12 +67,12 @@ def growth_finding(scene: Scene, pool: Pool, forecasts: list[Forecast], tracks: 
     )
 
 
-def squeeze_finding(scene: Scene, pool: Pool, squeeze: Squeeze, settings: MemorySettings) -> Finding:
+def squeeze_finding(attributed: AttributedSnapshot, pool: Pool, squeeze: Squeeze, settings: MemorySettings) -> Finding:
     victim, peak = squeeze.victim, squeeze.peak
-    since_peak = scene.moment.now - peak.last_at
+    since_peak = attributed.moment.now - peak.last_at
     eta = max(0, peak.period - since_peak)
-    name = name_of(scene, victim.pid)
-    newcomers = listed((_who(scene, track) for track, _ in squeeze.newcomers), 3)
+    name = name_of(attributed, victim.pid)
+    newcomers = listed((_who(attributed, track) for track, _ in squeeze.newcomers), 3)
     taken = format_size(sum(size for _, size in squeeze.newcomers) * MIB)
     short_by = format_size(squeeze.short_by * MIB)
     glimpsed = peak.count == 1
@@ -82,7 +84,7 @@ def squeeze_finding(scene: Scene, pool: Pool, squeeze: Squeeze, settings: Memory
         kind="oom_risk",
         severity="critical" if eta <= settings.critical_within and not glimpsed else "warning",
         confidence="low" if glimpsed else "high" if peak.count > 2 else "medium",
-        **subject(scene, [pool.gpu], [victim.pid]),
+        **subject(attributed, [pool.gpu], [victim.pid]),
         summary=f"{name} peaks at {format_size(peak.size * MIB)}, which no longer fits on {pool.label} since "
         f"{newcomers} took {taken}.",
         evidence=(
@@ -92,19 +94,19 @@ def squeeze_finding(scene: Scene, pool: Pool, squeeze: Squeeze, settings: Memory
         fix=f"Move {newcomers} to another GPU, or free {short_by} before the next peak. Failing that, have {name} "
         "save a checkpoint now.",
         mig_uuid=pool.mig.uuid if pool.mig else None,
-        at_risk=bystanders(scene, (a for a in pool.allocations or () if a.pid == victim.pid)),
+        at_risk=bystanders(attributed, (a for a in pool.allocations or () if a.pid == victim.pid)),
         eta_seconds=round(eta, 1),
         eta_range_seconds=(round(max(0, eta - peak.period / 4), 1), round(eta + peak.period / 2, 1)),
     )
 
 
-def _climb_evidence(scene: Scene, forecast: Forecast) -> list[str]:
+def _climb_evidence(attributed: AttributedSnapshot, forecast: Forecast) -> list[str]:
     track, growth, trend = forecast.track, forecast.growth, forecast.growth.trend
     whose = "Memory that no visible process accounts for" if track.pid == UNKNOWN_OWNER else f"Pid {track.pid}"
     lines = [
         f"{whose} went from {format_size(growth.base * MIB)} to "
         f"{format_size((trend.level if trend.of_peaks else track.size) * MIB)}"
-        f"{' at its peaks' if trend.of_peaks else ''} in {format_duration(scene.moment.now - growth.since)}."
+        f"{' at its peaks' if trend.of_peaks else ''} in {format_duration(attributed.moment.now - growth.since)}."
     ]
     if trend.elastic:
         lines.append("Its peaks stay level while its troughs rise: the allocator keeps freeing its cache to go on.")
@@ -121,8 +123,8 @@ def _confidence(forecast: Forecast) -> Confidence:
     return "high" if sure else "medium"
 
 
-def _who(scene: Scene, track: Track) -> str:
-    return "a process that gpuwatch cannot see" if track.pid == UNKNOWN_OWNER else name_of(scene, track.pid)
+def _who(attributed: AttributedSnapshot, track: Track) -> str:
+    return "a process that gpuwatch cannot see" if track.pid == UNKNOWN_OWNER else name_of(attributed, track.pid)
 
 
 def _room(pool: Pool) -> str:

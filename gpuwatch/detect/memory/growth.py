@@ -10,7 +10,7 @@ from gpuwatch.config.forecast import MemorySettings
 from gpuwatch.detect.memory.history import BUSY, WORK_UNKNOWN, WORKING, Extremes
 from gpuwatch.detect.memory.track import Growth, Track
 from gpuwatch.detect.memory.trend import Trend
-from gpuwatch.model.scene import Moment
+from gpuwatch.model.attributed import Moment
 
 LEAK, OOM, CRITICAL = range(3)
 
@@ -21,7 +21,7 @@ _REACH = 4
 _SECONDS_PER_REACH = 37
 _EVEN_RISES, _EVEN_SPREAD = 12, 0.2
 # Growth without work is a model being loaded, unless it goes on for very long or is about to fill the pool.
-_LONGEST_LOAD_SECONDS = 900
+_MAX_LOAD_SECONDS = 900
 _USUAL_LOAD_SECONDS = 150
 _FULLEST_LOAD = 0.8
 _FULLEST_FIRST_LOAD = 0.92  # of a holder that had yet to work: a large model's weights take up to nine tenths
@@ -33,15 +33,15 @@ _CLOSE = 0.15  # and with less than this, a large request already makes the allo
 # A climb is over once it has kept under this share of its pace for this share of its length.
 _STILL = 0.15
 _PATIENCE = 0.15
-_LEAST_PATIENCE_SECONDS = 30
+_MIN_PATIENCE_SECONDS = 30
 # A floor that fails to rise while the memory swings may only be between two troughs, so that time counts for less.
 _IN_DOUBT = 0.15
 _BACK_AT_BASE = 0.08  # of the height of the swings
 # An alert steps down only when the time left is this many times its threshold, so that it does not flap.
 _STEP_DOWN = 4
 # Of the pool's growth. A smaller part is not blamed for an end that others bring about.
-_LEAST_PART = 0.15
-_LEAST_DOUBT = 1.15  # the factor by which even a perfect line's range of times is widened each way
+_MIN_PART = 0.15
+_MIN_DOUBT = 1.15  # the factor by which even a perfect line's range of times is widened each way
 
 
 class Forecast(Struct, frozen=True):
@@ -52,8 +52,8 @@ class Forecast(Struct, frozen=True):
     latest: float
 
 
-class Outlook:
-    """One pool at one moment."""
+class PoolForecaster:
+    """Forecasts when one pool of memory runs out, from its processes' growth up to one moment."""
 
     def __init__(self, tracks: list[Track], total: float, free: float, moment: Moment, settings: MemorySettings):
         self._tracks, self._total, self._free = tracks, total, free
@@ -83,7 +83,7 @@ class Outlook:
         return sorted(trends, key=lambda trend: -trend.span)
 
     def _is_loading(self, track: Track, trend: Trend) -> bool:
-        if trend.work == BUSY or trend.span >= _LONGEST_LOAD_SECONDS:
+        if trend.work == BUSY or trend.span >= _MAX_LOAD_SECONDS:
             return False
         if trend.work == WORKING:
             return trend.span < _FIRST_LOAD_SECONDS and trend.since - track.history.began < _START_SECONDS
@@ -112,7 +112,7 @@ class Outlook:
     def _holds_up(self, track: Track, trend: Trend) -> bool:
         floor_room, peak_room = self._room(track, trend)
         others = self._others_rate(track)
-        if trend.rate < _LEAST_PART * (trend.rate + others):
+        if trend.rate < _MIN_PART * (trend.rate + others):
             others = 0
         eta = peak_room / (trend.rate + others)
         even = trend.rises >= _EVEN_RISES and trend.spread <= _EVEN_SPREAD
@@ -163,7 +163,7 @@ class Outlook:
         if eta > _STEP_DOWN * max(self._settings.leak_within, self._settings.oom_within):
             stopping = max(stopping, _IN_DOUBT if growth.longest_tooth else 1)
         growth.stopped_for = max(0, growth.stopped_for + (stopping or -1) * self._seconds)
-        if growth.stopped_for > max(_LEAST_PATIENCE_SECONDS, _PATIENCE * (trend.until - growth.since)):
+        if growth.stopped_for > max(_MIN_PATIENCE_SECONDS, _PATIENCE * (trend.until - growth.since)):
             track.growth = None
         elif stopping < 1:
             self._refit(track, growth)
@@ -193,7 +193,7 @@ class Outlook:
         lately = track.history.extremes(self._now - max(span / 12, trend.pause if trend.of_peaks else 0), math.inf)
         if lately and lately.high < base + _STILL * (trend.level - base):
             return 1  # it gave the memory back
-        length = max(span / 12, 1.5 * trend.pause, _LEAST_PATIENCE_SECONDS / 2)
+        length = max(span / 12, 1.5 * trend.pause, _MIN_PATIENCE_SECONDS / 2)
         stretches = self._last_two(track, length)
         flat = stretches and _largest_change(stretches) < _STILL * trend.rate * length
         if flat and not self._came_within(_CEILING, track, length):
@@ -222,7 +222,7 @@ class Outlook:
         # The first peak that does not fit comes, on average, half a turn after the line of the peaks meets the limit.
         soonest = _time_to_climb(peak_room, rate, trend.quickening)
         eta = min(soonest + trend.pause / 2, floor_room / rate)
-        doubt = _LEAST_DOUBT + trend.spread + 1 / trend.rises
+        doubt = _MIN_DOUBT + trend.spread + 1 / trend.rises
         growth.urgency = self._urgency(track, growth, eta)
         return Forecast(track, growth, eta, soonest / doubt, floor_room / rate * doubt)
 

@@ -18,7 +18,7 @@ _BUCKETS = 48
 WORK_UNKNOWN, IDLE, WORKING, BUSY = range(4)
 _BUSY_UTILIZATION = 50  # converting or initialising weights takes much less
 # NVML's per-process utilization is a sparse sample: a busy job on a shared card can show in under a fifth of them.
-_LEAST_WORKING_SHARE = 0.15
+_MIN_WORKING_SHARE = 0.15
 
 
 class Extremes(NamedTuple):
@@ -38,7 +38,7 @@ def work_during(work: list[int]) -> int:
         return WORK_UNKNOWN
     halves = work[: len(work) // 2], work[len(work) // 2 :]
     for level in (BUSY, WORKING):
-        if all(sum(done >= level for done in half) >= max(2, _LEAST_WORKING_SHARE * len(half)) for half in halves):
+        if all(sum(done >= level for done in half) >= max(2, _MIN_WORKING_SHARE * len(half)) for half in halves):
             return level
     return IDLE
 
@@ -101,7 +101,7 @@ class History(Struct, array_like=True):
             low, high = min(tier.lows[-_MERGED:]), max(tier.highs[-_MERGED:])
         return _TIERS
 
-    def _slices(self, start: float, end: float) -> Iterator[tuple[Tier, slice]]:
+    def _rollups(self, start: float, end: float) -> Iterator[tuple[Tier, slice]]:
         """The buckets that began in [start, end), each stretch from the finest tier that has it, newest first."""
         for tier in self.tiers:
             first, last = bisect_left(tier.times, start), bisect_left(tier.times, end)
@@ -113,13 +113,13 @@ class History(Struct, array_like=True):
 
     def extremes(self, start: float, end: float) -> Extremes | None:
         """Of a stretch of time, or None if nothing was seen in it."""
-        parts = [(min(tier.lows[part]), max(tier.highs[part])) for tier, part in self._slices(start, end)]
+        parts = [(min(tier.lows[part]), max(tier.highs[part])) for tier, part in self._rollups(start, end)]
         return Extremes(min(low for low, _ in parts), max(high for _, high in parts)) if parts else None
 
     def buckets(self, start: float, end: float) -> list[tuple[int, int, int]]:
         """(time, low, high), oldest first. They get shorter towards the present."""
         return [
             bucket
-            for tier, part in reversed(list(self._slices(start, end)))
+            for tier, part in reversed(list(self._rollups(start, end)))
             for bucket in zip(tier.times[part], tier.lows[part], tier.highs[part], strict=True)
         ]

@@ -8,12 +8,12 @@ from msgspec import Struct
 
 from gpuwatch.detect.memory.history import History
 
-LEAST_HEIGHT = 256  # above the present use; less is the allocator's breathing
+MIN_HEIGHT = 256  # above the present use; less is the allocator's breathing
 # Peaks are the same event when they get this far up towards the highest of them.
 _ALIKE = 0.75
 # A peak that has missed this many turns belonged to an earlier phase of the job.
 _MISSED_TURNS = 3
-_LEAST_MEMORY_SECONDS = 120
+_MIN_MEMORY_SECONDS = 120
 _LEVEL_BEFORE = 3  # samples; a peak that comes sooner is part of the start, such as autotuning
 
 
@@ -26,7 +26,7 @@ class RecurringPeak(Struct, frozen=True, array_like=True):
 
 def find_recurring_peak(history: History, size: int, now: float) -> RecurringPeak | None:
     """The highest peak over `size` that has come and gone at least twice, and is due to come again."""
-    above = size + LEAST_HEIGHT
+    above = size + MIN_HEIGHT
     buckets = history.buckets(-math.inf, math.inf)
     # The very highest may be a one-off, such as autotuning at the start, so lower ones get their turn.
     top = max((high for _, _, high in buckets), default=0)
@@ -36,7 +36,7 @@ def find_recurring_peak(history: History, size: int, now: float) -> RecurringPea
         if len(visits) > 1:
             period = median(after - before for (before, _), (after, _) in pairwise(visits[-6:]))
             last_at = visits[-1][0]
-            if now - last_at <= max(_MISSED_TURNS * period, _LEAST_MEMORY_SECONDS):
+            if now - last_at <= max(_MISSED_TURNS * period, _MIN_MEMORY_SECONDS):
                 return RecurringPeak(sorted(high for _, high in visits)[-2], len(visits), period, last_at)
         top = max((high for _, _, high in buckets if high <= line), default=0)
     return None
@@ -49,7 +49,7 @@ def find_glimpsed_peak(history: History, size: int, now: float) -> RecurringPeak
     the time that the job had run without it.
     """
     buckets = history.buckets(-math.inf, math.inf)
-    above = [index for index, (_, _, high) in enumerate(buckets) if high > size + LEAST_HEIGHT]
+    above = [index for index, (_, _, high) in enumerate(buckets) if high > size + MIN_HEIGHT]
     if len(above) != 1 or above[0] < _LEVEL_BEFORE:
         return None
     time, low, high = buckets[above[0]]

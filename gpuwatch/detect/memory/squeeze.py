@@ -7,7 +7,7 @@ from msgspec import Struct
 from gpuwatch.detect.memory.peaks import RecurringPeak
 from gpuwatch.detect.memory.track import UNKNOWN_OWNER, Track
 from gpuwatch.detect.placement.footprint import LARGEST_CONTEXT
-from gpuwatch.model.scene import Scene
+from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.text import MIB
 
 
@@ -18,11 +18,11 @@ class Squeeze(Struct, frozen=True):
     short_by: float
 
 
-def find_squeeze(victim: Track, tracks: list[Track], free: float, scene: Scene) -> Squeeze | None:
+def find_squeeze(victim: Track, tracks: list[Track], free: float, attributed: AttributedSnapshot) -> Squeeze | None:
     if victim.peak <= victim.size + free or victim.pid == UNKNOWN_OWNER or victim.growth:
         return None
-    neighbours = [track for track in tracks if _could_squeeze(track, victim, scene)]
-    peak = victim.recurring_peak(scene.moment) if neighbours else None
+    neighbours = [track for track in tracks if _could_squeeze(track, victim, attributed)]
+    peak = victim.recurring_peak(attributed.moment) if neighbours else None
     if peak is None or peak.size <= victim.size + free:
         return None
     short_by = peak.size - victim.size - free
@@ -33,11 +33,11 @@ def find_squeeze(victim: Track, tracks: list[Track], free: float, scene: Scene) 
     return Squeeze(victim, peak, [(track, size) for track, size in taken if size > taken[0][1] / 10], short_by)
 
 
-def _could_squeeze(track: Track, victim: Track, scene: Scene) -> bool:
+def _could_squeeze(track: Track, victim: Track, attributed: AttributedSnapshot) -> bool:
     if track is victim or track.growth:  # a growing neighbour's alert already counts this peak
         return False
-    owner = scene.owners.get(track.pid)
-    if owner and owner.job == scene.owners[victim.pid].job:
+    owner = attributed.owners.get(track.pid)
+    if owner and owner.job == attributed.owners[victim.pid].job:
         return False
     # A small neighbour that does no work here is a stray context, whose own alert names those it puts at risk.
     return track.size * MIB > LARGEST_CONTEXT or (track.pid != UNKNOWN_OWNER and track.worked_from is not None)

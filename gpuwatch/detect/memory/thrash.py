@@ -8,12 +8,12 @@ memory keeps falling, and less far than it did.
 from itertools import pairwise
 
 from gpuwatch.detect.memory.history import Tier, work_during
-from gpuwatch.detect.memory.trend import LEAST_BUCKETS, LEAST_SECONDS, Trend
+from gpuwatch.detect.memory.trend import MIN_BUCKETS, MIN_SECONDS, Trend
 
 _RUN_UP = 4  # rises before the first fall
 _QUICKENING = 1.3  # of the run-up's second half against its first
 _LARGEST_STEP = 0.6  # of the run-up; more is a jump
-_LEAST_FALLS = 3
+_MIN_FALLS = 3
 # As shares of the whole swing: what counts as a fall, how far above the start each ends, and what the troughs gain.
 _FALL, _KEPT, _GAIN = 0.15, 0.08, 0.05
 _SPREAD = 0.4  # the pace rests on one or two troughs
@@ -21,16 +21,16 @@ _SPREAD = 0.4  # the pace rests on one or two troughs
 
 def find_thrash(tier: Tier, least_rise: float) -> Trend | None:
     times, lows, highs = tier.times, tier.lows, tier.highs
-    if len(times) < LEAST_BUCKETS or min(lows[-_RUN_UP:]) - min(lows) < least_rise:
+    if len(times) < MIN_BUCKETS or min(lows[-_RUN_UP:]) - min(lows) < least_rise:
         return None
     falls = _falls(tier, _FALL * (max(highs) - min(lows)))
-    if len(falls) < _LEAST_FALLS or (start := _run_up_start(highs[: falls[0]])) is None:
+    if len(falls) < _MIN_FALLS or (start := _run_up_start(highs[: falls[0]])) is None:
         return None
     base, swing, span = highs[start], max(highs) - highs[start], times[-1] - times[start]
     halfway = (falls[0] + len(lows)) // 2
     earlier, later = min(lows[falls[0] : halfway]), min(lows[halfway:])
     rising = earlier - base >= _KEPT * swing and later - earlier >= _GAIN * swing and later - base >= least_rise
-    if not rising or falls[-1] < halfway or span < LEAST_SECONDS:
+    if not rising or falls[-1] < halfway or span < MIN_SECONDS:
         return None
     # The steepest line from the start that no later reading undercuts.
     rate = min((lows[index] - base) / (times[index] - times[start]) for index in range(falls[0], len(lows)))
@@ -42,7 +42,7 @@ def find_thrash(tier: Tier, least_rise: float) -> Trend | None:
         rate=rate,
         quickening=0,
         pause=max(times[after] - times[before] for before, after in pairwise(falls)),
-        rises=_LEAST_FALLS,
+        rises=_MIN_FALLS,
         spread=_SPREAD,
         excess=max(0, swing - rate * span),
         elastic=True,

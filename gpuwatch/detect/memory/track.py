@@ -3,16 +3,16 @@
 from msgspec import Struct
 
 from gpuwatch.detect.memory.history import WORKING, History
-from gpuwatch.detect.memory.peaks import LEAST_HEIGHT, RecurringPeak, find_glimpsed_peak, find_recurring_peak
+from gpuwatch.detect.memory.peaks import MIN_HEIGHT, RecurringPeak, find_glimpsed_peak, find_recurring_peak
 from gpuwatch.detect.memory.thrash import find_thrash
 from gpuwatch.detect.memory.trend import Trend, find_trend
-from gpuwatch.model.scene import Moment
+from gpuwatch.model.attributed import Moment
 
 # Stands in for a pid: the memory in use that no visible process accounts for.
 UNKNOWN_OWNER = -1
 # Finding a recurring peak reads the whole history, so the answer is kept for the longer of these.
 _PEAK_SECONDS, _PEAK_SAMPLES = 30, 4
-_LEAST_WORK_SAMPLES = 3  # making a context shows as work in one or two
+_MIN_WORK_SAMPLES = 3  # making a context shows as work in one or two
 _SPARSE_SECONDS = 15  # between samples, in which a whole evaluation can come and go
 
 
@@ -47,7 +47,7 @@ class Track(Struct, array_like=True):
             self.peak = size
         if work >= WORKING and self.worked_from is None:
             self.work_samples += 1
-            if self.work_samples >= _LEAST_WORK_SAMPLES:
+            if self.work_samples >= _MIN_WORK_SAMPLES:
                 self.worked_from = moment.now
         grown = self.history.add(moment.now, moment.observed, size, work)
         if grown:
@@ -56,7 +56,7 @@ class Track(Struct, array_like=True):
             ]
 
     def recurring_peak(self, moment: Moment) -> RecurringPeak | None:
-        if self.peak <= self.size + LEAST_HEIGHT:
+        if self.peak <= self.size + MIN_HEIGHT:
             return None
         if moment.now >= self.recurring_until:
             self.recurring = find_recurring_peak(self.history, self.size, moment.now)

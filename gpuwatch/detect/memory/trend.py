@@ -14,30 +14,30 @@ from msgspec import Struct, structs
 from gpuwatch.detect.memory.history import Tier, work_during
 
 # Anything briefer may be a warm-up or one evaluation, whether counted in seconds or in readings.
-LEAST_SECONDS = 40
-LEAST_BUCKETS = 10
+MIN_SECONDS = 40
+MIN_BUCKETS = 10
 _NEWEST_BUCKETS = 4  # even the briefest climb has made half of its rise before these
 # Unequal rises count for less than their number: six of which one is thrice the others count as 4.6.
-_LEAST_RISES = 6
+_MIN_RISES = 6
 # Fewer will do if they are as alike as one block kept after each epoch. Three are a job with phases.
-_LEAST_STAIRS = 4
+_MIN_STAIRS = 4
 _STAIR_TOLERANCE = 1.2
 _STAIR_SLACK = 0.2  # stairs that differ a little count for a little under their number
 _EPOCH_TOLERANCE = 3  # a cache that follows the longest batch also takes equal steps, but at any time
 # Peaks climb now and then in any job whose cache follows its longest batch, so they must do so more often.
-_LEAST_PEAK_RISES = 9
+_MIN_PEAK_RISES = 9
 # A series that wanders above its floor can draw a rising floor by chance, so it needs more rises.
 _RISES_PER_ROUGHNESS = 16
-_MOST_ROUGHNESS = 0.35
-_LEAST_SWINGING = 0.75  # of the buckets, for their troughs to count as separate draws
-_LEAST_T = 6.5  # Student's t. The test runs every few seconds for weeks, so it is far above the textbook's 2.
+_MAX_ROUGHNESS = 0.35
+_MIN_SWINGING = 0.75  # of the buckets, for their troughs to count as separate draws
+_MIN_T = 6.5  # Student's t. The test runs every few seconds for weeks, so it is far above the textbook's 2.
 # The floor's rise in each third of the window, against the middle one of the three.
-_LEAST_THIRD, _MOST_THIRD = 0.5, 2.2
-_LONGEST_PAUSE = 0.4  # of the window
+_MIN_THIRD, _MAX_THIRD = 0.5, 2.2
+_MAX_PAUSE = 0.4  # of the window
 # Two thirds in a row that each change pace by this factor are a curve. A slight slowing puts the limit far away.
 _SLOWING, _QUICKENING = 0.99, 1.07
 _SMOOTH_RISES = 9  # with fewer, a quickening pace is likelier to be chance
-_MOST_DIPS = 0.2  # of the buckets; with more, they are the floor
+_MAX_DIPS = 0.2  # of the buckets; with more, they are the floor
 _GIVEN_BACK = 0.2  # of the rise; dips that end this close to where it began are level troughs
 _JITTER = 4  # allocators move in 2 MiB pages
 
@@ -101,7 +101,7 @@ class _Floor:
 
 def find_trend(tier: Tier, least_rise: float) -> Trend | None:
     """The longest steady climb that reaches the tier's newest bucket."""
-    if len(tier.times) < LEAST_BUCKETS:
+    if len(tier.times) < MIN_BUCKETS:
         return None
     if max(tier.lows[-1] - min(tier.lows), tier.highs[-1] - min(tier.highs)) < least_rise:
         return None  # nearly every call ends here
@@ -109,7 +109,7 @@ def find_trend(tier: Tier, least_rise: float) -> Trend | None:
     # Without its dips, a sweep of ever larger trials is a flight of stairs, so this takes more rises.
     bridged = _without_dips(tier)
     longer = _climb(bridged, bridged.lows, least_rise) if bridged else None
-    if longer and longer.rises >= _LEAST_PEAK_RISES and (trend is None or longer.span > 2 * trend.span):
+    if longer and longer.rises >= _MIN_PEAK_RISES and (trend is None or longer.span > 2 * trend.span):
         lately = min(tier.lows[bisect_left(tier.times, longer.since + longer.span / 2) :])
         given_back = abs(lately - longer.base) < _GIVEN_BACK * (longer.level - longer.base)
         return structs.replace(longer, of_peaks=given_back)
@@ -126,7 +126,7 @@ def _without_dips(tier: Tier) -> Tier | None:
     around = map(min, lows, lows[1:], lows[3:])
     bridged = [*lows[:2], *map(max, lows[2:], around), lows[-1]]
     dips = sum(new - old > _JITTER for old, new in zip(lows, bridged, strict=True))
-    return structs.replace(tier, lows=bridged) if 0 < dips <= _MOST_DIPS * len(lows) else None
+    return structs.replace(tier, lows=bridged) if 0 < dips <= _MAX_DIPS * len(lows) else None
 
 
 def _climb(tier: Tier, sizes: list[int], least_rise: float) -> Trend | None:
@@ -134,44 +134,44 @@ def _climb(tier: Tier, sizes: list[int], least_rise: float) -> Trend | None:
         return None
     floor, of_peaks = _Floor(tier.times, sizes), sizes is tier.highs
     pauses = [after - before for before, after in pairwise(floor.times)]
-    for first in range(len(floor.times) - _LEAST_STAIRS):
+    for first in range(len(floor.times) - _MIN_STAIRS):
         rise, span = floor.sizes[-1] - floor.sizes[first], floor.times[-1] - floor.times[first]
-        if rise < least_rise or span < LEAST_SECONDS or len(sizes) - floor.buckets[first] < LEAST_BUCKETS:
+        if rise < least_rise or span < MIN_SECONDS or len(sizes) - floor.buckets[first] < MIN_BUCKETS:
             break
         pause = max(pauses[first:-1])
         overdue = pauses[-1] > 1.5 * pause + 0.05 * span
-        if overdue or max(pause, pauses[-1]) > _LONGEST_PAUSE * span:
+        if overdue or max(pause, pauses[-1]) > _MAX_PAUSE * span:
             continue
         steps, start = floor.steps(first, pause), floor.buckets[first]
         rises = rise * rise / sum(step * step for step in steps.values())
-        needed = _LEAST_PEAK_RISES if of_peaks else _rises_needed(steps)
+        needed = _MIN_PEAK_RISES if of_peaks else _rises_needed(steps)
         # A job's start is a rise too, but is not one of a series: a first stair has a level stretch before it.
-        too_early = floor.times[first] - tier.times[0] < pause / 2 and pause > span / _LEAST_RISES
+        too_early = floor.times[first] - tier.times[0] < pause / 2 and pause > span / _MIN_RISES
         steady = rises >= needed and not too_early and _is_even(floor, first)
         floor_shows_it = steady and _stands_out(sizes[start:], rises - needed)
-        if floor_shows_it or (rises >= _LEAST_STAIRS and not of_peaks and _troughs_line_up(tier, start)):
+        if floor_shows_it or (rises >= _MIN_STAIRS and not of_peaks and _troughs_line_up(tier, start)):
             return _describe(tier, floor, _after_start_up(floor, first), rises, pause, of_peaks)
     return None
 
 
 def _is_even(floor: _Floor, first: int) -> bool:
     least, middle, most = sorted(floor.thirds(first, -1))
-    return least >= _LEAST_THIRD * middle and most <= _MOST_THIRD * middle
+    return least >= _MIN_THIRD * middle and most <= _MAX_THIRD * middle
 
 
 def _rises_needed(steps: dict[float, int]) -> float:
     least = max(steps.values()) / 10
     stairs = {time: step for time, step in steps.items() if step > least}
-    if len(stairs) < _LEAST_STAIRS or max(stairs.values()) > _STAIR_TOLERANCE * min(stairs.values()):
-        return _LEAST_RISES
+    if len(stairs) < _MIN_STAIRS or max(stairs.values()) > _STAIR_TOLERANCE * min(stairs.values()):
+        return _MIN_RISES
     waits = [after - before for before, after in pairwise(stairs)]
     at_even_times = max(waits) <= _EPOCH_TOLERANCE * min(waits)
-    return (_LEAST_STAIRS if at_even_times else _LEAST_STAIRS + 1) - _STAIR_SLACK
+    return (_MIN_STAIRS if at_even_times else _MIN_STAIRS + 1) - _STAIR_SLACK
 
 
 def _stands_out(sizes: list[int], spare_rises: float) -> bool:
     roughness = (sum(sizes) - sum(accumulate(reversed(sizes), min))) / len(sizes) / (sizes[-1] - sizes[0])
-    return roughness <= _MOST_ROUGHNESS and spare_rises >= _RISES_PER_ROUGHNESS * roughness
+    return roughness <= _MAX_ROUGHNESS and spare_rises >= _RISES_PER_ROUGHNESS * roughness
 
 
 def _troughs_line_up(tier: Tier, start: int) -> bool:
@@ -182,10 +182,10 @@ def _troughs_line_up(tier: Tier, start: int) -> bool:
     lows = tier.lows[start:]
     swing = (lows[-1] - lows[0]) / 10
     swinging = sum(high - low > swing for low, high in zip(lows, tier.highs[start:], strict=True))
-    if swinging < _LEAST_SWINGING * len(lows):
+    if swinging < _MIN_SWINGING * len(lows):
         return False
     fit = correlation(tier.times[start:], lows)
-    return fit > 0 and fit * fit * (len(lows) - 2) >= _LEAST_T**2 * (1 - fit * fit)
+    return fit > 0 and fit * fit * (len(lows) - 2) >= _MIN_T**2 * (1 - fit * fit)
 
 
 def _after_start_up(floor: _Floor, first: int) -> int:
@@ -193,7 +193,7 @@ def _after_start_up(floor: _Floor, first: int) -> int:
     span = floor.times[-1] - floor.times[first]
     steep = 3 * (floor.sizes[-1] - floor.sizes[first]) / span
     start = first
-    for corner in range(first + 1, len(floor.times) - _LEAST_STAIRS):
+    for corner in range(first + 1, len(floor.times) - _MIN_STAIRS):
         seconds = floor.times[corner] - floor.times[first]
         if seconds > span / 6:
             break

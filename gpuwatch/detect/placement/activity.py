@@ -5,10 +5,10 @@ from math import inf
 
 from msgspec import Struct
 
+from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.job import Job, Owner
 from gpuwatch.model.process import Process
-from gpuwatch.model.scene import Scene
 from gpuwatch.ownership.devices import is_context
 from gpuwatch.ownership.launchers import program_of
 from gpuwatch.ownership.policy import DISPLAY_SERVER, MPS_SERVER
@@ -76,10 +76,10 @@ class Context(Struct):
 
 
 class Layout:
-    """A scene's contexts, indexed for the rules."""
+    """An attributed snapshot's contexts, indexed for the rules."""
 
-    def __init__(self, scene: Scene, contexts: list[Context], gpus: dict[str, GpuTrack]) -> None:
-        self.scene = scene
+    def __init__(self, attributed: AttributedSnapshot, contexts: list[Context], gpus: dict[str, GpuTrack]) -> None:
+        self.attributed = attributed
         self.contexts = [context for context in contexts if not context.owner.ignored]
         self._gpus = gpus
         self._system = [context for context in contexts if context.owner.system]
@@ -118,22 +118,22 @@ class Activity(Struct):
     contexts: dict[str, Track] = {}
     gpus: dict[str, GpuTrack] = {}
 
-    def observe(self, scene: Scene) -> Layout:
-        seconds = scene.moment.observed
+    def observe(self, attributed: AttributedSnapshot) -> Layout:
+        seconds = attributed.moment.observed
         self.observed += seconds
         contexts = []
-        for gpu in scene.snapshot.gpus:
-            here = [self._context(scene, gpu, a, seconds) for a in gpu.allocations or () if is_context(a)]
+        for gpu in attributed.snapshot.gpus:
+            here = [self._context(attributed, gpu, a, seconds) for a in gpu.allocations or () if is_context(a)]
             _attribute(gpu, here, self.gpus.setdefault(gpu.uuid, GpuTrack()), seconds)
             contexts += here
         # What is on a GPU that cannot be read now is kept for when it can.
-        read = {gpu.uuid for gpu in scene.snapshot.gpus if gpu.allocations is not None}
+        read = {gpu.uuid for gpu in attributed.snapshot.gpus if gpu.allocations is not None}
         unread = {key: track for key, track in self.contexts.items() if key.partition("|")[0] not in read}
         self.contexts = unread | {context.key: context.track for context in contexts}
-        return Layout(scene, contexts, self.gpus)
+        return Layout(attributed, contexts, self.gpus)
 
-    def _context(self, scene: Scene, gpu: Gpu, allocation: Allocation, seconds: float) -> Context:
-        process = scene.processes.get(allocation.pid) or Process(pid=allocation.pid)
+    def _context(self, attributed: AttributedSnapshot, gpu: Gpu, allocation: Allocation, seconds: float) -> Context:
+        process = attributed.processes.get(allocation.pid) or Process(pid=allocation.pid)
         # Whole seconds tell a reused pid apart, and are far quicker to format.
         key = f"{gpu.uuid}|{allocation.mig_uuid}|{process.pid}|{int(process.identity[1] or 0)}"
         memory = allocation.memory_used or 0
@@ -149,7 +149,7 @@ class Activity(Struct):
             track.peak, track.grew_ago = memory, 0
         if allocation.sm_utilization:
             track.worked_ago = 0
-        owner = scene.owners[process.pid]
+        owner = attributed.owners[process.pid]
         return Context(key, gpu, allocation, process, owner, track, process.pid, memory, owner.family or owner.job)
 
 

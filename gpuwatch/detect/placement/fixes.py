@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from gpuwatch.detect.placement.activity import Context
 from gpuwatch.detect.placement.footprint import Cause, Stray
+from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.job import Grant
-from gpuwatch.model.scene import Scene
 from gpuwatch.ownership.hints import device_flag
 from gpuwatch.ownership.launchers import local_rank
 from gpuwatch.ownership.visible_devices import cuda_orders
@@ -37,7 +37,7 @@ _FIXED_CAUSES = {
 }
 
 
-def stray_fix(stray: Stray, scene: Scene) -> str:
+def stray_fix(stray: Stray, attributed: AttributedSnapshot) -> str:
     context = stray.context
     if context.allocation.kind == "graphics":
         return _EGL
@@ -45,7 +45,8 @@ def stray_fix(stray: Stray, scene: Scene) -> str:
         return _FIXED_CAUSES[stray.cause]
     if stray.cause is Cause.PREALLOCATED:
         return (
-            f"{_confine(stray, scene)} To take memory only as it is needed, set `TF_FORCE_GPU_ALLOW_GROWTH=true` for "
+            f"{_confine(stray, attributed)} To take memory only as it is needed, "
+            "set `TF_FORCE_GPU_ALLOW_GROWTH=true` for "
             "TensorFlow or `XLA_PYTHON_CLIENT_PREALLOCATE=false` for JAX."
         )
     if grant := _overstepped(stray):
@@ -53,8 +54,8 @@ def stray_fix(stray: Stray, scene: Scene) -> str:
     if stray.corroborated or context.owner.local_rank is not None:
         return _rank_fix(stray)
     if _framework(context) == "torch" and len(stray.homes) == 1:
-        return f"{_confine(stray, scene)} Or call `torch.cuda.set_device(device)` before any other CUDA call."
-    return _confine(stray, scene)
+        return f"{_confine(stray, attributed)} Or call `torch.cuda.set_device(device)` before any other CUDA call."
+    return _confine(stray, attributed)
 
 
 def _overstepped(stray: Stray) -> Grant | None:
@@ -116,9 +117,9 @@ def _rank_is_device(stray: Stray) -> bool:
     return rank is None or not visible or visible[rank : rank + 1] == tuple(home.gpu.uuid for home in stray.homes)
 
 
-def _confine(stray: Stray, scene: Scene) -> str:
+def _confine(stray: Stray, attributed: AttributedSnapshot) -> str:
     """Hiding the other GPUs works for any program. CUDA then numbers the rest from 0, so a flag must change too."""
-    context, gpus = stray.context, scene.snapshot.gpus
+    context, gpus = stray.context, attributed.snapshot.gpus
     flag = device_flag(context.process.command) if context.owner.flagged_gpus else None
     wanted = context.owner.flagged_gpus if flag else tuple(home.gpu.uuid for home in stray.homes)
     setting = f"`CUDA_VISIBLE_DEVICES={_device_list(wanted, context, gpus)}`"

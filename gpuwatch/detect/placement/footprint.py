@@ -18,7 +18,7 @@ from gpuwatch.text import GIB, MIB
 LARGEST_CONTEXT = 2 * GIB + 256 * MIB  # one with NCCL's buffers and every kernel loaded takes about 2 GiB
 _BARE_CONTEXT = GIB + 64 * MIB  # above this, it may as well be a small model
 _DWARFED = 3  # by shape alone, a process's real work is at least this many times its stray
-_MOST_OF_A_CARD = 0.7  # JAX takes 75% up front, TensorFlow nearly all, and a model that much before it spills over
+_MAX_OF_A_CARD = 0.7  # JAX takes 75% up front, TensorFlow nearly all, and a model that much before it spills over
 _START_UP_SECONDS = 15  # work that ends this early may have been a program's start-up, and no more
 # Work that only its GPU's utilization shows is seen at the moment of a sample or never, so it needs more time to recur.
 _IDLE_AFTER_START_UP = 90
@@ -153,7 +153,7 @@ class Footprints:
     def _preallocated(self, context: Context, own: list[Context]) -> Stray | None:
         homes = [other for other in own if other.has_worked and alike(context, other, within=0.02)]
         total = context.gpu.memory_total
-        if not homes or not total or context.memory < _MOST_OF_A_CARD * total or context.has_worked:
+        if not homes or not total or context.memory < _MAX_OF_A_CARD * total or context.has_worked:
             return None
         if self._layout.was_active(context.gpu) is not False:
             return None
@@ -184,7 +184,7 @@ class Footprints:
         return self._launcher(context)
 
     def _gpu_parent(self, context: Context) -> Context | None:
-        line = ancestors_of(context.process, self._layout.scene.processes)
+        line = ancestors_of(context.process, self._layout.attributed.processes)
         parent = next((self._main[process.pid] for process in line if process.pid in self._main), None)
         return parent if parent and parent.family == context.family else None
 
@@ -223,7 +223,7 @@ class Footprints:
 
 def _may_be_a_shard(context: Context, homes: list[Context], own: list[Context]) -> bool:
     """Whether it may be the end of a split model. The same size on several GPUs is a context on each."""
-    is_split = len(homes) > 1 or homes[0].memory >= _MOST_OF_A_CARD * (homes[0].gpu.memory_total or 0)
+    is_split = len(homes) > 1 or homes[0].memory >= _MAX_OF_A_CARD * (homes[0].gpu.memory_total or 0)
     return is_split and context.memory > _BARE_CONTEXT and not any(alike(context, other) for other in own)
 
 

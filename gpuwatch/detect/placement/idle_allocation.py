@@ -7,11 +7,11 @@ from gpuwatch.detect.placement.activity import is_busy
 from gpuwatch.detect.placement.conditions import holding
 from gpuwatch.detect.placement.unaccounted import is_hidden, unaccounted
 from gpuwatch.detect.placement.wording import job_label
+from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.evaluation import Evaluation
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.job import Reservation
-from gpuwatch.model.scene import Scene
-from gpuwatch.model.verdict import Verdict
 from gpuwatch.ownership.devices import is_context, name_gpus
 from gpuwatch.text import format_duration
 
@@ -28,54 +28,60 @@ class IdleAllocation(Detector[State]):
     kinds = (KIND,)
     state_type = State
 
-    def observe(self, scene: Scene) -> Verdict:
-        state, settings, seconds = self.state, self.settings.placement, scene.moment.observed
+    def observe(self, attributed: AttributedSnapshot) -> Evaluation:
+        state, settings, seconds = self.state, self.settings.placement, attributed.moment.observed
         state.observed += seconds
         earlier, state.empty_for = state.empty_for, {}
-        verdict = Verdict()
-        gpus = {gpu.uuid: gpu for gpu in scene.snapshot.gpus}
-        unseen = {item.gpu.uuid for item in unaccounted(scene) if is_hidden(item, scene)} if scene.reservations else ()
+        evaluation = Evaluation()
+        gpus = {gpu.uuid: gpu for gpu in attributed.snapshot.gpus}
+        unseen = (
+            {item.gpu.uuid for item in unaccounted(attributed) if is_hidden(item, attributed)}
+            if attributed.reservations
+            else ()
+        )
         judged = set()
-        for held in filter(self._may_be_blamed, scene.reservations):
+        for held in filter(self._may_be_blamed, attributed.reservations):
             for gpu in (gpus[uuid] for uuid in held.gpu_uuids):
                 if gpu.allocations is None or gpu.uuid in unseen:
                     continue
                 judged.add(key := f"{gpu.uuid}|{held.job.kind}|{held.job.id}")
-                if _is_used(gpu, held, scene):
+                if _is_used(gpu, held, attributed):
                     continue
                 state.empty_for[key] = empty_for = earlier.get(key, -seconds) + seconds
                 if empty_for >= settings.idle_allocation_after:
-                    verdict.conditions.append(holding(_finding(gpu, held, empty_for, scene), scene, settings))
+                    evaluation.conditions.append(
+                        holding(_finding(gpu, held, empty_for, attributed), attributed, settings)
+                    )
                 elif empty_for >= state.observed:  # it may have been empty for long before our memory begins
-                    verdict.unknown.add((KIND, gpu.uuid))
+                    evaluation.unknown.add((KIND, gpu.uuid))
         for key in earlier.keys() - judged:
             uuid, kind, _ = key.split("|", 2)
             unread = uuid not in gpus or gpus[uuid].allocations is None or uuid in unseen
-            if unread or kind in scene.snapshot.schedulers.unknown:
+            if unread or kind in attributed.snapshot.schedulers.unknown:
                 state.empty_for[key] = earlier[key]
-                verdict.unknown.add((KIND, uuid))
-        return verdict
+                evaluation.unknown.add((KIND, uuid))
+        return evaluation
 
     def _may_be_blamed(self, held: Reservation) -> bool:
         policy = self.settings.policy
         return held.user not in policy.ignore_users and held.job.namespace not in policy.ignore_namespaces
 
 
-def _is_used(gpu: Gpu, held: Reservation, scene: Scene) -> bool:
+def _is_used(gpu: Gpu, held: Reservation, attributed: AttributedSnapshot) -> bool:
     """Jobs start work that does not look like theirs, as through Docker, so all but another job's counts."""
     taken_by_another = False
-    for owner in (scene.owners[allocation.pid] for allocation in gpu.allocations or () if is_context(allocation)):
+    for owner in (attributed.owners[allocation.pid] for allocation in gpu.allocations or () if is_context(allocation)):
         if owner.job.id == held.job.id or (owner.job.kind != held.job.kind and not owner.system):
             return True
         taken_by_another |= not owner.system
     return is_busy(gpu) and not taken_by_another and not held.shared  # programs too short to be listed
 
 
-def _finding(gpu: Gpu, held: Reservation, seconds: float, scene: Scene) -> Finding:
-    job, gpus = held.job, scene.snapshot.gpus
+def _finding(gpu: Gpu, held: Reservation, seconds: float, attributed: AttributedSnapshot) -> Finding:
+    job, gpus = held.job, attributed.snapshot.gpus
     label = job_label(job) or "a command under gpuwatch run"
     details = ", ".join(filter(None, [job.name if job.kind != "kubernetes" else None, held.user]))
-    pids = {pid for pid, owner in scene.owners.items() if owner.job.id == job.id}
+    pids = {pid for pid, owner in attributed.owners.items() if owner.job.id == job.id}
     used = {other.uuid for other in gpus for a in other.allocations or () if a.pid in pids and is_context(a)}
     part = "a share of " if held.shared else ""
     return Finding(

@@ -9,10 +9,10 @@ from gpuwatch.detect.placement.activity import Activity, Context, Layout
 from gpuwatch.detect.placement.conditions import holding, unreadable
 from gpuwatch.detect.placement.neighbours import bystander, is_tight, neighbours_of, total_memory
 from gpuwatch.detect.placement.wording import sentence, sharing_evidence, who
+from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.evaluation import Evaluation
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.process import Process
-from gpuwatch.model.scene import Scene
-from gpuwatch.model.verdict import Verdict
 from gpuwatch.ownership.launchers import worker_kind
 from gpuwatch.text import format_duration, format_size
 
@@ -20,8 +20,8 @@ KIND = "idle_holder"
 # NVML misses light work. An idle PyTorch process uses 0.1% of a core, and a server with a request every 2 s 0.6%.
 _IDLE_CPU_SHARE = 0.003
 _CPU_WINDOWS = 3  # in each `idle_after`, so that a working process is seen to work well before it would be reported
-_LEAST_CPU_SECONDS = 0.05  # the kernel counts in hundredths
-_MOST_REMEMBERED = 4096  # processes, while a GPU stays unreadable
+_MIN_CPU_SECONDS = 0.05  # the kernel counts in hundredths
+_MAX_REMEMBERED = 4096  # processes, while a GPU stays unreadable
 
 _STATE_PHRASE = {
     "idle": "holds {held} and has been idle for {duration}",
@@ -54,23 +54,23 @@ class IdleHolder(Detector[State]):
     kinds = (KIND,)
     state_type = State
 
-    def observe(self, scene: Scene) -> Verdict:
+    def observe(self, attributed: AttributedSnapshot) -> Evaluation:
         settings = self.settings.placement
-        layout = self.state.activity.observe(scene)
-        verdict = Verdict(unknown=unreadable(scene, self.kinds))
+        layout = self.state.activity.observe(attributed)
+        evaluation = Evaluation(unknown=unreadable(attributed, self.kinds))
         earlier, self.state.holders = self.state.holders, {}
         holders: dict[int, Holder] = {}
         for pid, contexts in layout.by_pid.items():
             process, key = contexts[0].process, str(contexts[0].process.identity)
             new = Holder(process.ppid, inherited=self.state.activity.observed == 0)
             holders[pid] = self.state.holders[key] = holder = earlier.get(key, new)
-            if pid not in scene.processes:
+            if pid not in attributed.processes:
                 continue  # hidden or dead, which monitor_blind and orphan_memory report
             judged = self._follow(holder, contexts, layout, holder is new)
             if not judged or (holder.inherited and holder.quiet < settings.idle_after):
-                verdict.unknown |= {(KIND, context.gpu.uuid) for context in contexts}
-        if not scene.snapshot.gpus or any(gpu.allocations is None for gpu in scene.snapshot.gpus):
-            self.state.holders = dict([*earlier.items()][-_MOST_REMEMBERED:]) | self.state.holders
+                evaluation.unknown |= {(KIND, context.gpu.uuid) for context in contexts}
+        if not attributed.snapshot.gpus or any(gpu.allocations is None for gpu in attributed.snapshot.gpus):
+            self.state.holders = dict([*earlier.items()][-_MAX_REMEMBERED:]) | self.state.holders
 
         # A rank that waits, or a parent that only coordinates, is part of its family's work.
         at_work = {c.family.id for c in layout.contexts if holders[c.pid].quiet < settings.idle_after}
@@ -81,14 +81,14 @@ class IdleHolder(Detector[State]):
             if holder.quiet >= settings.idle_after and not excused:
                 idle[context.gpu.uuid, context.owner.job.id].append(context)
         for contexts in idle.values():
-            verdict.conditions.append(holding(self._finding(contexts, holders, layout), scene, settings))
-        return verdict
+            evaluation.conditions.append(holding(self._finding(contexts, holders, layout), attributed, settings))
+        return evaluation
 
     def _follow(self, holder: Holder, contexts: list[Context], layout: Layout, is_new: bool) -> bool:
         """Counts how long the process has been quiet. False if nothing would show it working."""
-        seconds = 0 if is_new else layout.scene.moment.observed
+        seconds = 0 if is_new else layout.attributed.moment.observed
         cpu = contexts[0].process.cpu_seconds
-        stirred = self._used_cpu(holder, cpu, layout.scene.moment.elapsed)
+        stirred = self._used_cpu(holder, cpu, layout.attributed.moment.elapsed)
         stirred |= any(context.track.worked_ago == 0 or context.track.grew_ago == 0 for context in contexts)
         if stirred:
             holder.quiet, holder.inherited = 0, False
@@ -106,7 +106,7 @@ class IdleHolder(Detector[State]):
             return False
         length = self.settings.placement.idle_after / _CPU_WINDOWS
         holder.window += elapsed
-        allowance = max(_IDLE_CPU_SHARE * max(length, holder.window), _LEAST_CPU_SECONDS)
+        allowance = max(_IDLE_CPU_SHARE * max(length, holder.window), _MIN_CPU_SECONDS)
         used = cpu - holder.cpu_at_window_start > allowance
         if used or holder.window >= length:
             holder.cpu_at_window_start, holder.window = cpu, 0
@@ -130,7 +130,7 @@ class IdleHolder(Detector[State]):
             kind=KIND,
             severity="info" if small else "warning",
             confidence="high" if situation != "idle" else "medium" if cpu_known else "low",
-            **subject(layout.scene, [first.gpu], [context.pid for context in contexts]),
+            **subject(layout.attributed, [first.gpu], [context.pid for context in contexts]),
             summary=sentence(f"{who(contexts)} {_STATE_PHRASE[situation].format(held=held, duration=duration)}"),
             evidence=(*evidence, *sharing_evidence(contexts, neighbours)),
             fix=_fix(situation, contexts, layout),

@@ -13,9 +13,9 @@ from gpuwatch.detect.placement.conditions import holding, unreadable
 from gpuwatch.detect.placement.footprint import LARGEST_CONTEXT, Footprints, Stray
 from gpuwatch.detect.placement.neighbours import is_tight, neighbours_of
 from gpuwatch.detect.placement.unassigned_gpu import Trespass
+from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.evaluation import Evaluation
 from gpuwatch.model.finding import Finding
-from gpuwatch.model.scene import Scene
-from gpuwatch.model.verdict import Verdict
 
 _SQUEEZE_REMEMBERED = 600  # a neighbour's memory rises and falls, and the severity must not follow each turn
 
@@ -37,33 +37,33 @@ class Misplacement(Detector[State]):
     kinds = (stray_context.KIND, unassigned_gpu.KIND)
     state_type = State
 
-    def observe(self, scene: Scene) -> Verdict:
+    def observe(self, attributed: AttributedSnapshot) -> Evaluation:
         settings = self.settings.placement
-        layout = self.state.activity.observe(scene)
+        layout = self.state.activity.observe(attributed)
         earlier = dict(self.state.cases)
         findings = list(misplacements(layout, settings, self.state.cases))
-        unknown = unreadable(scene, self.kinds)
+        unknown = unreadable(attributed, self.kinds)
         if self.state.activity.observed < settings.misplaced_after:
             unknown |= {(kind, None) for kind in self.kinds}
         for context in layout.contexts:
             key = _case_key(context)
-            if key in earlier and key not in self.state.cases and _lacks_facts(context, scene):
+            if key in earlier and key not in self.state.cases and _lacks_facts(context, attributed):
                 self.state.cases[key] = earlier[key]
                 unknown |= {(kind, context.gpu.uuid) for kind in self.kinds}
-        return Verdict([holding(finding, scene, settings) for finding in findings], unknown)
+        return Evaluation([holding(finding, attributed, settings) for finding in findings], unknown)
 
 
-def _lacks_facts(context: Context, scene: Scene) -> bool:
+def _lacks_facts(context: Context, attributed: AttributedSnapshot) -> bool:
     if context.allocation.memory_used is None:
         return True
     kind, grant = context.owner.job.kind, context.owner.grant
-    return kind in scene.snapshot.schedulers.unknown and (grant is None or grant.source != kind)
+    return kind in attributed.snapshot.schedulers.unknown and (grant is None or grant.source != kind)
 
 
 def misplacements(
     layout: Layout, settings: PlacementSettings, cases: dict[str, Case], brief: bool = False
 ) -> Iterator[Finding]:
-    """One finding for each job and GPU. `cases` carries what must last from one scene to the next."""
+    """One finding for each job and GPU. `cases` carries what must last from one attributed snapshot to the next."""
     strays: dict[str, list[Stray]] = defaultdict(list)
     for stray in Footprints(layout, settings, brief).strays():
         strays[_case_key(stray.context)].append(stray)
@@ -97,7 +97,7 @@ def _trespass_says_more(case: Case, idle: list[Stray], outside: list[Trespass]) 
 
 
 def _victims(case: Case, contexts: list[Context], layout: Layout) -> list[list[Context]]:
-    now, tight = layout.scene.moment.now, is_tight(contexts)
+    now, tight = layout.attributed.moment.now, is_tight(contexts)
     if not tight and (case.squeezed_at is None or now - case.squeezed_at > _SQUEEZE_REMEMBERED):
         return []
     neighbours = neighbours_of(contexts, layout)

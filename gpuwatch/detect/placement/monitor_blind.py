@@ -7,9 +7,9 @@ from msgspec import Struct
 from gpuwatch.detect.base import Detector
 from gpuwatch.detect.placement.conditions import holding
 from gpuwatch.detect.placement.unaccounted import is_hidden, unaccounted
+from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.evaluation import Evaluation
 from gpuwatch.model.finding import Finding, Severity, node_finding
-from gpuwatch.model.scene import Scene
-from gpuwatch.model.verdict import Verdict
 from gpuwatch.ownership.devices import name_gpus
 from gpuwatch.text import counted, format_size, named
 
@@ -49,18 +49,18 @@ class MonitorBlind(Detector[State]):
     kinds = (KIND,)
     state_type = State
 
-    def observe(self, scene: Scene) -> Verdict:
-        state, settings, seconds = self.state, self.settings.placement, scene.moment.observed
-        state.seen_gpus.update(gpu.index for gpu in scene.snapshot.gpus)
+    def observe(self, attributed: AttributedSnapshot) -> Evaluation:
+        state, settings, seconds = self.state, self.settings.placement, attributed.moment.observed
+        state.seen_gpus.update(gpu.index for gpu in attributed.snapshot.gpus)
         state.observed += seconds
-        found = dict(_reasons(scene, state.seen_gpus))
+        found = dict(_reasons(attributed, state.seen_gpus))
         state.seconds = {reason: state.seconds.get(reason, -seconds) + seconds for reason in found}
-        hidden_by = scene.snapshot.hidden_by
+        hidden_by = attributed.snapshot.hidden_by
         causes = {
             "namespace": hidden_by.pid_namespace,
             "hidepid": hidden_by.hidepid,
             "environments": hidden_by.environments,
-            "unexplained": "unexplained" in state.standing and bool(unaccounted(scene)),
+            "unexplained": "unexplained" in state.standing and bool(unaccounted(attributed)),
         }
         state.standing = {reason: kept for reason, kept in state.standing.items() if causes.get(reason)}
         state.standing |= {
@@ -68,12 +68,12 @@ class MonitorBlind(Detector[State]):
         }
         if not state.standing:
             undecided = state.observed < settings.misplaced_after
-            return Verdict(unknown={(KIND, None)} if undecided else set())
-        return Verdict([holding(_finding(list(state.standing.values())), scene, settings)])
+            return Evaluation(unknown={(KIND, None)} if undecided else set())
+        return Evaluation([holding(_finding(list(state.standing.values())), attributed, settings)])
 
 
-def _reasons(scene: Scene, seen_gpus: set[int]) -> Iterator[tuple[str, Blindness]]:
-    snapshot, problem = scene.snapshot, scene.snapshot.driver_problem
+def _reasons(attributed: AttributedSnapshot, seen_gpus: set[int]) -> Iterator[tuple[str, Blindness]]:
+    snapshot, problem = attributed.snapshot, attributed.snapshot.driver_problem
     if problem and (problem.reason == "no_permission" or (seen_gpus and problem.reason in ("error", "no_library"))):
         yield "driver", Blindness("gpuwatch cannot read this node's GPUs.", problem.message, _ACCESS_FIX)
     # One that was never open to it belongs to another job or container, and is none of its business.
@@ -83,9 +83,11 @@ def _reasons(scene: Scene, seen_gpus: set[int]) -> Iterator[tuple[str, Blindness
     if unlisted := [gpu.uuid for gpu in snapshot.gpus if gpu.allocations is None and not gpu.fault]:
         summary = f"gpuwatch cannot list the processes on {name_gpus(unlisted, snapshot.gpus)}."
         yield "lists", Blindness(summary, "The driver refuses to say which processes are there.", _LISTS_FIX)
-    yield from _hidden_processes(scene)
+    yield from _hidden_processes(attributed)
     visible = (
-        scene.processes[pid] for pid, owner in scene.owners.items() if pid in scene.processes and not owner.ignored
+        attributed.processes[pid]
+        for pid, owner in attributed.owners.items()
+        if pid in attributed.processes and not owner.ignored
     )
     if snapshot.hidden_by.environments and (closed := sum(process.env is None for process in visible)):
         summary = "gpuwatch may not read other users' environments, so it knows less about which GPUs they were given."
@@ -93,17 +95,17 @@ def _reasons(scene: Scene, seen_gpus: set[int]) -> Iterator[tuple[str, Blindness
         yield "environments", Blindness(summary, evidence, _ENVIRONMENTS_FIX, "info")
 
 
-def _hidden_processes(scene: Scene) -> Iterator[tuple[str, Blindness]]:
-    items = unaccounted(scene)
-    if not any(is_hidden(item, scene) for item in items):
+def _hidden_processes(attributed: AttributedSnapshot) -> Iterator[tuple[str, Blindness]]:
+    items = unaccounted(attributed)
+    if not any(is_hidden(item, attributed) for item in items):
         return
-    where = name_gpus([item.gpu.uuid for item in items], scene.snapshot.gpus)
+    where = name_gpus([item.gpu.uuid for item in items], attributed.snapshot.gpus)
     size = sum(item.size for item in items)
     evidence = f"Processes that it cannot see {f'hold {format_size(size)}' if size else 'are'} on {where}."
     consequence = "so it cannot tell whose the GPUs' processes are."
-    if scene.snapshot.hidden_by.pid_namespace:
+    if attributed.snapshot.hidden_by.pid_namespace:
         yield "namespace", Blindness(f"gpuwatch runs in its own PID namespace, {consequence}", evidence, _NAMESPACE_FIX)
-    elif scene.snapshot.hidden_by.hidepid:
+    elif attributed.snapshot.hidden_by.hidepid:
         yield "hidepid", Blindness(f"/proc hides other users from gpuwatch, {consequence}", evidence, _HIDEPID_FIX)
     else:
         fix = f"{_NAMESPACE_FIX} If /proc is mounted with `hidepid`, run it as root."

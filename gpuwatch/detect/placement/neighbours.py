@@ -7,8 +7,8 @@ from gpuwatch.model.finding import Bystander
 from gpuwatch.text import GIB
 
 # A card is nearly full with less than this free: one evaluation step or one longer batch may not fit.
-_LEAST_HEADROOM = GIB
-_LEAST_HEADROOM_SHARE = 0.03
+_MIN_HEADROOM = GIB
+_MIN_HEADROOM_SHARE = 0.03
 _AMPLE_HEADROOM_SHARE = 0.1
 
 
@@ -45,5 +45,5 @@ def is_tight(contexts: Sequence[Context]) -> bool:
     if (room := headroom(contexts[0])) is None:
         return False
     free, total = room
-    wanted = max(_LEAST_HEADROOM, _LEAST_HEADROOM_SHARE * total, total_memory(contexts) or 0)
+    wanted = max(_MIN_HEADROOM, _MIN_HEADROOM_SHARE * total, total_memory(contexts) or 0)
     return free < min(wanted, _AMPLE_HEADROOM_SHARE * total)

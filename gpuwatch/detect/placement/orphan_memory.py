@@ -9,9 +9,9 @@ from gpuwatch.detect.base import Detector
 from gpuwatch.detect.placement.activity import is_busy
 from gpuwatch.detect.placement.conditions import holding
 from gpuwatch.detect.placement.unaccounted import Unaccounted, is_hidden, unaccounted, unlisted_memory
+from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.evaluation import Evaluation
 from gpuwatch.model.finding import Bystander, Confidence, Finding
-from gpuwatch.model.scene import Scene
-from gpuwatch.model.verdict import Verdict
 from gpuwatch.text import MIB, format_duration, format_size, listed
 
 KIND = "orphan_memory"
@@ -37,42 +37,44 @@ class OrphanMemory(Detector[State]):
     kinds = (KIND,)
     state_type = State
 
-    def observe(self, scene: Scene) -> Verdict:
-        settings, now = self.settings.placement, scene.moment.now
-        items = unaccounted(scene)
-        unread = {gpu.uuid for gpu in scene.snapshot.gpus if unlisted_memory(gpu) is None}
-        verdict = Verdict(unknown={(KIND, uuid) for uuid in unread})
+    def observe(self, attributed: AttributedSnapshot) -> Evaluation:
+        settings, now = self.settings.placement, attributed.moment.now
+        items = unaccounted(attributed)
+        unread = {gpu.uuid for gpu in attributed.snapshot.gpus if unlisted_memory(gpu) is None}
+        evaluation = Evaluation(unknown={(KIND, uuid) for uuid in unread})
         earlier = self.state.watches
         self.state.watches = {uuid: watch for uuid, watch in earlier.items() if uuid in unread}
         for item in items:
             watch = earlier.get(item.gpu.uuid)
             if watch and (watch.reported or item.size < watch.size + _STILL_GROWING):
-                watch.seconds += scene.moment.observed
+                watch.seconds += attributed.moment.observed
             else:
                 watch = Watch(item.size, hidden_at=watch.hidden_at if watch else None)
             self.state.watches[item.gpu.uuid] = watch
-            if is_hidden(item, scene):
+            if is_hidden(item, attributed):
                 watch.hidden_at = now
             hidden = watch.hidden_at is not None and now - watch.hidden_at <= _HIDDEN_REMEMBERED
             if hidden or not item.size or watch.seconds < settings.orphan_after:
-                verdict.unknown.add((KIND, item.gpu.uuid))
+                evaluation.unknown.add((KIND, item.gpu.uuid))
             else:
                 watch.reported = True
-                verdict.conditions.append(holding(_finding(item, scene, "high", watch.seconds), scene, settings))
-        return verdict
+                evaluation.conditions.append(
+                    holding(_finding(item, attributed, "high", watch.seconds), attributed, settings)
+                )
+        return evaluation
 
 
-def orphans_at_a_glance(scenes: Sequence[Scene]) -> Iterator[Finding]:
+def orphans_at_a_glance(scenes: Sequence[AttributedSnapshot]) -> Iterator[Finding]:
     """Only an idle GPU that lists no process at all: on any other, memory may be changing hands as it is read."""
-    looks = [{item.gpu.uuid: (item, scene) for item in unaccounted(scene)} for scene in scenes]
-    for uuid, (item, scene) in looks[-1].items():
+    looks = [{item.gpu.uuid: (item, attributed) for item in unaccounted(attributed)} for attributed in scenes]
+    for uuid, (item, attributed) in looks[-1].items():
         seen = [look[uuid] for look in looks if uuid in look]
         still = len(seen) == len(looks) and not any(is_busy(other.gpu) or is_hidden(other, at) for other, at in seen)
         if still and item.unlisted and not item.gpu.allocations:
-            yield _finding(item, scene, "medium")
+            yield _finding(item, attributed, "medium")
 
 
-def _finding(item: Unaccounted, scene: Scene, confidence: Confidence, seconds: float = 0) -> Finding:
+def _finding(item: Unaccounted, attributed: AttributedSnapshot, confidence: Confidence, seconds: float = 0) -> Finding:
     gpu, dead = item.gpu, [allocation.pid for allocation in item.unseen]
     living = [allocation for allocation in gpu.allocations or () if allocation.pid not in dead]
     held = sum(allocation.memory_used or 0 for allocation in living)
@@ -85,7 +87,7 @@ def _finding(item: Unaccounted, scene: Scene, confidence: Confidence, seconds: f
     if cached := _KERNEL_MANAGED.search(gpu.name or ""):
         evidence.append("On this card the kernel may be caching files in GPU memory, which it frees when asked.")
     device = "/dev/nvidia*" if gpu.minor is None else f"/dev/nvidia{gpu.minor}"
-    sharers = [(allocation, scene.owners[allocation.pid]) for allocation in living]
+    sharers = [(allocation, attributed.owners[allocation.pid]) for allocation in living]
     return Finding(
         kind=KIND,
         severity="info" if cached else "warning",

@@ -3,8 +3,8 @@
 from msgspec import Struct
 
 from gpuwatch.detect.placement.activity import is_busy
+from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.gpu import Allocation, Gpu, MigInstance
-from gpuwatch.model.scene import Scene
 from gpuwatch.ownership.devices import is_context
 from gpuwatch.text import MIB
 
@@ -41,24 +41,24 @@ def _beyond(device: Gpu | MigInstance, allocations: tuple[Allocation, ...]) -> i
     return rest if rest > _DRIVER_OVERHEAD + _DRIVER_PER_PROCESS * len(sizes) else 0
 
 
-def unaccounted(scene: Scene) -> list[Unaccounted]:
+def unaccounted(attributed: AttributedSnapshot) -> list[Unaccounted]:
     found = []
-    for gpu in scene.snapshot.gpus:
-        unseen = [a for a in gpu.allocations or () if a.pid not in scene.processes and is_context(a)]
+    for gpu in attributed.snapshot.gpus:
+        unseen = [a for a in gpu.allocations or () if a.pid not in attributed.processes and is_context(a)]
         if (unlisted := unlisted_memory(gpu) or 0) or unseen:
             found.append(Unaccounted(gpu, unlisted, unseen))
     return found
 
 
-def is_hidden(item: Unaccounted, scene: Scene) -> bool:
+def is_hidden(item: Unaccounted, attributed: AttributedSnapshot) -> bool:
     """Whether live processes that the collector cannot see are the likelier explanation than dead ones."""
-    hidden_by = scene.snapshot.hidden_by
+    hidden_by = attributed.snapshot.hidden_by
     if hidden_by.pid_namespace or (hidden_by.hidepid and item.unseen):
         return True
-    gpus = scene.snapshot.gpus
-    unseen = [a for gpu in gpus for a in gpu.allocations or () if a.pid not in scene.processes]
+    gpus = attributed.snapshot.gpus
+    unseen = [a for gpu in gpus for a in gpu.allocations or () if a.pid not in attributed.processes]
     if item.unseen and any(allocation.sm_utilization for allocation in unseen):
         return True  # the dead do no work
     # Our collector, which gives a boot id, says what hides processes. For others, that not one is visible says it.
-    none_visible = scene.snapshot.boot_id is None and scene.processes.keys().isdisjoint(scene.owners)
+    none_visible = attributed.snapshot.boot_id is None and attributed.processes.keys().isdisjoint(attributed.owners)
     return none_visible and (bool(unseen) or any(map(is_busy, gpus)))

@@ -33,7 +33,7 @@ class Trespass(Struct, frozen=True):
 
 
 def trespasses(layout: Layout, settings: PlacementSettings, brief: bool = False) -> Iterator[Trespass]:
-    holders = {uuid: held for held in layout.scene.reservations if not held.shared for uuid in held.gpu_uuids}
+    holders = {uuid: held for held in layout.attributed.reservations if not held.shared for uuid in held.gpu_uuids}
     for context in layout.contexts:
         if not brief and context.track.age < settings.misplaced_after:
             continue
@@ -88,7 +88,7 @@ def trespass_finding(found: Sequence[Trespass], victims: Sequence[Sequence[Conte
     verb = "renders on" if first.allocation.kind == "graphics" else "uses"
     summary = f"{who(contexts)} {verb} GPU {first.gpu.index}{f' ({format_size(size)})' if size else ''}"
     if grant.source in _GRANTORS:
-        summary += f" though {_GRANTORS[grant.source]} {name_gpus(grant.gpu_uuids, layout.scene.snapshot.gpus)}"
+        summary += f" though {_GRANTORS[grant.source]} {name_gpus(grant.gpu_uuids, layout.attributed.snapshot.gpus)}"
     else:
         summary += ", which is held for another job" if doubtful else " against the site's policy"
     if victims:
@@ -99,7 +99,7 @@ def trespass_finding(found: Sequence[Trespass], victims: Sequence[Sequence[Conte
         kind=KIND,
         severity="info" if doubtful else "critical" if victims else "warning",
         confidence="medium" if doubtful or grant.source == "environment" else "high",
-        **subject(layout.scene, [first.gpu], [context.pid for context in contexts]),
+        **subject(layout.attributed, [first.gpu], [context.pid for context in contexts]),
         summary=sentence(summary),
         evidence=(*_evidence(found[0], layout), *sharing_evidence(contexts, neighbours)),
         fix=trespass_fix(first, grant),
@@ -117,6 +117,6 @@ def _evidence(trespass: Trespass, layout: Layout) -> Iterator[str]:
         yield "It is a graphics context, and EGL ignores CUDA_VISIBLE_DEVICES."
     elif grant.source == "environment" and trespass.doubtful:
         yield "Programs often set the variable themselves, and no other user is working there."
-    for held in layout.scene.reservations if grant.source != "policy" else ():
+    for held in layout.attributed.reservations if grant.source != "policy" else ():
         if context.gpu.uuid in held.gpu_uuids and (label := job_label(held.job)):
             yield f"GPU {context.gpu.index} was given to {label}{f' of {held.user}' if held.user else ''}."

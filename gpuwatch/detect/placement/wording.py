@@ -9,8 +9,8 @@ from gpuwatch.ownership.devices import name_gpus
 from gpuwatch.ownership.launchers import program_of, worker_title
 from gpuwatch.text import format_size, listed, named
 
-_MOST_PIDS_NAMED = 4
-_MOST_NEIGHBOURS_NAMED = 3
+_MAX_PIDS_NAMED = 4
+_MAX_NEIGHBOURS_NAMED = 3
 
 
 def job_label(job: Job) -> str | None:
@@ -28,7 +28,7 @@ def who(contexts: Sequence[Context]) -> str:
     command = first.process.command
     name = (worker_title(command) == "spawn" and first.family.name) or program_of(command)
     pids = sorted({context.pid for context in contexts})
-    details = [named("pid", pids, most=_MOST_PIDS_NAMED), first.owner.user]
+    details = [named("pid", pids, most=_MAX_PIDS_NAMED), first.owner.user]
     return f"{name} ({', '.join(filter(None, [*details, job_label(first.owner.job)]))})"
 
 
@@ -45,7 +45,7 @@ def gpus_of(contexts: Sequence[Context]) -> str:
 def sharing_evidence(contexts: Sequence[Context], neighbours: Sequence[Sequence[Context]]) -> list[str]:
     index = contexts[0].gpu.index
     lines = []
-    for job in neighbours[:_MOST_NEIGHBOURS_NAMED]:
+    for job in neighbours[:_MAX_NEIGHBOURS_NAMED]:
         size = total_memory(job)
         presence = f"holds {format_size(size)} on" if size else "is also on"
         lines.append(sentence(f"{who(job)} {presence} GPU {index}"))

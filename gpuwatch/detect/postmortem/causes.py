@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from gpuwatch.detect.lookups import name_of
 from gpuwatch.detect.memory.pools import Pool
-from gpuwatch.detect.scenes import name_of
+from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.finding import Alert
-from gpuwatch.model.scene import Scene
 from gpuwatch.text import format_duration, format_size, listed
 
 _NEARLY_FULL = 0.05  # of the pool is free
@@ -36,52 +36,56 @@ def held(pool: Pool, pid: int) -> int | None:
     return next((a.memory_used or 0 for a in pool.allocations or () if a.pid == pid), None)
 
 
-def likely_cause(scene: Scene, pid: int, past: list[tuple[float, Pool]], alerts: Sequence[Alert]) -> Cause | None:
-    """`scene` is the last with the process, `past` its pool's readings, newest first, and `alerts` the pool's."""
+def likely_cause(
+    attributed: AttributedSnapshot, pid: int, past: list[tuple[float, Pool]], alerts: Sequence[Alert]
+) -> Cause | None:
+    """`attributed` is the last snapshot with the process. `past` (newest first) and `alerts` are its pool's."""
     life = [(now, pool) for now, pool in past if held(pool, pid) is not None]
     strays = [stray for alert in alerts if alert.kind == "stray_context" for stray in alert.pids]
-    if not life or pid in strays or scene.owners[pid].system:
+    if not life or pid in strays or attributed.owners[pid].system:
         return None
     final = [pool for number, (now, pool) in enumerate(life) if number < 2 or life[0][0] - now <= DYING_SECONDS]
     last = min(final, key=lambda pool: pool.free or 0)
     forecasts = [alert for alert in alerts if alert.kind in ("oom_risk", "memory_leak")]
-    if cause := _forecast_cause(scene, pid, last, forecasts):
+    if cause := _forecast_cause(attributed, pid, last, forecasts):
         return cause
     if is_nearly_full(last):
-        return _recent_change(scene, pid, last, life, past) or _stray_cause(scene, last, strays)
+        return _recent_change(attributed, pid, last, life, past) or _stray_cause(attributed, last, strays)
     if any(alert.kind == "oom_risk" and pid in alert.pids for alert in forecasts):
         return Cause("unknown", "its memory was growing, but had not yet run out", last)
     return None
 
 
-def _forecast_cause(scene: Scene, pid: int, last: Pool, forecasts: list[Alert]) -> Cause | None:
+def _forecast_cause(attributed: AttributedSnapshot, pid: int, last: Pool, forecasts: list[Alert]) -> Cause | None:
     for alert in sorted(forecasts, key=lambda alert: pid not in alert.pids):
         earliest = alert.eta_range_seconds[0] if alert.eta_range_seconds else 0
-        due = is_nearly_full(last) or earliest <= _DUE_SECONDS + scene.moment.elapsed
+        due = is_nearly_full(last) or earliest <= _DUE_SECONDS + attributed.moment.elapsed
         if alert.growth_bytes_per_second is None:
             if pid in alert.pids:
                 return Cause("neighbour", "a neighbour had taken the room that its recurring peak needs", last, True)
         elif due and pid in alert.pids:
             return Cause("growth", "its memory had been growing steadily", last, True)
         elif is_nearly_full(last):
-            grower = listed(name_of(scene, other) for other in alert.pids) or "a process that gpuwatch cannot see"
+            grower = listed(name_of(attributed, other) for other in alert.pids) or "a process that gpuwatch cannot see"
             return Cause("neighbour", f"the memory of {grower} had been growing steadily", last, True)
     return None
 
 
 def _recent_change(
-    scene: Scene, pid: int, last: Pool, life: list[tuple[float, Pool]], past: list[tuple[float, Pool]]
+    attributed: AttributedSnapshot, pid: int, last: Pool, life: list[tuple[float, Pool]], past: list[tuple[float, Pool]]
 ) -> Cause | None:
     notable, size = _NOTABLE_RISE * (last.total or 0), held(last, pid) or 0
-    job = scene.owners[pid].job
-    others = [a for a in last.allocations or () if a.pid in scene.owners and scene.owners[a.pid].job != job]
+    job = attributed.owners[pid].job
+    others = [a for a in last.allocations or () if a.pid in attributed.owners and attributed.owners[a.pid].job != job]
     born = life[-1][0] if len(life) < len(past) else float("-inf")
     settled = [(now, pool) for now, pool in life if now - born >= _START_SECONDS]
     if not settled:
         largest = max(others, key=lambda allocation: allocation.memory_used or 0, default=None)
         if largest and (largest.memory_used or 0) > size:
             taken = format_size(largest.memory_used or 0)
-            return Cause("neighbour", f"it had only just started, and {name_of(scene, largest.pid)} held {taken}", last)
+            return Cause(
+                "neighbour", f"it had only just started, and {name_of(attributed, largest.pid)} held {taken}", last
+            )
         return None
     then, first = settled[-1]
     rises = {a.pid: (a.memory_used or 0) - (held(first, a.pid) or 0) for a in others}
@@ -95,13 +99,13 @@ def _recent_change(
     if riser == pid:
         return Cause("growth", f"it had just taken {taken} more", last)
     during = format_duration(life[0][0] - then)
-    return Cause("neighbour", f"{name_of(scene, riser)} took {taken} more in the last {during}", last)
+    return Cause("neighbour", f"{name_of(attributed, riser)} took {taken} more in the last {during}", last)
 
 
-def _stray_cause(scene: Scene, last: Pool, strays: list[int]) -> Cause:
+def _stray_cause(attributed: AttributedSnapshot, last: Pool, strays: list[int]) -> Cause:
     wasted = sum(held(last, stray) or 0 for stray in set(strays))
     # A stray matters when its going would have added at least a quarter to the room that was left.
     if wasted and 4 * wasted >= (last.free or 0):
-        names = listed((name_of(scene, stray) for stray in sorted(set(strays))), 3)
+        names = listed((name_of(attributed, stray) for stray in sorted(set(strays))), 3)
         return Cause("stray", f"a stray context of {names} held {format_size(wasted)}", last)
     return Cause("unknown", "the memory was nearly full, but nothing had changed", last)

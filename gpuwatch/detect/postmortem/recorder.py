@@ -6,19 +6,19 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from gpuwatch.detect.lookups import name_of, with_last_known
 from gpuwatch.detect.memory.pools import Pool, pools_of
 from gpuwatch.detect.postmortem.causes import DYING_SECONDS, Cause, held, is_nearly_full, likely_cause
-from gpuwatch.detect.postmortem.tape import Tape
-from gpuwatch.detect.scenes import name_of, with_last_known
+from gpuwatch.detect.postmortem.ring_buffer import RingBuffer
+from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.job import Owner
 from gpuwatch.model.postmortem import Holder, PostMortem, PostMortemRecord
-from gpuwatch.model.scene import Scene
 from gpuwatch.text import format_size, program_name
 
 # One OOM brings down a job's other ranks, and often its restarts, so these pass between a pool's or a job's records.
 _QUIET_SECONDS = 120
-_MOST_AN_HOUR = 20  # on the node
+_MAX_AN_HOUR = 20  # on the node
 
 
 class _Made(Struct, frozen=True):
@@ -30,36 +30,40 @@ class _Made(Struct, frozen=True):
 
 class FlightRecorder:
     def __init__(self) -> None:
-        self._tape = Tape()
-        self._previous: Scene | None = None
+        self._ring_buffer = RingBuffer()
+        self._previous: AttributedSnapshot | None = None
         self._pools: dict[str, Pool] = {}
         self._full_at: dict[str, float] = {}
-        self._made: deque[_Made] = deque(maxlen=_MOST_AN_HOUR)
+        self._made: deque[_Made] = deque(maxlen=_MAX_AN_HOUR)
 
-    def observe(self, scene: Scene, firing: Sequence[Alert]) -> list[PostMortemRecord]:
-        now, before = scene.moment.now, self._previous
-        scene = with_last_known(scene, before)
-        self._tape.add(now, scene.snapshot)
-        pools = {pool.uuid: pool for gpu in scene.snapshot.gpus for pool in pools_of(gpu, scene.snapshot)}
+    def observe(self, attributed: AttributedSnapshot, firing: Sequence[Alert]) -> list[PostMortemRecord]:
+        now, before = attributed.moment.now, self._previous
+        attributed = with_last_known(attributed, before)
+        self._ring_buffer.add(now, attributed.snapshot)
+        pools = {pool.uuid: pool for gpu in attributed.snapshot.gpus for pool in pools_of(gpu, attributed.snapshot)}
         records = []
-        if before and not scene.moment.after_gap:
-            deaths = list(self._deaths(before, scene, pools, firing))
+        if before and not attributed.moment.after_gap:
+            deaths = list(self._deaths(before, attributed, pools, firing))
             # Of a job's ranks, the one with a known cause on the fullest card went first.
             deaths.sort(key=lambda death: (death[1].kind == "unknown", death[1].last.free or 0))
             for pid, cause in deaths:
                 if self._admit(now, before.owners[pid], cause):
-                    postmortem = _write_up(before, scene.snapshot.time, pid, cause, _alerts_on(cause.last, firing))
-                    records.append(PostMortemRecord(postmortem, self._tape.recording(scene.node)))
+                    postmortem = _write_up(before, attributed.snapshot.time, pid, cause, _alerts_on(cause.last, firing))
+                    records.append(PostMortemRecord(postmortem, self._ring_buffer.recording(attributed.node)))
         self._full_at = {
             uuid: now if is_nearly_full(pool) else self._full_at[uuid]
             for uuid, pool in pools.items()
             if uuid in self._full_at or is_nearly_full(pool)
         }
-        self._previous, self._pools = scene, pools
+        self._previous, self._pools = attributed, pools
         return records
 
     def _deaths(
-        self, before: Scene, scene: Scene, pools: dict[str, Pool], firing: Sequence[Alert]
+        self,
+        before: AttributedSnapshot,
+        attributed: AttributedSnapshot,
+        pools: dict[str, Pool],
+        firing: Sequence[Alert],
     ) -> Iterator[tuple[int, Cause]]:
         for uuid, pool in pools.items():
             was = self._pools.get(uuid)
@@ -72,7 +76,7 @@ class FlightRecorder:
             alerts = _alerts_on(pool, firing)
             recently = before.moment.now - max(DYING_SECONDS, before.moment.elapsed)
             was_full = uuid in self._full_at and self._full_at[uuid] >= recently
-            if not (was_full or any(alert.kind == "oom_risk" for alert in alerts)) or self._is_quiet(scene, uuid):
+            if not (was_full or any(alert.kind == "oom_risk" for alert in alerts)) or self._is_quiet(attributed, uuid):
                 continue
             past = self._past(uuid)
             for pid in sorted(gone, key=lambda pid: -(held(was, pid) or 0)):
@@ -83,15 +87,15 @@ class FlightRecorder:
         """The pool's readings before the present one, newest first."""
         pools = (
             (now, pool)
-            for now, snapshot in self._tape.readings()
+            for now, snapshot in self._ring_buffer.readings()
             for gpu in snapshot.gpus
             for pool in pools_of(gpu, snapshot)
             if pool.uuid == uuid
         )
         return [(now, pool) for now, pool in list(pools)[1:] if pool.free is not None and pool.allocations is not None]
 
-    def _is_quiet(self, scene: Scene, uuid: str) -> bool:
-        return any(made.pool == uuid and scene.moment.now - made.at < _QUIET_SECONDS for made in self._made)
+    def _is_quiet(self, attributed: AttributedSnapshot, uuid: str) -> bool:
+        return any(made.pool == uuid and attributed.moment.now - made.at < _QUIET_SECONDS for made in self._made)
 
     def _admit(self, now: float, owner: Owner, cause: Cause) -> bool:
         unknown = cause.kind == "unknown"
@@ -103,7 +107,7 @@ class FlightRecorder:
                 if unknown or repeat or now - made.at < _QUIET_SECONDS:
                     return False
         # Records without a cause may use only half of the hour's allowance.
-        if len(last_hour) >= (_MOST_AN_HOUR // 2 if unknown else _MOST_AN_HOUR):
+        if len(last_hour) >= (_MAX_AN_HOUR // 2 if unknown else _MAX_AN_HOUR):
             return False
         self._made.append(_Made(now, cause.last.uuid, owner, cause.kind))
         return True
@@ -113,11 +117,11 @@ def _alerts_on(pool: Pool, firing: Sequence[Alert]) -> list[Alert]:
     return [alert for alert in firing if pool.gpu.uuid in alert.gpu_uuids and alert.mig_uuid in (None, pool.uuid)]
 
 
-def _write_up(scene: Scene, time: float, pid: int, cause: Cause, alerts: list[Alert]) -> PostMortem:
-    pool, name = cause.last, name_of(scene, pid)
+def _write_up(attributed: AttributedSnapshot, time: float, pid: int, cause: Cause, alerts: list[Alert]) -> PostMortem:
+    pool, name = cause.last, name_of(attributed, pid)
     holders = []
     for allocation in sorted(pool.allocations or (), key=lambda allocation: -(allocation.memory_used or 0)):
-        process, owner = scene.processes.get(allocation.pid), scene.owners.get(allocation.pid)
+        process, owner = attributed.processes.get(allocation.pid), attributed.owners.get(allocation.pid)
         holders.append(
             Holder(
                 pid=allocation.pid,
@@ -136,8 +140,8 @@ def _write_up(scene: Scene, time: float, pid: int, cause: Cause, alerts: list[Al
     else:
         summary = f"{name} likely ran out of memory on {pool.label}: {cause.reason}."
     return PostMortem(
-        id=hashlib.sha256(f"{scene.node}|{pool.uuid}|{pid}|{time}".encode(errors="replace")).hexdigest()[:16],
-        node=scene.node,
+        id=hashlib.sha256(f"{attributed.node}|{pool.uuid}|{pid}|{time}".encode(errors="replace")).hexdigest()[:16],
+        node=attributed.node,
         time=time,
         gpu=pool.gpu.index,
         gpu_uuid=pool.gpu.uuid,

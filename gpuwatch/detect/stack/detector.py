@@ -4,11 +4,11 @@ from msgspec import Struct
 
 from gpuwatch.detect.base import Detector, subject
 from gpuwatch.detect.stack.judge import Misfit, judge
+from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.job import Job
-from gpuwatch.model.scene import Scene
-from gpuwatch.model.verdict import Condition, Verdict
 from gpuwatch.text import program_name
 
 # Time to load the rest of its libraries and to show that it works, before anyone is told that it cannot.
@@ -31,29 +31,31 @@ class StackDetector(Detector[StackState]):
     kinds = ("arch_unsupported", "driver_too_old")
     state_type = StackState
 
-    def observe(self, scene: Scene) -> Verdict:
-        verdict, before = Verdict(), self.state.suspects
+    def observe(self, attributed: AttributedSnapshot) -> Evaluation:
+        evaluation, before = Evaluation(), self.state.suspects
         self.state.suspects = {}
-        for gpu in scene.snapshot.gpus:
+        for gpu in attributed.snapshot.gpus:
             if gpu.allocations is None:
-                verdict.unknown |= {(kind, gpu.uuid) for kind in self.kinds}
+                evaluation.unknown |= {(kind, gpu.uuid) for kind in self.kinds}
                 self.state.suspects |= {key: one for key, one in before.items() if key.startswith(gpu.uuid)}
             else:
-                self._observe_gpu(scene, gpu, before, verdict)
-        return verdict
+                self._observe_gpu(attributed, gpu, before, evaluation)
+        return evaluation
 
-    def _observe_gpu(self, scene: Scene, gpu: Gpu, before: dict[str, Suspect], verdict: Verdict) -> None:
-        snapshot = scene.snapshot
+    def _observe_gpu(
+        self, attributed: AttributedSnapshot, gpu: Gpu, before: dict[str, Suspect], evaluation: Evaluation
+    ) -> None:
+        snapshot = attributed.snapshot
         by_job: dict[tuple[str, Job], list[tuple[int, Misfit, Suspect]]] = {}
         for allocation in gpu.allocations or ():
-            process, owner = scene.processes.get(allocation.pid), scene.owners.get(allocation.pid)
+            process, owner = attributed.processes.get(allocation.pid), attributed.owners.get(allocation.pid)
             if process is None or owner is None or owner.ignored or allocation.kind == "graphics":
                 continue
             key = f"{gpu.uuid}|{process.identity}"
             if process.libraries is None:
                 if key in before:
                     self.state.suspects[key] = before[key]
-                    verdict.unknown |= {(kind, gpu.uuid) for kind in before[key].kinds}
+                    evaluation.unknown |= {(kind, gpu.uuid) for kind in before[key].kinds}
                 continue
             misfits = judge(process.libraries, gpu.compute_capability, snapshot.driver_version, snapshot.cuda_version)
             if misfits:
@@ -61,7 +63,9 @@ class StackDetector(Detector[StackState]):
                 suspect = self.state.suspects[key] = Suspect([misfit.kind for misfit in misfits], has_worked)
                 for misfit in misfits:
                     by_job.setdefault((misfit.kind, owner.job), []).append((process.pid, misfit, suspect))
-        verdict.conditions += [Condition(_finding(scene, gpu, found), _PENDING_SECONDS) for found in by_job.values()]
+        evaluation.conditions += [
+            Condition(_finding(attributed, gpu, found), _PENDING_SECONDS) for found in by_job.values()
+        ]
 
 
 def _is_working(gpu: Gpu, allocation: Allocation) -> bool:
@@ -70,7 +74,7 @@ def _is_working(gpu: Gpu, allocation: Allocation) -> bool:
     return allocation.sm_utilization > 0
 
 
-def _finding(scene: Scene, gpu: Gpu, found: list[tuple[int, Misfit, Suspect]]) -> Finding:
+def _finding(attributed: AttributedSnapshot, gpu: Gpu, found: list[tuple[int, Misfit, Suspect]]) -> Finding:
     pid, misfit, suspect = max(found, key=lambda one: one[1].fatal and not one[2].has_worked)
     failing = misfit.fatal and not suspect.has_worked
     card = f"GPU {gpu.index} ({gpu.name})" if gpu.name else f"GPU {gpu.index}"
@@ -79,8 +83,8 @@ def _finding(scene: Scene, gpu: Gpu, found: list[tuple[int, Misfit, Suspect]]) -
         kind=misfit.kind,
         severity="warning" if failing else "info",
         confidence="high" if failing else "medium",
-        **subject(scene, [gpu], [pid for pid, _, _ in found]),
-        summary=f"{program_name(scene.processes[pid].command)} on {card} {misfit.clause}.",
+        **subject(attributed, [gpu], [pid for pid, _, _ in found]),
+        summary=f"{program_name(attributed.processes[pid].command)} on {card} {misfit.clause}.",
         evidence=(*misfit.evidence, *working),
         fix=misfit.fix,
     )

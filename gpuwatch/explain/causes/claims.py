@@ -20,8 +20,8 @@ CLAIMED_SHARES = ((0.745, 0.79), (0.88, 1.0))
 # Shares of a card. The layers of a model that is spread over several never come out the same.
 ALIKE, THE_SAME = 0.03, 0.002
 FEWEST_STEPS = 4
-LEAST_GROWTH = 0.1  # of the first reading; a quarter of that if memory then ran out
-LEAST_LEAKED = 16 * MIB
+MIN_GROWTH = 0.1  # of the first reading; a quarter of that if memory then ran out
+MIN_LEAKED = 16 * MIB
 
 
 def claim_causes(facts: Facts) -> Iterator[Cause]:
@@ -193,7 +193,7 @@ def _leak(facts: Facts, series: Series) -> Iterator[Cause]:
     if rises < FEWEST_STEPS or falls > rises / 4 or late_growth < growth / 5 or growth <= 0:
         return
     failed = facts.shortages or facts.signs.first("out_of_memory")
-    if growth < LEAST_GROWTH * abs(values[1]) / (4 if failed else 1) or (series.in_bytes and growth < LEAST_LEAKED):
+    if growth < MIN_GROWTH * abs(values[1]) / (4 if failed else 1) or (series.in_bytes and growth < MIN_LEAKED):
         return
     first, last = (
         format_size(value) if series.in_bytes else f"{value:g}" for value in (series.values[0], series.values[-1])

@@ -7,7 +7,7 @@ from gpuwatch.explain.causes.occupancy import target_of
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.readers.signs import Sign
 from gpuwatch.explain.readers.stack import Stated
-from gpuwatch.explain.readers.table import MOST_GPUS
+from gpuwatch.explain.readers.table import MAX_GPUS
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.ownership.visible_devices import VisibleDevices, read_in_order
 from gpuwatch.text import counted, listed, named
@@ -52,7 +52,7 @@ def _visible(facts: Facts) -> VisibleDevices | None:
     if not facts.launch.visible or facts.launch.visible.value.startswith(("GPU-", "MIG-")):
         return None
     installed = _installed(facts)
-    count = min(installed.value, MOST_GPUS) if installed else MOST_GPUS
+    count = min(installed.value, MAX_GPUS) if installed else MAX_GPUS
     return read_in_order(facts.launch.visible.value, [Gpu(index=index, uuid=str(index)) for index in range(count)])
 
 

@@ -8,15 +8,15 @@ from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.page import Quote
 from gpuwatch.explain.readers.table import Table
+from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.gpu import Gpu
-from gpuwatch.model.scene import Scene
 from gpuwatch.text import GIB, format_size, named
 
 AT_REST = 5  # percent; a desktop stirs the card a little
 # One look cannot see that power is flat, so it must be lower than the live rule asks.
 SPINNING_POWER = 0.3
 IDLE_HOURS = 12
-LEAST_IDLE_MEMORY = GIB
+MIN_IDLE_MEMORY = GIB
 # Rows of `ps`: for a process that is stopped, and for one that is a notebook's kernel or has run for days.
 _STOPPED = r"[^\n|]{0,160}?\bT[sl+]{0,3} "
 _FORGOTTEN = r"[^\n|]{0,160}?(?:ipykernel|\b\d{1,3}-\d\d:\d\d:\d\d|\b[A-Z][a-z]{2}\d\d\b)"
@@ -26,18 +26,18 @@ def is_spinning(gpu: Gpu) -> bool:
     return gpu.utilization == 100 and 0 < (gpu.power_watts or 0) <= SPINNING_POWER * (gpu.power_limit_watts or 0)
 
 
-def holder_causes(facts: Facts, table: Table, scene: Scene) -> Iterator[Cause]:
-    yield from _orphans(facts, table, scene)
+def holder_causes(facts: Facts, table: Table, attributed: AttributedSnapshot) -> Iterator[Cause]:
+    yield from _orphans(facts, table, attributed)
     yield from _idle(facts, table)
     yield from _off_limits(facts, table)
 
 
-def _orphans(facts: Facts, table: Table, scene: Scene) -> Iterator[Cause]:
-    if scene.snapshot.hidden_by.pid_namespace:
+def _orphans(facts: Facts, table: Table, attributed: AttributedSnapshot) -> Iterator[Cause]:
+    if attributed.snapshot.hidden_by.pid_namespace:
         return
     sizes, dead = {}, set[int]()
     shows_others = any(a.kind != "graphics" for gpu in table.snapshot.gpus for a in gpu.allocations or ())
-    for item in unaccounted(scene):
+    for item in unaccounted(attributed):
         gpu = item.gpu
         # On a working card, memory may change hands between the two halves of the table.
         at_rest = (gpu.utilization is not None and gpu.utilization <= AT_REST) or facts.signs.first("job_is_gone")
@@ -67,7 +67,7 @@ def _idle(facts: Facts, table: Table) -> Iterator[Cause]:
     working = {a.pid for gpu in table.snapshot.gpus if gpu.utilization for a in gpu.allocations or ()}
     for gpu in idle:
         for held in gpu.allocations or ():
-            if held.kind == "graphics" or held.pid in working or (held.memory_used or 0) < LEAST_IDLE_MEMORY:
+            if held.kind == "graphics" or held.pid in working or (held.memory_used or 0) < MIN_IDLE_MEMORY:
                 continue
             row = table.process_rows.get((gpu.index, held.pid))
             stopped = _ps_row(facts, held.pid, _STOPPED)

@@ -8,12 +8,12 @@ from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.readers.signs import Sign
 from gpuwatch.text import counted, format_duration, listed, named
 
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 REGISTERS_PER_BLOCK = 65536
 _HALF_THE_REGISTERS = {32, 53, 62}  # the Jetson TK1, TX1, Nano and TX2
 _KEPLER = 30  # older cards have half too
 _WARP = 32
-_MOST_RANKS = 1024
+_MAX_RANKS = 1024
 _REGISTER_STEP = 8  # a thread's registers are handed out in eights
 _TUNE_AGAIN = (
     "Tune again with more trials, so that valid schedules are found, and reject invalid ones with TVM's "
@@ -34,13 +34,13 @@ def _launch(facts: Facts, error: Sign) -> Iterator[Cause]:
     threads = math.prod(map(int, block.figures.values())) if block else 0
     tuned = facts.signs.first("tvm")
     fix = _TUNE_AGAIN if tuned else ""
-    if block and threads > MOST_THREADS:
-        summary = f"The kernel was launched with {threads} threads in a block, and CUDA allows {MOST_THREADS}."
+    if block and threads > MAX_THREADS:
+        summary = f"The kernel was launched with {threads} threads in a block, and CUDA allows {MAX_THREADS}."
         yield Cause(
             kind="launch_resources",
             summary=summary,
             quotes=[error.quote, block.quote],
-            fix=fix or f"Use blocks of at most {MOST_THREADS} threads.",
+            fix=fix or f"Use blocks of at most {MAX_THREADS} threads.",
         )
         return
     if block and (used := figures.get("registers")):
@@ -102,7 +102,7 @@ def _collective(facts: Facts, error: Sign) -> Iterator[Cause]:
     elif numbers:
         reasoning.append(f"{counted(int(numbers[0]) - 1, 'collective')} had worked, so the set-up is sound.")
     size = facts.launch.ranks.value if facts.launch.ranks else int(ranks[-1]) + 1 if ranks else 0
-    if len(ranks) > 1 and (silent := [rank for rank in range(min(size, _MOST_RANKS)) if rank not in ranks]):
+    if len(ranks) > 1 and (silent := [rank for rank in range(min(size, _MAX_RANKS)) if rank not in ranks]):
         reasoning.append(f"No timeout is shown for {named('rank', silent)}: look there first.")
     yield Cause(
         kind="collective_timeout",

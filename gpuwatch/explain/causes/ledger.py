@@ -10,7 +10,7 @@ from gpuwatch.text import GIB, MIB, counted, format_size, named
 # What a process holds outside its allocator. Before CUDA 11.7 loaded kernels lazily, PyTorch's took over 1 GiB.
 CONTEXT = 1200 * MIB
 LARGEST_CONTEXT = 2 * GIB
-_LEAST_CONTEXT = 200 * MIB
+_MIN_CONTEXT = 200 * MIB
 # Shares of the card. Below them, a desktop's memory or the allocator's ordinary slack would be blamed for a job
 # that is simply too big.
 UNSEEN_NEIGHBOUR = 0.2
@@ -58,11 +58,7 @@ class Ledger:
         fitting = [(held, pid) for pid, held in self.holders if held >= reserved]
         unlisted = taken - sum(held for _, held in self.holders)
         # Or it is not listed at all, and has what the list leaves over.
-        if (
-            not own
-            and fitting
-            and (min(fitting)[0] < reserved + LARGEST_CONTEXT or unlisted < reserved + _LEAST_CONTEXT)
-        ):
+        if not own and fitting and (min(fitting)[0] < reserved + LARGEST_CONTEXT or unlisted < reserved + _MIN_CONTEXT):
             own, pid = min(fitting)
             self.holders.remove((pid, own))
         self.knows_own = own is not None

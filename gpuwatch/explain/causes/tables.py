@@ -16,14 +16,14 @@ from gpuwatch.explain.causes.holders import holder_causes, is_spinning
 from gpuwatch.explain.causes.strays import BARE_CONTEXT, stray_causes
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.readers.table import Table
+from gpuwatch.model.attributed import AttributedSnapshot, Moment
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.process import Process
-from gpuwatch.model.scene import Moment, Scene
 from gpuwatch.model.snapshot import Snapshot, Visibility
 from gpuwatch.ownership.resolve import Ownership
 from gpuwatch.text import listed
 
-MOST_JUDGED = 3  # from each end of the text
+MAX_JUDGED = 3  # from each end of the text
 ALIKE = 1.25  # the ranks of one job hold about as much memory as each other
 _SETTINGS = Settings()
 # What the tools print for the name of a process that has gone.
@@ -32,17 +32,19 @@ _GONE = re.compile(r"-|Unknown Error|\[?Not Found\]?|No Such Process|Zombie Proc
 
 def table_causes(facts: Facts) -> Iterator[Cause]:
     told: set[tuple[str, tuple[int, ...]]] = set()
-    for table in facts.tables[:MOST_JUDGED] + facts.tables[MOST_JUDGED:][-MOST_JUDGED:]:
-        scene = _scene(_snapshot(facts, table))
+    for table in facts.tables[:MAX_JUDGED] + facts.tables[MAX_JUDGED:][-MAX_JUDGED:]:
+        attributed = _attributed(_snapshot(facts, table))
         # A table is mostly taken between steps or after the run, so that a zero in it says nothing about work.
-        by_shape = tuple(structs.replace(gpu, utilization=gpu.utilization or None) for gpu in scene.snapshot.gpus)
-        misplaced = glance([_scene(structs.replace(scene.snapshot, gpus=by_shape))], _SETTINGS)
-        found = [finding for finding in misplaced if finding.kind != "orphan_memory"] + _if_it_lasted(Throttled, scene)
+        by_shape = tuple(structs.replace(gpu, utilization=gpu.utilization or None) for gpu in attributed.snapshot.gpus)
+        misplaced = glance([_attributed(structs.replace(attributed.snapshot, gpus=by_shape))], _SETTINGS)
+        found = [finding for finding in misplaced if finding.kind != "orphan_memory"] + _if_it_lasted(
+            Throttled, attributed
+        )
         # The live rules only mention ranks that reach onto each other's GPUs. Here they are what is asked about.
         causes = [_as_cause(table, one) for one in found if one.severity != "info" or len(one.pids) > 1]
         if not any(cause.kind == "stray_context" for cause in causes):
             causes += stray_causes(facts, table)
-        for cause in [*causes, *_stalled(facts, table, scene), *holder_causes(facts, table, scene)]:
+        for cause in [*causes, *_stalled(facts, table, attributed), *holder_causes(facts, table, attributed)]:
             if (cause.kind, cause.gpus) not in told:
                 told.add((cause.kind, cause.gpus))
                 yield _with_results(facts, table, cause) if cause.kind == "stray_context" else cause
@@ -89,17 +91,17 @@ def _as_typed(facts: Facts, process: Process, table: Table) -> Process:
     return process
 
 
-def _scene(snapshot: Snapshot) -> Scene:
-    return Ownership("pasted", _SETTINGS).scene(snapshot, Moment(0))
+def _attributed(snapshot: Snapshot) -> AttributedSnapshot:
+    return Ownership("pasted", _SETTINGS).attributed(snapshot, Moment(0))
 
 
-def _if_it_lasted(detector_type: type[Detector[Any]], scene: Scene) -> list[Finding]:
+def _if_it_lasted(detector_type: type[Detector[Any]], attributed: AttributedSnapshot) -> list[Finding]:
     """What a detector that waits would say if the cards stayed as they are."""
     wait = max(_SETTINGS.health.stall_after, _SETTINGS.health.throttle_after)
     detector = detector_type(_SETTINGS)
-    detector.observe(scene)
-    verdict = detector.observe(structs.replace(scene, moment=Moment(wait, elapsed=wait)))
-    return [condition.finding for condition in verdict.conditions]
+    detector.observe(attributed)
+    evaluation = detector.observe(structs.replace(attributed, moment=Moment(wait, elapsed=wait)))
+    return [condition.finding for condition in evaluation.conditions]
 
 
 def _as_cause(table: Table, finding: Finding) -> Cause:
@@ -122,8 +124,8 @@ def _as_cause(table: Table, finding: Finding) -> Cause:
     )
 
 
-def _stalled(facts: Facts, table: Table, scene: Scene) -> Iterator[Cause]:
-    spinning = sorted({index for finding in _if_it_lasted(StalledJob, scene) for index in finding.gpus})
+def _stalled(facts: Facts, table: Table, attributed: AttributedSnapshot) -> Iterator[Cause]:
+    spinning = sorted({index for finding in _if_it_lasted(StalledJob, attributed) for index in finding.gpus})
     gpus = [gpu for gpu in table.snapshot.gpus if gpu.index in spinning]
     others = [gpu for gpu in table.snapshot.gpus if gpu.index not in spinning]
     hang = facts.signs.first("hangs", "collective_timeout")

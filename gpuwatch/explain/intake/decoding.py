@@ -31,7 +31,7 @@ _FORMATS = {
 # Terminals use bell, backspace, tab, the line ends and escape. A run of NULs counts once: a log that
 # was truncated while it was open, or written over NFS, has such holes.
 _NOT_TEXT = re.compile(rb"\x00+|[\x01-\x06\x0e-\x1a\x1c-\x1f]")
-_MOST_NOT_TEXT = 0.02  # random bytes reach 0.09
+_MAX_NOT_TEXT = 0.02  # random bytes reach 0.09
 
 
 def utf8_blocks(stream: IO[bytes]) -> Iterator[bytes]:
@@ -66,5 +66,5 @@ def _wide_encoding(start: bytes) -> str | None:
 
 def _check_is_text(block: bytes) -> None:
     rest, strange = _NOT_TEXT.subn(b"", block)
-    if strange > _MOST_NOT_TEXT * len(rest):
+    if strange > _MAX_NOT_TEXT * len(rest):
         raise UserError("the input is binary, not text: pass a log, or the output of a command such as nvidia-smi")

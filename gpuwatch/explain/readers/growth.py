@@ -18,7 +18,7 @@ _READING = re.compile(
 # The machine's RAM is not the card's, and memory is meant to grow while a model loads or a sweep tries larger sizes.
 _NOT_A_LEAK = re.compile(r"cpu|\bram\b|rss|host|system|load|layer|shard|block|batch.?size|\bbs\b|seq|length|chunk|bfc_")
 _NUMBER = re.compile(r"[\d.,]+")
-_MOST_READINGS = 5000
+_MAX_READINGS = 5000
 _REACH = 160
 _LEAD = 12  # characters before a label that tell one series from another
 
@@ -33,7 +33,7 @@ class Series(Struct, frozen=True):
 
 def read_series(page: Page, tables: list[Table]) -> Iterator[Series]:
     groups: dict[tuple[str, str], list[re.Match[str]]] = {}
-    for match in islice(_READING.finditer(page.lower), _MOST_READINGS):
+    for match in islice(_READING.finditer(page.lower), _MAX_READINGS):
         before = page.around(match.start(), match.end(), _REACH)[0].lower()
         if _is_memory(match, before):
             groups.setdefault((_NUMBER.sub("", before)[-_LEAD:].strip(), match["label"]), []).append(match)

@@ -37,13 +37,13 @@ _SLOWDOWNS = {
     "hw_thermal_slowdown": HARDWARE_THERMAL,
     "hw_power_brake_slowdown": POWER_BRAKE,
 }
-_MOST_ROWS = 2000
-_MOST_HEADERS = 20
+_MAX_ROWS = 2000
+_MAX_HEADERS = 20
 
 
 def read_gpustat(page: Page) -> Iterator[Table]:
     draft = Draft()
-    for row in islice(_GPUSTAT.finditer(page.text), _MOST_ROWS):
+    for row in islice(_GPUSTAT.finditer(page.text), _MAX_ROWS):
         index, quote = int(row["index"]), page.quote(*row.span())
         if index in draft.readings:
             yield draft.finished()
@@ -74,7 +74,7 @@ def read_gpustat(page: Page) -> Iterator[Table]:
 
 
 def read_query_report(page: Page) -> Iterator[Table]:
-    headings = list(islice(_SECTION.finditer(page.text), _MOST_ROWS))
+    headings = list(islice(_SECTION.finditer(page.text), _MAX_ROWS))
     draft, buses = Draft(), set[str]()
     for heading, following in pairwise([*headings, None]):
         assert heading
@@ -120,9 +120,9 @@ def read_csv(page: Page) -> Iterator[Table]:
     """GPUs from `--query-gpu`, one table for each round of `--loop`, and processes from `--query-compute-apps`."""
     headers = (match for match in _CSV_HEADER.finditer(page.lower) if _OF_NVIDIA_SMI.search(match[0]))
     draft, names = Draft(), dict[str, int]()
-    for header in islice(headers, _MOST_HEADERS):
+    for header in islice(headers, _MAX_HEADERS):
         columns = [column.partition(" ")[0].replace("_throttle_", "_event_") for column in _cells(header[0])]
-        for row in islice(_LINE.finditer(page.text, header.end()), _MOST_ROWS):
+        for row in islice(_LINE.finditer(page.text, header.end()), _MAX_ROWS):
             values = _cells(row[0])
             if len(values) != len(columns) or row[0].lower() == header[0] or not re.search(r"\d|Active", row[0]):
                 break

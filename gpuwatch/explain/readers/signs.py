@@ -10,8 +10,8 @@ from gpuwatch.explain.page import Page, Quote
 from gpuwatch.explain.phrases import Figure, Phrase, figures_of
 
 # Every rank of a job prints the same error, so a few of each wording say all there is to know.
-MOST_OF_A_WORDING = 64
-MOST_ALIKE = 8
+MAX_OF_A_WORDING = 64
+MAX_ALIKE = 8
 
 # People guess, deny and search for errors, and source code names them. None of that is an error.
 _GUESS = (
@@ -84,12 +84,12 @@ def _signs_of(phrase: Phrase, name: str, page: Page) -> Iterator[Sign]:
     found = 0
     stretches = (starts for starts, squeezed in page.stretches.items() if phrase.may_be_in(squeezed))
     for match in (match for starts in stretches for match in phrase.matches(page.lower, starts)):
-        if alike[match.groups()] >= MOST_ALIKE:
+        if alike[match.groups()] >= MAX_ALIKE:
             continue
         alike[match.groups()] += 1
         if _happened(page, *match.span()) and all(_is_near(other, page, match) for other in messages()[name].near):
             yield Sign(name, figures_of(match, page.text), page.quote(*match.span()))
-        if (found := found + 1) == MOST_OF_A_WORDING:
+        if (found := found + 1) == MAX_OF_A_WORDING:
             return
 
 

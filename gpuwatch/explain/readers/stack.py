@@ -20,7 +20,7 @@ T = TypeVar("T")
 _MAY_NAME_A_CARD = re.compile(
     r"(?i:geforce|tesla|quadro|titan|jetson|[gr]tx|\b(?P<series>[1-5]0)[5-9]0\s?ti\b)|\b(?:G?[ABHKLPTV]|GB)\d{1,3}\w{0,2}\b"
 )
-_MOST_CARD_MENTIONS = 200
+_MAX_CARD_MENTIONS = 200
 _CARD_NAME_LENGTH = 48
 _BANNER_LEAD = 30  # characters from "Driver Version" to "CUDA Version"
 
@@ -85,13 +85,13 @@ def _distinct(items: list[Stated[T]]) -> list[Stated[T]]:
 
 def _cards_of(tables: list[Table]) -> Iterator[Stated[Card]]:
     names = {gpu.name: table.name_rows.get(gpu.index) for table in tables for gpu in table.snapshot.gpus}
-    for name, quote in islice(names.items(), _MOST_CARD_MENTIONS):
+    for name, quote in islice(names.items(), _MAX_CARD_MENTIONS):
         if name and (card := find_card(name)):
             yield Stated(card, quote)
 
 
 def _cards_in_prose(page: Page) -> Iterator[Stated[Card]]:
-    for match in islice(_MAY_NAME_A_CARD.finditer(page.text), _MOST_CARD_MENTIONS):
+    for match in islice(_MAY_NAME_A_CARD.finditer(page.text), _MAX_CARD_MENTIONS):
         words = page.text[match.start() : match.start() + _CARD_NAME_LENGTH]
         if match["series"]:  # people leave out the brand, as in 2080Ti
             words = f"{'GTX' if match['series'] == '10' else 'RTX'} {words[:4]} Ti"

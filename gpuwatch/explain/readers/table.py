@@ -13,8 +13,8 @@ from gpuwatch.model.process import Process
 from gpuwatch.model.snapshot import Snapshot
 
 SIZE = r"\d{1,7}(?:\.\d{1,3})?\s?(?:[KMG]i)?[MG]?B"
-MOST_GPUS = 64
-MOST_PROCESSES = 512
+MAX_GPUS = 64
+MAX_PROCESSES = 512
 _COMPUTE_MODES = {
     "default": "default",
     "prohibited": "prohibited",
@@ -51,14 +51,14 @@ class Draft:
     drives_display: bool = False
 
     def add_gpu(self, index: int, quote: Quote, **readings: Any) -> None:
-        if len(self.readings) < MOST_GPUS:
+        if len(self.readings) < MAX_GPUS:
             self.readings[index] = readings
             self.gpu_rows[index] = self.name_rows[index] = quote
 
     def add_process(
         self, index: int, allocation: Allocation, quote: Quote, command: str, user: str | None = None
     ) -> None:
-        if len(self.allocations) < MOST_PROCESSES and index < MOST_GPUS:
+        if len(self.allocations) < MAX_PROCESSES and index < MAX_GPUS:
             self.allocations[index, allocation.pid] = allocation
             self.process_rows[index, allocation.pid] = quote
             self.processes[allocation.pid] = Process(

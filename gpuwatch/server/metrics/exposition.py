@@ -13,12 +13,14 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _OLDEST_SECONDS = 10  # so that the daemon's own health stays current when samples stop coming
 _SCRAPE_JITTER_SECONDS = 0.25
 
+MetricSource = Callable[[], Iterable[Metric]]
+
 
 class Exposition:
     """A prometheus-client collector over `sources`. Series of dead processes vanish, as nothing is kept."""
 
     def __init__(self) -> None:
-        self.sources: list[Callable[[], Iterable[Metric]]] = []
+        self.sources: list[MetricSource] = []
         self._lock = threading.Lock()
         self._page: bytes | None = None
         self._compressed: bytes | None = None  # of a page that was rendered ahead

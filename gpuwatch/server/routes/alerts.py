@@ -10,9 +10,9 @@ from gpuwatch.alerts.search import Search
 from gpuwatch.errors import UserError
 from gpuwatch.model.finding import Severity
 from gpuwatch.notify.listing import AlertPage, State
+from gpuwatch.notify.manager import AlertManager
 from gpuwatch.notify.views import AlertDetail
 from gpuwatch.server.routing import PageQuery, Routes
-from gpuwatch.server.station import Station
 
 routes = Routes()
 
@@ -33,7 +33,7 @@ class AlertQuery(PageQuery, kw_only=True):
 
 
 @routes.get("/api/v1/alerts")
-def list_alerts(station: Station, query: AlertQuery) -> AlertPage:
+def list_alerts(alerts: AlertManager, query: AlertQuery) -> AlertPage:
     """The alerts that are firing, the most harmful first. Resolved ones, if asked for, follow from the latest back."""
     since = -math.inf if query.since is None else query.since
     until = math.inf if query.until is None else query.until
@@ -50,17 +50,17 @@ def list_alerts(station: Station, query: AlertQuery) -> AlertPage:
         until=until,
         text=query.q,
     )
-    return station.desk.search(search, query.state, query.limit, query.cursor)
+    return alerts.search(search, query.state, query.limit, query.cursor)
 
 
 @routes.get("/api/v1/alerts/<alert_id>")
-def show_alert(station: Station, alert_id: str) -> AlertDetail:
+def show_alert(alerts: AlertManager, alert_id: str) -> AlertDetail:
     """One alert, with its changes, and whether each destination was told or why not."""
-    return find_alert(station, alert_id)
+    return find_alert(alerts, alert_id)
 
 
-def find_alert(station: Station, alert_id: str) -> AlertDetail:
-    detail = station.desk.detail(alert_id)
+def find_alert(alerts: AlertManager, alert_id: str) -> AlertDetail:
+    detail = alerts.detail(alert_id)
     if detail is None:
         raise NotFound("There is no such alert. It may be older than the history that is kept.")
     return detail

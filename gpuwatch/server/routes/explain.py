@@ -11,7 +11,7 @@ from gpuwatch.model.finding import Finding
 from gpuwatch.server.routing import Routes
 from gpuwatch.text import MIB
 
-MOST_BYTES = 2 * MIB
+MAX_BYTES = 2 * MIB
 _OPENS_AS_PASTE = re.compile(rb'\s*\{\s*"text"\s*:')
 
 routes = Routes()
@@ -25,7 +25,7 @@ class Explanation(Struct):
     findings: list[Finding]
 
 
-@routes.post("/api/v1/explain", access="read", max_body=MOST_BYTES)
+@routes.post("/api/v1/explain", access="read", max_body=MAX_BYTES)
 def explain(body: bytes) -> Explanation:
     """Why a GPU job failed, likeliest cause first. The body is the text itself, or `{"text": "..."}`; 2 MiB at most."""
     # Imported on first use: most agents are never asked, and need not carry the catalog.

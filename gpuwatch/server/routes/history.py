@@ -5,9 +5,9 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from gpuwatch.model.charts import GpuHistory, NodeHistory, OwnerHistory
-from gpuwatch.server.routing import Routes
-from gpuwatch.server.station import Station
+from gpuwatch.server.routing import Clock, Routes
 from gpuwatch.store.charts import queries
+from gpuwatch.store.history import History
 from gpuwatch.store.periods import parse_period
 
 routes = Routes()
@@ -22,8 +22,8 @@ class ChartQuery(Struct, kw_only=True):
     until: Until = "now"
     points: Annotated[int, Meta(ge=10, le=1000, description="The most steps to return.")] = 400
 
-    def window(self, station: Station) -> queries.Window:
-        return queries.Window(*parse_period(self.since, self.until, station.clock()), self.points)
+    def window(self, clock: Clock) -> queries.Window:
+        return queries.Window(*parse_period(self.since, self.until, clock()), self.points)
 
 
 class NodeChartQuery(ChartQuery, kw_only=True):
@@ -43,24 +43,24 @@ class UserChartQuery(ChartQuery, kw_only=True):
 
 
 @routes.get("/api/v1/history/gpu")
-def get_gpu_history(station: Station, query: GpuChartQuery) -> GpuHistory:
+def get_gpu_history(history: History, clock: Clock, query: GpuChartQuery) -> GpuHistory:
     """One GPU's readings and its memory by process, over at most 31 days."""
-    return queries.gpu_history(station.history, query.node, query.gpu, query.window(station))
+    return queries.gpu_history(history, query.node, query.gpu, query.window(clock))
 
 
 @routes.get("/api/v1/history/node")
-def get_node_history(station: Station, query: NodeChartQuery) -> NodeHistory:
+def get_node_history(history: History, clock: Clock, query: NodeChartQuery) -> NodeHistory:
     """The readings of each of a node's GPUs, over at most 31 days."""
-    return queries.node_history(station.history, query.node, query.window(station))
+    return queries.node_history(history, query.node, query.window(clock))
 
 
 @routes.get("/api/v1/history/job")
-def get_job_history(station: Station, query: JobChartQuery) -> OwnerHistory:
+def get_job_history(history: History, clock: Clock, query: JobChartQuery) -> OwnerHistory:
     """A job's memory and utilization on all nodes, over at most 31 days and 25,000 node-hours."""
-    return queries.job_history(station.history, query.id, query.window(station))
+    return queries.job_history(history, query.id, query.window(clock))
 
 
 @routes.get("/api/v1/history/user")
-def get_user_history(station: Station, query: UserChartQuery) -> OwnerHistory:
+def get_user_history(history: History, clock: Clock, query: UserChartQuery) -> OwnerHistory:
     """A user's memory and utilization on all nodes, over at most 31 days and 25,000 node-hours."""
-    return queries.user_history(station.history, query.name, query.window(station))
+    return queries.user_history(history, query.name, query.window(clock))

@@ -9,8 +9,8 @@ from werkzeug.exceptions import NotFound
 
 from gpuwatch.model.job import Job
 from gpuwatch.model.report import NodeReport
+from gpuwatch.server.cluster import Cluster
 from gpuwatch.server.routing import PageQuery, Routes, page_of
-from gpuwatch.server.station import Station
 
 routes = Routes()
 Wanted = Callable[[str | None, Job], bool]
@@ -108,10 +108,10 @@ def _placements(report: NodeReport, pids: set[int], granted: set[str] | None) ->
             )
 
 
-def _running(station: Station, wanted: Wanted) -> list[RunningJob]:
+def _running(cluster: Cluster, wanted: Wanted) -> list[RunningJob]:
     """By id, each with its placements on every node."""
     jobs: dict[str, RunningJob] = {}
-    for node in station.cluster.nodes():
+    for node in cluster.nodes():
         if node.report and any(wanted(user, job) for user, job in node.tenancies):
             for part in _jobs_on(node.report, wanted):
                 whole = jobs.setdefault(part.job.id, part)
@@ -125,11 +125,11 @@ def _has_text(text: str, names: Iterable[str | None]) -> bool:
 
 
 @routes.get("/api/v1/jobs")
-def list_jobs(station: Station, query: JobQuery) -> JobList:
+def list_jobs(cluster: Cluster, query: JobQuery) -> JobList:
     """Jobs that are on a GPU, or were granted one."""
     ids = {
         job.id
-        for node in station.cluster.nodes()
+        for node in cluster.nodes()
         if query.node in ("", node.name)
         for user, job in node.tenancies
         if query.id in ("", job.id, job.array_id)
@@ -137,23 +137,23 @@ def list_jobs(station: Station, query: JobQuery) -> JobList:
     }
     page, cursor = page_of(sorted(ids), query, str)
     on_page = set(page)
-    return JobList(_running(station, lambda _, job: job.id in on_page), cursor)
+    return JobList(_running(cluster, lambda _, job: job.id in on_page), cursor)
 
 
 @routes.get("/api/v1/jobs/<path:job_id>")
-def get_job(station: Station, job_id: str) -> RunningJob:
+def get_job(cluster: Cluster, job_id: str) -> RunningJob:
     """One running job, on all its nodes."""
-    jobs = _running(station, lambda _, job: job_id in (job.id, job.array_id))
+    jobs = _running(cluster, lambda _, job: job_id in (job.id, job.array_id))
     if not jobs:
         raise NotFound(f"No job {job_id!r} is running. /api/v1/usage/job knows those that have ended.")
     return jobs[0]
 
 
 @routes.get("/api/v1/users")
-def list_users(station: Station, query: PageQuery) -> UserList:
+def list_users(cluster: Cluster, query: PageQuery) -> UserList:
     """Users who have a job on a GPU."""
     places = defaultdict(set)
-    for node in station.cluster.nodes():
+    for node in cluster.nodes():
         for user, job in node.tenancies:
             if user:
                 places[user].add((job.id, node.name))
@@ -166,6 +166,6 @@ def list_users(station: Station, query: PageQuery) -> UserList:
 
 
 @routes.get("/api/v1/users/<path:name>")
-def get_user(station: Station, name: str) -> UserDetail:
+def get_user(cluster: Cluster, name: str) -> UserDetail:
     """One user's running jobs, which may be none."""
-    return UserDetail(name, _running(station, lambda user, _: user == name))
+    return UserDetail(name, _running(cluster, lambda user, _: user == name))

@@ -11,14 +11,14 @@ from gpuwatch.model.finding import Alert
 from gpuwatch.model.overview import FreeNode, Overview, add_up, find_free
 from gpuwatch.model.report import NodeReport
 from gpuwatch.model.summary import NodeSummary
-from gpuwatch.server.cluster import LiveNode, natural_order
-from gpuwatch.server.routing import Cursor, Limit, PageQuery, Routes, page_of
-from gpuwatch.server.station import Station
+from gpuwatch.notify.manager import AlertManager
+from gpuwatch.server.cluster import Cluster, LiveNode, natural_order
+from gpuwatch.server.routing import Clock, Cursor, Limit, PageQuery, Routes, page_of
 
 routes = Routes()
 
 # Beyond this many GPUs the dashboard draws a heat map, which has no room for processes.
-_MOST_GPUS_IN_DETAIL = 256
+_MAX_GPUS_IN_DETAIL = 256
 
 
 class NodeFilter(Struct, kw_only=True):
@@ -72,14 +72,14 @@ def _matches(node: LiveNode, query: NodeFilter) -> bool:
 
 
 @routes.get("/api/v1/overview")
-def get_overview(station: Station, query: NodeFilter) -> Overview:
+def get_overview(cluster: Cluster, clock: Clock, query: NodeFilter) -> Overview:
     """Totals, and every matching node's GPUs, in one answer."""
-    everyone = station.cluster.nodes()
+    everyone = cluster.nodes()
     nodes = [node for node in everyone if _matches(node, query)]
     totals = add_up([node.summary for node in nodes])
-    compact = totals.gpus > _MOST_GPUS_IN_DETAIL
+    compact = totals.gpus > _MAX_GPUS_IN_DETAIL
     return Overview(
-        now=station.clock(),
+        now=clock(),
         totals=totals,
         models=sorted({gpu.name for node in everyone for gpu in node.summary.gpus if gpu.name}),
         compact=compact,
@@ -88,26 +88,26 @@ def get_overview(station: Station, query: NodeFilter) -> Overview:
 
 
 @routes.get("/api/v1/nodes")
-def list_nodes(station: Station, query: NodeQuery) -> NodeList:
+def list_nodes(cluster: Cluster, query: NodeQuery) -> NodeList:
     """Nodes by name, with their GPUs and who is on them."""
-    nodes = [node.summary for node in station.cluster.nodes() if _matches(node, query)]
+    nodes = [node.summary for node in cluster.nodes() if _matches(node, query)]
     paging = PageQuery(limit=query.limit, cursor=query.cursor)
     return NodeList(*page_of(nodes, paging, lambda node: natural_order(node.name)))
 
 
 @routes.get("/api/v1/nodes/<name>")
-def get_node(station: Station, name: str) -> NodeDetail:
+def get_node(alerts: AlertManager, cluster: Cluster, clock: Clock, name: str) -> NodeDetail:
     """One node: every reading, process, grant and firing alert."""
-    node = station.cluster.get(name)
+    node = cluster.get(name)
     if node is None:
         raise NotFound(f"No node is called {name!r}.")
-    alerts = station.desk.firing(name)
-    return NodeDetail(**structs.asdict(node.summary), now=station.clock(), report=node.report, alerts=alerts)
+    firing = alerts.firing(name)
+    return NodeDetail(**structs.asdict(node.summary), now=clock(), report=node.report, alerts=firing)
 
 
 @routes.get("/api/v1/free-gpus")
-def list_free_gpus(station: Station, query: FreeQuery) -> FreeList:
+def list_free_gpus(cluster: Cluster, query: FreeQuery) -> FreeList:
     """Nodes that have enough free, healthy GPUs, the tightest fit first."""
     with user_input("memory"):
         memory = Size.parse(query.memory)
-    return FreeList(find_free((node.summary for node in station.cluster.nodes()), query.count, memory, query.model))
+    return FreeList(find_free((node.summary for node in cluster.nodes()), query.count, memory, query.model))

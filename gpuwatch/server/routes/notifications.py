@@ -5,9 +5,9 @@ from typing import Annotated
 from msgspec import Meta, structs
 
 from gpuwatch.alerts.messages import Message
-from gpuwatch.notify.views import DeskHealth
+from gpuwatch.notify.manager import AlertManager
+from gpuwatch.notify.views import ManagerHealth
 from gpuwatch.server.routing import PageQuery, Routes
-from gpuwatch.server.station import Station
 
 routes = Routes()
 
@@ -16,19 +16,19 @@ class MessageQuery(PageQuery, kw_only=True):
     destination: Annotated[str | None, Meta(description="Only the messages for the destination of this name.")] = None
 
 
-class Notifications(DeskHealth, frozen=True, kw_only=True):
+class Notifications(ManagerHealth, frozen=True, kw_only=True):
     messages: list[Message]
     next: str | None
 
 
 @routes.get("/api/v1/notifications")
-def list_notifications(station: Station, query: MessageQuery) -> Notifications:
+def list_notifications(alerts: AlertManager, query: MessageQuery) -> Notifications:
     """Each destination's state, and the last 200 messages that were sent, refused or previewed, newest first."""
-    messages = [message for message in station.desk.messages() if query.destination in (None, message.destination)]
+    messages = [message for message in alerts.messages() if query.destination in (None, message.destination)]
     if query.cursor:
         # The oldest go first, so nothing is left after a cursor that has gone itself.
         ids = [message.id for message in messages]
         messages = messages[ids.index(query.cursor) + 1 :] if query.cursor in ids else []
     page = messages[: query.limit]
     following = page[-1].id if len(messages) > query.limit else None
-    return Notifications(**structs.asdict(station.desk.health()), messages=page, next=following)
+    return Notifications(**structs.asdict(alerts.health()), messages=page, next=following)

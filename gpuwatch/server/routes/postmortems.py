@@ -10,8 +10,8 @@ from gpuwatch.model.postmortem import PostMortem, PostMortemRecord
 from gpuwatch.model.usage import PostMortemList
 from gpuwatch.server.routes.history import Name
 from gpuwatch.server.routing import Download, PageQuery, Routes
-from gpuwatch.server.station import Station
 from gpuwatch.store import postmortems, usage
+from gpuwatch.store.history import History
 
 routes = Routes()
 
@@ -25,9 +25,9 @@ class PostMortemQuery(PageQuery, kw_only=True):
 
 
 @routes.get("/api/v1/postmortems")
-def list_postmortems(station: Station, query: PostMortemQuery) -> PostMortemList:
+def list_postmortems(history: History, query: PostMortemQuery) -> PostMortemList:
     """Processes that vanished from a nearly full GPU, newest first."""
-    with station.history.database.reading() as db:
+    with history.database.reading() as db:
         job_ids = [query.job, *(each.job.id for each in usage.find_job(db, query.job))] if query.job else None
         return postmortems.search(
             db,
@@ -42,23 +42,23 @@ def list_postmortems(station: Station, query: PostMortemQuery) -> PostMortemList
 
 
 @routes.get("/api/v1/postmortems/<postmortem_id>")
-def get_postmortem(station: Station, postmortem_id: str) -> PostMortem:
+def get_postmortem(history: History, postmortem_id: str) -> PostMortem:
     """Who held what just before, and the likely cause."""
-    return _find(station, postmortem_id).postmortem
+    return _find(history, postmortem_id).postmortem
 
 
 @routes.get("/api/v1/postmortems/<postmortem_id>/recording", media_types=("application/gzip",))
-def get_postmortem_recording(station: Station, postmortem_id: str) -> Download:
+def get_postmortem_recording(history: History, postmortem_id: str) -> Download:
     """The GPU's last minutes at full resolution, for `gpuwatch replay`."""
-    record = _find(station, postmortem_id)
+    record = _find(history, postmortem_id)
     if not record.recording:
         raise NotFound("This post-mortem's recording was too large to keep.")
     name = re.sub(r"[^A-Za-z0-9_-]", "_", f"postmortem-{record.postmortem.node}-{postmortem_id}")
     return Download(record.recording, "application/gzip", f"{name}.jsonl.gz")
 
 
-def _find(station: Station, postmortem_id: str) -> PostMortemRecord:
-    with station.history.database.reading() as db:
+def _find(history: History, postmortem_id: str) -> PostMortemRecord:
+    with history.database.reading() as db:
         record = postmortems.find(db, postmortem_id)
     if record is None:
         raise NotFound("There is no post-mortem with that id. It may have expired.")

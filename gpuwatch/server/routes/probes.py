@@ -1,8 +1,8 @@
 """What load balancers, supervisors and Prometheus ask."""
 
-from gpuwatch.server.metrics.exposition import CONTENT_TYPE
+from gpuwatch.server.metrics.exposition import CONTENT_TYPE, Exposition
 from gpuwatch.server.routing import Download, Routes
-from gpuwatch.server.station import Station
+from gpuwatch.server.status import DaemonStatus
 
 routes = Routes()
 _TEXT = "text/plain; charset=utf-8"
@@ -15,13 +15,13 @@ def get_health() -> Download:
 
 
 @routes.get("/readyz", access="public", media_types=(_TEXT,))
-def get_readiness(station: Station) -> Download:
+def get_readiness(status: DaemonStatus) -> Download:
     """200 while the data is fresh; otherwise 503, with the reason."""
-    reason = station.not_ready()
+    reason = status.not_ready()
     return Download(f"{reason or 'ok'}\n".encode(), _TEXT, status=503 if reason else 200)
 
 
 @routes.get("/metrics", media_types=(CONTENT_TYPE,))
-def get_metrics(station: Station) -> Download:
+def get_metrics(metrics: Exposition) -> Download:
     """Metrics in Prometheus's text format."""
-    return Download(station.metrics.scrape(), CONTENT_TYPE)
+    return Download(metrics.scrape(), CONTENT_TYPE)

@@ -5,11 +5,11 @@ from msgspec import Struct
 from werkzeug.exceptions import Forbidden
 
 from gpuwatch import __version__
-from gpuwatch.model.kinds import EXPLAIN_KINDS, LIVE_KINDS
+from gpuwatch.model.kinds import KINDS, Kind
 from gpuwatch.server.auth import SESSION_SECONDS, Guard, cookie_name, refuse_forgery
 from gpuwatch.server.pages import base_path
-from gpuwatch.server.routing import Caller, Routes
-from gpuwatch.server.station import Mode, Role, Station
+from gpuwatch.server.routing import Caller, Clock, Routes
+from gpuwatch.server.status import DaemonStatus, Mode, Role
 from gpuwatch.text import without_credentials
 
 routes = Routes()
@@ -29,54 +29,55 @@ class Session(Struct, kw_only=True):
     notices: list[str]  # troubles of the daemon itself
     hub: str | None  # the URL that an agent pushes to. Its silences do not hold there
     titles: dict[str, str]  # of the kinds of finding
+    kinds: dict[str, Kind]  # with all their traits
 
 
 class Login(Struct):
     token: str
 
 
-def _session(station: Station, caller: Caller, logged_in: bool) -> Session:
-    hub = station.settings.agent.hub if (station.role, station.mode) == ("agent", "live") else None
+def _session(status: DaemonStatus, now: float, caller: Caller, logged_in: bool) -> Session:
     return Session(
-        role=station.role,
-        mode=station.mode,
+        role=status.role,
+        mode=status.mode,
         version=__version__,
-        now=station.clock(),
+        now=now,
         user=caller.user,
         can_read=caller.can_read,
         can_write=caller.may("write"),
         is_admin=caller.is_admin,
         logged_in=logged_in and caller.can_read,
-        not_ready=station.not_ready() if caller.can_read else None,
-        notices=station.troubles() if caller.can_read else [],
-        hub=without_credentials(hub)[0] if hub and caller.can_read else None,
-        titles=LIVE_KINDS | EXPLAIN_KINDS,
+        not_ready=status.not_ready() if caller.can_read else None,
+        notices=status.troubles() if caller.can_read else [],
+        hub=without_credentials(status.hub)[0] if status.hub and caller.can_read else None,
+        titles={name: kind.title for name, kind in KINDS.items()},
+        kinds=KINDS,
     )
 
 
 @routes.get("/api/v1/session", access="public")
-def get_session(station: Station, caller: Caller) -> Session:
+def get_session(status: DaemonStatus, clock: Clock, caller: Caller) -> Session:
     """What this server is, and what the caller may do."""
-    return _session(station, caller, cookie_name(request) in request.cookies)
+    return _session(status, clock(), caller, cookie_name(request) in request.cookies)
 
 
 @routes.post("/api/v1/session", access="public")
-def log_in(station: Station, guard: Guard, body: Login) -> Session:
+def log_in(status: DaemonStatus, clock: Clock, guard: Guard, body: Login) -> Session:
     """Trade a token for a cookie."""
     refuse_forgery(request)
     caller = guard.check_token(request, body.token)
     if not caller.can_read:
         raise Forbidden("That is the ingest token, which only lets agents push.")
     _set_cookie(guard, guard.cookie_for(caller), SESSION_SECONDS)
-    return _session(station, caller, logged_in=True)
+    return _session(status, clock(), caller, logged_in=True)
 
 
 @routes.delete("/api/v1/session", access="public")
-def log_out(station: Station, guard: Guard) -> Session:
+def log_out(status: DaemonStatus, clock: Clock, guard: Guard) -> Session:
     """Drop the cookie."""
     refuse_forgery(request)
     _set_cookie(guard, "", 0)
-    return _session(station, Caller(), logged_in=False)
+    return _session(status, clock(), Caller(), logged_in=False)
 
 
 def _set_cookie(guard: Guard, value: str, max_age: int) -> None:

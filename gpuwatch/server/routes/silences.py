@@ -12,15 +12,15 @@ from gpuwatch.config.values import Duration
 from gpuwatch.errors import BadCursor, UserError, user_input
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.kinds import LIVE_KINDS
+from gpuwatch.notify.manager import AlertManager
 from gpuwatch.server.routes.alerts import find_alert
-from gpuwatch.server.routing import Caller, PageQuery, Routes
-from gpuwatch.server.station import Station
+from gpuwatch.server.routing import Caller, Clock, PageQuery, Routes
 
 routes = Routes()
 
 _LONGEST = 366 * 86400  # a silence that never ends is forgotten; a route with `to = []` says so in the open
 # Every silence is tried on every alert.
-_MOST_ACTIVE, _MOST_ACTIVE_FOR_A_USER = 1000, 50
+_MAX_ACTIVE, _MAX_ACTIVE_FOR_A_USER = 1000, 50
 
 _Name = Annotated[str, Meta(min_length=1, max_length=300)]
 
@@ -59,10 +59,10 @@ class SilencePage(Struct):
 
 
 @routes.get("/api/v1/silences")
-def list_silences(station: Station, caller: Caller, query: SilenceQuery) -> SilencePage:
+def list_silences(alerts: AlertManager, clock: Clock, caller: Caller, query: SilenceQuery) -> SilencePage:
     """The silences in force, newest first."""
-    now, firing = station.clock(), station.desk.firing()
-    silences = sorted(station.desk.silences(), key=lambda silence: (-silence.created_at, silence.id))
+    now, firing = clock(), alerts.firing()
+    silences = sorted(alerts.silences(), key=lambda silence: (-silence.created_at, silence.id))
     if query.cursor:
         ids = [silence.id for silence in silences]
         if query.cursor not in ids:
@@ -74,13 +74,13 @@ def list_silences(station: Station, caller: Caller, query: SilenceQuery) -> Sile
 
 
 @routes.post("/api/v1/silences")
-def add_silence(station: Station, caller: Caller, body: NewSilence) -> SilenceResult:
+def add_silence(alerts: AlertManager, clock: Clock, caller: Caller, body: NewSilence) -> SilenceResult:
     """Stops messages about the matching alerts for a while. The alerts are still shown."""
-    now = station.clock()
+    now = clock()
     if not body.reason.strip():
         raise UserError("a silence needs a reason")
     silence = Silence(
-        **structs.asdict(_matcher(station, caller, body)),
+        **structs.asdict(_matcher(alerts, caller, body)),
         id=secrets.token_hex(6),
         reason=body.reason.strip(),
         author=caller.user or body.author or "admin",
@@ -88,29 +88,29 @@ def add_silence(station: Station, caller: Caller, body: NewSilence) -> SilenceRe
         expires_at=now + _seconds(body.duration),
         own_alerts_only=not caller.is_admin,
     )
-    active = [other for other in station.desk.silences() if other.is_active(now)]
-    if len(active) >= _MOST_ACTIVE:
-        raise UserError(f"there are {_MOST_ACTIVE} silences already; end some first")
-    if not caller.is_admin and sum(_may_end(caller, other) for other in active) >= _MOST_ACTIVE_FOR_A_USER:
-        raise UserError(f"you have {_MOST_ACTIVE_FOR_A_USER} silences already; end some first")
-    return _put(station, caller, silence)
+    active = [other for other in alerts.silences() if other.is_active(now)]
+    if len(active) >= _MAX_ACTIVE:
+        raise UserError(f"there are {_MAX_ACTIVE} silences already; end some first")
+    if not caller.is_admin and sum(_may_end(caller, other) for other in active) >= _MAX_ACTIVE_FOR_A_USER:
+        raise UserError(f"you have {_MAX_ACTIVE_FOR_A_USER} silences already; end some first")
+    return _put(alerts, clock, caller, silence)
 
 
 @routes.delete("/api/v1/silences/<silence_id>")
-def end_silence(station: Station, caller: Caller, silence_id: str) -> SilenceResult:
+def end_silence(alerts: AlertManager, clock: Clock, caller: Caller, silence_id: str) -> SilenceResult:
     """Ends a silence now. Its alerts that are still firing are then sent."""
-    silence = next((silence for silence in station.desk.silences() if silence.id == silence_id), None)
+    silence = next((silence for silence in alerts.silences() if silence.id == silence_id), None)
     if silence is None:
         raise NotFound("There is no such silence.")
     if not _may_end(caller, silence):
         raise Forbidden("Only an admin may end a silence that someone else made.")
-    if silence.is_active(now := station.clock()):
+    if silence.is_active(now := clock()):
         silence = structs.replace(silence, ended_at=now, ended_by=caller.user or "admin")
-    return _put(station, caller, silence)
+    return _put(alerts, clock, caller, silence)
 
 
-def _matcher(station: Station, caller: Caller, body: NewSilence) -> Matcher:
-    alert = find_alert(station, body.alert_id) if body.alert_id else None
+def _matcher(alerts: AlertManager, caller: Caller, body: NewSilence) -> Matcher:
+    alert = find_alert(alerts, body.alert_id) if body.alert_id else None
     given = {"node": body.node, "gpu": body.gpu, "user": body.user, "job": body.job, "kind": body.kind}
     fields = (_fields_of(alert) if alert else {}) | {k: str(v) for k, v in given.items() if v is not None}
     if not caller.is_admin:
@@ -121,7 +121,7 @@ def _matcher(station: Station, caller: Caller, body: NewSilence) -> Matcher:
         raise UserError("say what to silence: an alert, or a node, gpu, user, job or kind; node * is everything")
     with user_input():
         # A hub may hold alerts of kinds that only its newer agents know.
-        check_names("kind", filter(None, [body.kind]), {*LIVE_KINDS, *(a.kind for a in station.desk.firing())})
+        check_names("kind", filter(None, [body.kind]), {*LIVE_KINDS, *(a.kind for a in alerts.firing())})
     return Matcher(**fields)
 
 
@@ -153,7 +153,7 @@ def _view(silence: Silence, caller: Caller, firing: list[Alert], now: float) -> 
     )
 
 
-def _put(station: Station, caller: Caller, silence: Silence) -> SilenceResult:
-    stored = station.desk.put_silence(silence)
-    view = _view(silence, caller, station.desk.firing(), station.clock())
+def _put(alerts: AlertManager, clock: Clock, caller: Caller, silence: Silence) -> SilenceResult:
+    stored = alerts.put_silence(silence)
+    view = _view(silence, caller, alerts.firing(), clock())
     return SilenceResult(**structs.asdict(view), stored=stored)

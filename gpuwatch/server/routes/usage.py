@@ -12,20 +12,22 @@ from gpuwatch.errors import BadCursor, UserError
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.job import Job
 from gpuwatch.model.usage import Grouping, JobReport, UsageReport
+from gpuwatch.notify.manager import AlertManager
+from gpuwatch.server.cluster import Cluster
 from gpuwatch.server.routes.history import Name, Since, Until
-from gpuwatch.server.routing import Download, PageQuery, Routes
-from gpuwatch.server.station import Station
+from gpuwatch.server.routing import Clock, Download, PageQuery, Routes
 from gpuwatch.store import postmortems, usage
+from gpuwatch.store.history import History
 from gpuwatch.store.periods import parse_period
 from gpuwatch.store.spreadsheet import usage_csv
 from gpuwatch.text import shortened
 
 routes = Routes()
 
-_MOST_CSV_ROWS = 50_000
+_MAX_CSV_ROWS = 50_000
 # Each is a search of its own. A larger array shows the findings of its latest tasks.
-_MOST_JOBS_SEARCHED = 50
-_MOST_FINDINGS = 200
+_MAX_JOBS_SEARCHED = 50
+_MAX_FINDINGS = 200
 
 
 class UsageQuery(PageQuery, kw_only=True):
@@ -43,36 +45,36 @@ class JobReportQuery(Struct, kw_only=True):
 
 
 @routes.get("/api/v1/usage", media_types=("text/csv",))
-def get_usage(station: Station, query: UsageQuery) -> UsageReport | Download:
+def get_usage(history: History, cluster: Cluster, clock: Clock, query: UsageQuery) -> UsageReport | Download:
     """GPU-hours held, used and wasted, and energy, by user, job, account or node."""
-    now, cursor = station.clock(), query.cursor or "0"
+    now, cursor = clock(), query.cursor or "0"
     if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 10):
         raise BadCursor()
     period = parse_period(query.since, query.until, now)
     if period[0] > now:
         raise UserError("since is in the future")
-    with station.history.database.reading() as db:
+    with history.database.reading() as db:
         report = usage.usage_report(
             db,
             query.by,
             period,
             now,
             filters=usage.Filters(query.user, query.account, query.node),
-            expected_nodes={node.name for node in station.cluster.nodes()},
-            page=range(_MOST_CSV_ROWS) if query.format == "csv" else range(int(cursor), int(cursor) + query.limit),
+            expected_nodes={node.name for node in cluster.nodes()},
+            page=range(_MAX_CSV_ROWS) if query.format == "csv" else range(int(cursor), int(cursor) + query.limit),
         )
     if query.format == "json":
         return report
     if report.next:
-        raise UserError(f"that is more than {_MOST_CSV_ROWS:,} rows; choose a shorter period, or one user or account")
+        raise UserError(f"that is more than {_MAX_CSV_ROWS:,} rows; choose a shorter period, or one user or account")
     filename = f"gpu-usage-by-{query.by}-{datetime.fromtimestamp(report.since):%Y-%m-%d}.csv"
     return Download(usage_csv(report), "text/csv; charset=utf-8", filename)
 
 
 @routes.get("/api/v1/usage/job")
-def get_job_report(station: Station, query: JobReportQuery) -> JobReport:
+def get_job_report(alerts: AlertManager, history: History, cluster: Cluster, query: JobReportQuery) -> JobReport:
     """A past or present job: where and when it ran, its peak memory, its findings and its post-mortems."""
-    with station.history.database.reading() as db:
+    with history.database.reading() as db:
         tenancies = usage.find_job(db, query.id.strip())
         total, gpus = usage.job_usage(db, [tenancy.id for tenancy in tenancies])
         jobs = list({(job.kind, job.id): job for _, _, job in tenancies}.values())
@@ -83,28 +85,28 @@ def get_job_report(station: Station, query: JobReportQuery) -> JobReport:
         id=query.id,
         jobs=jobs,
         users=sorted({tenancy.user for tenancy in tenancies if tenancy.user}),
-        running=_is_running(station, jobs, {gpu.node for gpu in gpus}),
+        running=_is_running(cluster, jobs, {gpu.node for gpu in gpus}),
         first_seen=min(gpu.first_seen for gpu in gpus),
         last_seen=max(gpu.last_seen for gpu in gpus),
         peak_memory=max((gpu.peak_memory for gpu in gpus if gpu.peak_memory is not None), default=None),
         usage=total,
         gpus=gpus,
-        findings=_findings(station, jobs),
+        findings=_findings(alerts, jobs),
         postmortems=deaths,
     )
 
 
-def _is_running(station: Station, jobs: Sequence[Job], nodes: set[str]) -> bool:
+def _is_running(cluster: Cluster, jobs: Sequence[Job], nodes: set[str]) -> bool:
     ids = {job.id for job in jobs}
-    reports = [node.report for node in map(station.cluster.get, nodes) if node and node.report]
+    reports = [node.report for node in map(cluster.get, nodes) if node and node.report]
     return any(process.job.id in ids for report in reports for process in report.processes)
 
 
-def _findings(station: Station, jobs: Sequence[Job]) -> list[Alert]:
+def _findings(alerts: AlertManager, jobs: Sequence[Job]) -> list[Alert]:
     found: dict[str, Alert] = {}
-    for job in jobs[-_MOST_JOBS_SEARCHED:]:
-        for alert in station.desk.search(Search(job=job.id, or_at_risk=True), "all", _MOST_FINDINGS).alerts:
+    for job in jobs[-_MAX_JOBS_SEARCHED:]:
+        for alert in alerts.search(Search(job=job.id, or_at_risk=True), "all", _MAX_FINDINGS).alerts:
             # The search also matches names, and one job may be named like another's id.
             if any(other and other.id == job.id for other in (alert.job, *(each.job for each in alert.at_risk))):
                 found[alert.id] = alert
-    return sorted(found.values(), key=lambda alert: -alert.started_at)[:_MOST_FINDINGS]
+    return sorted(found.values(), key=lambda alert: -alert.started_at)[:_MAX_FINDINGS]

@@ -8,11 +8,11 @@ from gpuwatch.errors import UserError
 from gpuwatch.model.charts import Column, GpuSeries, ProcessSeries, ShareSeries
 from gpuwatch.store.tiers import TIERS, Tier, floor_to
 
-LONGEST_RANGE_DAYS = 31
+MAX_RANGE_DAYS = 31
 _STEPS = (10, 20, 30, 60, 120, 180, 300, 600, 1200, 1800, 3600, 7200, 10800, 21600, 43200, 86400, 4 * 86400)
 # Stored rows for one chart. Above the first a coarser step is taken, and above the second it is refused.
 _ROWS_WANTED = 5000
-MOST_NODE_HOURS = 25_000
+MAX_NODE_HOURS = 25_000
 
 
 class Unavailable(Exception):
@@ -67,15 +67,15 @@ class Source(Protocol):
 
 
 def check_range(since: float, until: float) -> None:
-    if until - since > LONGEST_RANGE_DAYS * 86400 + 1:
-        raise UserError(f"a chart covers at most {LONGEST_RANGE_DAYS} days")
+    if until - since > MAX_RANGE_DAYS * 86400 + 1:
+        raise UserError(f"a chart covers at most {MAX_RANGE_DAYS} days")
 
 
 def plan(since: float, until: float, points: int, tiers: Sequence[Tier], node_seconds: float) -> Grid:
     """The finest grid of at most `points` steps that is quick to fill. `node_seconds` is how much is to be read."""
-    if node_seconds > MOST_NODE_HOURS * 3600:
+    if node_seconds > MAX_NODE_HOURS * 3600:
         raise UserError(
-            f"that is {node_seconds / 3600:,.0f} node-hours, and a chart covers at most {MOST_NODE_HOURS:,};"
+            f"that is {node_seconds / 3600:,.0f} node-hours, and a chart covers at most {MAX_NODE_HOURS:,};"
             " choose a shorter range"
         )
     grids = []

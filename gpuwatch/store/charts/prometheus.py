@@ -21,7 +21,7 @@ from gpuwatch.text import printable, shortened, without_credentials
 _TIMEOUT = urllib3.Timeout(connect=3, read=15)
 _LARGEST_ANSWER = 32 << 20
 # A server that hangs must not take all the threads that live pages are served from.
-_MOST_AT_ONCE = 3
+_MAX_AT_ONCE = 3
 _SECONDS_IN_LINE = 2
 _PART_LABEL = "gpuwatch_part"
 _CA_SETTING = "history.prometheus_ca"
@@ -71,9 +71,9 @@ class Prometheus:
         if settings.prometheus_tenant:
             self._headers |= dict.fromkeys(("X-Scope-OrgID", "THANOS-TENANT"), settings.prometheus_tenant)
         self._pool = urllib3.PoolManager(
-            ca_certs=settings.prometheus_ca, timeout=_TIMEOUT, retries=False, maxsize=_MOST_AT_ONCE
+            ca_certs=settings.prometheus_ca, timeout=_TIMEOUT, retries=False, maxsize=_MAX_AT_ONCE
         )
-        self._turns = threading.BoundedSemaphore(_MOST_AT_ONCE)
+        self._turns = threading.BoundedSemaphore(_MAX_AT_ONCE)
 
     def ranges(self, queries: Mapping[str, str], grid: Grid) -> dict[str, list[Series]]:
         """Several queries in one request. Each is evaluated at the end of every step, and so looks back over it."""

@@ -14,8 +14,8 @@ from gpuwatch.store.history import History
 from gpuwatch.store.merging import OTHERS
 
 # More lines than these cannot be told apart.
-MOST_PROCESSES = 24
-MOST_GPUS = 32
+MAX_PROCESSES = 24
+MAX_GPUS = 32
 
 
 class Window(NamedTuple):
@@ -69,7 +69,7 @@ def _owner_history(history: History, whose: Whose, tenants: Sequence[int], windo
             present = sum(share.memory[step] is not None or share.utilization[step] is not None for share in shares)
             chart.utilization[step] = round(sum(known) / len(known), 1) if known else None
             chart.gpu_count[step] = present or None
-        chart.gpus = sorted(shares[:MOST_GPUS], key=lambda share: (share.node, share.gpu))
+        chart.gpus = sorted(shares[:MAX_GPUS], key=lambda share: (share.node, share.gpu))
         chart.gpus_left_out = len(shares) - len(chart.gpus)
     return chart
 
@@ -104,7 +104,7 @@ def _area(column: Column) -> float:
 def _largest(processes: list[ProcessSeries]) -> list[ProcessSeries]:
     """In order of appearance, so that the stack keeps its order, with the sum of the rest on top."""
     by_size = sorted(processes, key=lambda series: (series.pid is None and not series.job, -_area(series.memory)))
-    room = MOST_PROCESSES if len(by_size) <= MOST_PROCESSES else MOST_PROCESSES - 1
+    room = MAX_PROCESSES if len(by_size) <= MAX_PROCESSES else MAX_PROCESSES - 1
     kept, rest = sorted(by_size[:room], key=_appearance), by_size[room:]
     if rest:
         memory = add_up([series.memory for series in rest])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from gpuwatch.model.charts import Band, Column, GpuSeries, ProcessSeries, ShareSeries
-from gpuwatch.model.history import READINGS, GpuSlice, Slice, Tenant
+from gpuwatch.model.history import READINGS, GpuRollup, Rollup, Tenant
 from gpuwatch.store import tiers
 from gpuwatch.store.charts.grid import Grid, Stay, Whose, latest_card
 from gpuwatch.store.history import History
@@ -31,7 +31,7 @@ class StoredSource:
             return tiers.covering(max(since, kept_from), read_marks(db))
 
     def gpu(self, node: str, gpu: str, grid: Grid) -> tuple[GpuSeries | None, list[ProcessSeries]]:
-        def only_that_gpu(piece: Slice) -> Slice:
+        def only_that_gpu(piece: Rollup) -> Rollup:
             places = [place for place, card in enumerate(piece.gpus) if gpu in (card.uuid, str(card.index))]
             rows = tuple(replace(row, gpu=places.index(row.gpu)) for row in piece.processes if row.gpu in places)
             return replace(piece, gpus=tuple(piece.gpus[place] for place in places), processes=rows)
@@ -48,7 +48,7 @@ class StoredSource:
         def is_theirs(tenant: Tenant) -> bool:
             return tenant.user == whose.user if whose.user else bool(tenant.job and tenant.job.id in whose.job_ids)
 
-        def only_theirs(piece: Slice) -> Slice:
+        def only_theirs(piece: Rollup) -> Rollup:
             # Every GPU stays, since a mean counts the time in which they were not on it.
             theirs = list(map(is_theirs, piece.tenants))
             gpus = tuple(replace(gpu, low=(), mean=(), high=gpu.high[:1]) for gpu in piece.gpus)
@@ -72,8 +72,8 @@ class StoredSource:
                         share.peak_memory[step] = min(peak, gpu.high[0] * MIB)
         return list(shares.values())
 
-    def _steps(self, stay: Stay, grid: Grid, narrow: Callable[[Slice], Slice]) -> Iterator[tuple[int, Slice]]:
-        """One slice for each step that has data, in order. `narrow` drops what need not be merged."""
+    def _steps(self, stay: Stay, grid: Grid, narrow: Callable[[Rollup], Rollup]) -> Iterator[tuple[int, Rollup]]:
+        """One rollup for each step that has data, in order. `narrow` drops what need not be merged."""
         since = tiers.floor_to(stay.since, grid.step)
         until = min(grid.end, tiers.floor_to(stay.until, grid.step) + grid.step)
         with self._history.database.reading() as db:
@@ -101,7 +101,7 @@ def _add(column: Column, step: int, figure: int | None, unit: float) -> None:
         column[step] = round((column[step] or 0) + figure * unit, 1)
 
 
-def _gpu_series(steps: Iterable[tuple[int, Slice]], grid: Grid) -> list[GpuSeries]:
+def _gpu_series(steps: Iterable[tuple[int, Rollup]], grid: Grid) -> list[GpuSeries]:
     cards: dict[str, GpuSeries] = {}
     for step, piece in steps:
         for gpu in piece.gpus:
@@ -111,7 +111,7 @@ def _gpu_series(steps: Iterable[tuple[int, Slice]], grid: Grid) -> list[GpuSerie
     return list(cards.values())
 
 
-def _fill(card: GpuSeries, step: int, gpu: GpuSlice, grid: Grid) -> None:
+def _fill(card: GpuSeries, step: int, gpu: GpuRollup, grid: Grid) -> None:
     card.index = gpu.index
     card.memory_total = gpu.memory_total_mib * MIB if gpu.memory_total_mib else card.memory_total
     card.power_limit_watts = gpu.power_limit_watts or card.power_limit_watts
@@ -126,7 +126,7 @@ def _fill(card: GpuSeries, step: int, gpu: GpuSlice, grid: Grid) -> None:
         band.min[step], band.mean[step], band.max[step] = (round(value * unit, 1) for value in (low, mean, high))
 
 
-def _process_series(steps: list[tuple[int, Slice]], grid: Grid, uuid: str) -> list[ProcessSeries]:
+def _process_series(steps: list[tuple[int, Rollup]], grid: Grid, uuid: str) -> list[ProcessSeries]:
     found: dict[object, ProcessSeries] = {}
     for step, piece in steps:
         for process in piece.processes:

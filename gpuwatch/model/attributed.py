@@ -21,7 +21,7 @@ class Moment(Struct, frozen=True):
         return 0 if self.after_gap else self.elapsed
 
 
-class Scene(Struct, frozen=True, kw_only=True):
+class AttributedSnapshot(Struct, frozen=True, kw_only=True):
     node: str
     moment: Moment
     snapshot: Snapshot

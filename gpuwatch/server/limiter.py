@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -17,10 +16,9 @@ from werkzeug.wrappers import Request
 from gpuwatch.model.batch import INGEST_PATH, MAX_BATCH_BYTES
 from gpuwatch.server.app import SECURITY_HEADERS
 from gpuwatch.server.auth import Guard
-from gpuwatch.server.metrics.exposition import CONTENT_TYPE
+from gpuwatch.server.metrics.exposition import CONTENT_TYPE, Exposition
 from gpuwatch.server.pages import sub_path
 from gpuwatch.server.routing import SMALL_BODY
-from gpuwatch.server.station import Station
 
 Message = Any
 Receive = Callable[[], Awaitable[Message]]
@@ -28,10 +26,10 @@ Send = Callable[[Message], Awaitable[None]]
 
 _BODY_SECONDS = 30
 _LARGEST_BODY = MAX_BATCH_BYTES
-_MOST_BUFFERED_BYTES = 16 * _LARGEST_BODY
+_MAX_BUFFERED_BYTES = 16 * _LARGEST_BODY
 _RETRY_AFTER_SECONDS = 5
 # Well within an agent's timeout. Otherwise a backlog keeps the hub busy with batches whose senders have given up.
-_LONGEST_WAIT_SECONDS = 8
+_MAX_WAIT_SECONDS = 8
 _OVERLOADED = "The server is overloaded. Try again shortly."
 _PROBES = ("/metrics", "/healthz", "/readyz")
 _METRICS_HEADERS = SECURITY_HEADERS | {
@@ -47,7 +45,7 @@ class _Refused(Exception):
 
 
 @dataclass
-class _Lane:
+class _WorkerPool:
     """Threads of its own for one sort of request, and how many may wait for them."""
 
     app: Any
@@ -55,17 +53,17 @@ class _Lane:
     room: int
 
 
-class Gate:
+class RequestLimiter:
     """An ASGI app. A thread is taken only once the whole request has arrived."""
 
-    def __init__(self, app: Flask, guard: Guard, station: Station) -> None:
-        def lane(workers: int, room: int) -> _Lane:
+    def __init__(self, app: Flask, guard: Guard, metrics: Exposition, on_ingest_overload: Callable[[], None]) -> None:
+        def pool(workers: int, room: int) -> _WorkerPool:
             wsgi: Any = app
-            return _Lane(WSGIMiddleware(wsgi, workers=workers), asyncio.Semaphore(workers), room)
+            return _WorkerPool(WSGIMiddleware(wsgi, workers=workers), asyncio.Semaphore(workers), room)
 
-        self._guard, self._station = guard, station
-        self._lanes = dict.fromkeys(_PROBES, lane(2, 256)) | {INGEST_PATH: lane(1, 256)}
-        self._other = lane(6, 256)
+        self._guard, self._metrics, self._on_ingest_overload = guard, metrics, on_ingest_overload
+        self._pools = dict.fromkeys(_PROBES, pool(2, 256)) | {INGEST_PATH: pool(1, 256)}
+        self._other = pool(6, 256)
         self._buffered = 0
 
     async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
@@ -80,7 +78,7 @@ class Gate:
                 await self._dispatch(scope, bytes(body), send)
         except _Refused as refusal:
             if refusal.reason == _OVERLOADED and scope["path"] == INGEST_PATH:
-                self._station.shed_batches_at = time.monotonic()
+                self._on_ingest_overload()
             await _refuse(send, refusal)
         finally:
             self._buffered -= len(body)
@@ -98,7 +96,7 @@ class Gate:
                         raise _Refused(413, f"The body is too large: no route takes over {_LARGEST_BODY >> 20} MiB.")
                     if size > SMALL_BODY or scope["path"] == INGEST_PATH:
                         may_upload = may_upload or self._check_uploader(scope)
-                        if self._buffered > _MOST_BUFFERED_BYTES:
+                        if self._buffered > _MAX_BUFFERED_BYTES:
                             raise _Refused(429, _OVERLOADED)
                     if not more:
                         return
@@ -125,15 +123,15 @@ class Gate:
             return False
         request = _without_body(scope)
         compressed = bool(request.accept_encodings["gzip"])
-        page = self._station.metrics.scrape_if_ready(compressed) if self._guard.is_surely_reader(request) else None
+        page = self._metrics.scrape_if_ready(compressed) if self._guard.is_surely_reader(request) else None
         if page is None:
             return False
         await _answer(send, 200, _METRICS_HEADERS | ({"Content-Encoding": "gzip"} if compressed else {}), page)
         return True
 
     async def _dispatch(self, scope: Any, body: bytes, send: Send) -> None:
-        lane = self._lanes.get(scope["path"], self._other)
-        if lane.room <= 0:
+        pool = self._pools.get(scope["path"], self._other)
+        if pool.room <= 0:
             raise _Refused(429, _OVERLOADED)
         # WSGI cannot tell X_Forwarded_User from X-Forwarded-User, and a proxy strips only the latter.
         framing = (b"content-length", b"transfer-encoding")
@@ -147,28 +145,28 @@ class Gate:
         async def keep(message: Message) -> None:
             answer.append(message)
 
-        lane.room -= 1
+        pool.room -= 1
         try:
-            async with _turn(lane):
-                await lane.app(scope, replay_body, keep)
+            async with _turn(pool):
+                await pool.app(scope, replay_body, keep)
         finally:
-            lane.room += 1
+            pool.room += 1
         # Sent only now, so that a client that reads slowly holds no place in the lane.
         await send(answer[0])
         await send({"type": "http.response.body", "body": b"".join(part.get("body", b"") for part in answer[1:])})
 
 
 @asynccontextmanager
-async def _turn(lane: _Lane) -> AsyncIterator[None]:
+async def _turn(pool: _WorkerPool) -> AsyncIterator[None]:
     try:
-        async with asyncio.timeout(_LONGEST_WAIT_SECONDS):
-            await lane.threads.acquire()
+        async with asyncio.timeout(_MAX_WAIT_SECONDS):
+            await pool.threads.acquire()
     except TimeoutError:
         raise _Refused(429, _OVERLOADED) from None
     try:
         yield
     finally:
-        lane.threads.release()
+        pool.threads.release()
 
 
 def _without_body(scope: Any) -> Request:

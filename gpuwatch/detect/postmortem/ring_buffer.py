@@ -14,8 +14,8 @@ from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.text import MIB
 
 _KEPT_SECONDS = 300
-_LEAST_FRAMES = 30  # at long intervals, enough to show a trend
-_MOST_BYTES = 3 * MIB
+_MIN_FRAMES = 30  # at long intervals, enough to show a trend
+_MAX_BYTES = 3 * MIB
 _PROCESS_BYTES = 1000  # about what a process takes in memory, with its command and variables
 _NO_SCHEDULERS = SchedulerFacts()
 
@@ -38,7 +38,7 @@ class _Frame(Struct, frozen=True):
 _DECODER = msgpack.Decoder(_Packed)
 
 
-class Tape:
+class RingBuffer:
     def __init__(self) -> None:
         self._frames: deque[_Frame] = deque()
         self._bytes = 0
@@ -65,8 +65,8 @@ class Tape:
             self._bytes -= self._frames.popleft().size
 
     def _is_over(self, now: float) -> bool:
-        too_old = now - self._frames[0].now > _KEPT_SECONDS and len(self._frames) > _LEAST_FRAMES
-        return too_old or self._bytes > _MOST_BYTES
+        too_old = now - self._frames[0].now > _KEPT_SECONDS and len(self._frames) > _MIN_FRAMES
+        return too_old or self._bytes > _MAX_BYTES
 
     def readings(self) -> Iterator[tuple[float, Snapshot]]:
         """Newest first, with their moments, and without processes."""

@@ -26,17 +26,17 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # Back-off doubles from a second. The cap is the longest that an alert waits once its destination is back.
-_LONGEST_BACKOFF = 60
+_MAX_BACKOFF = 60
 # A refusal is seldom mended without a reload, but a channel can be brought back from the archive.
 _REFUSAL_STANDS = 3600
 # The digest goes by the wall clock, which may step, so no wait for it is trusted for longer.
-_LONGEST_WAIT = 60
+_MAX_WAIT = 60
 # However fast a hub's alerts change, planning takes no more than this share of a core.
 _PLANNING_SHARE = 0.02
-_LONGEST_LOGGED_TEXT = 4000
+_MAX_LOGGED_TEXT = 4000
 
 
-class Courier:
+class Notifier:
     def __init__(self, destination: Destination, records: Records) -> None:
         self.name = destination.name
         self.thread = threading.Thread(target=self._run, name=f"notify-{self.name}", daemon=True)
@@ -83,7 +83,7 @@ class Courier:
             if wait > 0:
                 pause = min((time.thread_time() - started) / _PLANNING_SHARE, 1, wait)
                 self._stopping.wait(pause)
-                self._woken.wait(None if wait == math.inf else min(wait - pause, _LONGEST_WAIT))
+                self._woken.wait(None if wait == math.inf else min(wait - pause, _MAX_WAIT))
 
     def _deliver_next(self) -> float:
         """Sends one message if one is due. Returns how long nothing more will be, unless something changes."""
@@ -157,7 +157,7 @@ class Courier:
             destination=self.name,
             event=envelope.event,
             status="preview",
-            text=shortened(envelope.letter.as_text(), _LONGEST_LOGGED_TEXT),
+            text=shortened(envelope.letter.as_text(), _MAX_LOGGED_TEXT),
             alert_count=len(envelope.alerts),
             alert_ids=tuple(alert.id for alert in envelope.alerts[:100]),
         )
@@ -197,7 +197,7 @@ class Courier:
 
     def _back_off(self, retry_after: float | None, now: Now) -> None:
         # The jitter keeps a cluster of agents from coming back all at once.
-        backoff = min(2 ** min(self._failures, 10), _LONGEST_BACKOFF) * random.uniform(1, 1.25)
+        backoff = min(2 ** min(self._failures, 10), _MAX_BACKOFF) * random.uniform(1, 1.25)
         self._failures += 1
         self._not_before = now.tick + max(backoff, retry_after or 0)
 

@@ -26,7 +26,7 @@ class _Saved(msgspec.Struct):
     nodes: list[Member]
 
 
-def load_roster(data_dir: Path) -> list[Member]:
+def load_inventory(data_dir: Path) -> list[Member]:
     path = data_dir / _FILE
     try:
         return msgspec.json.decode(path.read_bytes(), type=_Saved).nodes
@@ -38,7 +38,7 @@ def load_roster(data_dir: Path) -> list[Member]:
         return []
 
 
-def save_roster(data_dir: Path, members: Iterable[Member]) -> bool:
+def save_inventory(data_dir: Path, members: Iterable[Member]) -> bool:
     try:
         replace_file(data_dir / _FILE, msgspec.json.encode(_Saved(list(members))), durable=True)
     except OSError:

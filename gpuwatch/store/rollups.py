@@ -1,4 +1,4 @@
-"""Gathers a node's reports into slices."""
+"""Gathers a node's reports into rollups."""
 
 import operator
 import os
@@ -10,17 +10,17 @@ from msgspec import Struct, structs
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.history import (
-    LARGEST_FIGURE,
-    LONGEST_SLICE,
-    LONGEST_TEXT,
-    MOST_GPUS,
-    MOST_ROWS,
+    MAX_GPUS,
+    MAX_ROLLUP_SECONDS,
+    MAX_ROWS,
+    MAX_TEXT,
+    MAX_VALUE,
     READINGS,
-    GpuSlice,
-    ProcessSlice,
-    Slice,
+    GpuRollup,
+    ProcessRollup,
+    Rollup,
     Tenant,
-    UsageSlice,
+    UsageRollup,
 )
 from gpuwatch.model.report import NodeReport, ProcessReport
 from gpuwatch.store.merging import Positions, fewer_processes
@@ -31,9 +31,9 @@ _read_figures = operator.attrgetter(*(reading.name for reading in READINGS))
 # How far the wall clock may differ from the time that passed before it counts as stepped.
 _CLOCK_SLACK = 1
 # A report that stands for no time, such as the first, still gives its readings.
-_LEAST_WEIGHT = 0.001
-# A storm of short processes ends a slice early, which bounds its memory and keeps its usage within MOST_ROWS.
-_MOST_ENDED_PROCESSES = 500
+_MIN_WEIGHT = 0.001
+# A storm of short processes ends a rollup early, which bounds its memory and keeps its usage within MAX_ROWS.
+_MAX_ENDED_PROCESSES = 500
 _UNLISTED = HIDDEN, "a process"
 
 
@@ -61,9 +61,9 @@ class _GpuTally:
         self.usage: dict[Tenant, _UsageTally] = defaultdict(lambda: _UsageTally(defaultdict(float)))
 
 
-class Slicer:
+class RollupBuilder:
     def __init__(self, seconds: float) -> None:
-        self._seconds = min(seconds, LONGEST_SLICE / 2)
+        self._seconds = min(seconds, MAX_ROLLUP_SECONDS / 2)
         self._sharing = Sharing()
         self._run = _new_run()
         self._node = ""
@@ -73,9 +73,9 @@ class Slicer:
         self._slurm_jobs: set[str] | None = None
         self._named: dict[int, tuple[Tenant, str]] = {}  # the latest report's processes, by pid
 
-    def add(self, report: NodeReport, firing: Sequence[Alert]) -> Slice | None:
-        """Returns a slice when one is complete: at multiples of its length, after a gap, and as a Slurm job ends."""
-        elapsed = min(max(report.elapsed, 0), LONGEST_SLICE / 2)
+    def add(self, report: NodeReport, firing: Sequence[Alert]) -> Rollup | None:
+        """Returns a rollup when one is complete: at multiples of its length, after a gap, and as a Slurm job ends."""
+        elapsed = min(max(report.elapsed, 0), MAX_ROLLUP_SECONDS / 2)
         start, finished = report.time - elapsed, None
         if self._end is not None and report.time >= self._end and abs(start - self._end) <= _CLOCK_SLACK:
             start = self._end
@@ -88,34 +88,34 @@ class Slicer:
         self._node, self._end = report.node, report.time
         self._gather(report, firing, elapsed)
 
-        # An epilog asks about its job at once, and cannot wait for the slice to fill.
+        # An epilog asks about its job at once, and cannot wait for the rollup to fill.
         slurm_jobs = {process.job.id for process in report.processes if process.job.kind == "slurm"}
         job_came_or_went = self._slurm_jobs not in (None, slurm_jobs)
         self._slurm_jobs = slurm_jobs
         is_due = self._end // self._seconds > self._start // self._seconds
         gathered = sum(len(tally.processes) for tally in self._gpus.values())
-        is_crowded = gathered > sum(len(gpu.allocations or ()) for gpu in report.gpus) + _MOST_ENDED_PROCESSES
+        is_crowded = gathered > sum(len(gpu.allocations or ()) for gpu in report.gpus) + _MAX_ENDED_PROCESSES
         if finished is None and (job_came_or_went or is_due or is_crowded):
             return self.flush()
         return finished
 
-    def flush(self) -> Slice | None:
+    def flush(self) -> Rollup | None:
         """Whatever has been gathered, as at shutdown."""
         if self._start is None or self._end is None:
             return None
         start, self._start = self._start, None
-        tallies, self._gpus = list(self._gpus.values())[:MOST_GPUS], {}
+        tallies, self._gpus = list(self._gpus.values())[:MAX_GPUS], {}
         tenants = Positions[Tenant]()
         processes = [row for gpu, tally in enumerate(tallies) for row in _process_rows(gpu, tally, tenants)]
         usage = [row for gpu, tally in enumerate(tallies) for row in _usage_rows(gpu, tally, tenants)]
-        return Slice(
+        return Rollup(
             node=self._node,
             run=self._run,
             start=start,
             end=self._end,
-            gpus=tuple(map(_gpu_slice, tallies)),
+            gpus=tuple(map(_gpu_rollup, tallies)),
             processes=fewer_processes(processes, lambda: tenants[HIDDEN]),
-            usage=tuple(sorted(usage, key=lambda row: -row.held)[:MOST_ROWS]),
+            usage=tuple(sorted(usage, key=lambda row: -row.held)[:MAX_ROWS]),
             tenants=tuple(map(_clipped, tenants)),
         )
 
@@ -130,7 +130,7 @@ class Slicer:
         named = self._named = {process.pid: self._whose(process) for process in report.processes}
         tenants = {pid: tenant for pid, (tenant, _) in named.items()}
         self._sharing.look_at(report, tenants, firing)
-        weight = max(elapsed, _LEAST_WEIGHT)
+        weight = max(elapsed, _MIN_WEIGHT)
         for gpu in report.gpus:
             tally = self._gpus.get(gpu.uuid) or self._gpus.setdefault(gpu.uuid, _GpuTally(gpu))
             if gpu.fault:
@@ -175,10 +175,10 @@ def _new_run() -> int:
 
 
 def _figure(value: float | None, unit: float = 1) -> int | None:
-    return round(value / unit) if value is not None and 0 <= value / unit <= LARGEST_FIGURE else None
+    return round(value / unit) if value is not None and 0 <= value / unit <= MAX_VALUE else None
 
 
-def _gpu_slice(tally: _GpuTally) -> GpuSlice:
+def _gpu_rollup(tally: _GpuTally) -> GpuRollup:
     low: list[int | None] = [None] * len(READINGS)
     mean, high = low.copy(), low.copy()
     for position, column in enumerate(zip(*tally.figures, strict=True)):
@@ -186,7 +186,7 @@ def _gpu_slice(tally: _GpuTally) -> GpuSlice:
         known = [
             (value, weight)
             for value, weight in zip(column, tally.weights, strict=True)
-            if value is not None and 0 <= value <= LARGEST_FIGURE * unit
+            if value is not None and 0 <= value <= MAX_VALUE * unit
         ]
         if known:
             values, weights = zip(*known, strict=True)
@@ -194,8 +194,8 @@ def _gpu_slice(tally: _GpuTally) -> GpuSlice:
             average = round(sum(map(operator.mul, values, weights)) / sum(weights) / unit)
             mean[position] = min(max(average, round(min(values) / unit)), round(max(values) / unit))
     gpu = tally.latest
-    return GpuSlice(
-        shortened(gpu.uuid, LONGEST_TEXT),
+    return GpuRollup(
+        shortened(gpu.uuid, MAX_TEXT),
         _figure(gpu.index) or 0,
         round(tally.seconds * 1000),
         tuple(low),
@@ -208,14 +208,14 @@ def _gpu_slice(tally: _GpuTally) -> GpuSlice:
     )
 
 
-def _process_rows(gpu: int, tally: _GpuTally, tenants: dict[Tenant, int]) -> list[ProcessSlice]:
+def _process_rows(gpu: int, tally: _GpuTally, tenants: dict[Tenant, int]) -> list[ProcessRollup]:
     weight = sum(tally.weights)
     return [
-        ProcessSlice(
+        ProcessRollup(
             gpu,
             tenants[tenant],
             _figure(pid),
-            shortened(name, LONGEST_TEXT),
+            shortened(name, MAX_TEXT),
             None if process.peak is None else _figure(process.memory / weight, MIB),
             _figure(process.peak, MIB),
             None if process.utilization is None else _figure(process.utilization / weight, 0.1),
@@ -224,7 +224,7 @@ def _process_rows(gpu: int, tally: _GpuTally, tenants: dict[Tenant, int]) -> lis
     ]
 
 
-def _usage_rows(gpu: int, tally: _GpuTally, tenants: dict[Tenant, int]) -> list[UsageSlice]:
+def _usage_rows(gpu: int, tally: _GpuTally, tenants: dict[Tenant, int]) -> list[UsageRollup]:
     rows = []
     for tenant, usage in tally.usage.items():
         used, paused, idle, stalled, stray, unknown = (
@@ -234,14 +234,14 @@ def _usage_rows(gpu: int, tally: _GpuTally, tenants: dict[Tenant, int]) -> list[
         held = used + paused + idle + stalled + stray + unknown
         busy, joules = min(held, round(usage.busy * 1000)), _figure(usage.joules) or 0
         peak = _figure(usage.peak, MIB)
-        rows.append(UsageSlice(gpu, tenants[tenant], held, used, idle, stalled, stray, unknown, busy, joules, peak))
+        rows.append(UsageRollup(gpu, tenants[tenant], held, used, idle, stalled, stray, unknown, busy, joules, peak))
     return rows
 
 
 def _clipped(tenant: Tenant) -> Tenant:
-    """Anyone can name a job, and no name may make the hub refuse its node's slices."""
-    user, job = tenant.user and shortened(tenant.user, LONGEST_TEXT), tenant.job
+    """Anyone can name a job, and no name may make the hub refuse its node's rollups."""
+    user, job = tenant.user and shortened(tenant.user, MAX_TEXT), tenant.job
     if job:
         texts = structs.asdict(job).items()
-        job = structs.replace(job, **{key: shortened(text, LONGEST_TEXT) for key, text in texts if type(text) is str})
+        job = structs.replace(job, **{key: shortened(text, MAX_TEXT) for key, text in texts if type(text) is str})
     return Tenant(user, job)

@@ -1,10 +1,10 @@
-"""The alert desk: takes in every node's alerts, keeps them and the silences, and sees to it that they are sent."""
+"""The alert manager: takes in every node's alerts, keeps them and the silences, and sees to it that they are sent."""
 
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpuwatch.alerts.messages import Announcement, Message
@@ -12,27 +12,27 @@ from gpuwatch.alerts.search import Search
 from gpuwatch.alerts.silences import Silence
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.finding import Alert
-from gpuwatch.notify.courier import Courier
 from gpuwatch.notify.destinations import destinations_of
 from gpuwatch.notify.listing import AlertPage, State, list_alerts
+from gpuwatch.notify.notifier import Notifier
 from gpuwatch.notify.records import Records
-from gpuwatch.notify.views import AlertDetail, DeskHealth, alert_detail
+from gpuwatch.notify.views import AlertDetail, ManagerHealth, alert_detail
 
 log = logging.getLogger(__name__)
 
 _STOP_WITHIN = 1.5  # for a send that is under way; one that takes longer is made again after the restart
 _DISK_RETRY = 5
-_LONGEST_SLEEP = 30  # silences go by the wall clock, which may step
+_MAX_SLEEP = 30  # silences go by the wall clock, which may step
 _PRUNE_EVERY = 3600
 
 
-class AlertDesk:
+class AlertManager:
     """Thread-safe. Nothing here raises for a full disk, or waits for a destination."""
 
     def __init__(self, settings: Settings, data_dir: Path, clock: Callable[[], float] = time.time) -> None:
         self._records = Records(settings.notify, data_dir, clock)
         self._book, self._lock = self._records.book, self._records.lock
-        self._couriers: dict[str, Courier] = {}
+        self._notifiers: dict[str, Notifier] = {}
         self._keeper = threading.Thread(target=self._keep_house, name="notify-keeper", daemon=True)
         self._woken = threading.Event()
         self._running = False
@@ -42,16 +42,16 @@ class AlertDesk:
         with self._lock:
             self._running = True
             self._keeper.start()
-            for courier in self._couriers.values():
-                courier.thread.start()
+            for notifier in self._notifiers.values():
+                notifier.thread.start()
 
     def stop(self) -> None:
         deadline = time.monotonic() + _STOP_WITHIN
         with self._lock:
             self._running = False
-            threads = [self._keeper, *(courier.thread for courier in self._couriers.values())]
-            for courier in self._couriers.values():
-                courier.stop()
+            threads = [self._keeper, *(notifier.thread for notifier in self._notifiers.values())]
+            for notifier in self._notifiers.values():
+                notifier.stop()
         self._woken.set()
         for thread in filter(threading.Thread.is_alive, threads):
             thread.join(max(0, deadline - time.monotonic()))
@@ -65,42 +65,34 @@ class AlertDesk:
             self._retention = settings.history.retention
             addresses = [destination.address for destination in destinations.values()]
             self._book.configure(settings.notify, addresses, self._records.now())
-            for name in self._couriers.keys() - destinations.keys():
-                self._couriers.pop(name).stop()
+            for name in self._notifiers.keys() - destinations.keys():
+                self._notifiers.pop(name).stop()
             for name, destination in destinations.items():
-                if name in self._couriers:
-                    self._couriers[name].redirect(destination)
+                if name in self._notifiers:
+                    self._notifiers[name].redirect(destination)
                     continue
-                self._couriers[name] = Courier(destination, self._records)
+                self._notifiers[name] = Notifier(destination, self._records)
                 if self._running:
-                    self._couriers[name].thread.start()
+                    self._notifiers[name].thread.start()
         self._commit()
 
-    def update(self, node: str, changes: Sequence[Alert], firing: Sequence[Alert] | None = None) -> bool:
-        """Takes a node's transitions, in any order and however often. Returns whether all is safely on disk.
+    def update(self, agent: str | None, changes: Sequence[Alert], firing: Sequence[Alert] | None = None) -> bool:
+        """Takes transitions, in any order and however often. Returns whether all is safely on disk.
 
-        `firing` is the node's complete list: it refreshes text and figures, and makes up for any transition that
-        was missed. Alerts of kind node_down are exempt, since no node reports its own.
+        `agent` is the node whose agent raised them, or None for the hub's own. `firing` is the complete list of that
+        source: it refreshes text and values, and resolves those of the source's alerts that it leaves out.
         """
         if not changes:
             with self._lock:
-                if firing is None or self._book.refresh(node, firing):
+                if firing is None or self._book.refresh(agent, firing):
                     return not self._records.error
         with self._records.disk_lock:
             with self._lock:
                 unknown = [alert.id for alert in (*changes, *(firing or ())) if not self._book.find(alert.id)]
             past = self._records.stored_cases(unknown)
             with self._lock:
-                self._book.apply(node, changes, firing, past, self._records.now())
+                self._book.apply(agent, changes, firing, past, self._records.now())
             return self._commit()
-
-    def set_stale(self, nodes: Collection[str]) -> None:
-        """The nodes that are down now. Their alerts stay, shown as stale, with no reminders."""
-        stale = frozenset(nodes)
-        with self._lock:
-            if stale != self._book.stale:
-                self._book.stale = stale
-                self._wake_couriers()
 
     def retire(self, node: str) -> None:
         """Resolves the node's alerts without a message."""
@@ -111,7 +103,7 @@ class AlertDesk:
     def announce(self, key: str, title: str, lines: Sequence[str]) -> None:
         """Sends a message of plain text to Slack, if that is set up, and never a second one with the same key."""
         with self._lock:
-            if key in self._records.announcements or "slack" not in self._couriers:
+            if key in self._records.announcements or "slack" not in self._notifiers:
                 return
             self._records.put(Announcement(key=key, time=self._records.now().wall, title=title, lines=tuple(lines)))
         self._commit()
@@ -130,6 +122,10 @@ class AlertDesk:
         with self._lock:
             return [case.alert for case in self._book.firing_cases(node)]
 
+    def stale_nodes(self) -> frozenset[str]:
+        """The nodes that are down. Their agents' alerts stay, shown as stale and with no reminders."""
+        return self._book.stale
+
     def search(self, search: Search, state: State = "firing", limit: int = 100, cursor: str | None = None) -> AlertPage:
         """The firing ones by harm, then the resolved ones from the latest back."""
         return list_alerts(self._records, search, state, limit, cursor)
@@ -146,13 +142,13 @@ class AlertDesk:
         with self._lock:
             return list(reversed(self._records.messages))
 
-    def health(self) -> DeskHealth:
+    def health(self) -> ManagerHealth:
         with self._lock:
-            return DeskHealth(
+            return ManagerHealth(
                 storage_ok=not self._records.error,
                 storage_error=self._records.error,
                 preview=self._book.settings.preview,
-                destinations=[courier.health() for courier in self._couriers.values()],
+                destinations=[notifier.health() for notifier in self._notifiers.values()],
             )
 
     def storage_error(self) -> str | None:
@@ -167,20 +163,20 @@ class AlertDesk:
     def _commit(self) -> bool:
         durable = self._records.save()
         self._woken.set()
-        self._wake_couriers()
+        self._wake_notifiers()
         return durable
 
-    def _wake_couriers(self) -> None:
+    def _wake_notifiers(self) -> None:
         with self._lock:
-            for courier in self._couriers.values():
-                courier.wake()
+            for notifier in self._notifiers.values():
+                notifier.wake()
 
     def _keep_house(self) -> None:
         """Does what only time brings about: silences and inhibitions run out, the disk has room again."""
         pruned = -math.inf
         while self._running:
             self._woken.clear()
-            wait: float = _LONGEST_SLEEP
+            wait: float = _MAX_SLEEP
             try:
                 if time.monotonic() - pruned > _PRUNE_EVERY:
                     pruned = time.monotonic()
@@ -195,10 +191,10 @@ class AlertDesk:
         with self._lock:
             wait = self._book.pass_time(self._records.now())
             if self._book.unsaved:
-                self._wake_couriers()
+                self._wake_notifiers()
         was_failing = self._records.error
         if not self._records.save():
             return min(wait, _DISK_RETRY)
         if was_failing:
-            self._wake_couriers()
+            self._wake_notifiers()
         return wait

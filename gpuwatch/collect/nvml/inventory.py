@@ -18,7 +18,7 @@ class _Saved(msgspec.Struct):
     gpus: list[Gpu]
 
 
-class Roster:
+class Inventory:
     """With a `file`, names outlive a restart of the agent, though not a reboot, which may renumber the GPUs."""
 
     def __init__(self, file: Path | None, boot_id: str | None) -> None:

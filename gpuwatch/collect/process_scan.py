@@ -9,7 +9,7 @@ from gpuwatch.collect import procfs
 Mark = TypeVar("Mark")
 
 
-class Census(Generic[Mark]):
+class ProcessScan(Generic[Mark]):
     def __init__(self, read: Callable[[int], Mark | None]) -> None:
         """`read` says what marks the process with a pid, if anything."""
         self._read = read

@@ -1,0 +1,40 @@
+"""The ranks of a distributed job, as the stall rules on a node and on the hub both see them."""
+
+from collections.abc import Collection, Iterable
+
+from gpuwatch.model.gpu import Gpu
+
+IDLE_UTILIZATION = 5  # percent; a GPU at or below this does no work
+# The states in /proc in which a rank cannot take part in a collective, each with the words for it.
+HALTED_STATES = {"T": "is stopped", "t": "is stopped by a debugger", "Z": "has died"}
+BLOCKED_STATES = HALTED_STATES | {"D": "is blocked on I/O"}
+
+
+def rank_gpus(gpus: Iterable[Gpu], pids: Collection[int]) -> dict[int, Gpu]:
+    """The ranks among a job's processes, each with its own GPU.
+
+    A process's own GPU is the one where it holds the most memory. Of the processes that share an own GPU, the largest
+    is the rank, and the others are data loaders.
+    """
+    largest: dict[int, tuple[int, Gpu]] = {}
+    for gpu in gpus:
+        for allocation in gpu.allocations or ():
+            size = allocation.memory_used or 0
+            if allocation.pid in pids and size >= largest.get(allocation.pid, (0,))[0]:
+                largest[allocation.pid] = size, gpu
+    by_gpu = {gpu.uuid: (pid, gpu) for pid, (_, gpu) in sorted(largest.items(), key=lambda item: item[1][0])}
+    return dict(by_gpu.values())
+
+
+def rank_name(pid: int, rank: int | None, local_rank: int | None) -> str:
+    if rank is not None:
+        return f"rank {rank} (pid {pid})"
+    return f"pid {pid}" if local_rank is None else f"local rank {local_rank} (pid {pid})"
+
+
+def stall_fix(pid: int | None, node: str | None = None) -> str:
+    return (
+        f"See where it waits with `py-spy dump --pid {pid or 'PID'}`{f' on {node}' if node else ''}, then restart the "
+        "job from its last checkpoint. For a hung collective, `NCCL_DEBUG=INFO` and a timeout on the process group "
+        "show which rank never arrived."
+    )
