@@ -1,4 +1,4 @@
-"""Puts what follows from each snapshot where pages, notifications, history and the hub will find it."""
+"""Publishes each step of a node's pipeline to the pages, the alert manager, history and the hub."""
 
 import logging
 from collections import Counter, deque
@@ -16,8 +16,8 @@ from gpuwatch.store.rollups import RollupBuilder
 log = logging.getLogger(__name__)
 
 _ROLLUP_SECONDS = 10
-# What waits in memory for a full disk: half an hour of history.
-_MAX_WAITING_ROLLUPS, _WAITING_POSTMORTEMS = 180, 8
+# While the disk is full, up to half an hour of history waits in memory.
+_MAX_WAITING_ROLLUPS, _MAX_WAITING_POSTMORTEMS = 180, 8
 ACTIVITIES = ("used", "idle", "stalled", "stray")
 
 
@@ -33,8 +33,8 @@ class Feed:
         self._alerts, self._history, self._cluster, self._forward = alerts, history, cluster, forward
         self._rollup_builder = RollupBuilder(min(_ROLLUP_SECONDS, push_interval))
         self._rollups: deque[Rollup] = deque(maxlen=_MAX_WAITING_ROLLUPS)
-        self._postmortems: deque[PostMortemRecord] = deque(maxlen=_WAITING_POSTMORTEMS)
-        # Since the start, for /metrics.
+        self._postmortems: deque[PostMortemRecord] = deque(maxlen=_MAX_WAITING_POSTMORTEMS)
+        # These counters run from the agent's start, and are exported in /metrics.
         self.xids: Counter[tuple[str, int]] = Counter()  # by UUID and code
         self.last_xids: dict[str, int] = {}
         self.milliseconds: Counter[tuple[str, str]] = Counter()  # by user, and `held` or one of ACTIVITIES
@@ -73,7 +73,7 @@ class Feed:
 
 
 def _is_done(write: Callable[[], bool]) -> bool:
-    """What history refuses as malformed is dropped, so that it does not block the rest."""
+    """A record that history refuses as malformed counts as done, so that it does not block the rest."""
     try:
         return write()
     except ValueError as error:

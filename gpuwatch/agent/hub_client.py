@@ -18,7 +18,7 @@ from gpuwatch.model.batch import INGEST_PATH, Receipt
 from gpuwatch.text import shortened
 
 _TIMEOUT = urllib3.Timeout(connect=5, read=15)
-_MAX_ANSWER = 1 << 20
+_MAX_RESPONSE_BYTES = 1 << 20
 
 
 class HubError(Exception):
@@ -41,7 +41,7 @@ class HubClient:
             response = self._pool.request(
                 "POST", self._hub + INGEST_PATH, body=batch, headers=headers, redirect=False, preload_content=False
             )
-            body = response.read(_MAX_ANSWER)
+            body = response.read(_MAX_RESPONSE_BYTES)
             response.release_conn()
         except (urllib3.exceptions.HTTPError, OSError) as error:
             hung_up = isinstance(error, urllib3.exceptions.ProtocolError) and self._hub.startswith("http:")

@@ -110,6 +110,6 @@ def _sender(settings: Settings, data_dir: Path, node: str, listener: socket.sock
 
 
 def _agent_id(data_dir: Path) -> str:
-    """A folder holds one daemon at a time. An id stored in it would be copied along with a cloned disk image."""
+    """Derives the id from the boot and the data folder, because a stored id would be cloned with a disk image."""
     machine, folder = read_boot_id() or socket.gethostname(), data_dir.stat()
     return hashlib.sha256(f"{machine} {folder.st_dev} {folder.st_ino}".encode()).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""Parcels that the hub has not yet acknowledged: one small file each, within a bound."""
+"""Keeps the records that the hub has not yet acknowledged, each in a small file, up to a total size."""
 
 import contextlib
 import errno
@@ -12,9 +12,9 @@ from gpuwatch.daemon.files import replace_file
 
 log = logging.getLogger(__name__)
 
-_BLOCK = 4096  # the least room that a file takes
-_MAX_IN_MEMORY = 4 << 20  # while the disk is full
-_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # errors that say nothing about the file
+_BLOCK_BYTES = 4096  # a file takes at least this much of the disk
+_MAX_IN_MEMORY_BYTES = 4 << 20  # records wait in memory while the disk is full
+_TRANSIENT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # these say nothing about the file
 
 
 class Entry(NamedTuple):
@@ -29,8 +29,8 @@ class Entry(NamedTuple):
 class Spool:
     """Urgent spool records, which hold alerts, leave first and are dropped last. Thread-safe."""
 
-    def __init__(self, folder: Path, most_bytes: int) -> None:
-        self.most_bytes = most_bytes
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
         self.size = self.dropped = 0
         self._folder = folder
         self._lock = threading.Lock()
@@ -58,27 +58,27 @@ class Spool:
             except OSError:
                 self._unwritten[entry] = content
             self._count(entry, len(content))
-            while sum(map(len, self._unwritten.values())) > _MAX_IN_MEMORY:
+            while sum(map(len, self._unwritten.values())) > _MAX_IN_MEMORY_BYTES:
                 self._drop(min(self._unwritten))
-            while self.size > self.most_bytes and len(self) > 1:
+            while self.size > self.max_bytes and len(self) > 1:
                 is_urgent = not self._sizes[False]
                 self._drop(Entry(is_urgent, next(iter(self._sizes[is_urgent]))))
 
-    def peek(self, most_entries: int, most_bytes: int) -> dict[Entry, bytes]:
-        """The next to send, at least one if there is any. They stay until they are removed."""
+    def peek(self, max_entries: int, max_bytes: int) -> dict[Entry, bytes]:
+        """Returns the next records to send, at least one if there is any. They stay until they are removed."""
         found: dict[Entry, bytes] = {}
         with self._lock:
             entries = (Entry(urgent, number) for urgent in (True, False) for number in self._sizes[urgent])
-            for entry in list(itertools.islice(entries, most_entries)):
+            for entry in list(itertools.islice(entries, max_entries)):
                 try:
                     content = self._unwritten.get(entry) or (self._folder / entry.file_name).read_bytes()
                 except OSError as error:
-                    if error.errno in _PASSING:
+                    if error.errno in _TRANSIENT_ERRORS:
                         break
                     self._drop(entry)
                     continue
-                most_bytes -= len(content)
-                if found and most_bytes < 0:
+                max_bytes -= len(content)
+                if found and max_bytes < 0:
                     break
                 found[entry] = content
         return found
@@ -89,8 +89,8 @@ class Spool:
             self.dropped += not delivered
 
     def _count(self, entry: Entry, size: int) -> None:
-        self._sizes[entry.urgent][entry.number] = room = -(-size // _BLOCK) * _BLOCK
-        self.size += room
+        self._sizes[entry.urgent][entry.number] = on_disk = -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
+        self.size += on_disk
 
     def _drop(self, entry: Entry) -> None:
         if not self.dropped:

@@ -22,10 +22,10 @@ from gpuwatch.server.status import Notices
 log = logging.getLogger(__name__)
 
 _MAX_RECORD_BYTES_PER_BATCH = MAX_BATCH_BYTES // 8
-_MAX_RECORDS_PER_BATCH = MAX_SPOOL_RECORDS // 4  # so that one agent's backlog holds the hub for only a moment
+_MAX_RECORDS_PER_BATCH = MAX_SPOOL_RECORDS // 4  # one agent's backlog must not hold up the others
 _CATCH_UP_PAUSE_SECONDS = (0.2, 1.5)
-_MAX_RETRY_AFTER = 60
-_BLAMES_THE_BATCH = (400, 413, 500)
+_MAX_RETRY_AFTER_SECONDS = 60
+_BAD_BATCH_STATUSES = (400, 413, 500)  # a record in the batch may be the cause of these
 _MAX_ATTEMPTS_PER_RECORD = 3  # a refusal may be a passing fault of the hub or of a proxy
 
 
@@ -64,7 +64,7 @@ class Uplink:
 
     def reconfigure(self, settings: Settings) -> None:
         self._client = HubClient(settings)
-        self.spool.most_bytes = settings.agent.spool_size
+        self.spool.max_bytes = settings.agent.spool_size
 
     def send(self, spool_record: SpoolRecord) -> None:
         for part, urgent in (
@@ -89,9 +89,9 @@ class Uplink:
         except HubError as error:
             self._note(str(error), error.status)
             self._failures += 1
-            # Never longer than about a push, or a restarted hub would count this node as down.
+            # The back-off stays under about one push interval, or a restarted hub would count this node as down.
             back_off = min(2 ** min(self._failures, 10) / 2, interval) * self._jitter(0.5, 1.2)
-            return max(back_off, min(error.retry_after, _MAX_RETRY_AFTER) * self._jitter(1, 1.5))
+            return max(back_off, min(error.retry_after, _MAX_RETRY_AFTER_SECONDS) * self._jitter(1, 1.5))
         self._failures = 0
         self._note(None if stored else "it cannot write to its disk, so this node keeps its history", 200)
         if stored and len(self.spool) > 1:
@@ -99,14 +99,14 @@ class Uplink:
         return interval * self._jitter(0.9, 1)
 
     def _offer(self, entries: dict[Entry, bytes]) -> bool:
-        """Whether the hub has dealt with them."""
+        """Returns whether the hub has dealt with the entries."""
         self._one_at_a_time = max(self._one_at_a_time - 1, 0)
         try:
             receipt = self._client.post(self._encode(entries))
         except HubError as error:
-            if error.status not in _BLAMES_THE_BATCH or not entries:
+            if error.status not in _BAD_BATCH_STATUSES or not entries:
                 raise
-            # Only if the hub takes a batch without them is the fault theirs, and not that of a proxy or a version.
+            # The records are at fault only if the hub takes a batch without them. Otherwise this raises again.
             self._client.post(self._encode({}))
             if len(entries) > 1:
                 self._one_at_a_time = len(entries)
@@ -116,7 +116,7 @@ class Uplink:
         if receipt.stored:
             self._refusals.clear()
             for reason in receipt.refused:
-                log.warning("the hub threw a spool record away: %s", reason)
+                log.warning("the hub refused a spool record: %s", reason)
             self.spool.dropped += len(receipt.refused)
             for entry in entries:
                 self.spool.remove(entry)
@@ -145,7 +145,7 @@ class Uplink:
         return gzip.compress(msgspec.msgpack.encode(batch), compresslevel=3, mtime=0)
 
     def _note(self, problem: str | None, status: int | None) -> None:
-        """A hub that was away and now refuses the token is news. The same trouble again is not."""
+        """Logs a problem when it begins or its status changes, as when a hub comes back and refuses the token."""
         if problem and (not self.problem or status != self._logged_status):
             log.warning("cannot push to the hub: %s", problem)
         elif not problem and (self.problem or not self.connected):

@@ -1,5 +1,6 @@
 """gpuwatch replay"""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from gpuwatch.pipeline.node import Pipeline, Step
 from gpuwatch.pipeline.replay import replay_cluster
 from gpuwatch.text import counted, format_duration, printable
 
+log = logging.getLogger(__name__)
+
 
 @click.command("replay")
 @click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
@@ -35,7 +38,7 @@ def command(files: tuple[Path, ...], as_json: bool, serve: bool, listen: str | N
     recordings = _by_node(files)
     steps: Iterable[Step | ClusterStep]
     if len(recordings) > 1:
-        steps = replay_cluster(recordings, settings)
+        steps = _warn_unless_overlapping(replay_cluster(recordings, settings))
     else:
         ((node, snapshots),) = recordings.items()
         steps = map(Pipeline(node, settings).step, snapshots)
@@ -61,6 +64,19 @@ def _by_node(files: Sequence[Path]) -> dict[str, Iterator[Snapshot]]:
             )
         recordings[node], paths[node] = snapshots, path
     return recordings
+
+
+def _warn_unless_overlapping(steps: Iterable[Step | ClusterStep]) -> Iterator[Step | ClusterStep]:
+    first: dict[str, float] = {}
+    last: dict[str, float] = {}
+    for step in steps:
+        if isinstance(step, Step):
+            first.setdefault(step.report.node, step.time)
+            last[step.report.node] = step.time
+        yield step
+    if first and min(last.values()) < max(first.values()):
+        early, late = min(last, key=last.__getitem__), max(first, key=first.__getitem__)
+        log.warning("%s's recording ends before %s's begins, so they show no moment of one cluster", early, late)
 
 
 def _as_json(steps: Iterable[Step | ClusterStep]) -> Iterator[Step | ClusterStep]:

@@ -24,7 +24,7 @@ def local_url(listener: socket.socket, settings: Settings, any_host: str | None 
 
 
 def fit_to_listener(settings: Settings, listener: socket.socket) -> Settings:
-    """Refuses to face the network unguarded, and gives links in messages somewhere to point."""
+    """Refuses to listen beyond loopback without a token, and fills in the URL that links in messages use."""
     server = settings.server
     if not (is_private(listener) or server.token or server.read_token or server.allow_anonymous):
         raise UserError(

@@ -56,7 +56,7 @@ def own_token(path: Path) -> Secret:
 
 
 def _links() -> Path:
-    """Leads to data folders that were chosen with --data-dir."""
+    """Returns the folder that lists the data folders chosen with --data-dir, so that commands can find them."""
     return default_data_dir("running")
 
 
@@ -70,7 +70,7 @@ class AddressNote:
         self._daemon, self._undo, self._is_posted = daemon, ExitStack(), False
 
     def post(self) -> None:
-        """Call it now and then: it does nothing once it has succeeded."""
+        """Writes the note. Call it periodically in case the disk was full; it does nothing once it has succeeded."""
         if self._is_posted:
             return
         daemon, note = self._daemon, self._daemon.data_dir / _NOTE
@@ -91,7 +91,7 @@ class AddressNote:
 
 
 def running_daemons(data_dirs: Iterable[Path] = ()) -> list[Running]:
-    """Those in the given folders first, then agents before hubs."""
+    """Returns the daemons in the given folders first, and then agents before hubs."""
     folders = [*data_dirs]
     with suppress(OSError):
         if _links().lstat().st_uid == os.geteuid():

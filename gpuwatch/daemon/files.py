@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def replace_file(path: Path, content: bytes, *, durable: bool = False) -> None:
-    """Private to the user, and whole or absent however the process ends. `durable`: even if the machine does."""
+    """Replaces the file atomically, with mode 0600. With `durable`, it is synced so that it survives a power loss."""
     draft = path.with_name(path.name + ".new")
     try:
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, 0o600)) as file:

@@ -7,7 +7,7 @@ _M_ARENA_MAX = -8
 
 
 def share_one_arena() -> None:
-    """Otherwise each thread keeps its own peak, and under the GIL they gain nothing by it. Call it early."""
+    """Makes all threads share one malloc arena, since each arena keeps its own peak. Call it before threads start."""
     if hasattr(_LIBC, "mallopt"):
         _LIBC.mallopt(_M_ARENA_MAX, 1)
 

@@ -13,13 +13,13 @@ from apscheduler.triggers.interval import IntervalTrigger
 
 log = logging.getLogger(__name__)
 
-_CLOCK_STEP_SECONDS = 1
+_MIN_CLOCK_STEP_SECONDS = 1
 
 
 class PeriodicJob(NamedTuple):
     name: str
     run: Callable[[], object]
-    every: Callable[[], float]  # asked again after a reload
+    every: Callable[[], float]  # returns the interval in seconds, and is called again after a reload
     at_once: bool = False  # otherwise it first runs after one interval
 
 
@@ -44,14 +44,14 @@ class Schedule:
             executors={"default": ThreadPoolExecutor(len(periodic_jobs) or 1)},
             job_defaults={"misfire_grace_time": None, "coalesce": True, "max_instances": 1},
         )
-        # It warns of each run that it skips because the last is still going, which is what we want of it.
+        # APScheduler warns of each run that it skips while the last is still going. Such skips are intended.
         logging.getLogger("apscheduler").setLevel(logging.ERROR)
 
     def start(self) -> None:
         self._scheduler.start()
-        self.replan()
+        self.reschedule()
 
-    def replan(self) -> None:
+    def reschedule(self) -> None:
         for job in self._jobs:
             first = datetime.now(UTC) + timedelta(seconds=0 if job.at_once else job.every())
             self._scheduler.add_job(
@@ -66,14 +66,14 @@ class Schedule:
     def follow_clock(self) -> None:
         """APScheduler plans by the wall clock, so a step back of an hour would pause every periodic job for an hour."""
         previous, self._offset = self._offset, time.time() - time.monotonic()
-        if abs(self._offset - previous) > _CLOCK_STEP_SECONDS:
+        if abs(self._offset - previous) > _MIN_CLOCK_STEP_SECONDS:
             log.warning("the clock stepped by %+.0f s", self._offset - previous)
-            self.replan()
+            self.reschedule()
 
-    def stop(self, patience: float) -> None:
+    def stop(self, timeout: float) -> None:
         """Waits that long, in all, for the periodic jobs that are running."""
         self._scheduler.shutdown(wait=False)
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         for busy in self._busy.values():
             busy.acquire(timeout=max(deadline - time.monotonic(), 0))
 

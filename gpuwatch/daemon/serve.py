@@ -64,7 +64,7 @@ def serve(state: AppState, listener: socket.socket, hooks: Hooks) -> None:
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda received, _: signals.put(received))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # a reload asked for during the start has waited
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # SIGHUP was blocked during the start
     logging.getLogger("gpuwatch").setLevel(logging.INFO)
     guard = Guard(state.settings.value.server, *_tokens(state), playground=state.mode != "live")
     tls = load_certificate(state.settings.value.server)
@@ -85,11 +85,11 @@ def serve(state: AppState, listener: socket.socket, hooks: Hooks) -> None:
         state.settings.value = settings
         state.history.reconfigure(settings)
         guard.reconfigure(settings.server, *_tokens(state))
-        schedule.replan()
+        schedule.reschedule()
         state.notices.pop("config", None)
         log.info("reloaded the settings")
 
-    # What exists by now lives for good, so the collector need not walk it again.
+    # The objects made so far live as long as the daemon, so the garbage collector need not walk them again.
     gc.collect()
     gc.freeze()
     note = AddressNote(Running(state.role, url, state.data_dir))
@@ -110,7 +110,7 @@ def serve(state: AppState, listener: socket.socket, hooks: Hooks) -> None:
                 reload(hooks.read_settings)
         _exit_within(_SHUTDOWN_SECONDS)
         hooks.interrupt()
-        schedule.stop(patience=1)
+        schedule.stop(timeout=1)
 
 
 def _tokens(state: AppState) -> tuple[Secret, Secret | None]:

@@ -8,7 +8,8 @@ from gpuwatch.model.attributed import Moment
 from gpuwatch.model.snapshot import Snapshot
 
 _REMEMBERED_INTERVALS = 5
-_GAP_INTERVALS = 3
+# Samples count as missing when one is later than this many usual intervals plus the slack.
+_GAP_AFTER_INTERVALS = 3
 _GAP_SLACK_SECONDS = 10  # a slow NVML call is no gap, however short the interval
 
 
@@ -31,4 +32,4 @@ class SteadyClock(Struct):
         usual = median(self.intervals) if self.intervals else elapsed
         if elapsed:
             self.intervals = [*self.intervals, elapsed][-_REMEMBERED_INTERVALS:]
-        return Moment(self.now, elapsed, after_gap=elapsed > _GAP_INTERVALS * usual + _GAP_SLACK_SECONDS)
+        return Moment(self.now, elapsed, after_gap=elapsed > _GAP_AFTER_INTERVALS * usual + _GAP_SLACK_SECONDS)

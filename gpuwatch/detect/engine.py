@@ -13,8 +13,8 @@ from gpuwatch.model.evaluation import Evaluation
 
 log = logging.getLogger(__name__)
 
-# State that an older release saved, or that a failure left half changed, would otherwise outlive even a restart.
-_FAILURES_BEFORE_FRESH_START = 10
+# A detector that keeps failing has its state reset, because bad state is saved and would outlive even a restart.
+_RESET_STATE_AFTER_FAILURES = 10
 
 
 class Engine(Generic[Input]):
@@ -35,7 +35,7 @@ class Engine(Generic[Input]):
                     log.exception("the %s detector failed", detector.name)
                 self.failures[detector.name] += 1
                 self._failures_in_a_row[detector.name] += 1
-                if self._failures_in_a_row[detector.name] == _FAILURES_BEFORE_FRESH_START:
+                if self._failures_in_a_row[detector.name] == _RESET_STATE_AFTER_FAILURES:
                     detector.state = detector.state_type()
                 evaluation = Evaluation(unknown={(kind, None) for kind in detector.kinds})
             combined.conditions += evaluation.conditions

@@ -3,11 +3,29 @@
 from collections.abc import Collection, Iterable
 
 from gpuwatch.model.gpu import Gpu
+from gpuwatch.text import MIB
 
-IDLE_UTILIZATION = 5  # percent; a GPU at or below this does no work
+# Utilization and activity are in percent.
+# A spinning kernel on an H200 gave utilization 100, SM activity 0.8 and memory utilization 0.
+_MIN_BUSY_UTILIZATION = 95
+MAX_SPIN_ACTIVITY = 3
+_MAX_TENSOR_ACTIVITY = 0.5
+_MAX_NVLINK_BYTES_PER_SECOND = 256 * MIB  # more than this is a transfer, however few SMs it takes
+IDLE_UTILIZATION = 5  # a GPU at or below this does no work
 # The states in /proc in which a rank cannot take part in a collective, each with the words for it.
 HALTED_STATES = {"T": "is stopped", "t": "is stopped by a debugger", "Z": "has died"}
 BLOCKED_STATES = HALTED_STATES | {"D": "is blocked on I/O"}
+
+
+def may_be_spinning(gpu: Gpu) -> bool:
+    """Whether the GPU reads as fully busy while it moves no data, as when a collective waits in a spin loop."""
+    nvlink_traffic = max(gpu.nvlink_tx_bytes_per_second or 0, gpu.nvlink_rx_bytes_per_second or 0)
+    return (
+        (gpu.utilization or 0) >= _MIN_BUSY_UTILIZATION
+        and max(gpu.memory_utilization or 0, gpu.dram_activity or 0) <= MAX_SPIN_ACTIVITY
+        and (gpu.tensor_activity or 0) <= _MAX_TENSOR_ACTIVITY
+        and nvlink_traffic <= _MAX_NVLINK_BYTES_PER_SECOND
+    )
 
 
 def rank_gpus(gpus: Iterable[Gpu], pids: Collection[int]) -> dict[int, Gpu]:

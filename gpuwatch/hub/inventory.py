@@ -1,4 +1,4 @@
-"""The nodes that the hub has heard from, kept on disk so that one that dies during a restart is still missed."""
+"""The nodes that the hub has heard from, kept on disk so that a node that dies while the hub restarts is reported."""
 
 import logging
 import time

@@ -11,7 +11,7 @@ from gpuwatch.model.batch import FORMAT, MAX_EXPANDED_BYTES, Batch, SpoolRecord
 from gpuwatch.model.finding import Alert
 
 _GZIP = 16 + zlib.MAX_WBITS
-_LATEST_TIME = 4e10  # far beyond any real clock, and within what dates can hold
+_MAX_UNIX_TIME = 4e10  # far beyond any real clock, and within what dates can hold
 
 
 class BadBatch(ValueError):
@@ -78,5 +78,5 @@ def _check(node: str, stamps: Iterable[tuple[str, float]]) -> None:
     for about, time in stamps:
         if about != node:
             raise BadBatch(f"An agent may report only its own node, {node!r}.")
-        if not 0 <= time < _LATEST_TIME:
+        if not 0 <= time < _MAX_UNIX_TIME:
             raise BadBatch(f"{time} is not a time.")

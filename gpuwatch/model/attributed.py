@@ -1,4 +1,4 @@
-"""A snapshot with its owners worked out: what detectors look at."""
+"""A snapshot with its owners worked out: the input of a node's detectors."""
 
 from msgspec import Struct
 
@@ -17,7 +17,7 @@ class Moment(Struct, frozen=True):
 
     @property
     def observed(self) -> float:
-        """The seconds since the previous snapshot, if anyone was watching."""
+        """The seconds since the previous snapshot, or 0 if samples are missing."""
         return 0 if self.after_gap else self.elapsed
 
 

@@ -21,7 +21,7 @@ MAX_SPOOL_RECORDS = 200
 
 
 class SpoolRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What must reach the hub however late. Taking one twice changes nothing."""
+    """Data that must reach the hub, however late. Ingesting a record twice changes nothing."""
 
     changes: tuple[Alert, ...] = ()
     rollups: tuple[Rollup, ...] = field(default=(), name="slices")  # the name that batch format 1 gives them

@@ -1,1 +1,1 @@
-"""The one way from a snapshot to alerts, for live, replayed and simulated nodes alike. No I/O and no clock."""
+"""Turns snapshots into alerts, for live, replayed and simulated nodes and clusters. It has no I/O and no clock."""

@@ -1,4 +1,4 @@
-"""Boils an attributed snapshot down to the report that pages, metrics and history are made from."""
+"""Reduces an attributed snapshot to the report that pages, metrics and history are made from."""
 
 import math
 import shlex
@@ -16,7 +16,7 @@ from gpuwatch.text import program_name, shortened
 
 # NVML samples one process at a time, so a busy one often reads zero. This averages over about that many seconds.
 _SMOOTHING_SECONDS = 10
-_MAX_COMMAND = 512
+_MAX_COMMAND_LENGTH = 512
 
 
 class Reporter:
@@ -82,4 +82,4 @@ class Reporter:
 def _describe(command: tuple[str, ...]) -> tuple[str, str]:
     # A retitled process has its whole title as one argument, which quotes would only clutter.
     line = command[0] if len(command) == 1 else shlex.join(command)
-    return program_name(command), shortened(line, _MAX_COMMAND)
+    return program_name(command), shortened(line, _MAX_COMMAND_LENGTH)

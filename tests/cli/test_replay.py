@@ -1,10 +1,12 @@
 import gzip
 import json
 
+import pytest
 from click.testing import CliRunner
 
 from gpuwatch.cli.main import COMMANDS, main
 from tests.support.daemons import Daemon
+from tests.support.distributed import frames, write_recording
 from tests.support.system import RECORDINGS, run_gpuwatch
 
 DARKNET = RECORDINGS / "placement/darknet.jsonl.gz"
@@ -47,3 +49,39 @@ def test_every_command_has_help_and_bad_usage_exits_2():
     for name in COMMANDS:
         assert CliRunner().invoke(main, [name, "--help"]).exit_code == 0
         assert CliRunner().invoke(main, [name, "--no-such-flag"]).exit_code == 2
+
+
+@pytest.fixture
+def stalled_job(tmp_path):
+    """Two nodes of a job whose rank 3 is stopped, and a third node whose recording ends early."""
+    nodes = [[(700, ["spins", "spins"])], [(700, ["idles", "stopped"])], [(100, [])]]
+    return [write_recording(tmp_path / f"{n}.jsonl", n, frames(n, *phases)) for n, phases in enumerate(nodes)]
+
+
+def test_several_recordings_replay_as_a_cluster(stalled_job):
+    alerts = [json.loads(line) for line in run_gpuwatch("replay", *stalled_job, "--json").stdout.splitlines()]
+    stalls = [(alert["source"], alert["node"], alert["nodes"]) for alert in alerts if alert["kind"] == "stalled_job"]
+    assert stalls == [*[("agent", "node-0", ["node-0"])] * 2, ("hub", "node-1", ["node-0", "node-1"])]
+    assert [alert["time"] for alert in alerts] == sorted(alert["time"] for alert in alerts)
+    assert "Stalled job  on node-1 at 600 s" in run_gpuwatch("replay", *stalled_job).stdout
+
+
+def test_serve_shows_several_recordings_as_a_hub_would(stalled_job, tmp_path):
+    with Daemon("replay", tmp_path / "replay", *stalled_job, "--serve") as replay:
+        nodes = {node["name"]: (node["up"], node["severity"]) for node in replay.json("/api/v1/nodes")["nodes"]}
+        assert nodes == {"node-0": (True, "warning"), "node-1": (True, "warning"), "node-2": (False, "critical")}
+        assert [alert["source"] for alert in replay.alerts("stalled_job") if not alert["inhibited"]] == ["hub"]
+        assert replay.metric("gpuwatch_cluster_nodes", state="down") == [1]
+
+
+def test_two_recordings_of_one_node_are_refused_and_one_with_no_name_takes_its_files(tmp_path):
+    twice = run_gpuwatch("replay", DARKNET, DARKNET)
+    assert (twice.returncode, "both recordings of node-01" in twice.stderr) == (2, True)
+    paths = [write_recording(tmp_path / f"gpu{n}.jsonl", n, frames(n, (700, ["spins"])), node=None) for n in range(2)]
+    alerts = map(json.loads, run_gpuwatch("replay", *paths, "--json").stdout.splitlines())
+    assert {alert["node"] for alert in alerts} == {"gpu0", "gpu1"}
+
+
+def test_recordings_from_different_times_are_pointed_out(tmp_path):
+    paths = [write_recording(tmp_path / f"{n}.jsonl", n, frames(n, (60, ["trains"]), offset=n * 86400)) for n in (0, 1)]
+    assert "node-0's recording ends before node-1's begins" in run_gpuwatch("replay", *paths).stderr

@@ -9,6 +9,7 @@ from gpuwatch.collect.recordings import read_recording
 from gpuwatch.config.daemon import HubSettings
 from gpuwatch.config.history import HistorySettings
 from gpuwatch.config.settings import Settings
+from gpuwatch.config.values import Duration
 from gpuwatch.hub.main import hub_hooks
 from gpuwatch.hub.wire import BadBatch, open_batch
 from gpuwatch.model.batch import INGEST_PATH, Batch, Sender
@@ -287,3 +288,27 @@ def test_a_corrupted_batch_is_either_read_or_refused(data):
 def test_a_full_hub_turns_newcomers_away(tmp_path):
     with local_app(tmp_path, Settings(hub=HubSettings(max_nodes=1)), "hub") as hub:
         assert [push(hub, node).status_code for node in ("one", "two", "one")] == [200, 409, 200]
+
+
+def test_an_agents_list_resolves_only_its_own_alerts(hub):
+    for _ in range(2):
+        push(hub, stray=True, ahead=600)
+    wait(hub, 1)
+    push(hub, ahead=600)
+    assert [(alert.kind, alert.source) for alert in hub.state.alerts.firing()] == [("clock_skew", "hub")]
+
+
+@pytest.mark.parametrize("claim", [{"source": "hub"}, {"nodes": ["node-01", "node-02"]}])
+def test_an_agent_cannot_speak_for_the_hub_or_for_another_node(hub, claim):
+    batch = GOOD | {"firing": [GOOD["firing"][0] | claim]}
+    response = hub.client.post(INGEST_PATH, data=packed(batch), headers=AS_AGENT)
+    assert (response.status_code, "only about its own node" in response.json["error"]) == (400, True)
+
+
+def test_a_reload_reaches_the_hubs_detectors(hub):
+    push(hub)
+    hub.hub.reconfigure(Settings(hub=HubSettings(node_down_after=Duration(100))))
+    wait(hub, 99)
+    assert firing(hub) == []
+    wait(hub, 3)
+    assert firing(hub) == [("node-01", "node_down")]

@@ -8,16 +8,29 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpuwatch.detect.base import ClusterDetector, Stateless
-from gpuwatch.detect.ranks import BLOCKED_STATES, HALTED_STATES, IDLE_UTILIZATION, rank_gpus, rank_name, stall_fix
+from gpuwatch.detect.ranks import (
+    BLOCKED_STATES,
+    HALTED_STATES,
+    IDLE_UTILIZATION,
+    may_be_spinning,
+    rank_gpus,
+    rank_name,
+    stall_fix,
+)
 from gpuwatch.model.cluster import ClusterNode, ClusterSnapshot
 from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import Alert, Finding
 from gpuwatch.model.gpu import Gpu
+from gpuwatch.model.job import Job
 from gpuwatch.model.report import ProcessReport
 from gpuwatch.text import counted, listed
 
-# A job is identified by its user too, because two users' jobs can name the same MASTER_ADDR and port.
-_JobKey = tuple[str | None, str]
+_JobKey = tuple[str, str | None]
+# This matches how long an agent's own stall takes to resolve, and outlasts a short burst of work by the awaited rank.
+_CLEAR_AFTER_SECONDS = 60
+# A rank that stands out when the stall is first reported is named at once, ahead of the agent's own notification. One
+# that stands out only later must do so for this long, because nodes report out of step while a job recovers or exits.
+_LATE_CULPRIT_PENDING_SECONDS = 30
 
 
 class _Rank(NamedTuple):
@@ -31,9 +44,7 @@ class _Rank(NamedTuple):
 
     @property
     def is_idle(self) -> bool:
-        """The process's own utilization is smoothed, so a pause between two kernels does not pass for idleness."""
-        own = next((a.sm_utilization for a in self.gpu.allocations or () if a.pid == self.process.pid), None)
-        return self.gpu.utilization is not None and max(self.gpu.utilization, own or 0) <= IDLE_UTILIZATION
+        return self.gpu.utilization is not None and self.gpu.utilization <= IDLE_UTILIZATION
 
     @property
     def is_numbered(self) -> bool:
@@ -57,7 +68,7 @@ class StalledAcrossNodes(ClusterDetector[Stateless]):
         stalls: dict[_JobKey, list[Alert]] = defaultdict(list)
         for alert in (alert for node in cluster.nodes for alert in node.firing):
             if alert.kind == "stalled_job" and alert.job:
-                stalls[next(iter(alert.users), None), alert.job.run].append(alert)
+                stalls[_job_key(alert.job, next(iter(alert.users), None))].append(alert)
         if not stalls:
             return evaluation
         ranks: dict[_JobKey, list[_Rank]] = defaultdict(list)
@@ -69,10 +80,14 @@ class StalledAcrossNodes(ClusterDetector[Stateless]):
             current = [alert for alert in alerts if alert.node not in silent]
             if not current:
                 evaluation.unknown |= {(self.name, rank.node) for rank in ranks[key]}
-            elif culprits := _culprits(ranks[key], current):
-                nodes = dict.fromkeys([culprits[0].node, *sorted(rank.node for rank in ranks[key])])
-                evaluation.conditions.append(Condition(_finding(culprits, ranks[key], current), nodes=tuple(nodes)))
+            elif condition := _condition(ranks[key], current):
+                evaluation.conditions.append(condition)
         return evaluation
+
+
+def _job_key(job: Job, user: str | None) -> _JobKey:
+    """A scheduler's id is unique. A group is not, because two users can choose the same MASTER_ADDR and port."""
+    return job.run, user if job.group else None
 
 
 def _ranks_on(node: ClusterNode, wanted: dict[_JobKey, list[Alert]]) -> Iterator[tuple[_JobKey, _Rank]]:
@@ -80,14 +95,31 @@ def _ranks_on(node: ClusterNode, wanted: dict[_JobKey, list[Alert]]) -> Iterator
         return
     jobs: dict[_JobKey, dict[int, ProcessReport]] = defaultdict(dict)
     for process in node.report.processes:
-        if (key := (process.user, process.job.run)) in wanted:
+        if (key := _job_key(process.job, process.user)) in wanted:
             jobs[key][process.pid] = process
     for key, processes in jobs.items():
         for pid, gpu in rank_gpus(node.report.gpus, processes).items():
             yield key, _Rank(node.name, processes[pid], gpu)
 
 
-def _culprits(ranks: Sequence[_Rank], stalls: Sequence[Alert]) -> list[_Rank]:
+def _condition(ranks: Sequence[_Rank], alerts: Sequence[Alert]) -> Condition | None:
+    spinning = [rank for rank in ranks if may_be_spinning(rank.gpu) and not rank.is_halted]
+    # An agent's alert goes on firing for a minute after the work has resumed, so its GPU must still be spinning.
+    spinning_gpus = {(rank.node, rank.gpu.uuid) for rank in spinning}
+    stalls = [alert for alert in alerts if any((alert.node, uuid) in spinning_gpus for uuid in alert.gpu_uuids)]
+    culprits = _culprits(ranks, {rank.node for rank in spinning}) if stalls else []
+    if not culprits:
+        return None
+    is_new = all(alert.observed_at - alert.started_at < _LATE_CULPRIT_PENDING_SECONDS for alert in stalls)
+    return Condition(
+        _finding(culprits, spinning, ranks, min(stalls, key=lambda alert: alert.started_at)),
+        pending_for=0 if is_new else _LATE_CULPRIT_PENDING_SECONDS,
+        clear_after=_CLEAR_AFTER_SECONDS,
+        nodes=tuple(dict.fromkeys([culprits[0].node, *(rank.node for rank in ranks)])),
+    )
+
+
+def _culprits(ranks: Sequence[_Rank], spinning_nodes: set[str]) -> list[_Rank]:
     """The ranks that hold the job up, the likeliest first. It is empty unless ranks on another node wait for them."""
     numbered_nodes = {rank.node for rank in ranks if rank.is_numbered}
     if len(numbered_nodes) > 1:
@@ -98,18 +130,15 @@ def _culprits(ranks: Sequence[_Rank], stalls: Sequence[Alert]) -> list[_Rank]:
         culprits = [rank for rank in ranks if rank.is_idle]
         if len(culprits) > len(ranks) / 2:
             return []  # most of the job is idle, so idleness does not single out a rank
-    stalled_nodes = {alert.node for alert in stalls}
-    awaited = [rank for rank in culprits if stalled_nodes - {rank.node}]
+    awaited = [rank for rank in culprits if spinning_nodes - {rank.node}]
     return sorted(awaited, key=lambda rank: (rank.process.rank or 0, rank.node, rank.gpu.index))
 
 
-def _finding(culprits: Sequence[_Rank], ranks: Sequence[_Rank], stalls: Sequence[Alert]) -> Finding:
+def _finding(culprits: Sequence[_Rank], spinning: Sequence[_Rank], ranks: Sequence[_Rank], first: Alert) -> Finding:
     process, gpu = culprits[0].process, culprits[0].gpu
-    spinning = counted(len({(alert.node, uuid) for alert in stalls for uuid in alert.gpu_uuids}), "GPU")
-    where = listed(sorted({alert.node for alert in stalls}), most=3)
+    where = listed(sorted({rank.node for rank in spinning}), most=3)
     job = f"Slurm job {process.job.array_id or process.job.id}" if process.job.kind == "slurm" else process.name
     owner = f" ({process.user})" if process.user else ""
-    first = min(stalls, key=lambda alert: alert.started_at)
     fix = stall_fix(process.pid, culprits[0].node)
     if process.state == "T":
         fix = f"If nobody stopped it on purpose, resume it with `kill -CONT {process.pid}` on {culprits[0].node}."
@@ -122,7 +151,7 @@ def _finding(culprits: Sequence[_Rank], ranks: Sequence[_Rank], stalls: Sequence
         pids=(process.pid,),
         users=(process.user,) if process.user else (),
         job=process.job,
-        summary=f"{job}{owner} keeps {spinning} on {where} busy with no real work, "
+        summary=f"{job}{owner} keeps {counted(len(spinning), 'GPU')} on {where} busy with no real work, "
         f"likely waiting for {listed((rank.describe() for rank in culprits), most=2)}.",
         evidence=(
             f"The job has {counted(len(ranks), 'rank')} on {counted(len({rank.node for rank in ranks}), 'node')}.",

@@ -4,7 +4,15 @@ from msgspec import Struct
 
 from gpuwatch.detect.base import Detector, subject
 from gpuwatch.detect.lookups import name_of
-from gpuwatch.detect.ranks import BLOCKED_STATES, IDLE_UTILIZATION, rank_gpus, rank_name, stall_fix
+from gpuwatch.detect.ranks import (
+    BLOCKED_STATES,
+    IDLE_UTILIZATION,
+    MAX_SPIN_ACTIVITY,
+    may_be_spinning,
+    rank_gpus,
+    rank_name,
+    stall_fix,
+)
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import Finding
@@ -13,20 +21,18 @@ from gpuwatch.model.job import Job
 from gpuwatch.ownership.launchers import global_rank
 from gpuwatch.text import MIB, format_duration, listed
 
-# Percent. A spinning kernel on an H200 gave utilization 100, SM activity 0.8 and memory utilization 0.
-_BUSY = 95
-_NO_ACTIVITY = 3
-_NO_TENSOR_ACTIVITY = 0.5
 # A collective spins on one SM for each of its channels, which can be this many. Power must then confirm the stall.
-_SPINNING_SMS = 30
-_GAPLESS = 100  # a small model at work draws little power too, but leaves gaps between its kernels
-_LOW_POWER = 0.45  # of the limit
-_FLAT_POWER = 0.06  # of its running mean, which follows the slow fall as the card cools
-_MEAN_WEIGHT = 0.1
-_NO_TRAFFIC = 256 * MIB  # a second over NVLink; more is a transfer, however few SMs it takes
-_OWN_UTILIZATION = 30  # the process that spins; its idle neighbours show less
+_MAX_COLLECTIVE_SM_ACTIVITY = 30
+# A small model at work draws little power too, but the gaps between its kernels keep it under this utilization.
+_GAPLESS_UTILIZATION = 100
+_MAX_POWER_LIMIT_FRACTION = 0.45
+# A spin's power is flat. It is compared with a running mean, which follows the slow fall as the card cools.
+_MAX_POWER_DEVIATION_FRACTION = 0.06
+_POWER_SMOOTHING_WEIGHT = 0.1
+_MIN_SPINNER_UTILIZATION = 30  # idle processes that share the GPU with the spinning one show less
 _MIN_HIDDEN_MEMORY = 256 * MIB  # an empty card can be stuck at 100%, and is nobody's job
-_RECOVERED_SECONDS = 30  # of work end a stall that was reported; any work at all ends one that was not
+# A stall that was reported ends after this much work. One that was not yet reported ends with any work.
+_RECOVERED_AFTER_SECONDS = 30
 
 
 class _Stall(Struct):
@@ -73,45 +79,38 @@ class StalledJob(Detector[_State]):
             if stall is None or stall.seconds < self.settings.health.stall_after:
                 return None
             stall.working_for += seconds
-            return stall if stall.working_for < _RECOVERED_SECONDS else None
+            return stall if stall.working_for < _RECOVERED_AFTER_SECONDS else None
         if stall is None:
             stall, seconds = _Stall(), 0
         stall.seconds, stall.working_for = stall.seconds + seconds, 0
         stall.pids &= {allocation.pid for allocation in allocations}
-        stall.pids |= {a.pid for a in allocations if (a.sm_utilization or 0) >= _OWN_UTILIZATION}
+        stall.pids |= {a.pid for a in allocations if (a.sm_utilization or 0) >= _MIN_SPINNER_UTILIZATION}
         if gpu.power_watts is not None:
             mean = stall.watts or gpu.power_watts
-            stall.watts = mean + _MEAN_WEIGHT * (gpu.power_watts - mean)
+            stall.watts = mean + _POWER_SMOOTHING_WEIGHT * (gpu.power_watts - mean)
         return stall
 
 
 def _is_spinning(gpu: Gpu, stall: _Stall | None) -> bool | None:
     if gpu.utilization is None:
         return None
-    if gpu.utilization < _BUSY or _moves_data(gpu):
+    if not may_be_spinning(gpu):
         return False
     if not gpu.allocations and gpu.memory_used is not None and gpu.memory_used < _MIN_HIDDEN_MEMORY:
         return False
-    if gpu.sm_activity is not None and not _NO_ACTIVITY < gpu.sm_activity <= _SPINNING_SMS:
-        return gpu.sm_activity <= _NO_ACTIVITY
+    if gpu.sm_activity is not None and not MAX_SPIN_ACTIVITY < gpu.sm_activity <= _MAX_COLLECTIVE_SM_ACTIVITY:
+        return gpu.sm_activity <= MAX_SPIN_ACTIVITY
     if gpu.power_watts is None or not gpu.power_limit_watts:
         return None if gpu.sm_activity is None else False
-    if gpu.utilization < _GAPLESS:
+    if gpu.utilization < _GAPLESS_UTILIZATION:
         return False
     mean = stall.watts if stall and stall.watts else gpu.power_watts
-    return gpu.power_watts <= _LOW_POWER * gpu.power_limit_watts and abs(gpu.power_watts - mean) <= _FLAT_POWER * mean
-
-
-def _moves_data(gpu: Gpu) -> bool:
-    return (
-        max(gpu.memory_utilization or 0, gpu.dram_activity or 0) > _NO_ACTIVITY
-        or (gpu.tensor_activity or 0) > _NO_TENSOR_ACTIVITY
-        or max(gpu.nvlink_tx_bytes_per_second or 0, gpu.nvlink_rx_bytes_per_second or 0) > _NO_TRAFFIC
-    )
+    is_low = gpu.power_watts <= _MAX_POWER_LIMIT_FRACTION * gpu.power_limit_watts
+    return is_low and abs(gpu.power_watts - mean) <= _MAX_POWER_DEVIATION_FRACTION * mean
 
 
 def _suspects(attributed: AttributedSnapshot, gpu: Gpu, stall: _Stall) -> list[list[int]]:
-    """The spinning pids of each job. Without figures for each process, the largest holder stands for the card."""
+    """The spinning pids of each job. Without per-process utilization, the largest process is taken to spin."""
     if not gpu.allocations:
         return [[]]
     largest = max(gpu.allocations, key=lambda allocation: allocation.memory_used or 0)
@@ -164,7 +163,7 @@ def _finding(attributed: AttributedSnapshot, gpu: Gpu, pids: list[int], stalls: 
     return Finding(
         kind="stalled_job",
         severity="warning",
-        confidence="high" if gpu.sm_activity is not None and gpu.sm_activity <= _NO_ACTIVITY else "medium",
+        confidence="high" if gpu.sm_activity is not None and gpu.sm_activity <= MAX_SPIN_ACTIVITY else "medium",
         **subject(attributed, [gpu], pids),
         summary=summary + ".",
         evidence=tuple(evidence),
