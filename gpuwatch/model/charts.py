@@ -19,7 +19,7 @@ class Chart(Struct, kw_only=True):
     times: list[int]  # the start of each step, in Unix seconds
     step: int  # seconds
     source: str  # sqlite or prometheus
-    unavailable: str | None = None  # why there are no figures, as a sentence
+    unavailable: str | None = None  # why there is no data, as a sentence
 
 
 class ProcessSeries(Struct, kw_only=True):
@@ -39,8 +39,7 @@ class GpuSeries(Struct, kw_only=True):
     index: int
     memory_total: int | None = None
     power_limit_watts: float | None = None
-    # memory_used (bytes); utilization, sm_activity, tensor_activity (percent); power_watts, temperature_celsius and
-    # sm_clock_mhz. One that the card never gave in this range is absent.
+    # The readings that history keeps, by their names and in their units in Gpu. One with no value in range is absent.
     readings: dict[str, Band] = {}
     clock_event_reasons: list[int | None]  # NVML's bit mask of every reason seen in the step
 

@@ -1,11 +1,14 @@
-"""One GPU's readings at one moment. `None` always means unknown, never zero."""
+"""One GPU's readings at one moment. `None` always means unknown, never zero.
+
+Each numeric reading also has a row in readings.py.
+"""
 
 from msgspec import Struct
 
 # With its index, stands in for the UUID of a GPU that has been unreadable ever since the collector started.
 UNIDENTIFIED = "unidentified-"
 
-# The bits of `clock_event_reasons` that hold clocks down. NVML's others only say that the card idles or was set so.
+# The bits of `clock_event_reasons` that hold clocks down. The others mean that the card is idle, or set to be slow.
 POWER_CAP, HARDWARE_SLOWDOWN, SOFTWARE_THERMAL, HARDWARE_THERMAL, POWER_BRAKE = 0x4, 0x8, 0x20, 0x40, 0x80
 HELD_DOWN_BY_HARDWARE = HARDWARE_SLOWDOWN | HARDWARE_THERMAL | POWER_BRAKE  # these cut the clocks by half or more
 CLOCK_EVENTS = {  # by their names in /metrics
@@ -47,7 +50,7 @@ class XidDetail(Struct, frozen=True, kw_only=True, omit_defaults=True):
     message: str | None = None
 
 
-# A hub holds thousands, and none can be part of a cycle, so the garbage collector is spared walking them.
+# A hub holds thousands, and none can be part of a cycle, so the garbage collector need not track them.
 class Gpu(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     index: int
     uuid: str

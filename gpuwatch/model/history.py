@@ -4,28 +4,11 @@ Releases must read each other's rollups. So fields and readings are only ever ap
 reader ignores those that it does not know.
 """
 
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from gpuwatch.model.job import Job
-from gpuwatch.text import MIB
-
-
-class Reading(NamedTuple):
-    name: str  # the field of Gpu
-    unit: float  # what 1 stands for: whole numbers take a third of the room
-
-
-READINGS = (
-    Reading("memory_used", MIB),
-    Reading("utilization", 0.1),
-    Reading("sm_activity", 0.1),
-    Reading("tensor_activity", 0.1),
-    Reading("power_watts", 0.1),
-    Reading("temperature_celsius", 0.1),
-    Reading("sm_clock_mhz", 1),
-)
 
 MAX_ROLLUP_SECONDS = 3600
 MAX_GPUS = 128
@@ -50,7 +33,7 @@ class GpuRollup(Struct, frozen=True, array_like=True, gc=False):
     uuid: Text
     index: Figure
     milliseconds: Milliseconds  # for which it could be read
-    # Each in the order and units of READINGS.
+    # Each holds the readings in the order, and at the resolutions, of `STORED_RESOLUTIONS` in readings.py.
     low: Figures
     mean: Figures
     high: Figures

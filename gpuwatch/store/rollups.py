@@ -15,19 +15,19 @@ from gpuwatch.model.history import (
     MAX_ROWS,
     MAX_TEXT,
     MAX_VALUE,
-    READINGS,
     GpuRollup,
     ProcessRollup,
     Rollup,
     Tenant,
     UsageRollup,
 )
+from gpuwatch.model.readings import STORED_RESOLUTIONS
 from gpuwatch.model.report import NodeReport, ProcessReport
 from gpuwatch.store.merging import Positions, fewer_processes
 from gpuwatch.store.shares import HIDDEN, Sharing
 from gpuwatch.text import MIB, shortened
 
-_read_figures = operator.attrgetter(*(reading.name for reading in READINGS))
+_read_figures = operator.attrgetter(*STORED_RESOLUTIONS)
 # How far the wall clock may differ from the time that passed before it counts as stepped.
 _CLOCK_SLACK = 1
 # A report that stands for no time, such as the first, still gives its readings.
@@ -178,29 +178,36 @@ def _figure(value: float | None, unit: float = 1) -> int | None:
     return round(value / unit) if value is not None and 0 <= value / unit <= MAX_VALUE else None
 
 
+def _summarize(column: Sequence[float | None], weights: Sequence[float], resolution: float) -> tuple[int | None, ...]:
+    """One reading's minimum, weighted mean and maximum, in multiples of its resolution."""
+    known = [
+        (value, weight)
+        for value, weight in zip(column, weights, strict=True)
+        if value is not None and 0 <= value <= MAX_VALUE * resolution
+    ]
+    if not known:
+        return None, None, None
+    values, weights = zip(*known, strict=True)
+    low, high = round(min(values) / resolution), round(max(values) / resolution)
+    mean = round(sum(map(operator.mul, values, weights)) / sum(weights) / resolution)
+    return low, min(max(mean, low), high), high  # rounding could put the mean just outside
+
+
 def _gpu_rollup(tally: _GpuTally) -> GpuRollup:
-    low: list[int | None] = [None] * len(READINGS)
-    mean, high = low.copy(), low.copy()
-    for position, column in enumerate(zip(*tally.figures, strict=True)):
-        unit = READINGS[position].unit
-        known = [
-            (value, weight)
-            for value, weight in zip(column, tally.weights, strict=True)
-            if value is not None and 0 <= value <= MAX_VALUE * unit
-        ]
-        if known:
-            values, weights = zip(*known, strict=True)
-            low[position], high[position] = round(min(values) / unit), round(max(values) / unit)
-            average = round(sum(map(operator.mul, values, weights)) / sum(weights) / unit)
-            mean[position] = min(max(average, round(min(values) / unit)), round(max(values) / unit))
+    columns = zip(*tally.figures, strict=True) if tally.figures else [()] * len(STORED_RESOLUTIONS)
+    summaries = [
+        _summarize(column, tally.weights, resolution)
+        for column, resolution in zip(columns, STORED_RESOLUTIONS.values(), strict=True)
+    ]
+    low, mean, high = zip(*summaries, strict=True)
     gpu = tally.latest
     return GpuRollup(
         shortened(gpu.uuid, MAX_TEXT),
         _figure(gpu.index) or 0,
         round(tally.seconds * 1000),
-        tuple(low),
-        tuple(mean),
-        tuple(high),
+        low,
+        mean,
+        high,
         _figure(gpu.memory_total, MIB),
         _figure(gpu.power_limit_watts),
         None if tally.reasons is None else tally.reasons & 0xFFFFFFFF,

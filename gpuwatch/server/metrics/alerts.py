@@ -12,7 +12,7 @@ from gpuwatch.text import label_text
 
 
 def alert_counts(firing: Sequence[Alert]) -> Iterator[Metric]:
-    """Zeros included, so that a rule can tell quiet from absent."""
+    """Counts of zero are exported too, so that a rule can tell no alerts from no data."""
     counts = Counter((alert.kind, alert.severity) for alert in firing)
     yield family(
         "gpuwatch_alerts",

@@ -7,36 +7,11 @@ from prometheus_client.metrics_core import Metric
 from gpuwatch.config.metrics import MetricsSettings
 from gpuwatch.model.gpu import Gpu, MigInstance
 from gpuwatch.model.job import Job
+from gpuwatch.model.readings import READINGS
 from gpuwatch.model.report import NodeReport
-from gpuwatch.server.metrics.family import Labels, family, scaled
+from gpuwatch.server.metrics.family import Labels, family
+from gpuwatch.server.metrics.gpus import reading_family
 from gpuwatch.text import MIB, label_text
-
-# The name after `DCGM_FI_`, the field of Gpu, the factor to DCGM's unit, and the help text.
-_GAUGES = (
-    ("DEV_SM_CLOCK", "sm_clock_mhz", 1, "Clock of the multiprocessors, in MHz."),
-    ("DEV_MEM_CLOCK", "memory_clock_mhz", 1, "Clock of the memory, in MHz."),
-    ("DEV_MEMORY_TEMP", "memory_temperature_celsius", 1, "Temperature of the memory, in Celsius."),
-    ("DEV_GPU_TEMP", "temperature_celsius", 1, "Temperature of the chip, in Celsius."),
-    ("DEV_POWER_USAGE", "power_watts", 1, "Power drawn, in watts."),
-    ("DEV_GPU_UTIL", "utilization", 1, "Time in which any kernel ran, in percent."),
-    ("DEV_MEM_COPY_UTIL", "memory_utilization", 1, "Time in which memory was read or written, in percent."),
-    ("DEV_ENC_UTIL", "encoder_utilization", 1, "Use of the video encoder, in percent."),
-    ("DEV_DEC_UTIL", "decoder_utilization", 1, "Use of the video decoder, in percent."),
-    ("DEV_ROW_REMAP_FAILURE", "row_remap_failed", 1, "1 if a row remap has ever failed."),
-    ("PROF_GR_ENGINE_ACTIVE", "graphics_activity", 0.01, "Share of time in which the graphics engine worked."),
-    ("PROF_SM_ACTIVE", "sm_activity", 0.01, "Share of the multiprocessors that were busy."),
-    ("PROF_PIPE_TENSOR_ACTIVE", "tensor_activity", 0.01, "Share of time in which the tensor cores worked."),
-    ("PROF_DRAM_ACTIVE", "dram_activity", 0.01, "Share of the memory bandwidth in use."),
-    ("PROF_PCIE_TX_BYTES", "pcie_tx_bytes_per_second", 1, "PCIe traffic from the card, in bytes a second."),
-    ("PROF_PCIE_RX_BYTES", "pcie_rx_bytes_per_second", 1, "PCIe traffic to the card, in bytes a second."),
-)
-# Exported untyped, since prometheus-client would add `_total` to a counter's name.
-_COUNTERS = (
-    ("DEV_TOTAL_ENERGY_CONSUMPTION", "energy_joules", 1000, "Energy used since the driver loaded, in millijoules."),
-    ("DEV_PCIE_REPLAY_COUNTER", "pcie_replays", 1, "PCIe packets that had to be sent again."),
-    ("DEV_UNCORRECTABLE_REMAPPED_ROWS", "remapped_rows_uncorrected", 1, "Rows remapped for uncorrected errors."),
-    ("DEV_CORRECTABLE_REMAPPED_ROWS", "remapped_rows_corrected", 1, "Rows remapped for corrected errors."),
-)
 
 
 def _reserve(device: Gpu | MigInstance) -> int | None:
@@ -45,6 +20,7 @@ def _reserve(device: Gpu | MigInstance) -> int | None:
     return max(device.memory_total - device.memory_used - device.memory_free, 0)
 
 
+# These are not in the table of readings, since MIG instances have them too and DCGM rounds them down to whole MiB.
 _MEMORY: tuple[tuple[str, Callable[[Gpu | MigInstance], int | None], str], ...] = (
     ("DEV_FB_FREE", lambda device: device.memory_free, "Free memory, in MiB."),
     ("DEV_FB_USED", lambda device: device.memory_used, "Memory in use, in MiB."),
@@ -54,10 +30,11 @@ _MEMORY: tuple[tuple[str, Callable[[Gpu | MigInstance], int | None], str], ...] 
 
 def dcgm_families(report: NodeReport, last_xids: Mapping[str, int], settings: MetricsSettings) -> Iterator[Metric]:
     gpus = [(_card_labels(report, g, settings) | _holder_labels(report, g, g.uuid), g) for g in report.gpus]
-    for table, kind in ((_GAUGES, "gauge"), (_COUNTERS, "unknown")):
-        for name, field, factor, description in table:
-            samples = ((labels, scaled(getattr(gpu, field), factor)) for labels, gpu in gpus)
-            yield family(f"DCGM_FI_{name}", description, samples, kind)
+    for reading in READINGS:
+        if reading.dcgm:
+            # Counters are exported untyped, since prometheus-client would add `_total` to a counter's name.
+            kind = "unknown" if reading.is_counter else "gauge"
+            yield reading_family("DCGM_FI_", reading.field, reading.dcgm, gpus, kind)
 
     # A partitioned card reports memory for each instance in place of the whole.
     devices: list[tuple[Labels, Gpu | MigInstance]] = [(labels, gpu) for labels, gpu in gpus if not gpu.mig_instances]

@@ -1,53 +1,26 @@
 """Series for each GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client.metrics_core import Metric
 
 from gpuwatch.model.gpu import CLOCK_EVENTS, Gpu
+from gpuwatch.model.readings import METRIC_PREFIX, READINGS, Export
 from gpuwatch.model.report import NodeReport
 from gpuwatch.model.summary import NodeSummary
 from gpuwatch.server.metrics.family import Labels, family, scaled
 
-_PERCENT, _MEGA = 0.01, 1e6
-
-# The name after `gpuwatch_gpu_`, the field of Gpu, the factor to base units, and the help text.
-READINGS = (
-    ("memory_total_bytes", "memory_total", 1, "Memory on the card, the driver's reserve included."),
-    ("memory_used_bytes", "memory_used", 1, "Memory in use, without the driver's reserve."),
-    ("memory_free_bytes", "memory_free", 1, "Memory that can still be allocated."),
-    ("utilization_ratio", "utilization", _PERCENT, "Share of time in which any kernel ran."),
-    ("memory_utilization_ratio", "memory_utilization", _PERCENT, "Share of time in which memory was read or written."),
-    ("encoder_utilization_ratio", "encoder_utilization", _PERCENT, "Use of the video encoder."),
-    ("decoder_utilization_ratio", "decoder_utilization", _PERCENT, "Use of the video decoder."),
-    ("sm_activity_ratio", "sm_activity", _PERCENT, "Share of the multiprocessors that were busy."),
-    ("sm_occupancy_ratio", "sm_occupancy", _PERCENT, "Resident warps, as a share of the most possible."),
-    ("tensor_activity_ratio", "tensor_activity", _PERCENT, "Share of time in which the tensor cores worked."),
-    ("dram_activity_ratio", "dram_activity", _PERCENT, "Share of the memory bandwidth in use."),
-    ("pcie_transmit_bytes_per_second", "pcie_tx_bytes_per_second", 1, "PCIe traffic from the card."),
-    ("pcie_receive_bytes_per_second", "pcie_rx_bytes_per_second", 1, "PCIe traffic to the card."),
-    ("nvlink_transmit_bytes_per_second", "nvlink_tx_bytes_per_second", 1, "NVLink traffic from the card."),
-    ("nvlink_receive_bytes_per_second", "nvlink_rx_bytes_per_second", 1, "NVLink traffic to the card."),
-    ("power_watts", "power_watts", 1, "Power drawn."),
-    ("power_limit_watts", "power_limit_watts", 1, "The power limit in force."),
-    ("energy_joules_total", "energy_joules", 1, "Energy used since the driver loaded."),
-    ("temperature_celsius", "temperature_celsius", 1, "Temperature of the chip."),
-    ("memory_temperature_celsius", "memory_temperature_celsius", 1, "Temperature of the memory."),
-    ("fan_speed_ratio", "fan_percent", _PERCENT, "Fan speed, as a share of its maximum."),
-    ("sm_clock_hertz", "sm_clock_mhz", _MEGA, "Clock of the multiprocessors."),
-    ("memory_clock_hertz", "memory_clock_mhz", _MEGA, "Clock of the memory."),
-    ("ecc_corrected_errors_total", "ecc_corrected", 1, "Corrected memory errors since the driver loaded."),
-    ("ecc_uncorrected_errors_total", "ecc_uncorrected", 1, "Uncorrected memory errors since the driver loaded."),
-    ("remapped_rows_corrected_total", "remapped_rows_corrected", 1, "Rows remapped for corrected errors."),
-    ("remapped_rows_uncorrected_total", "remapped_rows_uncorrected", 1, "Rows remapped for uncorrected errors."),
-    ("row_remap_pending", "row_remap_pending", 1, "1 if a row remap waits for a reset."),
-    ("row_remap_failed", "row_remap_failed", 1, "1 if a row remap has ever failed."),
-    ("pcie_replays_total", "pcie_replays", 1, "PCIe packets that had to be sent again."),
-)
-
 
 def gpu_labels(node: str, gpu: Gpu) -> Labels:
     return {"node": node, "gpu": str(gpu.index), "uuid": gpu.uuid}
+
+
+def reading_family(
+    prefix: str, field: str, export: Export, gpus: Sequence[tuple[Labels, Gpu]], kind: str = "gauge"
+) -> Metric:
+    name, description, factor = export
+    samples = ((labels, scaled(getattr(gpu, field), factor)) for labels, gpu in gpus)
+    return family(prefix + name, description, samples, kind)
 
 
 def gpu_families(report: NodeReport, summary: NodeSummary) -> Iterator[Metric]:
@@ -65,13 +38,13 @@ def gpu_families(report: NodeReport, summary: NodeSummary) -> Iterator[Metric]:
         "gpuwatch_gpu_free",
         "1 if the card is healthy, unused and granted to nobody.",
         (
-            (labels, None if glance.state == "unknown" else glance.state == "free")
-            for (labels, _), glance in zip(gpus, summary.gpus, strict=True)
+            (labels, None if shown.state == "unknown" else shown.state == "free")
+            for (labels, _), shown in zip(gpus, summary.gpus, strict=True)
         ),
     )
-    for name, field, factor, description in READINGS:
-        samples = ((labels, scaled(getattr(gpu, field), factor)) for labels, gpu in gpus)
-        yield family(f"gpuwatch_gpu_{name}", description, samples)
+    for reading in READINGS:
+        if reading.metric:
+            yield reading_family(METRIC_PREFIX, reading.field, reading.metric, gpus)
     yield family(
         "gpuwatch_gpu_clock_event_active",
         "1 while this reason holds the clocks down.",

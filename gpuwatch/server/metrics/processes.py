@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from prometheus_client.metrics_core import Metric
 
 from gpuwatch.config.metrics import MetricsSettings
+from gpuwatch.model.readings import PERCENT_TO_RATIO
 from gpuwatch.model.report import NodeReport, ProcessReport
 from gpuwatch.server.metrics.family import Labels, family, scaled
 from gpuwatch.server.metrics.gpus import gpu_labels
@@ -13,7 +14,7 @@ from gpuwatch.text import label_text
 
 
 @dataclass
-class _Use:
+class _ProcessTotals:
     labels: Labels
     memory: int | None = None
     utilization: float | None = None
@@ -25,10 +26,10 @@ def _owner_labels(pid: int, process: ProcessReport | None, by_pid: bool) -> Labe
         labels |= {"pid": str(pid), "name": label_text(process.name if process else None)}
     if process:
         job = process.job
-        # `job`, `namespace`, `pod` and `container` are what Prometheus calls the scraped target.
+        # These have a `job_` prefix, since Prometheus uses `job`, `namespace`, `pod` and `container` for the target.
         named = {
             "job_kind": job.kind,
-            # A lone process's job id holds its pid, and would bring the churn back.
+            # A plain process's job id contains its pid, which would make a new series for every process after all.
             "job_id": job.id if by_pid or job.kind != "process" else None,
             "job_name": job.name,
             "account": job.account,
@@ -44,12 +45,12 @@ def process_families(report: NodeReport, settings: MetricsSettings) -> Iterator[
     if settings.processes == "none":
         return
     processes = {process.pid: process for process in report.processes}
-    uses: dict[tuple[str, ...], _Use] = {}
+    uses: dict[tuple[str, ...], _ProcessTotals] = {}
     for gpu in report.gpus:
         for allocation in gpu.allocations or ():
             owner = _owner_labels(allocation.pid, processes.get(allocation.pid), settings.processes == "pid")
             labels = gpu_labels(report.node, gpu) | owner
-            use = uses.setdefault((*labels, *labels.values()), _Use(labels))
+            use = uses.setdefault((*labels, *labels.values()), _ProcessTotals(labels))
             if allocation.memory_used is not None:
                 use.memory = (use.memory or 0) + allocation.memory_used
             if allocation.sm_utilization is not None:
@@ -63,7 +64,7 @@ def process_families(report: NodeReport, settings: MetricsSettings) -> Iterator[
     yield family(
         "gpuwatch_process_sm_utilization_ratio",
         "A process's use of the multiprocessors, smoothed over about ten seconds.",
-        ((use.labels, scaled(use.utilization, 0.01)) for use in kept),
+        ((use.labels, scaled(use.utilization, PERCENT_TO_RATIO)) for use in kept),
     )
     yield family(
         "gpuwatch_process_series_dropped",

@@ -5,23 +5,15 @@ from collections.abc import Sequence
 from gpuwatch.model.charts import Band, Column, GpuSeries, ProcessSeries, ShareSeries
 from gpuwatch.model.gpu import CLOCK_EVENTS
 from gpuwatch.model.job import Job
+from gpuwatch.model.readings import METRIC_PREFIX, READINGS, STORED_RESOLUTIONS
 from gpuwatch.store.charts.grid import Grid, Stay, Whose, latest_card
 from gpuwatch.store.charts.prometheus import Prometheus, Series, equal_to, one_of
 from gpuwatch.store.tiers import TIERS, Tier
 from gpuwatch.text import label_text
 
-_MEMORY_USED = "gpuwatch_gpu_memory_used_bytes"
-_UTILIZATION = "gpuwatch_gpu_utilization_ratio"
-# Each reading's metric, and the factor that gives the API's unit.
-_METRICS = {
-    "memory_used": (_MEMORY_USED, 1),
-    "utilization": (_UTILIZATION, 100),
-    "sm_activity": ("gpuwatch_gpu_sm_activity_ratio", 100),
-    "tensor_activity": ("gpuwatch_gpu_tensor_activity_ratio", 100),
-    "power_watts": ("gpuwatch_gpu_power_watts", 1),
-    "temperature_celsius": ("gpuwatch_gpu_temperature_celsius", 1),
-    "sm_clock_mhz": ("gpuwatch_gpu_sm_clock_hertz", 1e-6),
-}
+# The metric of each reading, by field, and the factor from the metric's unit back to the field's.
+_METRICS = {row.field: METRIC_PREFIX + row.metric.name for row in READINGS if row.metric}
+_FACTORS = {row.field: 1 / row.metric.factor for row in READINGS if row.metric}
 # Grouping by our own labels merges the copies that replicas of Prometheus, or an agent's new address, leave.
 _GPU = "node, gpu, uuid"
 _PROCESS = f"{_GPU}, pid, name, user, job_kind, job_id, job_name, account, job_namespace, job_pod, job_container"
@@ -67,7 +59,7 @@ class PromqlSource:
         queries = _process_queries(f"{nodes}, {theirs}", nodes, grid)
         queries = {name: f"sum by ({_GPU}) ({query})" for name, query in queries.items()}
         # Processes that ran one after another never had their peaks together.
-        peaks, card = queries["peak_memory"], _over_step("max", _MEMORY_USED, nodes, grid)
+        peaks, card = queries["peak_memory"], _over_step("max", _METRICS["memory_used"], nodes, grid)
         queries["peak_memory"] = f"(({card} < {peaks}) or {peaks})"
         return [
             ShareSeries(node=labels.get("node", ""), gpu=_index(labels), uuid=labels.get("uuid", ""), **columns)
@@ -83,13 +75,13 @@ def _over_step(function: str, metric: str, match: str, grid: Grid, by: str = _GP
 
 def _gpu_queries(match: str, grid: Grid) -> dict[str, str]:
     queries = {
-        f"{reading}:{function}": _over_step(function, metric, match, grid)
-        for reading, (metric, _) in _METRICS.items()
+        f"{reading}:{function}": _over_step(function, _METRICS[reading], match, grid)
+        for reading in STORED_RESOLUTIONS
         for function in ("min", "avg", "max")
     }
     return queries | {
-        "memory_total": _over_step("max", "gpuwatch_gpu_memory_total_bytes", match, grid),
-        "power_limit": _over_step("max", "gpuwatch_gpu_power_limit_watts", match, grid),
+        "memory_total": _over_step("max", _METRICS["memory_total"], match, grid),
+        "power_limit": _over_step("max", _METRICS["power_limit_watts"], match, grid),
         "reasons": _over_step("max", "gpuwatch_gpu_clock_event_active", match, grid, f"{_GPU}, reason"),
     }
 
@@ -98,7 +90,7 @@ def _process_queries(match: str, gpu_match: str, grid: Grid) -> dict[str, str]:
     # A card with unified memory has only the one metric, and a card under MIG only the other.
     scrapes = " or ".join(
         f"max by ({_GPU}) (count_over_time({metric}{{{gpu_match}}}[{grid.step}s]))"
-        for metric in (_MEMORY_USED, _UTILIZATION)
+        for metric in (_METRICS["memory_used"], _METRICS["utilization"])
     )
 
     def stacking_mean(metric: str) -> str:
@@ -147,13 +139,13 @@ def _gpu_series(found: dict[str, list[Series]], grid: Grid) -> list[GpuSeries]:
             uuid, GpuSeries(uuid=uuid, index=_index(labels), clock_event_reasons=[None] * grid.length)
         )
 
-    for reading, (_, factor) in _METRICS.items():
+    for reading in STORED_RESOLUTIONS:
         for function, field in (("min", "min"), ("avg", "mean"), ("max", "max")):
             for labels, column in found[f"{reading}:{function}"]:
                 empty = Band(min=grid.column(), mean=grid.column(), max=grid.column())
                 band = card_of(labels).readings.setdefault(reading, empty)
                 # A card has a series for each index that it has had.
-                pairs = zip(getattr(band, field), _scaled(column, factor), strict=True)
+                pairs = zip(getattr(band, field), _scaled(column, _FACTORS[reading]), strict=True)
                 setattr(band, field, [old if new is None else new for old, new in pairs])
     for labels, column in found["memory_total"]:
         card_of(labels).memory_total = int(_last(column) or 0) or None

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from gpuwatch.model.charts import Band, Column, GpuSeries, ProcessSeries, ShareSeries
-from gpuwatch.model.history import READINGS, GpuRollup, Rollup, Tenant
+from gpuwatch.model.history import GpuRollup, Rollup, Tenant
+from gpuwatch.model.readings import STORED_RESOLUTIONS
 from gpuwatch.store import tiers
 from gpuwatch.store.charts.grid import Grid, Stay, Whose, latest_card
 from gpuwatch.store.history import History
@@ -117,7 +118,7 @@ def _fill(card: GpuSeries, step: int, gpu: GpuRollup, grid: Grid) -> None:
     card.power_limit_watts = gpu.power_limit_watts or card.power_limit_watts
     card.clock_event_reasons[step] = gpu.clock_event_reasons
     # An older agent has fewer readings, and a newer one more.
-    for (name, unit), low, mean, high in zip(READINGS, gpu.low, gpu.mean, gpu.high, strict=False):
+    for (name, unit), low, mean, high in zip(STORED_RESOLUTIONS.items(), gpu.low, gpu.mean, gpu.high, strict=False):
         if low is None or mean is None or high is None:
             continue
         band = card.readings.get(name)
