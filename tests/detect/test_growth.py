@@ -248,3 +248,14 @@ def test_a_buffer_that_has_filled_resolves_as_soon_under_noise():
     rng = random.Random(0)
     rig = Rig().play(440, lambda t: node(gpu(holding(100, 10 + 50 * min(1, t / 200) + rng.uniform(2, 5)))))
     assert [rig.story[0][1], rig.story[-1][1]] == ["firing", "resolved"]
+
+
+def test_one_sample_of_a_full_card_does_not_keep_a_slow_leak_an_oom_risk():
+    def rising_peaks(t):  # by 2 GiB an hour, with 12 hours to go
+        own = holding(100, 10 if t % 300 < 100 else 20 + 2 * t / HOUR)
+        return node(gpu(own, holding(200, 55.5 if t == 2 * HOUR + 200 else 30)))
+
+    rig = Rig(20).play(2 * HOUR, rising_peaks)
+    assert rig.alert.kind == "memory_leak"
+    assert rig.play(900, rising_peaks).alert.kind == "memory_leak"
+    assert "oom_risk" in {alert.kind for alert in rig.changes}

@@ -198,3 +198,37 @@ def test_a_power_cap_an_idle_card_and_blips_are_not_throttling(interval):
 def test_a_card_that_flickers_at_its_thermal_limit_is_one_alert():
     rig = Rig().play(1200, lambda t: clocks(0x20 if t % 20 < 12 else 0))
     assert rig.story == [("throttled", "firing", "warning")]
+
+
+@pytest.mark.parametrize("interval", [2, 30])
+@pytest.mark.parametrize("at", [0, 30, 300])
+@pytest.mark.parametrize("passing", [0xA8, 0x88, 0x68], ids=["brake too", "brake alone", "hardware thermal"])
+def test_one_sample_of_another_reason_changes_neither_severity_nor_wording(interval, at, passing):
+    rig = Rig(interval).play(600, lambda t: clocks(passing if t == at else 0x20))
+    assert rig.story == [("throttled", "firing", "warning")]
+    assert rig.alert.summary == "GPU 0's clocks are held down by heat."
+    assert rig.alert.evidence[0] == "The driver reports software thermal slowdown."
+
+
+def test_a_power_brake_that_lasts_is_critical_only_until_it_ends():
+    rig = Rig().play(120, clocks(0x20)).play(70, clocks(0xA8))
+    assert (rig.alert.severity, "heat and the power brake" in rig.alert.summary) == ("critical", True)
+    rig.restart()
+    rig.play(200, clocks(0x20))
+    assert (rig.alert.severity, "brake" in rig.alert.summary + rig.alert.fix) == ("warning", False)
+    assert len({alert.id for alert in rig.changes}) == 1
+
+
+def test_reasons_that_take_turns_add_up_to_one_alert_named_for_the_longer():
+    rig = Rig().play(16, clocks(0x20)).play(48, clocks(0x88))
+    assert (rig.alert.severity, rig.alert.summary) == ("critical", "GPU 0's clocks are held down by the power brake.")
+
+
+def test_a_crash_loop_is_worded_for_its_latest_crash():
+    rig = Rig()
+    for pid, codes in ((100, (13, 43)), (101, (31, 43))):
+        rig.play(10, node(gpu(holding(pid, 5))))
+        for code in codes:
+            rig.play(0, node(gpu(holding(pid, 5), xids=(code,))))
+        rig.play(10, node(gpu()))
+        assert (rig.alert.pids, f"hit Xid {codes[0]} " in rig.alert.summary) == ((pid,), True)

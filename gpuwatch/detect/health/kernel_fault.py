@@ -37,6 +37,7 @@ class _Episode(Struct):
     job: Job | None  # of the first fault, which the alert keeps
     last_at: float = 0
     counts: dict[int, int] = {}
+    code: int | None = None  # the latest culprit's first Xid; those after it are usually its consequences
 
 
 class _Card(Struct):
@@ -92,6 +93,8 @@ class KernelFault(Detector[_State]):
         if episode is None:
             episode = _Episode(culprit, culprit.job)
             card.episodes = [*card.episodes, episode][-_MAX_EPISODES:]
+        if episode.code is None or (culprit.pids and set(culprit.pids).isdisjoint(episode.culprit.pids)):
+            episode.code = codes[0]
         episode.culprit, episode.last_at = culprit, attributed.moment.now
         for code in codes:
             episode.counts[code] = episode.counts.get(code, 0) + 1
@@ -129,7 +132,7 @@ def _only_job(uuid: str, scenes: list[AttributedSnapshot]) -> _Culprit | None:
 
 
 def _finding(gpu: Gpu, episode: _Episode, card: _Card) -> Finding:
-    culprit, first = episode.culprit, xid(next(iter(episode.counts)))
+    culprit, first = episode.culprit, xid(episode.code or next(iter(episode.counts)))
     evidence = [f"Xid {code}, {counted(count, 'time')}: {xid(code).meaning}." for code, count in episode.counts.items()]
     if culprit.message:
         evidence.append(f"The kernel log says: {shortened(culprit.message, MAX_MESSAGE)}")

@@ -1,6 +1,6 @@
 """`throttled`: clocks held down by heat or by the power brake. Running into the power cap is normal, and silent."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gpuwatch.detect.base import Detector, subject
 from gpuwatch.detect.lookups import bystanders
@@ -25,21 +25,58 @@ _NAMES = {
     POWER_BRAKE: "power brake",
 }
 # A card at its thermal limit flickers in and out of slowdown, so time without it undoes the count only slowly.
-_RECOVERY = 0.5
+_COUNTDOWN_RATE = 0.5
 
-_COOLING = "Check the card's fans, the airflow and the inlet temperature."
-_POWER = "Check the power supplies and cables, and the BMC's event log (`ipmitool sel list`)."
+_COOLING_FIX = "Check the card's fans, the airflow and the inlet temperature."
+_POWER_FIX = "Check the power supplies and cables, and the BMC's event log (`ipmitool sel list`)."
 
 
-class _Spell(Struct):
+class _Timer(Struct):
+    """Counts up while a slowdown is on, and down while it is off."""
+
     seconds: float = 0
-    reasons: int = 0  # all that were seen during it
-    was_held: bool = True
-    reported: bool = False
+    was_on: bool = field(default=True, name="was_held")
+    sustained: bool = field(default=False, name="reported")  # it has reached `health.throttle_after`
+
+    def advance(self, is_on: bool, seconds: float, needed: float) -> bool:
+        """Returns False once the slowdown is over."""
+        # Only the time between two samples that agree is counted, so one sample proves nothing at any interval.
+        if is_on and self.was_on:
+            self.seconds = min(self.seconds + seconds, needed)
+        elif not is_on and not self.was_on:
+            self.seconds -= _COUNTDOWN_RATE * seconds
+        self.was_on = is_on
+        self.sustained = self.sustained or self.seconds >= needed
+        return self.seconds >= 0
+
+
+class _Episode(_Timer):
+    """Times the slowdown as a whole, and each reason apart, so that a passing reason does not grade the alert."""
+
+    timers: dict[int, _Timer] = {}  # by reason bit
+    reasons: int = 0  # the bits that set the alert's severity and wording
+
+    def update(self, reasons: int, seconds: float, needed: float) -> bool:
+        """Returns False once the episode is over."""
+        self.timers = {
+            bit: timer for bit, timer in self.timers.items() if timer.advance(bool(reasons & bit), seconds, needed)
+        }
+        for bit in _NAMES:
+            if reasons & bit:
+                self.timers.setdefault(bit, _Timer(sustained=not needed))
+        goes_on = self.advance(bool(reasons), seconds, needed)
+        if sustained := sum(bit for bit, timer in self.timers.items() if timer.sustained):
+            self.reasons = sustained
+        elif self.sustained and not self.reasons:
+            # The reasons took turns and none has lasted long enough alone, so the longest stands for them.
+            longest = max((timer.seconds for timer in self.timers.values()), default=0)
+            tied = sum(bit for bit, timer in self.timers.items() if timer.seconds == longest)
+            self.reasons = tied & SOFTWARE_THERMAL or tied  # a tie is not enough to be critical
+        return goes_on
 
 
 class _State(Struct):
-    spells: dict[str, _Spell] = {}
+    episodes: dict[str, _Episode] = field(default_factory=dict, name="spells")
 
 
 class Throttled(Detector[_State]):
@@ -48,30 +85,24 @@ class Throttled(Detector[_State]):
     state_type = _State
 
     def observe(self, attributed: AttributedSnapshot) -> Evaluation:
-        evaluation, earlier = Evaluation(), self.state.spells
-        self.state.spells = {}
+        evaluation, earlier = Evaluation(), self.state.episodes
+        self.state.episodes = {}
         for gpu in attributed.snapshot.gpus:
-            spell = earlier.get(gpu.uuid)
+            episode = earlier.get(gpu.uuid)
             if gpu.clock_event_reasons is None:
                 evaluation.unknown.add(("throttled", gpu.uuid))
-            elif (spell := self._advance(spell, _reasons(gpu), attributed.moment.observed)) and spell.reported:
-                evaluation.conditions.append(Condition(_finding(attributed, gpu, spell), clear_after=60))
-            if spell:
-                self.state.spells[gpu.uuid] = spell
+            elif (episode := self._advance(episode, _reasons(gpu), attributed.moment.observed)) and episode.sustained:
+                evaluation.conditions.append(Condition(_finding(attributed, gpu, episode), clear_after=60))
+            if episode:
+                self.state.episodes[gpu.uuid] = episode
         return evaluation
 
-    def _advance(self, spell: _Spell | None, reasons: int, seconds: float) -> _Spell | None:
-        needed = self.settings.health.throttle_after
-        if spell is None:
-            return _Spell(reasons=reasons, reported=not needed) if reasons else None
-        # Only the time between two samples that agree is counted, so one blip proves nothing at any interval.
-        if reasons and spell.was_held:
-            spell.seconds = min(spell.seconds + seconds, needed)
-        elif not reasons and not spell.was_held:
-            spell.seconds -= _RECOVERY * seconds
-        spell.reasons, spell.was_held = spell.reasons | reasons, bool(reasons)
-        spell.reported = spell.reported or spell.seconds >= needed
-        return spell if spell.seconds >= 0 else None
+    def _advance(self, episode: _Episode | None, reasons: int, seconds: float) -> _Episode | None:
+        if episode is None:
+            if not reasons:
+                return None
+            episode, seconds = _Episode(), 0
+        return episode if episode.update(reasons, seconds, self.settings.health.throttle_after) else None
 
 
 def _reasons(gpu: Gpu) -> int:
@@ -80,11 +111,11 @@ def _reasons(gpu: Gpu) -> int:
     return (gpu.clock_event_reasons or 0) & counted
 
 
-def _finding(attributed: AttributedSnapshot, gpu: Gpu, spell: _Spell) -> Finding:
-    causes = [(_HEAT, "heat", _COOLING), (POWER_BRAKE, "the power brake", _POWER)]
-    found = [(cause, fix) for bits, cause, fix in causes if spell.reasons & bits]
-    found = found or [("a hardware slowdown, for heat or power", f"{_COOLING} {_POWER}")]
-    evidence = [f"The driver reports {listed(name for bit, name in _NAMES.items() if spell.reasons & bit)}."]
+def _finding(attributed: AttributedSnapshot, gpu: Gpu, episode: _Episode) -> Finding:
+    causes = [(_HEAT, "heat", _COOLING_FIX), (POWER_BRAKE, "the power brake", _POWER_FIX)]
+    found = [(cause, fix) for bits, cause, fix in causes if episode.reasons & bits]
+    found = found or [("a hardware slowdown, for heat or power", f"{_COOLING_FIX} {_POWER_FIX}")]
+    evidence = [f"The driver reports {listed(name for bit, name in _NAMES.items() if episode.reasons & bit)}."]
     if gpu.sm_clock_mhz is not None:
         most = f" of {gpu.max_sm_clock_mhz:.0f}" if gpu.max_sm_clock_mhz else ""
         evidence.append(f"The SM clock is at {gpu.sm_clock_mhz:.0f}{most} MHz.")
@@ -93,7 +124,7 @@ def _finding(attributed: AttributedSnapshot, gpu: Gpu, spell: _Spell) -> Finding
             evidence.append(f"The {part} is at {celsius:.0f} °C.")
     return Finding(
         kind="throttled",
-        severity="critical" if spell.reasons & HELD_DOWN_BY_HARDWARE else "warning",
+        severity="critical" if episode.reasons & HELD_DOWN_BY_HARDWARE else "warning",
         confidence="high",
         **subject(attributed, [gpu]),
         summary=f"GPU {gpu.index}'s clocks are held down by {listed(cause for cause, _ in found)}.",

@@ -230,12 +230,15 @@ class PoolForecaster:
         def within(seconds: float, urgency: int) -> bool:
             return eta <= seconds * (_STEP_DOWN if growth.urgency >= urgency else 1)
 
+        growth.urgent_samples += eta <= self._settings.oom_within
         if within(self._settings.oom_within, OOM):
             return CRITICAL if within(self._settings.critical_within, CRITICAL) else OOM
-        # The forecast of memory that swings swings too, and a trough is no reason to call the danger off.
+        # When memory swings so does its forecast, and a trough must not lower the alert. One urgent sample alone, as
+        # from a neighbour's spike, does not hold the alert up.
         swings = growth.longest_tooth or growth.trend.of_peaks or growth.trend.elastic
-        stays = growth.urgency and (swings or self._came_within(_CLOSE, track, self._now - growth.since))
-        return OOM if stays else LEAK
+        was_near_full = self._came_within(_CLOSE, track, self._now - growth.since)
+        was_confirmed = growth.urgency >= OOM and growth.urgent_samples > 1
+        return OOM if was_confirmed and (swings or was_near_full) else LEAK
 
 
 def _climbing_side(extremes: Extremes, trend: Trend) -> int:

@@ -25,6 +25,7 @@ class Growth(Struct, array_like=True):
     longest_tooth: float = 0  # seconds, of those that ended in a fall
     stopped_for: float = 0
     urgency: int = 0
+    urgent_samples: int = 0  # those whose forecast was within `memory.oom_within`
 
 
 class Track(Struct, array_like=True):
