@@ -1,16 +1,17 @@
 """Finds alerts, and ranks them by the harm that they do."""
 
 import math
+from operator import attrgetter
 
 from msgspec import structs
 
-from gpuwatch.alerts.silences import Matcher, gpu_names
+from gpuwatch.alerts.silences import Condition, Matcher, gpu_names
 from gpuwatch.model.finding import SEVERITY_RANK, Alert, Severity
 from gpuwatch.model.kinds import title_of, traits_of
 
 
 def harm(alert: Alert) -> tuple[float, ...]:
-    """Sorts the worst first. It leaves out figures that drift, so that a list keeps its order while it is read."""
+    """Sorts the worst first. Values that change with each sample are left out, so the order is stable."""
     return (
         -SEVERITY_RANK[alert.severity],
         not alert.at_risk and alert.kind != "oom_risk",
@@ -22,21 +23,33 @@ def harm(alert: Alert) -> tuple[float, ...]:
 
 
 def searchable_text(alert: Alert) -> str:
-    names = [alert.id, alert.node, alert.kind, title_of(alert.kind), *alert.users, *map(str, alert.pids)]
+    names = [alert.id, *alert.nodes, alert.kind, title_of(alert.kind), *alert.users, *map(str, alert.pids)]
     job = alert.job.search_words if alert.job else []
     return " ".join([*names, *job, *gpu_names(alert), alert.summary]).lower()
 
 
 class Search(Matcher, frozen=True, kw_only=True):
+    """Unlike a silence, a search by node finds an alert from any of the nodes that it concerns."""
+
     severity: Severity | None = None
-    since: float = -math.inf  # it was firing at some time from here
-    until: float = math.inf  # to here
+    since: float = -math.inf  # the alert was firing at some time between `since` and `until`
+    until: float = math.inf
     text: str = ""
     or_at_risk: bool = False  # `job` also finds the alerts that put that job at risk
 
     @property
     def words(self) -> list[str]:
         return self.text.lower().split()
+
+    @property
+    def required_words(self) -> list[str]:
+        """What `searchable_text` must contain, so that the database can skip most alerts without decoding them."""
+        patterns = [pattern for _, pattern in self.conditions.values()]
+        return [*(name for p in patterns if len(p.names) == 1 and not p.regex for name in p.names), *self.words]
+
+    def _condition(self, field: str, text: str) -> Condition:
+        names_of, pattern = super()._condition(field, text)
+        return attrgetter("nodes") if field == "node" else names_of, pattern
 
     def finds(self, alert: Alert) -> bool:
         at_risk = self.or_at_risk and any(other.job and other.job.id == self.job for other in alert.at_risk)

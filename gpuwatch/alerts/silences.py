@@ -1,15 +1,44 @@
 """Silences, and the alerts that they cover. A silenced alert is still shown; it is only not sent."""
 
-from fnmatch import fnmatchcase
+import fnmatch
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 
 from msgspec import Struct
 
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.kinds import traits_of
+from gpuwatch.patterns import Pattern, compile_pattern, escape, split_terms
+from gpuwatch.patterns import node_matches as node_matches
+
+NamesOf = Callable[[Alert], Sequence[str]]
+# One of the names that the function finds in an alert must match the pattern.
+Condition = tuple[NamesOf, Pattern]
+
+# These give a job an id that people use. Any other job's id comes from a pid or a container, and changes at a restart.
+_SCHEDULERS = ("slurm", "kubernetes")
+# Docker and Podman make up a name such as `focused_turing` for each container that is started without one.
+_GENERATED_CONTAINER_NAME = re.compile(r"[a-z]+_[a-z]+[0-9]?")
 
 
-class Matcher(Struct, frozen=True, kw_only=True):
-    """An alert matches if it fits every field that is set."""
+def gpu_names(alert: Alert) -> list[str]:
+    return [*map(str, alert.gpus), *alert.gpu_uuids, *filter(None, [alert.mig_uuid])]
+
+
+_NAMES_OF: dict[str, NamesOf] = {
+    "kind": lambda alert: (alert.kind,),
+    # Only the node most at fault counts, so that silencing one of a job's other nodes does not hide the alert.
+    "node": lambda alert: (alert.node,),
+    "user": lambda alert: alert.users,
+    "job": lambda alert: alert.job.names if alert.job else (),
+    "gpu": gpu_names,
+}
+
+
+class Matcher(Struct, frozen=True, kw_only=True, dict=True):
+    """An alert matches if it fits every field that is set. Each field is a pattern, as `gpuwatch.patterns` reads it."""
 
     node: str | None = None
     gpu: str | None = None
@@ -17,14 +46,22 @@ class Matcher(Struct, frozen=True, kw_only=True):
     job: str | None = None
     kind: str | None = None
 
+    @cached_property
+    def conditions(self) -> dict[str, Condition]:
+        given = {field: text for field in _NAMES_OF if (text := getattr(self, field))}
+        return {field: self._condition(field, text) for field, text in given.items()}
+
+    def _condition(self, field: str, text: str) -> Condition:
+        return _NAMES_OF[field], compile_pattern(gpu_pattern(text) if field == "gpu" else text, field == "node")
+
     def matches(self, alert: Alert) -> bool:
-        return (
-            (not self.kind or self.kind == alert.kind)
-            and (not self.user or self.user in alert.users)
-            and (not self.node or node_matches(alert.node, self.node))
-            and (not self.job or (alert.job is not None and self.job in alert.job.names))
-            and (not self.gpu or self.gpu in gpu_names(alert))
-        )
+        for names_of, pattern in self.conditions.values():
+            for name in names_of(alert):
+                if pattern.matches(name.lower()):
+                    break
+            else:
+                return False
+        return True
 
 
 class Silence(Matcher, frozen=True, kw_only=True):
@@ -36,6 +73,8 @@ class Silence(Matcher, frozen=True, kw_only=True):
     ended_at: float | None = None  # if someone ended it early
     ended_by: str | None = None
     own_alerts_only: bool = False  # made by a user who is not an admin
+    # False in the silences that release 0.1.0 stored, where `gpu[10-20]` was a set of characters and covered gpu1.
+    host_lists: bool = False
 
     def is_active(self, time: float) -> bool:
         # `created_at` is not compared, so that a clock set back lifts no silence.
@@ -48,15 +87,61 @@ class Silence(Matcher, frozen=True, kw_only=True):
         """Whether it was in force for the whole life of an alert that is only now arriving."""
         return self.created_at <= alert.started_at and alert.time <= (self.ended_at or self.expires_at)
 
+    def _condition(self, field: str, text: str) -> Condition:
+        names_of, pattern = super()._condition(field, text)
+        if field == "node" and pattern.regex and "[" in text and not self.host_lists:
+            either = f"{pattern.regex.pattern}|{fnmatch.translate(text.lower())}"
+            pattern = pattern._replace(regex=re.compile(either))
+        return names_of, pattern
+
+
+class AlertIndex:
+    """Finds the alerts that each of many silences covers, without trying every silence on every alert."""
+
+    def __init__(self, alerts: Iterable[Alert]) -> None:
+        self._alerts = list(alerts)
+        self._positions: dict[NamesOf, dict[str, set[int]]] = {}  # built for a field when a silence first uses it
+
+    def covered_by(self, silence: Silence) -> list[Alert]:
+        fitting = sorted((self._fitting(*condition) for condition in silence.conditions.values()), key=len)
+        alerts = [self._alerts[i] for i in sorted(set.intersection(*fitting))] if fitting else self._alerts
+        return [alert for alert in alerts if not silence.own_alerts_only or belongs_to(alert, silence.user)]
+
+    def _fitting(self, names_of: NamesOf, pattern: Pattern) -> set[int]:
+        if (positions := self._positions.get(names_of)) is None:
+            positions = self._positions[names_of] = defaultdict(set)
+            for position, alert in enumerate(self._alerts):
+                for name in names_of(alert):
+                    positions[name.lower()].add(position)
+        names = [*pattern.names, *(filter(pattern.regex.fullmatch, positions) if pattern.regex else ())]
+        found = [positions[name] for name in names if name in positions]
+        return found[0] if len(found) == 1 else set().union(*found)
+
 
 def belongs_to(alert: Alert, user: str | None) -> bool:
     """An alert that is also about someone else, or about the machine, is not one user's to silence."""
     return alert.users == (user,) and not traits_of(alert.kind).about_machine
 
 
-def node_matches(node: str, pattern: str) -> bool:
-    return node == pattern or fnmatchcase(node, pattern)
+def gpu_pattern(text: str) -> str:
+    """Rewrites GPUs as people type them (`GPU 0`, `gpus 0 and 1`, `4-7`) as a pattern: `0`, `0,1`, `[4-7]`."""
+    text = re.sub(r"(?i)(?<![\w-])gpus?[\s:#-]*(?=\[|[0-9]{1,3}(-[0-9]{1,3})?(?![\w*?-]))|\band\b", " ", text)
+    terms = split_terms(re.sub(r"\s+-\s+", "-", text), spaces_separate=True)
+    return ",".join(f"[{term}]" if re.fullmatch(r"[0-9]+-[0-9]+", term) else term for term in terms)
 
 
-def gpu_names(alert: Alert) -> list[str]:
-    return [*map(str, alert.gpus), *alert.gpu_uuids, *filter(None, [alert.mig_uuid])]
+def matcher_for(alert: Alert) -> Matcher:
+    """Matches the alert's problem, also after it has cleared and fired again, or its program has been restarted."""
+    job, user, job_name = alert.job, None, None
+    if job and job.kind not in _SCHEDULERS and job.name:
+        user = next(iter(alert.users), None)
+        job_name = job.program if job.program and _GENERATED_CONTAINER_NAME.fullmatch(job.name) else job.name
+    elif job:
+        job_name = job.id
+    return Matcher(
+        node=escape(alert.node, spaces_separate=True),
+        gpu=alert.mig_uuid or next(iter(alert.gpu_uuids), None),
+        user=user and escape(user),
+        job=job_name and escape(job_name),
+        kind=alert.kind,
+    )

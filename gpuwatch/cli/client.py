@@ -21,11 +21,11 @@ from gpuwatch.errors import UserError, user_input
 _TIMEOUT_SECONDS = 30
 
 AGENT_FIRST = ("agent", "hub")
-HUB_FIRST = ("hub", "agent")  # for what concerns messages, which a hub sends in its agents' place
+HUB_FIRST = ("hub", "agent")  # for silences and notifications, since a hub notifies on behalf of its agents
 
 
 class Unreachable(UserError):
-    """Nothing answers."""
+    """No agent or hub answers."""
 
 
 class Refused(UserError):
@@ -38,7 +38,7 @@ class Client:
     def __init__(
         self, urls: list[str], tokens: Iterable[Secret | None], ca_file: str | None = None, verify: bool = True
     ) -> None:
-        """It settles on the first of `urls` that answers, and the first of `tokens` that is known there."""
+        """The client keeps the first of `urls` that answers, and the first of `tokens` that is accepted there."""
         self._urls, self._ca_file, self._verify = urls, ca_file, verify
         self._tokens = list(dict.fromkeys(filter(None, tokens)))
 
@@ -48,15 +48,15 @@ class Client:
 
     def get(self, path: str, **query: object) -> bytes:
         given = {name: str(v).lower() if isinstance(v, bool) else v for name, v in query.items() if v is not None}
-        return self._ask("GET", path, urlencode(given, doseq=True, errors="replace"))
+        return self._request("GET", path, urlencode(given, doseq=True, errors="replace"))
 
     def post(self, path: str, body: object) -> bytes:
-        return self._ask("POST", path, body=msgspec.json.encode(body))
+        return self._request("POST", path, body=msgspec.json.encode(body))
 
     def delete(self, path: str) -> bytes:
-        return self._ask("DELETE", path)
+        return self._request("DELETE", path)
 
-    def _ask(self, method: str, path: str, query: str = "", body: bytes | None = None) -> bytes:
+    def _request(self, method: str, path: str, query: str = "", body: bytes | None = None) -> bytes:
         target = quote(path, safe="/%", errors="replace") + (f"?{query}" if query else "")
         causes = []
         for url in self._urls:
@@ -71,9 +71,9 @@ class Client:
                 causes.append(f"{url} ({_cause(url, error)})")
                 continue
             self._urls = [url]
-            if status == 401 and len(self._tokens) > 1:  # such as a `token` file from before one was configured
+            if status == 401 and len(self._tokens) > 1:  # a `token` file is stale once the config sets a token
                 del self._tokens[0]
-                return self._ask(method, path, query, body)
+                return self._request(method, path, query, body)
             if status == 200 and not answer.lstrip().startswith(b"<"):
                 return answer
             reason = f"{url} answered {status}, and not as gpuwatch does"
@@ -116,7 +116,7 @@ def _cause(url: str, error: Exception) -> str:
 def connect(
     url: str | None, data_dir: str | None = None, config: Path | None = None, *, roles: Sequence[str] = AGENT_FIRST
 ) -> Client:
-    """With no URL: this user's running daemon, else whatever listens where the settings say. `roles` are in order."""
+    """Without a URL, tries this user's running daemon, then the configured addresses, in the order of `roles`."""
     settings = load_settings(config, {"server.data_dir": data_dir}, need_secrets=False)
     if url:
         url = url if "://" in url else f"http://{url}"
@@ -130,12 +130,12 @@ def connect(
     write, read = (_usable(token) for token in (settings.server.token, settings.server.read_token))
     if running:
         daemon = running[0]
-        # The daemon holds the lock on its note, and the port with it, so no certificate could say more.
+        # The daemon's lock on its address file proves that the port is its own, so the certificate is not checked.
         return Client([daemon.url], [write, read_token(daemon.data_dir / TOKEN_FILE), read], verify=False)
-    if data_dir and not url:  # whatever listens on the usual ports is another daemon
+    if data_dir and not url:  # a daemon on the default ports would not be the one that was asked for
         raise Unreachable(f"no running agent or hub is found in {data_dir}; start one, or pass --url")
-    made = read_token(Path(data_dir) / TOKEN_FILE) if data_dir else None
-    return Client([url] if url else _likely_urls(settings, roles), [write, made, read], settings.agent.hub_ca)
+    generated = read_token(Path(data_dir) / TOKEN_FILE) if data_dir else None
+    return Client([url] if url else _likely_urls(settings, roles), [write, generated, read], settings.agent.hub_ca)
 
 
 def _usable(token: Secret | None) -> Secret | None:
@@ -143,7 +143,7 @@ def _usable(token: Secret | None) -> Secret | None:
 
 
 def _likely_urls(settings: Settings, roles: Sequence[str]) -> list[str]:
-    """The local hub's port comes last whatever the roles: on most nodes it is free, for any user to take."""
+    """The local hub's port is tried last: on most nodes it is free, so any user could listen there for tokens."""
     scheme = "https" if settings.server.tls_certificate else "http"
 
     def local(address: str) -> str:

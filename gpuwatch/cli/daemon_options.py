@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from gpuwatch.config.load import load_settings, warn_of_misspelt_variables
+from gpuwatch.config.load import load_settings, warn_of_agent_settings, warn_of_misspelt_variables
 from gpuwatch.config.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _SETTING_OF_FLAG = {
 }
 
 
-def _warn_of_ps(_context: click.Context, _option: click.Parameter, url: str | None) -> str | None:
+def _warn_of_visible_secret(_context: click.Context, _option: click.Parameter, url: str | None) -> str | None:
     if url:
         log.warning("every user can read --slack-webhook with ps; GPUWATCH_SLACK_WEBHOOK_FILE keeps it secret")
     return url
@@ -32,7 +32,7 @@ def _warn_of_ps(_context: click.Context, _option: click.Parameter, url: str | No
 slack_option = click.option(
     "--slack-webhook",
     metavar="URL",
-    callback=_warn_of_ps,
+    callback=_warn_of_visible_secret,
     help="Slack's incoming webhook. Better: GPUWATCH_SLACK_WEBHOOK, or its _FILE.",
 )
 external_url_option = click.option(
@@ -45,9 +45,16 @@ def listen_option(default: str) -> Callable[[Callable[..., None]], Callable[...,
 
 
 def settings_reader(role: str, config: Path | None, flags: Mapping[str, str | None]) -> Callable[[], Settings]:
-    """It is called again at each reload, and the flags go on beating the file."""
-    # Until the daemon serves, SIGHUP would end it, and systemd would take that for a clean exit.
+    """The function that it returns is called at start and at each reload. Flags override the file each time."""
+    # Until the daemon installs its handler, SIGHUP would end it, and systemd would take that for a clean exit.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     warn_of_misspelt_variables()
     names = _SETTING_OF_FLAG | {"listen": f"{role}.listen"}
-    return lambda: load_settings(config, {names[flag]: value for flag, value in flags.items()})
+
+    def read_settings() -> Settings:
+        settings = load_settings(config, {names[flag]: value for flag, value in flags.items()})
+        if role == "hub":
+            warn_of_agent_settings(settings)
+        return settings
+
+    return read_settings

@@ -11,7 +11,7 @@ from gpuwatch import __version__
 from gpuwatch.errors import UserError
 from gpuwatch.text import printable
 
-# Each is the `command` of the module with its name. The summaries stand here so that --help imports none of them.
+# Each command is `gpuwatch.cli.NAME.command`. The summaries are here so that --help need not import those modules.
 COMMANDS = {
     "status": "Show what is wrong, and where the free GPUs are.",
     "explain": "Say why a GPU job failed, from its log or a pasted table.",

@@ -54,7 +54,7 @@ def command(
 
 
 def _stop_on_signals(sampler: Sampler) -> queue.SimpleQueue[int]:
-    """Nothing is raised, so a line is never left half written. A SimpleQueue is safe to use in a signal handler."""
+    """The handler queues the signal instead of raising, so no line is left half written. SimpleQueue is reentrant."""
     stop: queue.SimpleQueue[int] = queue.SimpleQueue()
 
     def handle(number: int, _: object) -> None:
@@ -62,7 +62,7 @@ def _stop_on_signals(sampler: Sampler) -> queue.SimpleQueue[int]:
         sampler.close()  # cuts short a sample that is waiting for a hung GPU
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup still works
+        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # under nohup, SIGHUP stays ignored
             signal.signal(number, handle)
     return stop
 

@@ -30,20 +30,25 @@ def command() -> None:
 
 
 @command.command()
-@click.option("--alert", "alert_id", metavar="ID", help="The node, GPU, job and kind of this alert.")
-@click.option("--node", metavar="NAME", help="A node; * and ? are wildcards.")
-@click.option("--gpu", metavar="GPU", help="A GPU's index or UUID.")
-@click.option("--user", metavar="NAME", help="A user.")
-@click.option("--job", metavar="ID", help="A job's id, array id, group, pod or name.")
-@click.option("--kind", metavar="KIND", help="A kind of finding, such as stray_context.")
+@click.option("--alert", "alert_id", metavar="ID", help="This alert's node, GPU, kind and job, or user and program.")
+@click.option("--node", metavar="NAMES", help="Nodes: names, wildcards or a host list such as gpu[01-04].")
+@click.option("--gpu", metavar="GPUS", help="GPUs by index or UUID, such as 0,1 or 4-7.")
+@click.option("--user", metavar="NAMES", help="Users.")
+@click.option("--job", metavar="IDS", help="Jobs by id, array id, group, pod or name; * and ? are wildcards.")
+@click.option("--kind", metavar="KINDS", help="Kinds of finding, such as stray_context.")
 @click.option("--for", "duration", default="2h", show_default=True, metavar="TIME", help="Such as 90m, 12h or 7d.")
-@click.option("--reason", required=True, metavar="TEXT", help="Why, for whoever finds it later.")
+@click.option("--reason", metavar="TEXT", help="Why, for whoever finds it later. Required, except with --dry-run.")
+@click.option("--dry-run", is_flag=True, help="Show what it would cover, and add nothing.")
 @json_option
 @url_option
 @data_dir_option
 @config_option
-def add(as_json: bool, url: str | None, data_dir: str | None, config: Path | None, **fields: str | None) -> None:
+def add(
+    dry_run: bool, as_json: bool, url: str | None, data_dir: str | None, config: Path | None, **fields: str | None
+) -> None:
     """Silence the alerts that fit every option given."""
+    if fields["reason"] is None and not dry_run:
+        raise click.UsageError("Missing option '--reason'.")
     with user_input("--for"):
         Duration.parse(fields["duration"])
     # An empty value is most likely an unset shell variable, and leaving it out would silence far more than was meant.
@@ -53,13 +58,27 @@ def add(as_json: bool, url: str | None, data_dir: str | None, config: Path | Non
         raise UserError("say what to silence: --alert, --node, --gpu, --user, --job or --kind; --node '*' is all")
     body = {name: printable(value) for name, value in (fields | {"author": _author()}).items() if value}
     client = connect(url, data_dir, config, roles=HUB_FIRST)
-    answer = client.post("/api/v1/silences", body)
+    if dry_run:
+        answer = client.get("/api/v1/silences/preview", **{name: body.get(name) for name in (*_MATCHERS, "alert_id")})
+    else:
+        answer = client.post("/api/v1/silences", body)
     silence = json.loads(answer)
+    click.echo(answer if as_json else "\n".join(map(printable, _outcome(silence, dry_run))))
+    for warning in silence.get("warnings", ()):  # a 0.1.0 daemon gives none
+        _warn(warning)
+    _warn_if_hub_still_sends(client)
+    if not dry_run:
+        _warn_if_unstored(silence)
+
+
+def _outcome(silence: dict[str, Any], dry_run: bool) -> list[str]:
     covered = counted(silence["alert_count"], "firing alert")
-    sentence = f"Silence {silence['id']}: {_scope(silence)} until {_time(silence['expires_at'])}. It covers {covered}."
-    click.echo(answer if as_json else printable(sentence))
-    _warn_if_hub_goes_on(client)
-    _warn_if_unstored(silence)
+    if not dry_run:
+        until = _time(silence["expires_at"])
+        return [f"Silence {silence['id']}: {_scope(silence)} until {until}. It covers {covered}."]
+    lines = [f"  {alert['id']}  {alert['node']}  {alert['summary']}" for alert in silence["alerts"]]
+    more = silence["alert_count"] - len(lines)
+    return [f"{_scope(silence)} would cover {covered}.", *lines, *([f"  and {more} more"] if more else [])]
 
 
 @command.command("list")
@@ -127,13 +146,16 @@ def _end(silence: dict[str, Any]) -> str:
     return f"ended {_time(silence['ended_at'] or silence['expires_at'])}"
 
 
-def _warn_if_hub_goes_on(client: Client) -> None:
-    with contextlib.suppress(UserError):  # the silence is made, whatever becomes of this question
+def _warn_if_hub_still_sends(client: Client) -> None:
+    with contextlib.suppress(UserError):  # the silence has been added, so a failure here must not fail the command
         if hub := json.loads(client.get("/api/v1/session")).get("hub"):
-            warning = f"this silence is on an agent, and its hub goes on sending; to silence that, pass --url {hub}"
-            click.echo(f"gpuwatch: warning: {printable(warning)}", err=True)
+            _warn(f"this silence is on an agent, and its hub goes on sending; to silence that, pass --url {hub}")
 
 
 def _warn_if_unstored(silence: dict[str, Any]) -> None:
     if not silence["stored"]:
-        click.echo("gpuwatch: warning: the daemon cannot write to its disk, so a restart would undo this", err=True)
+        _warn("the daemon cannot write to its disk, so a restart would undo this")
+
+
+def _warn(text: str) -> None:
+    click.echo(f"gpuwatch: warning: {printable(text)}", err=True)

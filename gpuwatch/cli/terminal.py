@@ -12,7 +12,7 @@ from gpuwatch.model.kinds import title_of
 from gpuwatch.text import printable
 
 SEVERITY_COLOURS = {"critical": "red", "warning": "yellow", "info": "blue"}
-_WIDEST = 110
+_MAX_LINE_COLUMNS = 110  # longer lines are hard to read on a wide terminal
 
 
 def styled(text: str, colour: str | None = None, *, bold: bool = False, dim: bool = False) -> str:
@@ -25,7 +25,7 @@ def paragraph(text: str, indent: str = "  ") -> str:
     """Wrapped for a terminal; one line for a pipe, so that grep finds it whole."""
     if not sys.stdout.isatty():
         return indent + printable(text)
-    width = min(shutil.get_terminal_size().columns, _WIDEST)
+    width = min(shutil.get_terminal_size().columns, _MAX_LINE_COLUMNS)
     return textwrap.fill(
         printable(text),
         max(width, 40),

@@ -3,10 +3,10 @@
 import re
 from typing import Annotated
 
-from gpuwatch.config.values import Duration, Section, about
+from gpuwatch.config.values import AgentSection, Duration, about
 
 
-class CollectSettings(Section, frozen=True, kw_only=True):
+class CollectSettings(AgentSection, frozen=True, kw_only=True):
     """How the GPUs and /proc are read."""
 
     nvml_deadline: Annotated[

@@ -6,7 +6,7 @@ import socket
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from gpuwatch.config.values import Duration, Secret, Section, Size, about
+from gpuwatch.config.values import AgentSection, Duration, Secret, Section, Size, about
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -32,8 +32,10 @@ def check_url(key: str, url: str | None) -> None:
         raise ValueError(f"{key} must be a URL that starts with http:// or https://")
 
 
-class AgentSettings(Section, frozen=True, kw_only=True):
+class AgentSettings(AgentSection, frozen=True, kw_only=True):
     """The daemon on each node."""
+
+    shared_keys = ("listen", "advertise", "hub", "hub_ca")
 
     listen: Annotated[str, about("The address of the dashboard, API and /metrics.")] = "127.0.0.1:9480"
     node: Annotated[str | None, about("This node's name. Unset: its host name.")] = None
@@ -73,9 +75,11 @@ class HubSettings(Section, frozen=True, kw_only=True):
 
     listen: Annotated[str, about("The address of the dashboard, API and ingest.")] = "127.0.0.1:9481"
     node_down_after: Annotated[
-        Duration, about("The silence after which a node is down; at least three of its push intervals.")
+        Duration, about("How long a node may send nothing before it is down; at least three of its push intervals.")
     ] = Duration(30)
-    max_clock_skew: Annotated[Duration, about("How far a node's clock may differ before it is named.")] = Duration(30)
+    max_clock_skew: Annotated[Duration, about("How far a node's clock may differ before `clock_skew` fires.")] = (
+        Duration(30)
+    )
     max_nodes: Annotated[int, about("Batches from further nodes are refused.")] = 5000
 
     def __post_init__(self) -> None:

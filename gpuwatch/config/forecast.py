@@ -2,10 +2,10 @@
 
 from typing import Annotated
 
-from gpuwatch.config.values import Duration, Section, about
+from gpuwatch.config.values import AgentSection, Duration, about
 
 
-class MemorySettings(Section, frozen=True, kw_only=True):
+class MemorySettings(AgentSection, frozen=True, kw_only=True):
     """When growing memory is reported."""
 
     critical_within: Annotated[Duration, about("An `oom_risk` is critical when memory runs out this soon.")] = Duration(
@@ -21,7 +21,7 @@ class MemorySettings(Section, frozen=True, kw_only=True):
             raise ValueError("oom_within must be longer than 0s")
 
 
-class HealthSettings(Section, frozen=True, kw_only=True):
+class HealthSettings(AgentSection, frozen=True, kw_only=True):
     """When stalls and failing cards are reported."""
 
     stall_after: Annotated[Duration, about("A GPU that is busy with no real work this long is a `stalled_job`.")] = (

@@ -5,18 +5,18 @@ from typing import Annotated, Literal
 from gpuwatch.config.daemon import check_url
 from gpuwatch.config.values import Duration, Secret, Section, Size, about
 
-_DAY = 86400
-_SMALLEST_SIZE = 1 << 20
+_DAY_SECONDS = 86400
+_MIN_SIZE_BYTES = 1 << 20
 
 
 class HistorySettings(Section, frozen=True, kw_only=True):
     """How much history is kept, and where."""
 
     retention: Annotated[Duration, about("How long charts, past alerts and post-mortems are kept.")] = Duration(
-        30 * _DAY
+        30 * _DAY_SECONDS
     )
     usage_retention: Annotated[Duration, about("How long daily usage and each job's summary are kept.")] = Duration(
-        400 * _DAY
+        400 * _DAY_SECONDS
     )
     max_size: Annotated[
         Size | None,
@@ -39,9 +39,9 @@ class HistorySettings(Section, frozen=True, kw_only=True):
         check_url("prometheus", self.prometheus)
         if self.retention < 3600:
             raise ValueError("retention must be at least 1h")
-        if self.usage_retention < _DAY:
+        if self.usage_retention < _DAY_SECONDS:
             raise ValueError("usage_retention must be at least 1d")
-        if self.max_size is not None and self.max_size < _SMALLEST_SIZE:
+        if self.max_size is not None and self.max_size < _MIN_SIZE_BYTES:
             raise ValueError("max_size must be at least 1 MiB")
         tenant = self.prometheus_tenant or ""
         if not (tenant.isascii() and tenant.isprintable()):

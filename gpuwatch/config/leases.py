@@ -2,10 +2,10 @@
 
 from typing import Annotated
 
-from gpuwatch.config.values import Section, about
+from gpuwatch.config.values import AgentSection, about
 
 
-class LeaseSettings(Section, frozen=True, kw_only=True):
+class LeaseSettings(AgentSection, frozen=True, kw_only=True):
     """Where leases are kept."""
 
     dir: Annotated[

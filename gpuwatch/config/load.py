@@ -14,7 +14,7 @@ import msgspec
 
 from gpuwatch.config.schema import Key, keys_of
 from gpuwatch.config.settings import Settings
-from gpuwatch.config.values import Duration, Secret, Size
+from gpuwatch.config.values import AgentSection, Duration, Secret, Size
 from gpuwatch.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -37,10 +37,10 @@ SHORT_VARIABLES = {
 }
 
 _OTHER_VARIABLES = ("GPUWATCH_CONFIG", "GPUWATCH_URL", "GPUWATCH_LEASE")
-# What Kubernetes makes of a Service called gpuwatch, or gpuwatch-hub.
+# Kubernetes sets variables such as GPUWATCH_HUB_PORT in every pod beside a Service called gpuwatch or gpuwatch-hub.
 _SERVICE_LINK = re.compile(r"_(PORT|SERVICE)(_|$)")
 
-# How a secret begins whose file was closed to this user. It passes for a URL, and leads nowhere.
+# The prefix of the placeholder for a secret whose file this user may not read. It is a URL, so that it validates.
 UNREADABLE = "https://unreadable.invalid/"
 
 Table = dict[str, Any]
@@ -55,7 +55,7 @@ def _long_variable(setting: str) -> str:
 
 
 def warn_of_misspelt_variables(environ: Mapping[str, str] = os.environ) -> None:
-    """A misspelt token would leave a server open. It is no error, since a site's scripts may share the prefix."""
+    """A misspelt token variable could leave a server open. It only warns, since scripts may share the prefix."""
     meant = {name: name for name in _OTHER_VARIABLES}
     for section in keys_of(Settings).values():
         for key in keys_of(section.type).values():
@@ -67,6 +67,27 @@ def warn_of_misspelt_variables(environ: Mapping[str, str] = os.environ) -> None:
         if name.startswith("GPUWATCH_") and not _SERVICE_LINK.search(name):
             for close in difflib.get_close_matches(name, meant, n=1, cutoff=0.85):
                 log.warning("%s is not a setting, and is ignored; did you mean %s?", name, meant[close])
+
+
+def warn_of_agent_settings(settings: Settings) -> None:
+    """For a hub's settings. It is no error, since one file may serve both a hub and its agents."""
+    names = []
+    for table in keys_of(Settings).values():
+        if isinstance(section := getattr(settings, table.attribute), AgentSection):
+            changed = [key for key in keys_of(table.type).values() if getattr(section, key.attribute) != key.default]
+            names += [f"{table.name}.{key.name}" for key in changed if key.name not in section.shared_keys]
+    if names:
+        log.warning(
+            "a hub ignores %s: detection, policy and sampling are set in each agent's config, and the hub does not "
+            "pass them on. If your agents read this same file, nothing needs to change",
+            ", ".join(names),
+        )
+
+
+def is_for_a_hub(path: Path | None, settings: Settings) -> bool:
+    """Whether anything shows that a hub reads these settings. An agent has an ingest token only if it names a hub."""
+    takes_batches = settings.server.ingest_token and not settings.agent.hub
+    return bool(takes_batches or settings.history.prometheus or (path and "hub" in _read_toml(path)))
 
 
 def config_path(given: Path | None, environ: Mapping[str, str] = os.environ, required: bool = True) -> Path | None:
@@ -131,10 +152,10 @@ def _read_toml(path: Path) -> Table:
 
 def _syntax_hint(error: str, text: str) -> str:
     place = re.search(r"line (\d+), column (\d+)", error)
-    culprit = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else None
-    if culprit and not culprit.isascii() and not culprit.isprintable():
-        return f"; an invisible character (U+{ord(culprit):04X}) stands there, as in text copied from a web page"
-    if culprit != "" and ("Invalid value" in error or "Expected newline" in error):
+    character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else None
+    if character and not character.isascii() and not character.isprintable():
+        return f"; an invisible character (U+{ord(character):04X}) stands there, as in text copied from a web page"
+    if character != "" and ("Invalid value" in error or "Expected newline" in error):
         return '; text, durations and sizes need straight quotes, as in "30m"'
     return ""
 
@@ -188,7 +209,7 @@ def _apply_variables(document: Table, environ: Mapping[str, str], origins: dict[
 def _override(document: Table, setting: str, value: object) -> None:
     section, name = setting.split(".")
     table = document.setdefault(section, {})
-    if isinstance(table, dict):  # if not, the conversion says so
+    if isinstance(table, dict):  # if it is not a table, msgspec reports that later
         table.pop(name.removesuffix("_file"), None)
         table.pop(f"{name}_file", None)
         table[name] = value

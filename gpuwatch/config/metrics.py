@@ -2,10 +2,10 @@
 
 from typing import Annotated, Literal
 
-from gpuwatch.config.values import Section, about
+from gpuwatch.config.values import AgentSection, about
 
 
-class MetricsSettings(Section, frozen=True, kw_only=True):
+class MetricsSettings(AgentSection, frozen=True, kw_only=True):
     """What /metrics exports."""
 
     processes: Annotated[

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from gpuwatch.config.values import Duration, Section, Size, about
+from gpuwatch.config.values import AgentSection, Duration, Section, Size, about
 
 GpuNames = tuple[int | str, ...]  # NVML indices or UUIDs
 
@@ -13,7 +13,7 @@ class Reserved(Section, frozen=True, kw_only=True):
     gpus: Annotated[GpuNames, about("The GPUs, by nvidia-smi's index or by UUID.")] = ()
     users: Annotated[tuple[str, ...], about("The users who may use them.")] = ()
     groups: Annotated[tuple[str, ...], about("The groups whose members may use them.")] = ()
-    nodes: Annotated[tuple[str, ...], about("The nodes that this is for, as patterns like gpu-*. Empty: all.")] = ()
+    nodes: Annotated[tuple[str, ...], about("The nodes that this is for, like gpu-* or gpu[01-04]. Empty: all.")] = ()
 
     def __post_init__(self) -> None:
         if not self.gpus:
@@ -22,7 +22,7 @@ class Reserved(Section, frozen=True, kw_only=True):
             raise ValueError("users or groups must name who may use these GPUs")
 
 
-class PolicySettings(Section, frozen=True, kw_only=True):
+class PolicySettings(AgentSection, frozen=True, kw_only=True):
     """The site's own rules."""
 
     reserved: Annotated[tuple[Reserved, ...], about("GPUs that only some users or groups may use.")] = ()
@@ -34,7 +34,7 @@ class PolicySettings(Section, frozen=True, kw_only=True):
     ignore_namespaces: Annotated[tuple[str, ...], about("Kubernetes namespaces whose pods are never blamed.")] = ()
 
 
-class SlurmSettings(Section, frozen=True, kw_only=True):
+class SlurmSettings(AgentSection, frozen=True, kw_only=True):
     """How Slurm is asked."""
 
     scontrol: Annotated[str, about("The scontrol program. Without it, jobs are known from /proc alone.")] = "scontrol"
@@ -46,24 +46,24 @@ class SlurmSettings(Section, frozen=True, kw_only=True):
     unlisted_gpus: Annotated[GpuNames, about("The GPUs that gres.conf leaves out, by index or UUID.")] = ()
 
 
-class KubernetesSettings(Section, frozen=True, kw_only=True):
+class KubernetesSettings(AgentSection, frozen=True, kw_only=True):
     """Where the kubelet's files are."""
 
     kubelet_dir: Annotated[str, about("The folder that holds pod-resources/ and device-plugins/.")] = "/var/lib/kubelet"
     log_dir: Annotated[str, about("The folder that holds the pods/ and containers/ log folders.")] = "/var/log"
 
 
-class ContainerSettings(Section, frozen=True, kw_only=True):
+class ContainerSettings(AgentSection, frozen=True, kw_only=True):
     """Where the container runtimes' files are."""
 
     docker_dir: Annotated[str, about("Docker's data root.")] = "/var/lib/docker"
     podman_dir: Annotated[str, about("Podman's storage for root's containers.")] = "/var/lib/containers/storage"
 
 
-class PlacementSettings(Section, frozen=True, kw_only=True):
+class PlacementSettings(AgentSection, frozen=True, kw_only=True):
     """When misplaced and idle processes are reported."""
 
-    # Just under two samples at a 10 s interval, so that an alert comes within 30 s there too.
+    # 18 s is just under two samples at a 10 s interval, so an alert still comes within 30 s at that interval.
     misplaced_after: Annotated[Duration, about("How long a context must be out of place.")] = Duration(18)
     clear_after: Annotated[Duration, about("How long a problem must be gone before it resolves.")] = Duration(30)
     idle_after: Annotated[Duration, about("How long a process may hold memory and do no work.")] = Duration(1800)

@@ -8,7 +8,7 @@ import msgspec
 
 from gpuwatch.config.schema import keys_of
 from gpuwatch.config.settings import Settings
-from gpuwatch.config.values import Duration, Secret, Size
+from gpuwatch.config.values import AgentSection, Duration, Secret, Size
 
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/?#]*@")
 
@@ -28,7 +28,7 @@ def toml_value(value: object) -> str:
 
 
 def settings_as_toml(settings: Settings, explained: bool = False) -> str:
-    """What it prints loads again as the same settings, but for the secrets."""
+    """The output can be loaded again, and gives the same settings without the secrets."""
     tables = (
         _table(getattr(settings, key.attribute), f"[{name}]", explained) for name, key in keys_of(Settings).items()
     )
@@ -37,6 +37,8 @@ def settings_as_toml(settings: Settings, explained: bool = False) -> str:
 
 def _table(section: msgspec.Struct, heading: str, explained: bool) -> Iterator[str]:
     yield heading
+    if isinstance(section, AgentSection) and not section.shared_keys:
+        yield "# Only an agent reads this table; a hub ignores it."
     subtables: list[str] = []
     for key in keys_of(type(section)).values():
         value = getattr(section, key.attribute)

@@ -42,6 +42,6 @@ class Settings(Section, frozen=True, kw_only=True):
 
 @dataclass
 class CurrentSettings:
-    """The settings in force in a daemon. A reload replaces `value`, so read it anew each time."""
+    """The settings in force in a daemon. A reload replaces `value`, so callers must not keep it."""
 
     value: Settings

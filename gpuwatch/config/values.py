@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import ClassVar
 
 import msgspec
 
@@ -20,6 +21,12 @@ _SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])(i?b?)|b|bytes?)?")
 
 class Section(msgspec.Struct, frozen=True, kw_only=True):
     """A table of the config file. Check values in `__post_init__`, raising a ValueError that names the key."""
+
+
+class AgentSection(Section, frozen=True, kw_only=True):
+    """A table that has no effect on a hub."""
+
+    shared_keys: ClassVar[tuple[str, ...]] = ()  # the exceptions, which a hub or the commands beside it read too
 
 
 def about(description: str) -> msgspec.Meta:

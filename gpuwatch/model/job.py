@@ -14,6 +14,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     namespace: str | None = None
     pod: str | None = None
     container: str | None = None
+    program: str | None = None  # what a Docker or Podman container runs, where `name` is the container's
     # Shared by the parts of one run on several nodes, where their ids differ.
     group: str | None = None
 
@@ -21,7 +22,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def names(self) -> list[str]:
         """Everything by which people know the job. `3` stands for every task of the Slurm array `3_7`."""
         array = self.array_id and self.array_id.partition("_")[0]
-        return [name for name in (self.id, self.array_id, array, self.group, self.pod, self.name) if name]
+        return [name for name in (self.id, self.array_id, array, self.group, self.pod, self.name, self.program) if name]
 
     @property
     def run(self) -> str:

@@ -20,6 +20,8 @@ _SHORT_ID = 12  # as `docker ps` shows it
 def container_claims(snapshot: Snapshot, tenants: Sequence[Tenant]) -> Claims:
     known = {container.id: container for container in snapshot.schedulers.containers}
     claims = Claims()
+    # The first process speaks for its container, so that all of its processes get the same job.
+    programs = {t.cgroup.container_id: program_of(t.process.command) for t in reversed(tenants) if t.process.command}
     for tenant in tenants:
         container_id, runtime = tenant.cgroup.container_id, tenant.cgroup.runtime
         if not container_id or not runtime:
@@ -31,6 +33,7 @@ def container_claims(snapshot: Snapshot, tenants: Sequence[Tenant]) -> Claims:
             id=container_id[:_SHORT_ID],
             name=container.name or program_of(tenant.process.command),
             container=name,
+            program=programs.get(container_id) if container.name else None,
             group=run_across_nodes(tenant.process),
         )
         requested = find_uuids(container.device_ids, snapshot.gpus) if container.device_ids else None

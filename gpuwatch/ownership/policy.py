@@ -12,6 +12,7 @@ from gpuwatch.model.process import Process
 from gpuwatch.ownership.devices import find_gpu, name_gpus
 from gpuwatch.ownership.launchers import program_of
 from gpuwatch.ownership.tenants import Tenant
+from gpuwatch.patterns import node_matches
 from gpuwatch.text import listed
 
 SCHEDULERS = ("slurm", "kubernetes")
@@ -27,7 +28,7 @@ _NVIDIA_SERVICE = re.compile(
 
 
 def reserved_on(node: str, settings: PolicySettings) -> list[Reserved]:
-    return [rule for rule in settings.reserved if not rule.nodes or any(fnmatchcase(node, name) for name in rule.nodes)]
+    return [rule for rule in settings.reserved if not rule.nodes or node_matches(node, ",".join(rule.nodes))]
 
 
 def is_system(tenant: Tenant) -> bool:

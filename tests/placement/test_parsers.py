@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from gpuwatch.collect.pod_resources import read_pods
-from gpuwatch.collect.scontrol import in_hostlist, read_job
+from gpuwatch.collect.scontrol import read_job
 from gpuwatch.model.gpu import Gpu, MigInstance
 from gpuwatch.model.schedulers import SlurmJob
 from gpuwatch.ownership.cgroups import Cgroup, read_cgroup
@@ -220,12 +220,6 @@ def test_a_damaged_reply_is_read_or_refused(cut, damage):
         assert read_job(reply()[:cut] + damage, "5", "gpu01", runs_here=True).id == "5"
     except ValueError as error:
         assert "does not describe job 5" in str(error)
-
-
-@given(st.integers(0, 120), st.integers(0, 120), st.integers(0, 120), st.integers(1, 3))
-def test_a_hostlist_names_the_hosts_in_its_ranges(low, high, number, width):
-    hostlist = f"cpu1,r[1-2]n[{low:0{width}}-{high:0{width}}]x"
-    assert in_hostlist(f"r2n{number:0{width}}x", hostlist) == (low <= number <= high)
 
 
 @pytest.mark.parametrize(

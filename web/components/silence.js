@@ -1,10 +1,11 @@
-// Silencing: one click opens the dialog, whose defaults are ready for the second.
+// The Silence button and its dialog. The defaults let an alert be silenced in two clicks.
 import { onText, useAction } from "../lib/action.js";
 import { apiUrl, refreshAll, request } from "../lib/api.js";
 import { belongsTo, jobName, titleOf } from "../lib/findings.js";
-import { gpuList } from "../lib/format.js";
+import { counted, gpuList } from "../lib/format.js";
+import { usePoll } from "../lib/poll.js";
 import { limitedUser, logIn, session, useMe } from "../lib/session.js";
-import { html, shared, useState } from "../lib/ui.js";
+import { html, shared, useLayoutEffect, useState } from "../lib/ui.js";
 import { Dialog } from "./dialog.js";
 import { Icon } from "./icons.js";
 import { FormError, Notice } from "./states.js";
@@ -14,11 +15,13 @@ import { TokenField } from "./token-field.js";
 /** @typedef {Partial<import("api").NewSilence>} Scope */
 
 const DURATIONS = { "1h": "1 hour", "4h": "4 hours", "1d": "1 day", "7d": "1 week", "30d": "30 days" };
-const USUAL_REASON = "Known, and being dealt with";
+const DEFAULT_REASON = "Known, and being dealt with";
 const MATCHERS = { node: "Node", gpu: "GPU", user: "User", job: "Job" };
+// The preview waits for a pause in typing, so that a half-typed host list is not reported as an error.
+const PREVIEW_AFTER_MS = 400;
 
-// The dialog belongs to the shell, so that it outlives a row that leaves its list meanwhile.
-const asked = shared(/** @type {{alert?: Problem} | null} */ (null));
+// The shell draws the dialog, so that it stays open if the alert's row leaves the list.
+const openDialog = shared(/** @type {{alert?: Problem} | null} */ (null));
 
 /** @param {{alert?: Problem, compact?: boolean}} props With no alert, the dialog asks what to match. */
 export function SilenceButton({ alert, compact }) {
@@ -26,21 +29,23 @@ export function SilenceButton({ alert, compact }) {
   const style = compact ? "button small quiet" : "button";
   if (alert?.silenced) return html`<a class=${style} href="silences">See silences</a>`;
   if (alert && user && !belongsTo(alert, user)) return null;
-  return html`<button class=${style} onClick=${() => asked.set({ alert })}>
+  return html`<button class=${style} onClick=${() => openDialog.set({ alert })}>
     <${Icon} name="silence" />${alert ? "Silence" : "New silence"}
   </button>`;
 }
 
 /** @type {(problem: Problem) => Scope} */
-const scopeOf = ({ id, others, kind, node, job }) => (others ? { kind, node, job: job?.id } : { alert_id: id });
+const scopeOf = ({ id, others }) => ({ alert_id: id, alert_scope: others ? "node" : "gpu" });
+
+/** @param {Pick<Problem, "kind" | "node" | "gpus">} alert */
+const describe = ({ kind, node, gpus }) => `${titleOf(kind)} on ${node}${gpus.length ? `, ${gpuList(gpus)}` : ""}`;
 
 /** @param {{alert: Problem, scope: Scope, setScope: (scope: Scope) => void}} props */
 function AlertScopes({ alert, scope, setScope }) {
-  const place = alert.gpus.length ? `${alert.node}, ${gpuList(alert.gpus)}` : alert.node;
   /** @type {[string, Scope][]} */
-  const scopes = [[`${titleOf(alert.kind)} on ${place}`, scopeOf(alert)]];
+  const scopes = [[describe(alert), scopeOf(alert)]];
   const every = limitedUser() ? "Every alert of yours" : "Every alert";
-  if (alert.job) scopes.push([`${every} about ${jobName(alert.job)}`, { job: alert.job.id }]);
+  if (alert.job) scopes.push([`${every} about ${jobName(alert.job)}`, { alert_id: alert.id, alert_scope: "job" }]);
   scopes.push([`${every} on ${alert.node}`, { node: alert.node }]);
   return html`<fieldset class="field">
     <legend>What</legend>
@@ -63,7 +68,31 @@ function Matchers({ scope, setScope }) {
           onInput=${onText((text) => setScope({ ...scope, [name]: text.trim() || undefined }))} />
       </label>`,
     )}
-  </div>`;
+  </div>
+  <p class="note">Lists, wildcards and Slurm host lists work: <code>gpu[01-04]</code>, <code>0,1</code>, <code>serving/vllm-*</code></p>`;
+}
+
+/** @param {{scope: Scope}} props */
+function Preview({ scope }) {
+  const wanted = Object.values(scope).some(Boolean) ? apiUrl("silences/preview", scope) : null;
+  const [url, setUrl] = useState(wanted);
+  useLayoutEffect(() => {
+    const timer = setTimeout(() => setUrl(wanted), PREVIEW_AFTER_MS);
+    return () => clearTimeout(timer);
+  }, [wanted]);
+  /** @type {import("../lib/poll.js").Polled<import("api").SilencePreview>} */
+  const { data, error } = usePoll(url, 10);
+  if (error) return html`<${Notice} level="warning">${error.message}<//>`;
+  if (!data) return null;
+  const more = data.alert_count - data.alerts.length;
+  return html`
+    ${data.warnings.map((warning) => html`<${Notice} level="warning">${warning}<//>`)}
+    <div>
+      <strong>${data.alert_count ? `Covers ${counted(data.alert_count, "firing alert")}` : "Covers no alert that is firing now"}</strong>
+      ${data.alerts.map((alert) => html`<div class="note">${[describe(alert), ...alert.users].join(" · ")}</div>`)}
+      ${more > 0 && html`<div class="note">and ${more} more</div>`}
+    </div>
+  `;
 }
 
 /** @param {{alert?: Problem}} props */
@@ -75,10 +104,10 @@ function SilenceForm({ alert }) {
   const [token, setToken] = useState("");
   const { can_write: canWrite, hub } = session.use() ?? {};
   const needsToken = !canWrite;
-  const close = () => asked.set(null);
+  const close = () => openDialog.set(null);
   const { run, busy, error } = useAction(async () => {
     if (needsToken) await logIn(token);
-    const json = { ...scope, duration, reason: reason.trim() || USUAL_REASON, author: me || undefined };
+    const json = { ...scope, duration, reason: reason.trim() || DEFAULT_REASON, author: me || undefined };
     await request(apiUrl("silences"), { method: "POST", json });
     close();
     refreshAll();
@@ -89,6 +118,7 @@ function SilenceForm({ alert }) {
       <p class="note">No messages are sent while it lasts. The alerts stay on the dashboard.</p>
       ${hub && html`<${Notice} level="warning">This silences only the agent. <a class="link" href=${hub}>Its hub</a> goes on sending.<//>`}
       <${alert ? AlertScopes : Matchers} alert=${alert} scope=${scope} setScope=${setScope} />
+      <div class="form" aria-live="polite"><${Preview} scope=${scope} /></div>
       <label class="field">
         <span>For</span>
         <select value=${duration} onChange=${onText(setDuration)}>
@@ -97,7 +127,7 @@ function SilenceForm({ alert }) {
       </label>
       <label class="field">
         <span>Reason</span>
-        <input value=${reason} maxlength="1000" placeholder=${USUAL_REASON} onInput=${onText(setReason)} />
+        <input value=${reason} maxlength="1000" placeholder=${DEFAULT_REASON} onInput=${onText(setReason)} />
       </label>
       ${needsToken && html`<${TokenField} value=${token} onChange=${setToken} writing />`}
       <${FormError} error=${error} />
@@ -110,6 +140,6 @@ function SilenceForm({ alert }) {
 }
 
 export function SilenceDialog() {
-  const wanted = asked.use();
+  const wanted = openDialog.use();
   return wanted && html`<${SilenceForm} alert=${wanted.alert} />`;
 }

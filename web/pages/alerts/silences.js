@@ -15,15 +15,15 @@ import { AlertsHead } from "./head.js";
 
 /** @typedef {import("api").SilenceView} Silence */
 
-// Enough of a UUID to tell a node's cards apart.
-const UUID_SHOWN = 12;
+// The first eight digits of a UUID are enough to tell a node's GPUs apart.
+const UUID = /((?:GPU|MIG)-[0-9a-f]{8})-[0-9a-f-]+/gi;
 
 /** @param {Silence} silence */
 const covers = ({ kind, node, gpu, user, job }) =>
   [
     kind ? titleOf(kind) : "Every alert",
     node && `on ${node}`,
-    gpu && (/^\d+$/.test(gpu) ? `GPU ${gpu}` : gpu.slice(0, UUID_SHOWN)),
+    gpu && (/^(GPU|MIG)-/i.test(gpu) ? "" : "GPU ") + gpu.replace(UUID, "$1"),
     user && `of ${user}`,
     job && `job ${job}`,
   ].filter(Boolean);
