@@ -9,8 +9,8 @@ from gpuwatch.errors import UserError
 from gpuwatch.launch.grants import Limit, Slot, slots_of
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.availability import is_unused
+from gpuwatch.model.contexts import is_context
 from gpuwatch.model.gpu import HELD_DOWN_BY_HARDWARE, Gpu
-from gpuwatch.ownership.devices import is_context
 from gpuwatch.text import GIB, counted, format_size, listed, named
 
 _SYSTEM_BYTES = GIB  # more than a desktop program or a monitoring daemon keeps on a card

@@ -3,22 +3,15 @@
 import re
 from collections.abc import Collection, Iterable, Sequence
 
-from gpuwatch.model.gpu import Allocation, Gpu
+from gpuwatch.model.gpu import Gpu
 from gpuwatch.ownership.visible_devices import read_in_order
-from gpuwatch.text import MIB, named
+from gpuwatch.text import named
 
-# NCCL's peers list each other with no bytes, and Xorg or EGL's search for devices keeps a few MiB on every card.
-_MIN_CONTEXT = 32 * MIB
 _INDEX = re.compile(r"([0-9]{1,4})(?::[0-9]+)?")  # 1:0 is a MIG instance of GPU 1
 _DEVICE_FILE = re.compile(r"(?:/dev/)?nvidia([0-9]{1,4})(?:/.*)?")
 _REPLICA = re.compile(r"::[0-9]+$")
 
 Uuids = tuple[str, ...]
-
-
-def is_context(allocation: Allocation) -> bool:
-    """Whether an entry of NVML's lists means that the process is really on that GPU."""
-    return allocation.memory_used is None or allocation.memory_used >= _MIN_CONTEXT or bool(allocation.sm_utilization)
 
 
 def has_numbering_shifted(gpus: Sequence[Gpu]) -> bool:

@@ -7,12 +7,13 @@ import msgspec
 
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.attributed import AttributedSnapshot, Moment
+from gpuwatch.model.contexts import is_context
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.job import Grant, Job, Owner, Reservation
 from gpuwatch.model.process import Process
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.containers import container_claims, injected_gpus, sees_whole_node
-from gpuwatch.ownership.devices import has_numbering_shifted, is_context
+from gpuwatch.ownership.devices import has_numbering_shifted
 from gpuwatch.ownership.environment import read_intent
 from gpuwatch.ownership.families import find_families
 from gpuwatch.ownership.kubernetes import kubernetes_claims

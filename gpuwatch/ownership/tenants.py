@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
+from gpuwatch.model.contexts import is_context
 from gpuwatch.model.job import Grant, Job, Reservation
 from gpuwatch.model.process import Process
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.cgroups import Cgroup, read_cgroup
-from gpuwatch.ownership.devices import is_context
 
 _DEEPEST_ANCESTRY = 32  # also ends the loop that a reused pid can make
 _NO_CGROUP = Cgroup()

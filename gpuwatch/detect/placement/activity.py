@@ -6,10 +6,10 @@ from math import inf
 from msgspec import Struct
 
 from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.contexts import is_context
 from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.job import Job, Owner
 from gpuwatch.model.process import Process
-from gpuwatch.ownership.devices import is_context
 from gpuwatch.ownership.launchers import program_of
 from gpuwatch.ownership.policy import DISPLAY_SERVER, MPS_SERVER
 from gpuwatch.text import MIB

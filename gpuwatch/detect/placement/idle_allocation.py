@@ -8,11 +8,12 @@ from gpuwatch.detect.placement.conditions import holding
 from gpuwatch.detect.placement.unaccounted import is_hidden, unaccounted
 from gpuwatch.detect.placement.wording import job_label
 from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.contexts import is_context
 from gpuwatch.model.evaluation import Evaluation
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.job import Reservation
-from gpuwatch.ownership.devices import is_context, name_gpus
+from gpuwatch.ownership.devices import name_gpus
 from gpuwatch.text import format_duration
 
 KIND = "idle_allocation"

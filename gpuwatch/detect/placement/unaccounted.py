@@ -4,8 +4,8 @@ from msgspec import Struct
 
 from gpuwatch.detect.placement.activity import is_busy
 from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.contexts import is_context
 from gpuwatch.model.gpu import Allocation, Gpu, MigInstance
-from gpuwatch.ownership.devices import is_context
 from gpuwatch.text import MIB
 
 # What the driver may keep for itself: old ones count their reserve as used, which is 480 MiB of an 80 GB card.
