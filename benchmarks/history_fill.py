@@ -18,11 +18,11 @@ from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.history import Rollup
 from gpuwatch.model.job import Job
 from gpuwatch.model.report import NodeReport, ProcessReport
+from gpuwatch.rollups import RollupBuilder
 from gpuwatch.store.database import Connection
 from gpuwatch.store.history import open_history
-from gpuwatch.store.ledger import DAY, HOUR
-from gpuwatch.store.rollups import RollupBuilder
 from gpuwatch.store.tiers import TIERS
+from gpuwatch.store.usage_tables import DAY, HOUR
 from gpuwatch.text import MIB
 
 GPUS = 8
@@ -75,12 +75,14 @@ def sample_rollups(processes: int, seconds: int = 10) -> list[Rollup]:
 def rollup_at(samples: Sequence[Rollup], node: str, start: int) -> Rollup:
     """One of `samples`, moved to a node and a time. Its jobs are replaced by new ones every four hours."""
     length = round(samples[0].end - samples[0].start)
-    piece = samples[start // length % len(samples)]
-    tenants = tuple(
-        replace(tenant, job=tenant.job and replace(tenant.job, id=f"{start // JOB_SECONDS}{tenant.job.id}-{node}"))
-        for tenant in piece.tenants
+    rollup = samples[start // length % len(samples)]
+    user_jobs = tuple(
+        replace(
+            user_job, job=user_job.job and replace(user_job.job, id=f"{start // JOB_SECONDS}{user_job.job.id}-{node}")
+        )
+        for user_job in rollup.user_jobs
     )
-    return replace(piece, node=node, run=1, start=start, end=start + length, tenants=tenants)
+    return replace(rollup, node=node, run=1, start=start, end=start + length, user_jobs=user_jobs)
 
 
 def fill_history(data_dir: Path, nodes: Sequence[str], now: float | None = None, seconds: int = DAY) -> int:
@@ -105,7 +107,7 @@ def fill_history(data_dir: Path, nodes: Sequence[str], now: float | None = None,
 
 def _copy_first_node(db: Connection, nodes: Sequence[str]) -> None:
     db.conn.executemany("insert into nodes (name) values (?)", [(name,) for name in nodes[1:]])
-    tenants = db["tenants"].count
+    per_node = db["tenants"].count
     others = "cross join nodes n where n.id > 1"
     db.execute(f"insert into received select n.id, run, start, stop from received {others}")
     db.execute(
@@ -113,15 +115,15 @@ def _copy_first_node(db: Connection, nodes: Sequence[str]) -> None:
         f" from gpus g {others}"
     )
     db.execute(
-        f"insert into tenants select t.id + {tenants} * (n.id - 1), replace(job_id, ?1, n.name), job_kind, user,"
+        f"insert into tenants select t.id + {per_node} * (n.id - 1), replace(job_id, ?1, n.name), job_kind, user,"
         f" account, array_id, job_group, replace(job, '-' || ?1, '-' || n.name) from tenants t {others}",
         (nodes[0],),
     )
     for span in (HOUR, DAY):
-        figures = ", ".join(column.name for column in db.table(f"usage_{span}").columns[4:])
+        values = ", ".join(column.name for column in db.table(f"usage_{span}").columns[4:])
         db.execute(
             f"insert into usage_{span} select start, n.id, gpu + (gpu > 0) * {GPUS} * (n.id - 1),"
-            f" tenant + (tenant > 0) * {tenants} * (n.id - 1), {figures} from usage_{span} {others} order by 1, 2, 3, 4"
+            f" tenant + (tenant > 0) * {per_node} * (n.id - 1), {values} from usage_{span} {others} order by 1, 2, 3, 4"
         )
     for tier in TIERS:
         # A row at a time, in order of time, which is how a hub's own rows lie on the disk.

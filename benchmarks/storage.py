@@ -13,14 +13,14 @@ from pathlib import Path
 
 from benchmarks.history_fill import fill_history, noisy_reports, rollup_at, sample_rollups
 from benchmarks.measuring import misses, show
+from gpuwatch.charts.queries import Window, gpu_history, node_history, user_history
 from gpuwatch.config.history import HistorySettings
 from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import Size
-from gpuwatch.store.charts.queries import Window, gpu_history, node_history, user_history
+from gpuwatch.rollups import RollupBuilder
 from gpuwatch.store.history import History, open_history
-from gpuwatch.store.ledger import DAY, HOUR
-from gpuwatch.store.rollups import RollupBuilder
-from gpuwatch.store.usage import usage_report
+from gpuwatch.store.usage_tables import DAY, HOUR
+from gpuwatch.usage.report import usage_report
 
 START = 20_000 * DAY
 MB = 1e6
@@ -89,14 +89,14 @@ def measure_hub(folder: Path, count: int) -> float:
             now = start + 10
             rollups = [rollup_at(samples, node, start) for node in nodes]
             began = time.process_time()
-            stored = [history.add([piece]) for piece in rollups]
+            stored = [history.add([rollup]) for rollup in rollups]
             if now % 60 == 0:
                 history.maintain()
             spent += time.process_time() - began
             if not all(stored):
                 sys.exit(f"history could not be written: {history.health().problem}")
         cost = spent * 1000 / (60 * count)
-        show(f"{label}: adding and merging a slice", cost, "ms", 1.5)
+        show(f"{label}: adding and merging a rollup", cost, "ms", 1.5)
         written = written_since(before) * DAY / 600 / count / MB
         show(f"{label}: written for a node-day, with the log", written, "MB", 250)
         show_chart(f"{label}: a node's chart of 1 day", node_history, history, nodes[-1], seconds=DAY)
@@ -116,7 +116,7 @@ def main(parts: list[str]) -> None:
         for count in (100, 1000):
             with tempfile.TemporaryDirectory() as folder:
                 costs.append(measure_hub(Path(folder), count))
-        show("hub: a slice's cost at 1,000 nodes over that at 100", costs[1] / costs[0], "x", 1.25)
+        show("hub: a rollup's cost at 1,000 nodes over that at 100", costs[1] / costs[0], "x", 1.25)
     sys.exit(1 if misses else 0)
 
 

@@ -9,9 +9,9 @@ from gpuwatch.model.history import Rollup
 from gpuwatch.model.postmortem import PostMortemRecord
 from gpuwatch.notify.manager import AlertManager
 from gpuwatch.pipeline.node import Step
+from gpuwatch.rollups import RollupBuilder
 from gpuwatch.server.cluster import Cluster, LiveNode
 from gpuwatch.store.history import History
-from gpuwatch.store.rollups import RollupBuilder
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Feed:
         for rollup in spool_record.rollups:
             for usage in rollup.usage:
                 for part in ("held", *ACTIVITIES):
-                    self.milliseconds[rollup.tenants[usage.tenant].user or "", part] += getattr(usage, part)
+                    self.milliseconds[rollup.user_jobs[usage.user_job].user or "", part] += getattr(usage, part)
         self._rollups += spool_record.rollups
         self._postmortems += spool_record.postmortems
         history = self._history

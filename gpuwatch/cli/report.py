@@ -14,13 +14,13 @@ from gpuwatch.cli.options import config_option, data_dir_option, json_option, ur
 from gpuwatch.cli.report_text import job_lines, usage_lines
 from gpuwatch.errors import UserError
 from gpuwatch.model.usage import Grouping, JobReport, UsageReport
-from gpuwatch.store.periods import parse_period
+from gpuwatch.usage.periods import parse_period
 
 Report = TypeVar("Report", JobReport, UsageReport)
 
 _PAGE = 1000
 # An epilog starts before the agent's next sample, which is the one that sees the job gone and writes its post-mortem.
-_EPILOG_WAIT = 5
+_MAX_EPILOG_WAIT_SECONDS = 5
 _POLL_SECONDS = 0.25
 
 
@@ -86,7 +86,7 @@ def _job_report(client: Client, job: str) -> JobReport:
     report = fetch()
     if not report.running or not os.environ.get("SLURM_SCRIPT_CONTEXT", "").startswith("epilog"):
         return report
-    deadline = time.monotonic() + _EPILOG_WAIT
+    deadline = time.monotonic() + _MAX_EPILOG_WAIT_SECONDS
     while fetch().running and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
     # The live view changes a moment before the sample is stored.

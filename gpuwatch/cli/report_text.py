@@ -10,12 +10,12 @@ from gpuwatch.model.usage import JobReport, Usage, UsageReport
 from gpuwatch.text import counted, format_duration, format_size, listed, printable, shortened
 
 _UNKNOWN = "-"
-_MAX_CELL = 48
+_MAX_CELL_WIDTH = 48
 _MAX_GPUS = 16
 _MAX_FINDINGS = 10
 _MAX_POSTMORTEMS = 3
-# Less than this part of a period is the last few seconds, which are still on their way.
-_MISSING_WORTH_SAYING = 0.005
+# The last few seconds of any period are not stored yet, so a smaller gap than this is not mentioned.
+_MIN_MENTIONED_MISSING_FRACTION = 0.005
 
 
 def usage_lines(report: UsageReport) -> Iterator[str]:
@@ -29,11 +29,11 @@ def usage_lines(report: UsageReport) -> Iterator[str]:
     if report.observed_hours:
         yield ""
         yield f"{_hours(total.held_hours)} of {_hours(report.observed_hours)} observed GPU-hours were held."
-    if total.unknown_hours > total.held_hours * _MISSING_WORTH_SAYING:
+    if total.unknown_hours > total.held_hours * _MIN_MENTIONED_MISSING_FRACTION:
         yield f"For {_hours(total.unknown_hours)} of those, no reading tells whether they were used."
     if report.unheld_energy_kwh and round(report.unheld_energy_kwh, 2):
         yield f"GPUs that nobody held drew another {_hours(report.unheld_energy_kwh)} kWh."
-    if report.no_data_hours > capacity * _MISSING_WORTH_SAYING:
+    if report.no_data_hours > capacity * _MIN_MENTIONED_MISSING_FRACTION:
         share = min(report.no_data_hours / capacity, 0.99 if report.observed_hours else 1)
         yield f"No data for {_hours(report.no_data_hours)} GPU-hours, {share:.0%} of the period."
     if report.recorded_since and report.recorded_since > report.since:
@@ -48,13 +48,13 @@ def _usage_table(report: UsageReport) -> Iterator[str]:
         label = row.name or ("(none)" if report.by == "account" else "(unknown)")
         texts = [row.job.array_id or label, row.job.name, row.user] if row.job else [label, None, row.user]
         missing = [_hours(row.no_data_hours)] if extra else []
-        rows.append([*(text or _UNKNOWN for text in texts[: len(names)]), *_figures(row), *missing])
+        rows.append([*(text or _UNKNOWN for text in texts[: len(names)]), *_usage_cells(row), *missing])
     missing = [_hours(report.no_data_hours)] if extra else []
-    rows.append(["total", *[""] * (len(names) - 1), *_figures(report.total), *missing])
+    rows.append(["total", *[""] * (len(names) - 1), *_usage_cells(report.total), *missing])
     return _aligned(rows, texts=len(names))
 
 
-def _figures(usage: Usage) -> list[str]:
+def _usage_cells(usage: Usage) -> list[str]:
     hours = usage.held_hours, usage.used_hours, usage.wasted_hours, usage.idle_hours, usage.stalled_hours
     return [*map(_hours, (*hours, usage.stray_hours)), _percent(usage.mean_utilization), _hours(usage.energy_kwh)]
 
@@ -130,9 +130,9 @@ def _more(count: int, noun: str) -> list[str]:
 
 
 def _aligned(rows: Sequence[Sequence[str]], texts: int) -> Iterator[str]:
-    """The first `texts` columns to the left, and the figures to the right. The first is never cut: it is an id."""
-    cells = [[printable(row[0]), *(shortened(printable(cell), _MAX_CELL) for cell in row[1:])] for row in rows]
-    widths = [min(_MAX_CELL, max(map(len, column))) for column in zip(*cells, strict=True)]
+    """Aligns the first `texts` columns left and the numbers right. The first column is an id, and is never cut."""
+    cells = [[printable(row[0]), *(shortened(printable(cell), _MAX_CELL_WIDTH) for cell in row[1:])] for row in rows]
+    widths = [min(_MAX_CELL_WIDTH, max(map(len, column))) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = ((cell.ljust if at < texts else cell.rjust)(widths[at]) for at, cell in enumerate(row))
         yield "  ".join(padded).rstrip()
@@ -141,7 +141,9 @@ def _aligned(rows: Sequence[Sequence[str]], texts: int) -> Iterator[str]:
 def _hours(hours: float | None) -> str:
     if hours is None:
         return _UNKNOWN
-    return "<0.01" if 0 < hours < 0.005 else f"{hours:,.2f}" if hours else "0"
+    if 0 < hours < 0.005:
+        return "<0.01"
+    return f"{hours:,.2f}" if hours else "0"
 
 
 def _percent(value: float | None) -> str:

@@ -15,9 +15,9 @@ from gpuwatch.notify.manager import AlertManager
 from gpuwatch.server.cluster import Cluster
 from gpuwatch.server.metrics.exposition import Exposition
 from gpuwatch.server.status import Mode, Notices, Role
-from gpuwatch.store.digest import weekly_digest
 from gpuwatch.store.folder import claim_data_dir, default_data_dir
 from gpuwatch.store.history import History, open_history
+from gpuwatch.usage.digest import weekly_digest
 
 
 @dataclass(frozen=True)

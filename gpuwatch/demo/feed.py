@@ -12,7 +12,7 @@ from gpuwatch.demo.node import SimulatedNode
 from gpuwatch.hub.core import Hub
 from gpuwatch.model.batch import Batch, Sender, SpoolRecord
 from gpuwatch.pipeline.node import Pipeline
-from gpuwatch.store.rollups import RollupBuilder
+from gpuwatch.rollups import RollupBuilder
 
 TICK_SECONDS = 2
 _MIN_ROLLUP_SECONDS = 10

@@ -12,7 +12,7 @@ Grouping = Literal["user", "job", "account", "node"]
 
 
 class Usage(Struct, frozen=True, kw_only=True):
-    """GPU-hours. What used, wasted and unknown leave of held is pauses of under a minute."""
+    """GPU-hours. Held time that is not used, wasted or unknown is pauses of under a minute."""
 
     held_hours: float
     used_hours: float

@@ -1,1 +1,1 @@
-"""What outlives the process: alerts, history and usage."""
+"""The data folder and its two SQLite files, alerts.db and history.db."""

@@ -7,66 +7,69 @@ import msgspec
 from gpuwatch.config.daemon import is_node_name
 from gpuwatch.model.history import MAX_ROLLUP_SECONDS, MAX_ROWS, MAX_TEXT, Rollup
 
-# A node's clock may be hours off, as when it was set to local time. Further ahead, retention would never reach it.
-FURTHEST_AHEAD = 2 * 86400
-# Rounding, and a wall clock that runs slower than the one which measures elapsed time.
-_SLACK_MILLISECONDS = 2000
-_SLACK_RATIO = 1.1
+# A node's clock may be hours off, as when it was set to local time. Data dated further ahead would outlive retention.
+MAX_FUTURE_SECONDS = 2 * 86400
+# A rollup may count a little more time than it spans, from rounding or from a wall clock that runs slow.
+_MAX_OVERCOUNT_MILLISECONDS = 2000
+_MAX_OVERCOUNT_RATIO = 1.1
 _MAX_WATTS = 100_000
 
 _decoder = msgspec.msgpack.Decoder(Rollup)
 
 
-def check_rollup(piece: Rollup, now: float) -> None:
+def check_rollup(rollup: Rollup, now: float) -> None:
     """Raises ValueError."""
     try:
         # Decoding checks every type and bound, whoever built the rollup.
-        piece = _decoder.decode(msgspec.msgpack.encode(piece))
+        rollup = _decoder.decode(msgspec.msgpack.encode(rollup))
     except (msgspec.MsgspecError, TypeError, OverflowError, UnicodeError) as error:
-        raise ValueError(f"malformed slice: {error}") from None
-    if problem := _problem_with_header(piece, now) or _problem_with_rows(piece) or _problem_with_usage(piece):
-        raise ValueError(f"malformed slice: {problem}")
+        raise ValueError(f"malformed rollup: {error}") from None
+    if problem := _problem_with_header(rollup, now) or _problem_with_rows(rollup) or _problem_with_usage(rollup):
+        raise ValueError(f"malformed rollup: {problem}")
 
 
-def _problem_with_header(piece: Rollup, now: float) -> str | None:
-    if not is_node_name(piece.node):
+def _problem_with_header(rollup: Rollup, now: float) -> str | None:
+    if not is_node_name(rollup.node):
         return "its node has no valid name"
-    if not 0 <= piece.start <= piece.end <= piece.start + MAX_ROLLUP_SECONDS:
+    if not 0 <= rollup.start <= rollup.end <= rollup.start + MAX_ROLLUP_SECONDS:
         return f"it must run forward for at most {MAX_ROLLUP_SECONDS} s"
-    if not piece.end <= now + FURTHEST_AHEAD:
+    if not rollup.end <= now + MAX_FUTURE_SECONDS:
         return "it is dated more than 2 days ahead"
-    if piece.run >= 1 << 63:
+    if rollup.run >= 1 << 63:
         return "its run is out of range"
     return None
 
 
-def _problem_with_rows(piece: Rollup) -> str | None:
-    if max(len(piece.processes), len(piece.usage)) > MAX_ROWS:
+def _problem_with_rows(rollup: Rollup) -> str | None:
+    if max(len(rollup.processes), len(rollup.usage)) > MAX_ROWS:
         return f"it has more than {MAX_ROWS} rows"
-    if len({gpu.uuid for gpu in piece.gpus}) < len(piece.gpus):
+    if len({gpu.uuid for gpu in rollup.gpus}) < len(rollup.gpus):
         return "it lists a GPU twice"
-    if any(not len(gpu.low) == len(gpu.mean) == len(gpu.high) for gpu in piece.gpus):
+    if any(not len(gpu.low) == len(gpu.mean) == len(gpu.high) for gpu in rollup.gpus):
         return "its lowest, mean and highest readings differ in number"
-    gpus, tenants = len(piece.gpus), len(piece.tenants)
-    for rows in (piece.processes, piece.usage):
-        if any(row.gpu >= gpus or row.tenant >= tenants for row in rows):
-            return "a row names a GPU or a tenant that it does not list"
-    for tenant in piece.tenants:
-        texts = msgspec.structs.astuple(tenant.job) if tenant.job else ()
+    gpus, user_jobs = len(rollup.gpus), len(rollup.user_jobs)
+    for rows in (rollup.processes, rollup.usage):
+        if any(row.gpu >= gpus or row.user_job >= user_jobs for row in rows):
+            return "a row names a GPU or a job that it does not list"
+    for user_job in rollup.user_jobs:
+        texts = msgspec.structs.astuple(user_job.job) if user_job.job else ()
         if any(type(text) is str and len(text) > MAX_TEXT for text in texts):
             return f"a job's name is longer than {MAX_TEXT} characters"
     return None
 
 
-def _problem_with_usage(piece: Rollup) -> str | None:
-    most = (piece.end - piece.start) * 1000 * _SLACK_RATIO + _SLACK_MILLISECONDS
+def _problem_with_usage(rollup: Rollup) -> str | None:
+    max_milliseconds = (rollup.end - rollup.start) * 1000 * _MAX_OVERCOUNT_RATIO + _MAX_OVERCOUNT_MILLISECONDS
     held: Counter[int] = Counter()
-    for row in piece.usage:
+    for row in rollup.usage:
         held[row.gpu] += row.held
-        if max(row.used + row.idle + row.stalled + row.stray + row.unknown, row.busy) > row.held:
+        parts = row.used + row.idle + row.stalled + row.stray + row.unknown
+        if parts > row.held or row.busy > row.held:
             return "the parts of its usage exceed the time held"
-    if any(time > most for time in held.values()) or any(gpu.milliseconds > most for gpu in piece.gpus):
+    if any(time > max_milliseconds for time in held.values()) or any(
+        gpu.milliseconds > max_milliseconds for gpu in rollup.gpus
+    ):
         return "it counts more time than it lasted"
-    if any(row.joules > _MAX_WATTS * most / 1000 for rows in (piece.gpus, piece.usage) for row in rows):
+    if any(row.joules > _MAX_WATTS * max_milliseconds / 1000 for rows in (rollup.gpus, rollup.usage) for row in rows):
         return "it counts more energy than a GPU can draw"
     return None

@@ -34,11 +34,11 @@ __all__ = ["Connection", "Database", "Migrations", "StorageError"]
 log = logging.getLogger(__name__)
 
 # Only an outside tool can hold a lock against us. Waiting longer would hold up sampling and shutdown.
-_BUSY_SECONDS = 2
-# The log is played into the file at this size. A page that changed many times meanwhile is written there once.
-_WAL_BYTES = 24 << 20
-_COMPANIONS = ("-wal", "-shm", "-journal")
-_CORRUPTION = ("malformed", "not a database", "unsupported file format")
+_BUSY_TIMEOUT_SECONDS = 2
+# The write-ahead log is checkpointed at this size. A page that changed many times meanwhile is written there once.
+_MAX_WAL_BYTES = 24 << 20
+_JOURNAL_SUFFIXES = ("-wal", "-shm", "-journal")
+_CORRUPTION_MESSAGES = ("malformed", "not a database", "unsupported file format")
 
 
 class StorageError(Exception):
@@ -114,7 +114,7 @@ class Database:
     def size(self) -> int:
         """Bytes on disk, the log included."""
         total = 0
-        for suffix in ("", *_COMPANIONS):
+        for suffix in ("", *_JOURNAL_SUFFIXES):
             with suppress(OSError):
                 total += Path(f"{self.path}{suffix}").stat().st_size
         return total
@@ -145,7 +145,7 @@ class Database:
                 # Another thread may have met the same damage first.
                 if _is_corruption(error) and replaced == len(self.set_aside):
                     try:
-                        self._put_aside(error)
+                        self._set_aside_corrupt(error)
                     except OSError as failure:
                         log.error("%s is corrupt, and cannot be set aside: %s", self.path, _reason(failure))
             raise StorageError(f"{self.path.name}: {_reason(error)}") from error
@@ -183,7 +183,7 @@ class Database:
         except sqlite3.DatabaseError as error:
             if not _is_corruption(error):
                 raise
-            self._put_aside(error)
+            self._set_aside_corrupt(error)
             return self._open_and_migrate()
 
     def _open_and_migrate(self) -> Connection:
@@ -197,8 +197,8 @@ class Database:
                 writer.execute("pragma auto_vacuum = incremental")
             writer.execute(f"pragma journal_mode = {'truncate' if self.on_network else 'wal'}")
             writer.execute(f"pragma synchronous = {'full' if self._durable or self.on_network else 'normal'}")
-            writer.execute(f"pragma journal_size_limit = {_WAL_BYTES}")
-            writer.execute(f"pragma wal_autocheckpoint = {_WAL_BYTES // self._page_size}")
+            writer.execute(f"pragma journal_size_limit = {_MAX_WAL_BYTES}")
+            writer.execute(f"pragma wal_autocheckpoint = {_MAX_WAL_BYTES // self._page_size}")
             if applied and self._migrations.pending(writer):
                 self._back_up(writer, version=len(applied))
             self._migrations.apply(writer)
@@ -228,7 +228,7 @@ class Database:
 
     def _connect(self, mode: str = "rw") -> Connection:
         address = f"{self.path.absolute().as_uri()}?mode={mode}"
-        connection = sqlite3.connect(address, uri=True, timeout=_BUSY_SECONDS, check_same_thread=False)
+        connection = sqlite3.connect(address, uri=True, timeout=_BUSY_TIMEOUT_SECONDS, check_same_thread=False)
         # Large sorts must not depend on a temporary folder, which a container may lack.
         connection.execute("pragma temp_store = memory")
         return Connection(connection, execute_plugins=False)
@@ -254,13 +254,13 @@ class Database:
         self._backed_up = version
         log.warning("upgrading %s; the old one is kept as %s", self.path, self._backup_path(version).name)
 
-    def _put_aside(self, error: Exception) -> None:
+    def _set_aside_corrupt(self, error: Exception) -> None:
         stem = f"{self.path}.corrupt-{time.strftime('%Y%m%dT%H%M%S')}"
         names = (Path(f"{stem}-{count}" if count else stem) for count in itertools.count())
         target = next(name for name in names if not name.exists())
         with self._read_lock:
             # Moved before closing, since closing would play the log into the damaged file and delete it.
-            for suffix in (*_COMPANIONS, ""):
+            for suffix in (*_JOURNAL_SUFFIXES, ""):
                 if (part := Path(f"{self.path}{suffix}")).exists():
                     part.rename(f"{target}{suffix}")
             self._disconnect()
@@ -270,7 +270,7 @@ class Database:
 
 
 def _is_corruption(error: Exception) -> bool:
-    return any(sign in str(error) and "JSON" not in str(error) for sign in _CORRUPTION)
+    return any(sign in str(error) and "JSON" not in str(error) for sign in _CORRUPTION_MESSAGES)
 
 
 def _reason(error: Exception) -> str:

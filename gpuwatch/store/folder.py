@@ -1,4 +1,4 @@
-"""The data folder: where it is, and who has it."""
+"""The data folder: where it is by default, and the lock that gives it to one daemon."""
 
 import errno
 import fcntl
@@ -72,7 +72,7 @@ def claim_data_dir(path: Path) -> Iterator[Path]:
         raise UserError(f"cannot write to the data folder {path}: {reason}; choose another with --data-dir") from None
     try:
         _take_lock(lock, path)
-        # The name is a courtesy to the next daemon: a full disk must not stop this one.
+        # The pid and host only improve a second daemon's error message, so a full disk here must not stop this one.
         with suppress(OSError):
             holder = f"{os.getpid()} {socket.gethostname()}\n".encode()
             os.ftruncate(lock, os.pwrite(lock, holder, 0))

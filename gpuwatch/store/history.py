@@ -13,21 +13,20 @@ from msgspec import Struct
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.history import Rollup
 from gpuwatch.model.postmortem import PostMortemRecord
-from gpuwatch.store import postmortems, tiers, upkeep
+from gpuwatch.store import postmortems, retention, tiers
 from gpuwatch.store.checks import check_rollup
 from gpuwatch.store.database import Connection, Database, StorageError
-from gpuwatch.store.ledger import Ledger
 from gpuwatch.store.schema import migrations
+from gpuwatch.store.usage_tables import UsageWriter
 
 log = logging.getLogger(__name__)
 
-# A bucket is merged this long after its end, when its rollups have usually arrived. Later ones only cost a row.
-_SETTLING_SECONDS = 30
-# Locks are not fair: without a pause, upkeep would take the database again before a waiting writer woke.
+# A bucket is merged this long after it ends, when its rollups have usually arrived. A later one costs an extra row.
+_MERGE_DELAY_SECONDS = 30
+# Locks are not fair: without a pause, `maintain` would take the database again before a waiting writer woke.
 _PAUSE_SECONDS = 0.001
-# A rollup changes a few bytes in each of about ten pages, and each goes to the log whole. With SQLite's usual 4096 a
-# hub
-# writes more than twice as much, and 512 gains little more.
+# A rollup changes a few bytes in each of about ten pages, and each goes to the log whole. With SQLite's usual 4096
+# a hub writes more than twice as much, and 512 gains little more.
 _PAGE_SIZE = 1024
 
 
@@ -44,26 +43,26 @@ class History:
         self.settings = settings.history
         self.database = database
         self.clock = clock
-        self._ledger = Ledger()
+        self._usage_writer = UsageWriter()
         self._losses = 0
         self._problem: str | None = None
         self._closing = False
 
     def add(self, rollups: Sequence[Rollup]) -> bool:
-        """True once all are committed; a repeat is skipped. False if the disk failed: offer them again later.
+        """True once all are committed; a repeat is skipped. False if the disk failed: try them again later.
 
         Raises ValueError, with nothing written, if any of them is malformed.
         """
         now = self.clock()
-        for piece in rollups:
-            check_rollup(piece, now)
-        packed = [None if self.settings.prometheus else tiers.pack(piece) for piece in rollups]
+        for rollup in rollups:
+            check_rollup(rollup, now)
+        packed = [None if self.settings.prometheus else tiers.pack(rollup) for rollup in rollups]
 
         def write(db: Connection) -> None:
-            for piece, data in zip(rollups, packed, strict=True):
-                node = self._ledger.node_id(db, piece.node)
-                if self._ledger.count(db, node, piece) and data:
-                    tiers.insert(db, tiers.TIERS[0], node, piece.middle, data)
+            for rollup, data in zip(rollups, packed, strict=True):
+                node = self._usage_writer.node_id(db, rollup.node)
+                if self._usage_writer.add(db, node, rollup) and data:
+                    tiers.insert(db, tiers.TIERS[0], node, rollup.middle, data)
 
         return not rollups or self._write(write)
 
@@ -77,12 +76,12 @@ class History:
         now = self.clock()
         try:
             with self._transaction() as db:
-                aged = upkeep.advance_age(db, self.settings, now)
-                cap = upkeep.size_cap(db, self.settings, aged)
+                retention_now = retention.advance_clock(db, self.settings, now)
+                cap = retention.size_cap(db, self.settings, retention_now)
             for fine, coarse in pairwise(tiers.TIERS):
-                self._repeat(partial(tiers.roll_up, fine=fine, coarse=coarse, before=now - _SETTLING_SECONDS))
-            self._repeat(lambda db: upkeep.expire(db, self._ledger, self.settings, aged))
-            self._repeat(lambda db: upkeep.shrink(db, self._ledger, cap, now))
+                self._repeat(partial(tiers.roll_up, fine=fine, coarse=coarse, before=now - _MERGE_DELAY_SECONDS))
+            self._repeat(lambda db: retention.expire(db, self._usage_writer, self.settings, retention_now))
+            self._repeat(lambda db: retention.shrink(db, self._usage_writer, cap, now))
         except StorageError as error:
             self._note_failure(error)
 
@@ -110,11 +109,11 @@ class History:
 
     @contextmanager
     def _transaction(self) -> Iterator[Connection]:
-        """Keeps the ledger from trusting ids of rows that were rolled back, or were in a file now set aside."""
+        """Clears the cached row ids first if rows were lost, to a rollback or to a corrupt file that was set aside."""
         with self.database.transaction() as db:
             if self._losses != self.database.losses:
                 self._losses = self.database.losses
-                self._ledger.forget()
+                self._usage_writer.clear_cache()
             yield db
 
     def _write(self, work: Callable[[Connection], None]) -> bool:

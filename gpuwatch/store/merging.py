@@ -9,18 +9,17 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from gpuwatch.model.history import MAX_GPUS, MAX_VALUE, GpuRollup, ProcessRollup, Rollup, Tenant
-from gpuwatch.store.shares import HIDDEN
+from gpuwatch.model.history import MAX_GPUS, MAX_VALUE, UNKNOWN_USER_JOB, GpuRollup, ProcessRollup, Rollup, UserJob
 
 # A sweep of short processes would otherwise make an hour's row grow without bound.
-MAX_PROCESSES_A_GPU = 32
-OTHERS = "other processes"
+MAX_PROCESSES_PER_GPU = 32
+OTHER_PROCESSES = "other processes"
 
 Key = TypeVar("Key")
 
 
 class Positions(dict[Key, int]):
-    """Numbers keys as they are first asked for. A defaultdict that did so would be a cycle, and be freed late."""
+    """Gives each new key the next position. A defaultdict would need a reference to itself, and be freed late."""
 
     def __missing__(self, key: Key) -> int:
         return self.setdefault(key, len(self))
@@ -31,33 +30,33 @@ def merge(rollups: Sequence[Rollup]) -> Rollup:
     if len(rollups) == 1:
         return rollups[0]
     parts: dict[str, list[GpuRollup]] = defaultdict(list)
-    tenants = Positions[Tenant]()
+    user_jobs = Positions[UserJob]()
     processes: dict[tuple[str, int, int | None, str], list[tuple[ProcessRollup, int]]] = defaultdict(list)
-    for piece in sorted(rollups, key=lambda piece: piece.end):
-        for gpu in piece.gpus:
+    for rollup in sorted(rollups, key=lambda rollup: rollup.end):
+        for gpu in rollup.gpus:
             parts[gpu.uuid].append(gpu)
-        for process in piece.processes:
-            gpu = piece.gpus[process.gpu]
-            key = gpu.uuid, tenants[piece.tenants[process.tenant]], process.pid, process.name
+        for process in rollup.processes:
+            gpu = rollup.gpus[process.gpu]
+            key = gpu.uuid, user_jobs[rollup.user_jobs[process.user_job]], process.pid, process.name
             processes[key].append((process, _weight(gpu)))
     places = {uuid: place for place, uuid in enumerate(list(parts)[:MAX_GPUS])}
     weights = {uuid: sum(map(_weight, parts[uuid])) for uuid in places}
     rows = [
-        ProcessRollup(places[uuid], tenant, pid, name, *_process_figures(seen, weights[uuid]))
-        for (uuid, tenant, pid, name), seen in processes.items()
+        ProcessRollup(places[uuid], user_job, pid, name, *_process_values(seen, weights[uuid]))
+        for (uuid, user_job, pid, name), seen in processes.items()
         if uuid in places
     ]
-    kept = fewer_processes(rows, lambda: tenants[HIDDEN])
+    kept = limit_processes(rows, lambda: user_jobs[UNKNOWN_USER_JOB])
     merged = Rollup(
         node=rollups[0].node,
         run=0,
-        start=min(piece.start for piece in rollups),
-        end=max(piece.end for piece in rollups),
+        start=min(rollup.start for rollup in rollups),
+        end=max(rollup.end for rollup in rollups),
         gpus=tuple(merge_gpu(parts[uuid]) for uuid in places),
-        tenants=tuple(tenants),
+        user_jobs=tuple(user_jobs),
         processes=kept,
     )
-    return merged if len(kept) == len(rows) else without_unused_tenants(merged)
+    return merged if len(kept) == len(rows) else without_unused_user_jobs(merged)
 
 
 def _weight(gpu: GpuRollup) -> int:
@@ -105,7 +104,7 @@ def _last_known(values: list[int | None]) -> int | None:
     return next((value for value in reversed(values) if value is not None), None)
 
 
-def _process_figures(seen: list[tuple[ProcessRollup, int]], total: int) -> tuple[int | None, int | None, int | None]:
+def _process_values(seen: list[tuple[ProcessRollup, int]], total: int) -> tuple[int | None, int | None, int | None]:
     memory = [row.memory_mib * weight for row, weight in seen if row.memory_mib is not None]
     peaks = [row.peak_memory_mib for row, _ in seen if row.peak_memory_mib is not None]
     work = [row.utilization_permille * weight for row, weight in seen if row.utilization_permille is not None]
@@ -116,27 +115,27 @@ def _process_figures(seen: list[tuple[ProcessRollup, int]], total: int) -> tuple
     )
 
 
-def fewer_processes(rows: list[ProcessRollup], nobody: Callable[[], int]) -> tuple[ProcessRollup, ...]:
-    """Keeps each GPU's largest processes, and sums the rest: by tenant while there is room, then all together.
+def limit_processes(rows: list[ProcessRollup], unknown_position: Callable[[], int]) -> tuple[ProcessRollup, ...]:
+    """Keeps each GPU's largest processes, and sums the rest: by user and job while there is room, then all together.
 
-    `nobody` gives the tenant of that last sum.
+    `unknown_position` gives the position of UNKNOWN_USER_JOB, to which that last sum belongs.
     """
-    if len(rows) <= MAX_PROCESSES_A_GPU:
+    if len(rows) <= MAX_PROCESSES_PER_GPU:
         return tuple(rows)
     kept: list[ProcessRollup] = []
     for on_gpu in _grouped(rows, lambda row: row.gpu):
-        if len(on_gpu) > MAX_PROCESSES_A_GPU:
-            on_gpu.sort(key=_smallness)
-            half = MAX_PROCESSES_A_GPU // 2
-            sums = [_sum_of(own, own[0].tenant) for own in _grouped(on_gpu[half:], lambda row: row.tenant)]
-            on_gpu[half:] = sorted(sums, key=_smallness)
-        if len(on_gpu) > MAX_PROCESSES_A_GPU:
-            on_gpu[MAX_PROCESSES_A_GPU - 1 :] = [_sum_of(on_gpu[MAX_PROCESSES_A_GPU - 1 :], nobody())]
+        if len(on_gpu) > MAX_PROCESSES_PER_GPU:
+            on_gpu.sort(key=_largest_first)
+            half = MAX_PROCESSES_PER_GPU // 2
+            sums = [_sum_of(own, own[0].user_job) for own in _grouped(on_gpu[half:], lambda row: row.user_job)]
+            on_gpu[half:] = sorted(sums, key=_largest_first)
+        if len(on_gpu) > MAX_PROCESSES_PER_GPU:
+            on_gpu[MAX_PROCESSES_PER_GPU - 1 :] = [_sum_of(on_gpu[MAX_PROCESSES_PER_GPU - 1 :], unknown_position())]
         kept += on_gpu
     return tuple(kept)
 
 
-def _smallness(row: ProcessRollup) -> int:
+def _largest_first(row: ProcessRollup) -> int:
     return -(row.peak_memory_mib or 0)
 
 
@@ -147,16 +146,16 @@ def _grouped(rows: Iterable[ProcessRollup], key: Callable[[ProcessRollup], int])
     return groups.values()
 
 
-def _sum_of(rows: list[ProcessRollup], tenant: int) -> ProcessRollup:
-    if len(rows) == 1 and rows[0].tenant == tenant:
+def _sum_of(rows: list[ProcessRollup], user_job: int) -> ProcessRollup:
+    if len(rows) == 1 and rows[0].user_job == user_job:
         return rows[0]
-    memory, peak, utilization = _process_figures([(row, 1) for row in rows], 1)
-    # Their peaks need not have come together, so the sum's is only known to be at least this.
+    memory, peak, utilization = _process_values([(row, 1) for row in rows], 1)
+    # The processes may have peaked at different times, so this is a lower bound on the peak of their sum.
     peak = None if peak is None else max(peak, memory or 0)
-    return ProcessRollup(rows[0].gpu, tenant, None, OTHERS, memory, peak, utilization)
+    return ProcessRollup(rows[0].gpu, user_job, None, OTHER_PROCESSES, memory, peak, utilization)
 
 
-def without_unused_tenants(piece: Rollup) -> Rollup:
+def without_unused_user_jobs(rollup: Rollup) -> Rollup:
     places = Positions[int]()
-    processes = tuple(replace(row, tenant=places[row.tenant]) for row in piece.processes)
-    return replace(piece, processes=processes, tenants=tuple(piece.tenants[place] for place in places))
+    processes = tuple(replace(row, user_job=places[row.user_job]) for row in rollup.processes)
+    return replace(rollup, processes=processes, user_jobs=tuple(rollup.user_jobs[place] for place in places))

@@ -10,15 +10,15 @@ from gpuwatch.config.daemon import is_node_name
 from gpuwatch.errors import BadCursor
 from gpuwatch.model.postmortem import PostMortem, PostMortemRecord
 from gpuwatch.model.usage import PostMortemList
-from gpuwatch.store.checks import FURTHEST_AHEAD
+from gpuwatch.store.checks import MAX_FUTURE_SECONDS
 from gpuwatch.store.database import Connection
 from gpuwatch.store.tiers import EACH
 
-LARGEST_RECORDING = 4 << 20
-_LARGEST_TEXT = 256 << 10
-_MAX_ID = 128
+MAX_RECORDING_BYTES = 4 << 20
+_MAX_JSON_BYTES = 256 << 10
+_MAX_ID_LENGTH = 128
 # A job in a crash loop must not push out every other node's post-mortems.
-MAX_A_NODE = 200
+MAX_PER_NODE = 200
 
 _decoder = msgspec.json.Decoder(PostMortem)
 
@@ -30,25 +30,34 @@ def checked_text(postmortem: PostMortem, now: float) -> str:
         _decoder.decode(text)
     except (msgspec.MsgspecError, TypeError, UnicodeError) as error:
         raise ValueError(f"malformed post-mortem: {error}") from None
-    valid_id = 0 < len(postmortem.id) <= _MAX_ID and postmortem.id.isprintable() and "/" not in postmortem.id
-    valid_time = 0 <= postmortem.time <= now + FURTHEST_AHEAD
-    if not (valid_id and valid_time and is_node_name(postmortem.node) and len(text) <= _LARGEST_TEXT):
+    valid_id = 0 < len(postmortem.id) <= _MAX_ID_LENGTH and postmortem.id.isprintable() and "/" not in postmortem.id
+    valid_time = 0 <= postmortem.time <= now + MAX_FUTURE_SECONDS
+    if not (valid_id and valid_time and is_node_name(postmortem.node) and len(text) <= _MAX_JSON_BYTES):
         raise ValueError("malformed post-mortem: its id, node, time or size is out of bounds")
     return text.decode()
 
 
 def insert(db: Connection, record: PostMortemRecord, text: str) -> None:
     """An oversized recording is dropped, and the account of what happened is kept."""
-    it, victim = record.postmortem, record.postmortem.victim
-    recording = record.recording if len(record.recording) <= LARGEST_RECORDING else b""
+    postmortem, victim = record.postmortem, record.postmortem.victim
+    recording = record.recording if len(record.recording) <= MAX_RECORDING_BYTES else b""
     db.execute(
         "insert or ignore into postmortems values (?, ?, ?, ?, ?, ?, ?, ?)",
-        (it.id, it.time, it.node, it.gpu_uuid, victim.user, victim.job and victim.job.id, text, recording),
+        (
+            postmortem.id,
+            postmortem.time,
+            postmortem.node,
+            postmortem.gpu_uuid,
+            victim.user,
+            victim.job and victim.job.id,
+            text,
+            recording,
+        ),
     )
     db.execute(
         "delete from postmortems where id in"
         " (select id from postmortems where node = ? order by time desc limit -1 offset ?)",
-        (it.node, MAX_A_NODE),
+        (postmortem.node, MAX_PER_NODE),
     )
 
 

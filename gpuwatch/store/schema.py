@@ -5,7 +5,7 @@ from gpuwatch.store.database import Connection, Migrations
 migrations = Migrations("history")
 
 _SAMPLES = """
--- Slices, merged to {0} s and compressed. `pending` rows are not yet part of the next tier.
+-- Rollups, merged to {0} s and compressed. `pending` rows are not yet part of the next tier.
 create table samples_{0} (
     id integer primary key, bucket integer not null, node integer not null, pending integer not null, data blob not null
 );
@@ -35,14 +35,14 @@ def create_history(db: Connection) -> None:
             id integer primary key, node integer not null, uuid text not null, position integer not null,
             memory_total_mib integer, unique (node, uuid)
         );
-        -- An unknown user or job is the empty text, since a unique index does not compare nulls.
+        -- Each pair of a user and a job. An unknown one is the empty text, since a unique index does not compare nulls.
         create table tenants (
             id integer primary key, job_id text not null, job_kind text not null, user text not null,
             account text, array_id text, job_group text, job text, unique (job_id, job_kind, user)
         );
         create index tenants_by_array on tenants (array_id) where array_id is not null;
         create index tenants_by_group on tenants (job_group) where job_group is not null;
-        -- The stretches of time that have been counted, so that none is counted twice.
+        -- The periods that have been counted, so that none is counted twice.
         create table received (
             node integer not null, run integer not null, start real not null, stop real not null,
             primary key (node, run, start)

@@ -1,4 +1,4 @@
-"""Slices at four resolutions.
+"""Rollups at four resolutions.
 
 Rows are only ever added. A row is `pending` until it has been merged into the next tier, so a tier and the pending
 rows of the finer ones always hold everything exactly once: a late rollup needs no repair, and shows at once.
@@ -15,7 +15,7 @@ import msgspec
 
 from gpuwatch.model.history import Rollup
 from gpuwatch.store.database import Connection
-from gpuwatch.store.merging import merge, without_unused_tenants
+from gpuwatch.store.merging import merge, without_unused_user_jobs
 
 
 class Tier(NamedTuple):
@@ -29,11 +29,11 @@ class Tier(NamedTuple):
 
 TIERS = (Tier(10, 2 * 86400), Tier(60, 14 * 86400), Tier(600, 90 * 86400), Tier(3600, float("inf")))
 # A rollup may reach this far outside its bucket: it is filed by its middle, and samples can be 5 minutes apart.
-OVERHANG = 300
-# Rows a transaction, which then takes some tens of milliseconds.
-BATCH = 200
-# Rows of processes that are unpacked before they are merged. A storm of short processes makes far more in one bucket.
-_MERGED_AT_ONCE = 400
+_MAX_OVERHANG_SECONDS = 300
+# A transaction that merges this many rows takes some tens of milliseconds, and writers wait for it.
+_ROWS_PER_MERGE = 200
+# Many short processes can put far more rows than this in one bucket. Merging in stages bounds the memory that takes.
+_MAX_UNMERGED_PROCESSES = 400
 
 # SQL for a list of any length, which is bound as JSON.
 EACH = "(select value from json_each(?))"
@@ -41,11 +41,11 @@ EACH = "(select value from json_each(?))"
 _decoder = msgspec.msgpack.Decoder(Rollup)
 
 
-def pack(piece: Rollup) -> bytes:
+def pack(rollup: Rollup) -> bytes:
     """The node has its own column, and usage its own tables."""
-    if len(piece.tenants) > len(piece.processes):  # only usage names the rest
-        piece = without_unused_tenants(piece)
-    return zlib.compress(msgspec.msgpack.encode(msgspec.structs.replace(piece, node="", run=0, usage=())), 1)
+    if len(rollup.user_jobs) > len(rollup.processes):  # the others are referred to only by usage, which is dropped
+        rollup = without_unused_user_jobs(rollup)
+    return zlib.compress(msgspec.msgpack.encode(msgspec.structs.replace(rollup, node="", run=0, usage=())), 1)
 
 
 def unpack(rows: Iterable[bytes]) -> list[Rollup]:
@@ -77,10 +77,10 @@ def roll_up(db: Connection, fine: Tier, coarse: Tier, before: float) -> bool:
     if oldest is None or (start := floor_to(oldest, coarse.seconds)) + coarse.seconds > before:
         return False
     buckets = range(start, start + coarse.seconds, fine.seconds)
-    first_nodes = f"select distinct node {waiting} and bucket = ? limit {BATCH // len(buckets)}"
+    first_nodes = f"select distinct node {waiting} and bucket = ? limit {_ROWS_PER_MERGE // len(buckets)}"
     nodes = [node for (node,) in db.conn.execute(first_nodes, (oldest,))]
     rows = db.conn.execute(
-        f"select id, node, data {waiting} and bucket in {EACH} and node in {EACH} limit {BATCH * 10}",
+        f"select id, node, data {waiting} and bucket in {EACH} and node in {EACH} limit {_ROWS_PER_MERGE * 10}",
         (json.dumps(list(buckets)), json.dumps(nodes)),
     ).fetchall()
     by_node = defaultdict(list)
@@ -97,7 +97,7 @@ def _merge_packed(rows: Iterable[bytes]) -> Rollup | None:
     held: list[Rollup] = []
     for data in rows:
         held += unpack([data])
-        if sum(len(piece.processes) for piece in held) > _MERGED_AT_ONCE:
+        if sum(len(rollup.processes) for rollup in held) > _MAX_UNMERGED_PROCESSES:
             held = [merge(held)]
     return merge(held) if held else None
 
@@ -108,7 +108,9 @@ def covering(since: float, marks: Mapping[str, float]) -> list[Tier]:
 
 
 def read(db: Connection, tier: Tier, node: int, since: float, until: float) -> list[bytes]:
-    buckets = list(range(floor_to(since - OVERHANG, tier.seconds), int(until + OVERHANG), tier.seconds))
+    buckets = list(
+        range(floor_to(since - _MAX_OVERHANG_SECONDS, tier.seconds), int(until + _MAX_OVERHANG_SECONDS), tier.seconds)
+    )
     own = f"select data from {tier.table} indexed by {tier.table}_by_time where bucket in {EACH} and node = ?"
     rows = db.conn.execute(own, (json.dumps(buckets), node)).fetchall()
     for finer in TIERS[: TIERS.index(tier)]:
@@ -118,6 +120,6 @@ def read(db: Connection, tier: Tier, node: int, since: float, until: float) -> l
             f"with recursive hops(at) as (select min(bucket) {waiting} and bucket >= ?1"
             f" union all select (select min(bucket) {waiting} and bucket > at) from hops where at < ?2)"
             f" select data {waiting} and bucket in (select at from hops where at <= ?2) and node = ?3",
-            (since - OVERHANG - finer.seconds, until + OVERHANG, node),
+            (since - _MAX_OVERHANG_SECONDS - finer.seconds, until + _MAX_OVERHANG_SECONDS, node),
         ).fetchall()
     return [data for (data,) in rows]

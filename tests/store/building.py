@@ -7,9 +7,9 @@ from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.job import Job
 from gpuwatch.model.postmortem import Holder, PostMortem, PostMortemRecord
 from gpuwatch.model.report import NodeReport, ProcessReport
-from gpuwatch.store.rollups import RollupBuilder
-from gpuwatch.store.usage import usage_report
+from gpuwatch.rollups import RollupBuilder
 from gpuwatch.text import GIB
+from gpuwatch.usage.report import usage_report
 
 HOUR, DAY = 3600, 86400
 MIDNIGHT = 20_000 * DAY  # a Friday, in UTC

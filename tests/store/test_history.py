@@ -7,9 +7,9 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
+from gpuwatch.charts.queries import Window, gpu_history
 from gpuwatch.config.settings import Settings
 from gpuwatch.store import postmortems
-from gpuwatch.store.charts.queries import Window, gpu_history
 from gpuwatch.store.history import open_history
 from gpuwatch.store.tiers import TIERS
 from gpuwatch.text import GIB, MIB
@@ -55,7 +55,7 @@ def test_a_repeat_is_not_counted_in_any_order_nor_after_a_restart(tmp_path, cloc
     for seed in range(3):
         with closing(open_history(Settings(), tmp_path, clock)) as history:
             offered = random.Random(seed).choices(rollups, k=30) + rollups[seed::3]
-            assert all(history.add([piece]) for piece in offered)
+            assert all(history.add([rollup]) for rollup in offered)
     with closing(open_history(Settings(), tmp_path, clock)) as history, history.database.reading() as db:
         assert db["received"].count == 1
         assert db["samples_10"].count == 36
@@ -85,9 +85,9 @@ def test_a_brief_peak_and_a_late_stretch_show_in_every_tier(history):
 
 
 def test_a_bucket_is_merged_once_when_it_has_ended(history, clock):
-    for piece in steady(MIDNIGHT, 21 * 60):
-        clock.now = piece.end
-        history.add([piece])
+    for rollup in steady(MIDNIGHT, 21 * 60):
+        clock.now = rollup.end
+        history.add([rollup])
         history.maintain()
     assert stored(history) == [126, 20, 2, 0]
 
@@ -198,7 +198,7 @@ def with_row(name, **fields):
         replace(GOOD, gpus=GOOD.gpus * 2),
         replace(GOOD, usage=GOOD.usage * 2),
         replace(GOOD, processes=GOOD.processes * 5000),
-        replace(GOOD, tenants=()),
+        replace(GOOD, user_jobs=()),
         with_row("gpus", high=(1,)),
         with_row("gpus", mean=("x",) * 7),
         with_row("gpus", milliseconds=10**9),
@@ -207,11 +207,11 @@ def with_row(name, **fields):
         with_row("processes", gpu=1),
         with_row("processes", memory_mib=1 << 70),
         with_row("usage", idle=5000),
-        with_row("tenants", job=replace(GOOD.tenants[0].job, name="x" * 2000)),
+        with_row("user_jobs", job=replace(GOOD.user_jobs[0].job, name="x" * 2000)),
     ],
 )
 def test_a_malformed_rollup_is_refused_with_all_that_came_with_it(history, bad):
-    with pytest.raises(ValueError, match="malformed slice"):
+    with pytest.raises(ValueError, match="malformed rollup"):
         history.add([GOOD, bad])
     assert stored(history)[0] == 0
     assert history.add([GOOD])
@@ -250,7 +250,7 @@ def test_a_rollup_costs_the_log_little(history):
     log = history.database.path.with_name("history.db-wal")
     rollups = steady(MIDNIGHT, 1000, [gpu(holds(n), index=n) for n in range(8)])
     before = log.stat().st_size
-    assert all(history.add([piece]) for piece in rollups)
+    assert all(history.add([rollup]) for rollup in rollups)
     assert 0 < (log.stat().st_size - before) / len(rollups) < 12_000
 
 
@@ -283,7 +283,7 @@ def test_with_prometheus_usage_is_kept_and_samples_are_not(history):
 
 def test_postmortems_are_kept_once_and_a_crash_loop_pushes_out_only_its_own(history):
     history.add_postmortem(postmortem("elsewhere", node="node2"))
-    for number in [*range(postmortems.MAX_A_NODE + 5), 204, 0]:
+    for number in [*range(postmortems.MAX_PER_NODE + 5), 204, 0]:
         assert history.add_postmortem(postmortem(str(number), MIDNIGHT + number))
     assert listed(history) == [*map(str, range(204, 4, -1)), "elsewhere"]
 

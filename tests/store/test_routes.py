@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from gpuwatch.charts.queries import MAX_GPUS, MAX_PROCESSES
 from gpuwatch.model.finding import Bystander
 from gpuwatch.server.cluster import LiveNode
-from gpuwatch.store.charts.queries import MAX_GPUS, MAX_PROCESSES
 from gpuwatch.text import GIB
 from tests.store.building import (
     DAY,

@@ -4,11 +4,11 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from gpuwatch.charts import queries
 from gpuwatch.model.charts import GpuHistory, NodeHistory, OwnerHistory
 from gpuwatch.server.routing import Clock, Routes
-from gpuwatch.store.charts import queries
 from gpuwatch.store.history import History
-from gpuwatch.store.periods import parse_period
+from gpuwatch.usage.periods import parse_period
 
 routes = Routes()
 

@@ -10,7 +10,7 @@ from gpuwatch.model.postmortem import PostMortem, PostMortemRecord
 from gpuwatch.model.usage import PostMortemList
 from gpuwatch.server.routes.history import Name
 from gpuwatch.server.routing import Download, PageQuery, Routes
-from gpuwatch.store import postmortems, usage
+from gpuwatch.store import postmortems, user_jobs
 from gpuwatch.store.history import History
 
 routes = Routes()
@@ -28,7 +28,7 @@ class PostMortemQuery(PageQuery, kw_only=True):
 def list_postmortems(history: History, query: PostMortemQuery) -> PostMortemList:
     """Processes that vanished from a nearly full GPU, newest first."""
     with history.database.reading() as db:
-        job_ids = [query.job, *(each.job.id for each in usage.find_job(db, query.job))] if query.job else None
+        job_ids = [query.job, *(each.job.id for each in user_jobs.find_job(db, query.job))] if query.job else None
         return postmortems.search(
             db,
             node=query.node,

@@ -16,16 +16,17 @@ from gpuwatch.notify.manager import AlertManager
 from gpuwatch.server.cluster import Cluster
 from gpuwatch.server.routes.history import Name, Since, Until
 from gpuwatch.server.routing import Clock, Download, PageQuery, Routes
-from gpuwatch.store import postmortems, usage
+from gpuwatch.store import postmortems, user_jobs
 from gpuwatch.store.history import History
-from gpuwatch.store.periods import parse_period
-from gpuwatch.store.spreadsheet import usage_csv
 from gpuwatch.text import shortened
+from gpuwatch.usage.periods import parse_period
+from gpuwatch.usage.report import Filters, job_usage, usage_report
+from gpuwatch.usage.spreadsheet import usage_csv
 
 routes = Routes()
 
 _MAX_CSV_ROWS = 50_000
-# Each is a search of its own. A larger array shows the findings of its latest tasks.
+# Each job costs one search of the alerts, so a Slurm array with more tasks shows the findings of its latest ones.
 _MAX_JOBS_SEARCHED = 50
 _MAX_FINDINGS = 200
 
@@ -54,12 +55,12 @@ def get_usage(history: History, cluster: Cluster, clock: Clock, query: UsageQuer
     if period[0] > now:
         raise UserError("since is in the future")
     with history.database.reading() as db:
-        report = usage.usage_report(
+        report = usage_report(
             db,
             query.by,
             period,
             now,
-            filters=usage.Filters(query.user, query.account, query.node),
+            filters=Filters(query.user, query.account, query.node),
             expected_nodes={node.name for node in cluster.nodes()},
             page=range(_MAX_CSV_ROWS) if query.format == "csv" else range(int(cursor), int(cursor) + query.limit),
         )
@@ -75,16 +76,16 @@ def get_usage(history: History, cluster: Cluster, clock: Clock, query: UsageQuer
 def get_job_report(alerts: AlertManager, history: History, cluster: Cluster, query: JobReportQuery) -> JobReport:
     """A past or present job: where and when it ran, its peak memory, its findings and its post-mortems."""
     with history.database.reading() as db:
-        tenancies = usage.find_job(db, query.id.strip())
-        total, gpus = usage.job_usage(db, [tenancy.id for tenancy in tenancies])
-        jobs = list({(job.kind, job.id): job for _, _, job in tenancies}.values())
-        deaths = postmortems.search(db, job_ids=[job.id for job in jobs]).postmortems
+        rows = user_jobs.find_job(db, query.id.strip())
+        total, gpus = job_usage(db, [row.id for row in rows])
+        jobs = list({(job.kind, job.id): job for _, _, job in rows}.values())
+        job_postmortems = postmortems.search(db, job_ids=[job.id for job in jobs]).postmortems
     if not gpus:
         raise NotFound(f"No job {shortened(query.id, 80)!r} has been seen on a GPU here.")
     return JobReport(
         id=query.id,
         jobs=jobs,
-        users=sorted({tenancy.user for tenancy in tenancies if tenancy.user}),
+        users=sorted({row.user for row in rows if row.user}),
         running=_is_running(cluster, jobs, {gpu.node for gpu in gpus}),
         first_seen=min(gpu.first_seen for gpu in gpus),
         last_seen=max(gpu.last_seen for gpu in gpus),
@@ -92,7 +93,7 @@ def get_job_report(alerts: AlertManager, history: History, cluster: Cluster, que
         usage=total,
         gpus=gpus,
         findings=_findings(alerts, jobs),
-        postmortems=deaths,
+        postmortems=job_postmortems,
     )
 
 

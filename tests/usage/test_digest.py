@@ -1,7 +1,7 @@
 import pytest
 
 from gpuwatch.config.settings import Settings
-from gpuwatch.store.digest import weekly_digest
+from gpuwatch.usage.digest import weekly_digest
 from tests.store.building import DAY, HOUR, MIDNIGHT, alert, gpu, holds, process, settings_with, steady
 
 MONDAY = MIDNIGHT + 3 * DAY

@@ -1,4 +1,4 @@
-"""The steps of a chart, and what a source of figures must offer."""
+"""The time steps of a chart, and the interface of a source of chart data."""
 
 import math
 from collections.abc import Sequence
@@ -6,12 +6,15 @@ from typing import NamedTuple, Protocol
 
 from gpuwatch.errors import UserError
 from gpuwatch.model.charts import Column, GpuSeries, ProcessSeries, ShareSeries
+from gpuwatch.model.history import UserJob
 from gpuwatch.store.tiers import TIERS, Tier, floor_to
+from gpuwatch.store.user_jobs import NodeSpan
 
 MAX_RANGE_DAYS = 31
 _STEPS = (10, 20, 30, 60, 120, 180, 300, 600, 1200, 1800, 3600, 7200, 10800, 21600, 43200, 86400, 4 * 86400)
-# Stored rows for one chart. Above the first a coarser step is taken, and above the second it is refused.
-_ROWS_WANTED = 5000
+# A chart that would read more stored rows than this takes a coarser tier, so that it stays quick.
+_MAX_ROWS_BEFORE_COARSER_TIER = 5000
+# The coarsest tier has a row for each node-hour. A chart that would read more of those is refused.
 MAX_NODE_HOURS = 25_000
 
 
@@ -37,33 +40,30 @@ class Grid(NamedTuple):
         return [None] * self.length
 
 
-class Stay(NamedTuple):
-    """A job's or a user's time on one node."""
-
-    node: str
-    since: float
-    until: float
-
-
-class Whose(NamedTuple):
-    """One of the two is set."""
+class OwnerFilter(NamedTuple):
+    """Selects one user's processes, or those of some jobs. Only one of the two fields is set."""
 
     user: str | None = None
     job_ids: frozenset[str] = frozenset()
 
+    def matches(self, user_job: UserJob) -> bool:
+        if self.user:
+            return user_job.user == self.user
+        return user_job.job is not None and user_job.job.id in self.job_ids
 
-class Source(Protocol):
+
+class ChartSource(Protocol):
     name: str
 
     def tiers(self, since: float) -> Sequence[Tier]:
-        """Those that reach back that far."""
+        """The tiers that hold data as old as `since`."""
 
     def gpu(self, node: str, gpu: str, grid: Grid) -> tuple[GpuSeries | None, list[ProcessSeries]]:
         """`gpu` is a UUID or an index."""
 
     def node(self, node: str, grid: Grid) -> list[GpuSeries]: ...
 
-    def shares(self, whose: Whose, stays: Sequence[Stay], grid: Grid) -> list[ShareSeries]: ...
+    def shares(self, owner: OwnerFilter, spans: Sequence[NodeSpan], grid: Grid) -> list[ShareSeries]: ...
 
 
 def check_range(since: float, until: float) -> None:
@@ -83,20 +83,20 @@ def plan(since: float, until: float, points: int, tiers: Sequence[Tier], node_se
         if fitting := [tier for tier in tiers if step % tier.seconds == 0]:
             start = floor_to(since, step)
             grids.append(Grid(start, step, max(1, math.ceil((until - start) / step)), fitting[-1]))
-    return next(
-        grid
-        for grid in grids
-        if grid.length <= points and (node_seconds / grid.tier.seconds <= _ROWS_WANTED or grid.tier == TIERS[-1])
-    )
+
+    def is_quick(grid: Grid) -> bool:
+        return grid.tier == TIERS[-1] or node_seconds / grid.tier.seconds <= _MAX_ROWS_BEFORE_COARSER_TIER
+
+    return next(grid for grid in grids if grid.length <= points and is_quick(grid))
 
 
 def add_up(columns: Sequence[Column]) -> Column:
-    """Null where all are."""
+    """Sums the columns step by step. A step is None only if it is None in all of them."""
     return [None if step.count(None) == len(step) else sum(filter(None, step)) for step in zip(*columns, strict=True)]
 
 
 def latest_card(cards: Sequence[GpuSeries], gpu: str) -> GpuSeries | None:
-    """An index may have had several cards."""
+    """The card with that UUID or index. If a card was replaced, the index names the one that was seen last."""
 
     def last_step(card: GpuSeries) -> int:
         means = [band.mean for band in card.readings.values()]

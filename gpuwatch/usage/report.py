@@ -1,8 +1,7 @@
-"""Usage reports from what the ledger counted."""
+"""Usage reports, summed from the hourly and daily usage tables."""
 
 import json
 import math
-import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,16 +10,16 @@ import msgspec
 from gpuwatch.model.job import Job
 from gpuwatch.model.usage import Grouping, JobGpu, Usage, UsageReport, UsageRow
 from gpuwatch.store.database import Connection
-from gpuwatch.store.ledger import DAY, HOUR
+from gpuwatch.store.retention import read_marks
 from gpuwatch.store.tiers import EACH, floor_to
-from gpuwatch.store.upkeep import read_marks
+from gpuwatch.store.usage_tables import DAILY_USAGE_BY_USER_JOB, DAY, HOUR
 from gpuwatch.text import MIB
 
-_MILLISECONDS_AN_HOUR = 3_600_000
-_JOULES_A_KWH = 3_600_000
-_FIGURES = ("held", "used", "idle", "stalled", "stray", "unknown", "busy", "joules")
-_SUMS = ", ".join(f"total({figure})" for figure in _FIGURES)
-# What to group by, and what to call a group.
+_MILLISECONDS_PER_HOUR = 3_600_000
+_JOULES_PER_KWH = 3_600_000
+_SUMMED_COLUMNS = ("held", "used", "idle", "stalled", "stray", "unknown", "busy", "joules")
+_SUMS = ", ".join(f"total({column})" for column in _SUMMED_COLUMNS)
+# For each grouping, the SQL of its key and the SQL of a group's name.
 _GROUPS = {
     "user": ("t.user", "t.user"),
     "job": ("t.job_id, t.job_kind", "t.job_id"),
@@ -35,13 +34,13 @@ class Filters(NamedTuple):
     node: str | None = None
 
 
-_EVERYONE = Filters()
+_NO_FILTERS = Filters()
 
 
 class _Period(NamedTuple):
     since: float
     until: float
-    starts: dict[int, str]  # of the hours and the days that make it up, as JSON
+    starts: dict[int, str]  # for HOUR and for DAY, a JSON list of the starts of the rows that make up the period
 
 
 class _NodeTime(NamedTuple):
@@ -56,30 +55,30 @@ def usage_report(
     period: tuple[float, float],
     now: float,
     *,
-    filters: Filters = _EVERYONE,
+    filters: Filters = _NO_FILTERS,
     expected_nodes: Collection[str] = (),
     page: range = range(100),
 ) -> UsageReport:
-    """`expected_nodes` should have reported: their silence counts as time without data."""
+    """`expected_nodes` are those that should be reporting. Time in which they did not counts as time without data."""
     counted = _whole_periods(db, *period, now)
     nodes = _node_times(db, counted, filters.node, expected_nodes)
     groups = _groups(db, by, counted, filters)
-    by_anyone = filters.user is None and filters.account is None
-    if by == "node" and by_anyone:
+    all_owners = filters.user is None and filters.account is None
+    if by == "node" and all_owners:
         groups = list(groups)
-        nobody_on = sorted(nodes.keys() - {name for name, *_ in groups})
-        groups += [(name, None, None, *[0] * len(_FIGURES)) for name in nobody_on]
+        unheld_nodes = sorted(nodes.keys() - {name for name, *_ in groups})
+        groups += [(name, None, None, *[0] * len(_SUMMED_COLUMNS)) for name in unheld_nodes]
 
-    rows, totals, count = [], [0.0] * len(_FIGURES), 0
-    for count, (name, user, job, *figures) in enumerate(groups, 1):
-        totals = [total + figure for total, figure in zip(totals, figures, strict=True)]
+    rows, totals, count = [], [0.0] * len(_SUMMED_COLUMNS), 0
+    for count, (name, user, job, *sums) in enumerate(groups, 1):
+        totals = [total + value for total, value in zip(totals, sums, strict=True)]
         if count - 1 in page:
             details: dict[str, Any] = {}
             if by == "job":
                 details = {"user": user or None, "job": job and msgspec.json.decode(job, type=Job)}
             elif by == "node" and name in nodes:
                 details = {"no_data_hours": _hours(nodes[name].missing)}
-            rows.append(UsageRow(name=name or None, **_usage_fields(figures), **details))
+            rows.append(UsageRow(name=name or None, **_usage_fields(sums), **details))
 
     drawn = sum(node.joules for node in nodes.values())
     (first,) = db.conn.execute("select min(start) from received").fetchone()
@@ -91,21 +90,23 @@ def usage_report(
         total=Usage(**_usage_fields(totals)),
         observed_hours=_hours(sum(node.observed for node in nodes.values())),
         no_data_hours=_hours(sum(node.missing for node in nodes.values())),
-        unheld_energy_kwh=_kwh(max(0, drawn - totals[-1])) if drawn and by_anyone else None,
+        unheld_energy_kwh=_kwh(max(0, drawn - totals[-1])) if drawn and all_owners else None,
         recorded_since=first and max(first, read_marks(db).get(f"usage_{DAY}", 0)),
         next=str(page.stop) if count > page.stop else None,
     )
 
 
 def _whole_periods(db: Connection, since: float, until: float, now: float) -> _Period:
-    """Hours at the edges and days between. Where the hours have expired, the edges are days too."""
+    """Covers the period with daily rows, and hourly rows at its edges. Where those have expired, it uses whole days."""
     hours_from = read_marks(db).get(f"usage_{HOUR}", 0)
     since, until = min(since, now), min(until, now)
     start = floor_to(since, HOUR if since >= hours_from else DAY)
     end = _ceil_to(until, HOUR if floor_to(until, DAY) >= hours_from else DAY)
     # Today's row holds nothing later than now, so it can stand for its hours.
-    days = range(_ceil_to(start, DAY), _ceil_to(end, DAY) if end >= now else floor_to(end, DAY), DAY)
-    hours = [*range(start, days[0], HOUR), *range(days[-1] + DAY, end, HOUR)] if days else [*range(start, end, HOUR)]
+    days_end = _ceil_to(end, DAY) if end >= now else floor_to(end, DAY)
+    days = range(_ceil_to(start, DAY), days_end, DAY)
+    edges = [(start, days.start), (days_end, end)] if days else [(start, end)]
+    hours = [hour for first, stop in edges for hour in range(first, stop, HOUR)]
     return _Period(start, min(end, now), {HOUR: json.dumps(hours), DAY: json.dumps(list(days))})
 
 
@@ -145,20 +146,21 @@ def _node_times(db: Connection, period: _Period, only: str | None, expected: Col
             observed, joules = db.conn.execute(
                 f"select total(held), total(joules) from ({own_rows})", arguments
             ).fetchone()
-            times[name] = _NodeTime(observed, max(0, gpus * (period.until - period.since) * 1000 - observed), joules)
+            possible = gpus * (period.until - period.since) * 1000
+            times[name] = _NodeTime(observed, max(0, possible - observed), joules)
     return times
 
 
 def _hours(milliseconds: float) -> float:
-    return round(milliseconds / _MILLISECONDS_AN_HOUR, 6)
+    return round(milliseconds / _MILLISECONDS_PER_HOUR, 6)
 
 
 def _kwh(joules: float) -> float:
-    return round(joules / _JOULES_A_KWH, 6)
+    return round(joules / _JOULES_PER_KWH, 6)
 
 
-def _usage_fields(figures: Sequence[float]) -> dict[str, Any]:
-    held, used, idle, stalled, stray, unknown, busy, joules = figures
+def _usage_fields(sums: Sequence[float]) -> dict[str, Any]:
+    held, used, idle, stalled, stray, unknown, busy, joules = sums
     return {
         "held_hours": _hours(held),
         "used_hours": _hours(used),
@@ -172,55 +174,17 @@ def _usage_fields(figures: Sequence[float]) -> dict[str, Any]:
     }
 
 
-class Tenancy(NamedTuple):
-    """A row of the table of tenants."""
-
-    id: int
-    user: str | None
-    job: Job
-
-
-def find_job(db: Connection, job_id: str) -> list[Tenancy]:
-    """By its id, a Slurm step's (7.batch), an array task's (3_7), a whole array's (3) or its group's."""
-    step = re.fullmatch(r"([0-9_]+)\.\w+", job_id)
-    for name in filter(None, (job_id, step and step[1])):
-        rows = db.conn.execute(
-            "select id, user, job from tenants where job_id = ?1 or array_id = ?1 or job_group = ?1"
-            " or array_id between ?1 || '_0' and ?1 || '_:' order by id",
-            (name,),
-        ).fetchall()
-        if rows:
-            return [Tenancy(row, user or None, msgspec.json.decode(job, type=Job)) for row, user, job in rows]
-    return []
-
-
-def find_user(db: Connection, user: str) -> list[int]:
-    return [row for (row,) in db.conn.execute("select id from tenants where user = ?", (user,))]
-
-
-_OF_TENANTS = f"usage_{DAY} u indexed by usage_{DAY}_by_tenant"
-
-
-def stays(db: Connection, tenants: Sequence[int], since: float, until: float) -> list[tuple[str, float, float]]:
-    """The nodes that the tenants were on in a period: and from when to when."""
-    return db.conn.execute(
-        f"select name, max(min(first_seen), ?), min(max(last_seen) + 1, ?) from {_OF_TENANTS}"
-        f" join nodes on nodes.id = node where last_seen + 1 >= ? and first_seen <= ? and start between ? and ?"
-        f" and tenant in {EACH} group by node",
-        (since, until, since, until, since - 2 * DAY, until + DAY, json.dumps(tenants)),
-    ).fetchall()
-
-
-def job_usage(db: Connection, tenants: Sequence[int]) -> tuple[Usage, list[JobGpu]]:
+def job_usage(db: Connection, row_ids: Sequence[int]) -> tuple[Usage, list[JobGpu]]:
+    """The total, and each GPU's part. `row_ids` come from `user_jobs.find_job`."""
     rows = db.conn.execute(
         f"select name, position, uuid, min(first_seen), max(last_seen), max(peak_memory_mib), memory_total_mib, {_SUMS}"
-        f" from {_OF_TENANTS} join gpus on gpus.id = u.gpu join nodes on nodes.id = u.node"
+        f" from {DAILY_USAGE_BY_USER_JOB} join gpus on gpus.id = u.gpu join nodes on nodes.id = u.node"
         f" where tenant in {EACH} group by u.gpu order by name, position",
-        (json.dumps(tenants),),
+        (json.dumps(row_ids),),
     ).fetchall()
     gpus = []
-    for node, index, uuid, first, last, peak, total, *figures in rows:
-        usage = Usage(**_usage_fields(figures))
+    for node, index, uuid, first, last, peak, total, *sums in rows:
+        usage = Usage(**_usage_fields(sums))
         gpus.append(
             JobGpu(
                 node=node,
@@ -234,5 +198,5 @@ def job_usage(db: Connection, tenants: Sequence[int]) -> tuple[Usage, list[JobGp
                 mean_utilization=usage.mean_utilization,
             )
         )
-    totals = [sum(row[place] for row in rows) for place in range(-len(_FIGURES), 0)]
+    totals = [sum(row[place] for row in rows) for place in range(-len(_SUMMED_COLUMNS), 0)]
     return Usage(**_usage_fields(totals)), gpus

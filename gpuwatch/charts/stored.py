@@ -1,4 +1,4 @@
-"""Charts' figures from the tiers in SQLite."""
+"""Chart data from the tiers in SQLite."""
 
 import math
 from collections import defaultdict
@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from gpuwatch.charts.grid import Grid, OwnerFilter, latest_card
 from gpuwatch.model.charts import Band, Column, GpuSeries, ProcessSeries, ShareSeries
-from gpuwatch.model.history import GpuRollup, Rollup, Tenant
+from gpuwatch.model.history import GpuRollup, Rollup
 from gpuwatch.model.readings import STORED_RESOLUTIONS
 from gpuwatch.store import tiers
-from gpuwatch.store.charts.grid import Grid, Stay, Whose, latest_card
 from gpuwatch.store.history import History
 from gpuwatch.store.merging import merge
-from gpuwatch.store.upkeep import read_marks
+from gpuwatch.store.retention import read_marks
+from gpuwatch.store.user_jobs import NodeSpan
 from gpuwatch.text import MIB
 
 _PERMILLE = 0.1
@@ -26,66 +27,66 @@ class StoredSource:
         self._history = history
 
     def tiers(self, since: float) -> Sequence[tiers.Tier]:
-        # What lies beyond retention is gone from every tier, and is no reason to take a coarser one.
+        # No tier has data older than the retention, so a range that starts earlier gains nothing from a coarser one.
         kept_from = self._history.clock() - self._history.settings.retention
         with self._history.database.reading() as db:
             return tiers.covering(max(since, kept_from), read_marks(db))
 
     def gpu(self, node: str, gpu: str, grid: Grid) -> tuple[GpuSeries | None, list[ProcessSeries]]:
-        def only_that_gpu(piece: Rollup) -> Rollup:
-            places = [place for place, card in enumerate(piece.gpus) if gpu in (card.uuid, str(card.index))]
-            rows = tuple(replace(row, gpu=places.index(row.gpu)) for row in piece.processes if row.gpu in places)
-            return replace(piece, gpus=tuple(piece.gpus[place] for place in places), processes=rows)
+        def only_that_gpu(rollup: Rollup) -> Rollup:
+            places = [place for place, card in enumerate(rollup.gpus) if gpu in (card.uuid, str(card.index))]
+            rows = tuple(replace(row, gpu=places.index(row.gpu)) for row in rollup.processes if row.gpu in places)
+            return replace(rollup, gpus=tuple(rollup.gpus[place] for place in places), processes=rows)
 
-        steps = list(self._steps(Stay(node, grid.start, grid.end), grid, only_that_gpu))
+        steps = list(self._steps(NodeSpan(node, grid.start, grid.end), grid, only_that_gpu))
         card = latest_card(_gpu_series(steps, grid), gpu)
         return card, _process_series(steps, grid, card.uuid) if card else []
 
     def node(self, node: str, grid: Grid) -> list[GpuSeries]:
-        steps = self._steps(Stay(node, grid.start, grid.end), grid, lambda piece: replace(piece, processes=()))
+        steps = self._steps(NodeSpan(node, grid.start, grid.end), grid, lambda rollup: replace(rollup, processes=()))
         return _gpu_series(steps, grid)
 
-    def shares(self, whose: Whose, stays: Sequence[Stay], grid: Grid) -> list[ShareSeries]:
-        def is_theirs(tenant: Tenant) -> bool:
-            return tenant.user == whose.user if whose.user else bool(tenant.job and tenant.job.id in whose.job_ids)
-
-        def only_theirs(piece: Rollup) -> Rollup:
-            # Every GPU stays, since a mean counts the time in which they were not on it.
-            theirs = list(map(is_theirs, piece.tenants))
-            gpus = tuple(replace(gpu, low=(), mean=(), high=gpu.high[:1]) for gpu in piece.gpus)
-            return replace(piece, gpus=gpus, processes=tuple(row for row in piece.processes if theirs[row.tenant]))
+    def shares(self, owner: OwnerFilter, spans: Sequence[NodeSpan], grid: Grid) -> list[ShareSeries]:
+        def only_selected(rollup: Rollup) -> Rollup:
+            # Every GPU is kept, since a process's mean also counts the time in which it was absent. Of the readings,
+            # only the first, the peak of memory_used, is needed.
+            selected = list(map(owner.matches, rollup.user_jobs))
+            gpus = tuple(replace(gpu, low=(), mean=(), high=gpu.high[:1]) for gpu in rollup.gpus)
+            return replace(
+                rollup, gpus=gpus, processes=tuple(row for row in rollup.processes if selected[row.user_job])
+            )
 
         shares: dict[tuple[str, str], ShareSeries] = {}
-        for stay in stays:
-            for step, piece in self._steps(stay, grid, only_theirs):
-                for process in piece.processes:
-                    gpu = piece.gpus[process.gpu]
-                    share = shares.get((stay.node, gpu.uuid))
+        for span in spans:
+            for step, rollup in self._steps(span, grid, only_selected):
+                for process in rollup.processes:
+                    gpu = rollup.gpus[process.gpu]
+                    share = shares.get((span.node, gpu.uuid))
                     if share is None:
-                        share = shares[stay.node, gpu.uuid] = ShareSeries(
-                            node=stay.node, gpu=gpu.index, uuid=gpu.uuid, **_columns(grid)
+                        share = shares[span.node, gpu.uuid] = ShareSeries(
+                            node=span.node, gpu=gpu.index, uuid=gpu.uuid, **_columns(grid)
                         )
                     _add(share.memory, step, process.memory_mib, MIB)
                     _add(share.utilization, step, process.utilization_permille, _PERMILLE)
                     _add(share.peak_memory, step, process.peak_memory_mib, MIB)
-                    # Processes that ran one after another never had their peaks together.
+                    # Processes may have peaked at different times, so the card's own peak caps the sum.
                     if (peak := share.peak_memory[step]) and gpu.high and gpu.high[0]:
                         share.peak_memory[step] = min(peak, gpu.high[0] * MIB)
         return list(shares.values())
 
-    def _steps(self, stay: Stay, grid: Grid, narrow: Callable[[Rollup], Rollup]) -> Iterator[tuple[int, Rollup]]:
+    def _steps(self, span: NodeSpan, grid: Grid, narrow: Callable[[Rollup], Rollup]) -> Iterator[tuple[int, Rollup]]:
         """One rollup for each step that has data, in order. `narrow` drops what need not be merged."""
-        since = tiers.floor_to(stay.since, grid.step)
-        until = min(grid.end, tiers.floor_to(stay.until, grid.step) + grid.step)
+        since = tiers.floor_to(span.since, grid.step)
+        until = min(grid.end, tiers.floor_to(span.until, grid.step) + grid.step)
         with self._history.database.reading() as db:
-            node = db.conn.execute("select id from nodes where name = ?", (stay.node,)).fetchone()
+            node = db.conn.execute("select id from nodes where name = ?", (span.node,)).fetchone()
             rows = tiers.read(db, grid.tier, node[0], since, until) if node else []
         within, across = defaultdict(list), {}
-        for piece in map(narrow, tiers.unpack(rows)):
-            within[int((piece.middle - grid.start) // grid.step)].append(piece)
-            # Samples may be further apart than steps, and that is no gap.
-            first, last = (math.ceil((moment - grid.start) / grid.step - 0.5) for moment in (piece.start, piece.end))
-            across.update(dict.fromkeys(range(first, last), piece))
+        for rollup in map(narrow, tiers.unpack(rows)):
+            within[int((rollup.middle - grid.start) // grid.step)].append(rollup)
+            # A rollup that is longer than a step fills each step whose middle it covers, so the chart has no gaps.
+            first, last = (math.ceil((moment - grid.start) / grid.step - 0.5) for moment in (rollup.start, rollup.end))
+            across.update(dict.fromkeys(range(first, last), rollup))
         for step in range(grid.length):
             if step in within:
                 yield step, merge(within.pop(step))
@@ -97,15 +98,15 @@ def _columns(grid: Grid) -> dict[str, Column]:
     return {name: grid.column() for name in ("memory", "peak_memory", "utilization")}
 
 
-def _add(column: Column, step: int, figure: int | None, unit: float) -> None:
-    if figure is not None:
-        column[step] = round((column[step] or 0) + figure * unit, 1)
+def _add(column: Column, step: int, value: int | None, unit: float) -> None:
+    if value is not None:
+        column[step] = round((column[step] or 0) + value * unit, 1)
 
 
 def _gpu_series(steps: Iterable[tuple[int, Rollup]], grid: Grid) -> list[GpuSeries]:
     cards: dict[str, GpuSeries] = {}
-    for step, piece in steps:
-        for gpu in piece.gpus:
+    for step, rollup in steps:
+        for gpu in rollup.gpus:
             if gpu.uuid not in cards:
                 cards[gpu.uuid] = GpuSeries(uuid=gpu.uuid, index=gpu.index, clock_event_reasons=[None] * grid.length)
             _fill(cards[gpu.uuid], step, gpu, grid)
@@ -118,28 +119,30 @@ def _fill(card: GpuSeries, step: int, gpu: GpuRollup, grid: Grid) -> None:
     card.power_limit_watts = gpu.power_limit_watts or card.power_limit_watts
     card.clock_event_reasons[step] = gpu.clock_event_reasons
     # An older agent has fewer readings, and a newer one more.
-    for (name, unit), low, mean, high in zip(STORED_RESOLUTIONS.items(), gpu.low, gpu.mean, gpu.high, strict=False):
+    for (name, resolution), low, mean, high in zip(
+        STORED_RESOLUTIONS.items(), gpu.low, gpu.mean, gpu.high, strict=False
+    ):
         if low is None or mean is None or high is None:
             continue
         band = card.readings.get(name)
         if band is None:
             band = card.readings[name] = Band(min=grid.column(), mean=grid.column(), max=grid.column())
-        band.min[step], band.mean[step], band.max[step] = (round(value * unit, 1) for value in (low, mean, high))
+        band.min[step], band.mean[step], band.max[step] = (round(value * resolution, 1) for value in (low, mean, high))
 
 
 def _process_series(steps: list[tuple[int, Rollup]], grid: Grid, uuid: str) -> list[ProcessSeries]:
     found: dict[object, ProcessSeries] = {}
-    for step, piece in steps:
-        for process in piece.processes:
-            if piece.gpus[process.gpu].uuid != uuid:
+    for step, rollup in steps:
+        for process in rollup.processes:
+            if rollup.gpus[process.gpu].uuid != uuid:
                 continue
-            tenant = piece.tenants[process.tenant]
-            # Its job's details may be filled in later, and it is still the same process.
-            key = process.pid, process.name, tenant.user, tenant.job and tenant.job.id
+            user_job = rollup.user_jobs[process.user_job]
+            # The key has only the job's id, since the scheduler may supply the job's other details later.
+            key = process.pid, process.name, user_job.user, user_job.job and user_job.job.id
             if key not in found:
                 found[key] = ProcessSeries(pid=key[0], name=key[1], user=key[2], job=None, **_columns(grid))
             series = found[key]
-            series.job = tenant.job
+            series.job = user_job.job
             _add(series.memory, step, process.memory_mib, MIB)
             _add(series.utilization, step, process.utilization_permille, _PERMILLE)
             if process.peak_memory_mib is not None:

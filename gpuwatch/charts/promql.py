@@ -1,20 +1,21 @@
-"""Charts' figures through PromQL, from the series that agents export."""
+"""Chart data through PromQL, from the series that agents export."""
 
 from collections.abc import Sequence
 
+from gpuwatch.charts.grid import Grid, OwnerFilter, latest_card
+from gpuwatch.charts.prometheus import Prometheus, RangeSeries, equal_to, one_of
 from gpuwatch.model.charts import Band, Column, GpuSeries, ProcessSeries, ShareSeries
 from gpuwatch.model.gpu import CLOCK_EVENTS
 from gpuwatch.model.job import Job
 from gpuwatch.model.readings import METRIC_PREFIX, READINGS, STORED_RESOLUTIONS
-from gpuwatch.store.charts.grid import Grid, Stay, Whose, latest_card
-from gpuwatch.store.charts.prometheus import Prometheus, Series, equal_to, one_of
 from gpuwatch.store.tiers import TIERS, Tier
+from gpuwatch.store.user_jobs import NodeSpan
 from gpuwatch.text import label_text
 
 # The metric of each reading, by field, and the factor from the metric's unit back to the field's.
 _METRICS = {row.field: METRIC_PREFIX + row.metric.name for row in READINGS if row.metric}
 _FACTORS = {row.field: 1 / row.metric.factor for row in READINGS if row.metric}
-# Grouping by our own labels merges the copies that replicas of Prometheus, or an agent's new address, leave.
+# Replicas of Prometheus, and an agent whose address changes, leave duplicate series. Grouping by these merges them.
 _GPU = "node, gpu, uuid"
 _PROCESS = f"{_GPU}, pid, name, user, job_kind, job_id, job_name, account, job_namespace, job_pod, job_container"
 
@@ -48,17 +49,17 @@ class PromqlSource:
     def node(self, node: str, grid: Grid) -> list[GpuSeries]:
         return _gpu_series(self._server.ranges(_gpu_queries(equal_to("node", node), grid), grid), grid)
 
-    def shares(self, whose: Whose, stays: Sequence[Stay], grid: Grid) -> list[ShareSeries]:
-        if not stays:
+    def shares(self, owner: OwnerFilter, spans: Sequence[NodeSpan], grid: Grid) -> list[ShareSeries]:
+        if not spans:
             return []
-        nodes = one_of("node", [stay.node for stay in stays])
-        if whose.user:
-            theirs = equal_to("user", label_text(whose.user))
+        nodes = one_of("node", [span.node for span in spans])
+        if owner.user:
+            selected = equal_to("user", label_text(owner.user))
         else:
-            theirs = one_of("job_id", map(label_text, whose.job_ids))
-        queries = _process_queries(f"{nodes}, {theirs}", nodes, grid)
+            selected = one_of("job_id", map(label_text, owner.job_ids))
+        queries = _process_queries(f"{nodes}, {selected}", nodes, grid)
         queries = {name: f"sum by ({_GPU}) ({query})" for name, query in queries.items()}
-        # Processes that ran one after another never had their peaks together.
+        # Processes may have peaked at different times, so the card's own peak caps the sum.
         peaks, card = queries["peak_memory"], _over_step("max", _METRICS["memory_used"], nodes, grid)
         queries["peak_memory"] = f"(({card} < {peaks}) or {peaks})"
         return [
@@ -87,7 +88,7 @@ def _gpu_queries(match: str, grid: Grid) -> dict[str, str]:
 
 
 def _process_queries(match: str, gpu_match: str, grid: Grid) -> dict[str, str]:
-    # A card with unified memory has only the one metric, and a card under MIG only the other.
+    # Two metrics count the scrapes, as a unified-memory card exports no memory and a MIG card no utilization.
     scrapes = " or ".join(
         f"max by ({_GPU}) (count_over_time({metric}{{{gpu_match}}}[{grid.step}s]))"
         for metric in (_METRICS["memory_used"], _METRICS["utilization"])
@@ -120,7 +121,7 @@ def _job(labels: dict[str, str]) -> Job | None:
     return Job(kind=labels.get("job_kind", "process"), id=labels["job_id"], account=labels.get("account"), **details)
 
 
-def _process_columns(found: dict[str, list[Series]], grid: Grid) -> list[tuple[dict[str, str], dict[str, Column]]]:
+def _process_columns(found: dict[str, list[RangeSeries]], grid: Grid) -> list[tuple[dict[str, str], dict[str, Column]]]:
     factors = {"memory": 1, "peak_memory": 1, "utilization": 100}
     processes: dict[frozenset[tuple[str, str]], dict[str, Column]] = {}
     for name, factor in factors.items():
@@ -130,7 +131,7 @@ def _process_columns(found: dict[str, list[Series]], grid: Grid) -> list[tuple[d
     return [(dict(labels), columns) for labels, columns in processes.items()]
 
 
-def _gpu_series(found: dict[str, list[Series]], grid: Grid) -> list[GpuSeries]:
+def _gpu_series(found: dict[str, list[RangeSeries]], grid: Grid) -> list[GpuSeries]:
     cards: dict[str, GpuSeries] = {}
 
     def card_of(labels: dict[str, str]) -> GpuSeries:

@@ -8,20 +8,20 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.model.usage import Usage, UsageReport
 from gpuwatch.store.database import StorageError
 from gpuwatch.store.history import History
-from gpuwatch.store.periods import WEEKDAYS
-from gpuwatch.store.usage import usage_report
 from gpuwatch.text import shortened
+from gpuwatch.usage.periods import WEEKDAYS
+from gpuwatch.usage.report import usage_report
 
 _SENT_AT = time(9)
-_MAX_NAMED = 5
+_MAX_NAMED_USERS = 5
 _MAX_USERS = 10_000
-# Less waste than this, in GPU-hours a week, does not put a name in front of the whole team.
-_WORTH_NAMING = 1
-_MISSING_WORTH_SAYING = 0.01
+# The whole team reads the digest, so a user who wasted less than this in the week is not named for it.
+_MIN_NAMED_WASTE_GPU_HOURS = 1
+_MIN_MENTIONED_MISSING_FRACTION = 0.01
 
 
 class Digest(NamedTuple):
-    key: str  # the same all day, so that it is sent once however often it is offered
+    key: str  # the same all day, so that it is sent once however often it is built
     title: str
     lines: list[str]
 
@@ -57,15 +57,15 @@ def _lines(report: UsageReport, period: str) -> list[str]:
     ]
     if total.energy_kwh:
         lines.append(f"Held GPUs drew {_hours(total.energy_kwh)} kWh.")
-    holders = [f"{_name(row.name)} {_hours(row.held_hours)}" for row in report.rows[:_MAX_NAMED]]
+    holders = [f"{_name(row.name)} {_hours(row.held_hours)}" for row in report.rows[:_MAX_NAMED_USERS]]
     lines.append(f"Most held: {', '.join(holders)}.")
-    for row in sorted(report.rows, key=lambda row: -row.wasted_hours)[:_MAX_NAMED]:
-        if row.wasted_hours >= _WORTH_NAMING:
+    for row in sorted(report.rows, key=lambda row: -row.wasted_hours)[:_MAX_NAMED_USERS]:
+        if row.wasted_hours >= _MIN_NAMED_WASTE_GPU_HOURS:
             lines.append(
                 f"{_name(row.name)} wasted {_hours(row.wasted_hours)} of {_hours(row.held_hours)} GPU-hours"
                 f"{_kinds_of_waste(row)}."
             )
-    if report.no_data_hours > report.observed_hours * _MISSING_WORTH_SAYING:
+    if report.no_data_hours > report.observed_hours * _MIN_MENTIONED_MISSING_FRACTION:
         lines.append(f"There is no data for a further {_hours(report.no_data_hours)} GPU-hours.")
     return [*lines, f"By job: gpuwatch report --by job {period}"]
 

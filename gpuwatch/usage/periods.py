@@ -1,4 +1,4 @@
-"""Times as people type them."""
+"""Parses the times that people type, such as 12h, monday or 2026-03-01."""
 
 import re
 from contextlib import suppress
@@ -12,7 +12,7 @@ WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", 
 # From 1973 to the year 2286. A smaller number is a duration without its unit, and a larger one milliseconds.
 _UNIX_SECONDS = re.compile(r"0(\.0)?|[0-9]{9,10}(\.[0-9]+)?")
 _AGO = re.compile(r"(?:now ?- ?|-|last )?([0-9.].*?[a-z])(?: ago)?")
-_LATEST = 1e10
+_MAX_UNIX_SECONDS = 1e10
 
 
 def parse_period(since: str, until: str, now: float) -> tuple[float, float]:
@@ -34,7 +34,7 @@ def parse_time(name: str, text: str, now: float) -> float:
             return max(0, now - Duration.parse(ago[1]))
     with suppress(ValueError, OverflowError, OSError):
         moment = _calendar_time(words, datetime.fromtimestamp(now)).timestamp()
-        if 0 <= moment < _LATEST:
+        if 0 <= moment < _MAX_UNIX_SECONDS:
             return moment
     raise UserError(
         f"{name}: {shortened(text, 40)!r} is not a time; write it like 12h, 7d, yesterday or 2026-03-01T14:00"

@@ -12,22 +12,22 @@ from urllib.parse import urlsplit
 import msgspec
 import urllib3
 
+from gpuwatch.charts.grid import Grid, Unavailable
 from gpuwatch.config.history import HistorySettings
 from gpuwatch.connections import cause_of
 from gpuwatch.model.charts import Column
-from gpuwatch.store.charts.grid import Grid, Unavailable
 from gpuwatch.text import printable, shortened, without_credentials
 
 _TIMEOUT = urllib3.Timeout(connect=3, read=15)
-_LARGEST_ANSWER = 32 << 20
+_MAX_ANSWER_BYTES = 32 << 20
 # A server that hangs must not take all the threads that live pages are served from.
-_MAX_AT_ONCE = 3
-_SECONDS_IN_LINE = 2
+_MAX_CONCURRENT_QUERIES = 3
+_MAX_QUEUE_SECONDS = 2
 _PART_LABEL = "gpuwatch_part"
 _CA_SETTING = "history.prometheus_ca"
 
 
-class Series(NamedTuple):
+class RangeSeries(NamedTuple):
     labels: dict[str, str]
     column: Column
 
@@ -71,40 +71,40 @@ class Prometheus:
         if settings.prometheus_tenant:
             self._headers |= dict.fromkeys(("X-Scope-OrgID", "THANOS-TENANT"), settings.prometheus_tenant)
         self._pool = urllib3.PoolManager(
-            ca_certs=settings.prometheus_ca, timeout=_TIMEOUT, retries=False, maxsize=_MAX_AT_ONCE
+            ca_certs=settings.prometheus_ca, timeout=_TIMEOUT, retries=False, maxsize=_MAX_CONCURRENT_QUERIES
         )
-        self._turns = threading.BoundedSemaphore(_MAX_AT_ONCE)
+        self._slots = threading.BoundedSemaphore(_MAX_CONCURRENT_QUERIES)
 
-    def ranges(self, queries: Mapping[str, str], grid: Grid) -> dict[str, list[Series]]:
+    def ranges(self, queries: Mapping[str, str], grid: Grid) -> dict[str, list[RangeSeries]]:
         """Several queries in one request. Each is evaluated at the end of every step, and so looks back over it."""
         query = " or ".join(
             f'label_replace({query}, "{_PART_LABEL}", "{name}", "", "")' for name, query in queries.items()
         )
         fields = {"query": query, "start": grid.start + grid.step, "end": grid.end, "step": grid.step}
-        found: dict[str, list[Series]] = {name: [] for name in queries}
+        found: dict[str, list[RangeSeries]] = {name: [] for name in queries}
         try:
-            for result in self._ask({key: str(value) for key, value in fields.items()}):
+            for result in self._query({key: str(value) for key, value in fields.items()}):
                 column = grid.column()
                 for moment, text in msgspec.json.decode(result.values, type=list[tuple[float, str]]):
                     step, value = round((moment - grid.start) / grid.step) - 1, float(text)
                     if 0 <= step < grid.length and math.isfinite(value):
                         column[step] = value
-                found[result.metric.pop(_PART_LABEL)].append(Series(result.metric, column))
+                found[result.metric.pop(_PART_LABEL)].append(RangeSeries(result.metric, column))
         except (ValueError, KeyError):
             raise Unavailable("Prometheus gave an answer that does not fit the query.") from None
         return found
 
-    def _ask(self, fields: dict[str, str]) -> list[_Result]:
+    def _query(self, fields: dict[str, str]) -> list[_Result]:
         self._check_ca_file()
-        if not self._turns.acquire(timeout=_SECONDS_IN_LINE):
+        if not self._slots.acquire(timeout=_MAX_QUEUE_SECONDS):
             raise Unavailable("Prometheus is slow to answer other charts.")
         try:
             status, body = self._post(fields)
         except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
             raise Unavailable(f"Prometheus cannot be reached: {cause_of(error, _CA_SETTING)}.") from None
         finally:
-            self._turns.release()
-        if len(body) > _LARGEST_ANSWER:
+            self._slots.release()
+        if len(body) > _MAX_ANSWER_BYTES:
             raise Unavailable("Prometheus has too many series for this range; choose a shorter one.")
         try:
             answer = msgspec.json.decode(body, type=_Answer)
@@ -128,7 +128,7 @@ class Prometheus:
             "POST", self._url, fields=fields, headers=self._headers, encode_multipart=False, preload_content=False
         )
         try:
-            return response.status, response.read(_LARGEST_ANSWER + 1)
+            return response.status, response.read(_MAX_ANSWER_BYTES + 1)
         finally:
             response.close()
             response.release_conn()

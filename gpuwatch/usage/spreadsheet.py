@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from gpuwatch.model.usage import Usage, UsageReport, UsageRow
 from gpuwatch.text import printable
 
-_FIGURES = Usage.__struct_fields__
+_USAGE_COLUMNS = Usage.__struct_fields__
 _DETAILS = {"job": ("job_kind", "job_name", "array_id", "user", "account")}
 # What spreadsheets take for the start of a formula, with the full-width forms that some convert.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
@@ -15,18 +15,20 @@ NO_DATA = "(no data)"
 
 
 def usage_csv(report: UsageReport) -> bytes:
-    """One row a group. Time without data is a last row of its own, unless the groups are nodes and so have it."""
+    """One row for each group. Time without data is a column when the groups are nodes, and otherwise a last row."""
     details = _DETAILS.get(report.by, ())
     period = [f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%dT%H:%M:%SZ}" for moment in (report.since, report.until)]
     out = io.StringIO()
     writer = csv.writer(out)
-    writer.writerow([report.by, *details, *_FIGURES, "no_data_hours", "since", "until"])
+    writer.writerow([report.by, *details, *_USAGE_COLUMNS, "no_data_hours", "since", "until"])
     for row in report.rows:
         texts = [row.name, *(_job_details(row) if details else ())]
-        figures = [getattr(row, figure) for figure in (*_FIGURES, "no_data_hours")]
-        writer.writerow([*map(text_cell, texts), *map(_number_cell, figures), *period])
+        values = [getattr(row, column) for column in (*_USAGE_COLUMNS, "no_data_hours")]
+        writer.writerow([*map(text_cell, texts), *map(_number_cell, values), *period])
     if report.by != "node" and report.no_data_hours:
-        writer.writerow([NO_DATA, *[""] * (len(details) + len(_FIGURES)), _number_cell(report.no_data_hours), *period])
+        writer.writerow(
+            [NO_DATA, *[""] * (len(details) + len(_USAGE_COLUMNS)), _number_cell(report.no_data_hours), *period]
+        )
     return out.getvalue().encode()
 
 

@@ -5,15 +5,15 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
+from gpuwatch.charts.grid import ChartSource, Grid, OwnerFilter, Unavailable, add_up, check_range, plan
+from gpuwatch.charts.stored import StoredSource
 from gpuwatch.config.history import HistorySettings
 from gpuwatch.model.charts import Chart, Column, GpuHistory, NodeHistory, OwnerHistory, ProcessSeries
-from gpuwatch.store import usage
-from gpuwatch.store.charts.grid import Grid, Source, Stay, Unavailable, Whose, add_up, check_range, plan
-from gpuwatch.store.charts.stored import StoredSource
+from gpuwatch.store import user_jobs
 from gpuwatch.store.history import History
-from gpuwatch.store.merging import OTHERS
+from gpuwatch.store.merging import OTHER_PROCESSES
 
-# More lines than these cannot be told apart.
+# A reader cannot tell more lines than this apart in one chart.
 MAX_PROCESSES = 24
 MAX_GPUS = 32
 
@@ -27,7 +27,7 @@ class Window(NamedTuple):
 def gpu_history(history: History, node: str, gpu: str, window: Window) -> GpuHistory:
     source, grid = _prepare(history, window, window.until - window.since)
     chart = GpuHistory(times=grid.times, step=grid.step, source=source.name, node=node)
-    with _saying_why_not(chart):
+    with _noting_unavailable(chart):
         chart.gpu, processes = source.gpu(node, gpu, grid)
         chart.processes = _largest(processes)
     return chart
@@ -36,32 +36,32 @@ def gpu_history(history: History, node: str, gpu: str, window: Window) -> GpuHis
 def node_history(history: History, node: str, window: Window) -> NodeHistory:
     source, grid = _prepare(history, window, window.until - window.since)
     chart = NodeHistory(times=grid.times, step=grid.step, source=source.name, node=node)
-    with _saying_why_not(chart):
+    with _noting_unavailable(chart):
         chart.gpus = sorted(source.node(node, grid), key=lambda card: card.index)
     return chart
 
 
 def job_history(history: History, job_id: str, window: Window) -> OwnerHistory:
     with history.database.reading() as db:
-        tenancies = usage.find_job(db, job_id)
-    whose = Whose(job_ids=frozenset(tenancy.job.id for tenancy in tenancies))
-    return _owner_history(history, whose, [tenancy.id for tenancy in tenancies], window)
+        rows = user_jobs.find_job(db, job_id)
+    owner = OwnerFilter(job_ids=frozenset(row.job.id for row in rows))
+    return _owner_history(history, owner, [row.id for row in rows], window)
 
 
 def user_history(history: History, user: str, window: Window) -> OwnerHistory:
     with history.database.reading() as db:
-        tenants = usage.find_user(db, user)
-    return _owner_history(history, Whose(user=user), tenants, window)
+        row_ids = user_jobs.find_user(db, user)
+    return _owner_history(history, OwnerFilter(user=user), row_ids, window)
 
 
-def _owner_history(history: History, whose: Whose, tenants: Sequence[int], window: Window) -> OwnerHistory:
+def _owner_history(history: History, owner: OwnerFilter, row_ids: Sequence[int], window: Window) -> OwnerHistory:
     check_range(window.since, window.until)
     with history.database.reading() as db:
-        stays = [Stay(*stay) for stay in usage.stays(db, tenants, window.since, window.until)]
-    source, grid = _prepare(history, window, sum(stay.until - stay.since for stay in stays))
+        spans = user_jobs.node_spans(db, row_ids, window.since, window.until)
+    source, grid = _prepare(history, window, sum(span.until - span.since for span in spans))
     chart = OwnerHistory(times=grid.times, step=grid.step, source=source.name)
-    with _saying_why_not(chart):
-        shares = sorted(source.shares(whose, stays, grid), key=lambda share: -_area(share.memory))
+    with _noting_unavailable(chart):
+        shares = sorted(source.shares(owner, spans, grid), key=lambda share: -_area(share.memory))
         chart.memory = add_up([grid.column(), *(share.memory for share in shares)])
         chart.utilization, chart.gpu_count = grid.column(), [None] * grid.length
         for step in range(grid.length):
@@ -74,23 +74,23 @@ def _owner_history(history: History, whose: Whose, tenants: Sequence[int], windo
     return chart
 
 
-def _prepare(history: History, window: Window, node_seconds: float) -> tuple[Source, Grid]:
+def _prepare(history: History, window: Window, node_seconds: float) -> tuple[ChartSource, Grid]:
     check_range(window.since, window.until)
     source = _promql_source(history.settings) if history.settings.prometheus else StoredSource(history)
     return source, plan(*window, source.tiers(window.since), node_seconds)
 
 
 @lru_cache(maxsize=1)
-def _promql_source(settings: HistorySettings) -> Source:
-    """Kept for its connections, until the settings change. Imported late, as only a hub needs urllib3 for this."""
-    from gpuwatch.store.charts.prometheus import Prometheus
-    from gpuwatch.store.charts.promql import PromqlSource
+def _promql_source(settings: HistorySettings) -> ChartSource:
+    """Cached to reuse its connections. The imports are late, since an agent should not pay for loading urllib3."""
+    from gpuwatch.charts.prometheus import Prometheus
+    from gpuwatch.charts.promql import PromqlSource
 
     return PromqlSource(Prometheus(settings))
 
 
 @contextmanager
-def _saying_why_not(chart: Chart) -> Iterator[None]:
+def _noting_unavailable(chart: Chart) -> Iterator[None]:
     try:
         yield
     except Unavailable as error:
@@ -102,8 +102,13 @@ def _area(column: Column) -> float:
 
 
 def _largest(processes: list[ProcessSeries]) -> list[ProcessSeries]:
-    """In order of appearance, so that the stack keeps its order, with the sum of the rest on top."""
-    by_size = sorted(processes, key=lambda series: (series.pid is None and not series.job, -_area(series.memory)))
+    """The largest processes in order of appearance, which keeps a stacked chart stable, and then the rest as one."""
+
+    def rank(series: ProcessSeries) -> tuple[bool, float]:
+        is_already_a_sum_of_others = series.pid is None and not series.job
+        return is_already_a_sum_of_others, -_area(series.memory)
+
+    by_size = sorted(processes, key=rank)
     room = MAX_PROCESSES if len(by_size) <= MAX_PROCESSES else MAX_PROCESSES - 1
     kept, rest = sorted(by_size[:room], key=_appearance), by_size[room:]
     if rest:
@@ -111,7 +116,7 @@ def _largest(processes: list[ProcessSeries]) -> list[ProcessSeries]:
         peaks = zip(memory, *(series.peak_memory for series in rest), strict=True)
         others = ProcessSeries(
             pid=None,
-            name=OTHERS,
+            name=OTHER_PROCESSES,
             user=None,
             job=None,
             memory=memory,
@@ -124,4 +129,4 @@ def _largest(processes: list[ProcessSeries]) -> list[ProcessSeries]:
 
 def _appearance(series: ProcessSeries) -> tuple[int, int]:
     steps = enumerate(zip(series.memory, series.utilization, strict=True))
-    return next((step for step, figures in steps if figures != (None, None)), 0), series.pid or 0
+    return next((step for step, values in steps if values != (None, None)), 0), series.pid or 0

@@ -4,28 +4,29 @@ import math
 
 from gpuwatch.config.history import HistorySettings
 from gpuwatch.store.database import Connection
-from gpuwatch.store.ledger import DAY, HOUR, Ledger
 from gpuwatch.store.tiers import EACH, TIERS, Tier
+from gpuwatch.store.usage_tables import DAY, HOUR, UsageWriter
 
-_BASE_SIZE = 250_000_000
-_SIZE_A_FURTHER_NODE = 20_000_000
-_ROWS_DELETED_AT_ONCE = 2000
-_PAGES_FREED_AT_ONCE = 2000
+_DEFAULT_CAP_BYTES = 250_000_000
+_DEFAULT_CAP_BYTES_PER_EXTRA_NODE = 20_000_000
+_MAX_ROWS_PER_DELETE = 2000
+_MAX_PAGES_PER_VACUUM = 2000
 _LARGE_ROW_BYTES = 4096
-# Room that is kept free under the cap. Without it, each minute's rows would go to the end of the file, and be written
+# This much of the cap is kept free. Without it, each minute's rows would go to the end of the file, and be written
 # a second time when it is cut back.
-_HEADROOM = 0.01
-# A leap of the clock, or downtime, is believed once the daemon has run this long without its being taken back.
-_CLOCK_TRIAL = 7 * DAY
-# Under the cap, post-mortems may take this part of it, and charts keep this part however many jobs come and go.
-_POSTMORTEM_SHARE = 0.2
-_CHART_SHARE = 0.4
-# Last week's report is the last thing to go.
-_RECENT_USAGE = 9 * DAY
+_FREE_FRACTION_OF_CAP = 0.01
+# A clock that is wrongly set years ahead must not expire everything. So retention follows a forward jump, or downtime,
+# only after the daemon has run this long without the clock going back.
+_TRUST_CLOCK_JUMP_AFTER_SECONDS = 7 * DAY
+# At the cap, a crash loop's post-mortems must not push out the charts, and neither must the usage of many short jobs.
+_MAX_POSTMORTEM_FRACTION = 0.2
+_MIN_CHART_FRACTION = 0.4
+# Usage this recent is deleted only after all charts, so that last week's report still works.
+_PROTECTED_USAGE_SECONDS = 9 * DAY
 
 
 def read_marks(db: Connection) -> dict[str, float]:
-    """Under a table's name stands the time from which it is still complete."""
+    """For each table that has lost rows, the time from which it is still complete. Also `advance_clock`'s state."""
     return dict(db.conn.execute("select name, value from marks"))
 
 
@@ -36,13 +37,18 @@ def _raise_mark(db: Connection, name: str, value: float) -> None:
     )
 
 
-def advance_age(db: Connection, settings: HistorySettings, now: float) -> float:
-    """The time that retention counts back from. It follows the clock, but does not leap with it."""
+def advance_clock(db: Connection, settings: HistorySettings, now: float) -> float:
+    """The time that retention counts back from. It follows the wall clock, but not its jumps forward.
+
+    The mark `aged` is that time. `on_trial` is the wall clock as it stood `tried_for` seconds of running ago, advanced
+    by those seconds. It replaces `aged` once it has lasted long enough.
+    """
     marks = read_marks(db)
     passed = min(max(now - marks.get("clock", now), 0), HOUR, settings.retention / 10)
-    aged, on_trial = (min(now, marks.get(name, now) + passed) for name in ("aged", "on_trial"))
+    aged = min(now, marks.get("aged", now) + passed)
+    on_trial = min(now, marks.get("on_trial", now) + passed)
     tried_for = marks.get("tried_for", 0) + passed
-    if tried_for >= _CLOCK_TRIAL:
+    if tried_for >= _TRUST_CLOCK_JUMP_AFTER_SECONDS:
         aged, on_trial, tried_for = on_trial, now, 0
     marks = {"clock": now, "aged": aged, "on_trial": on_trial, "tried_for": tried_for}
     # A mark left in the future by a wrong clock would put its table out of use.
@@ -51,18 +57,20 @@ def advance_age(db: Connection, settings: HistorySettings, now: float) -> float:
     return aged
 
 
-def expire(db: Connection, ledger: Ledger, settings: HistorySettings, now: float) -> bool:
+def expire(db: Connection, usage_writer: UsageWriter, settings: HistorySettings, now: float) -> bool:
     horizon, usage_horizon = now - settings.retention, now - max(settings.usage_retention, settings.retention)
     deleted = sum(_drop_samples(db, tier, max(horizon, now - tier.kept_for) - tier.seconds) for tier in TIERS)
-    deleted += _drop_usage(db, ledger, HOUR, horizon - HOUR) + _drop_usage(db, ledger, DAY, usage_horizon - DAY)
+    deleted += _drop_usage(db, usage_writer, HOUR, horizon - HOUR) + _drop_usage(
+        db, usage_writer, DAY, usage_horizon - DAY
+    )
     deleted += db.conn.execute(
         "delete from postmortems where id in (select id from postmortems where time < ? limit 50)", (horizon,)
     ).rowcount
     return deleted > 0
 
 
-def _drop_samples(db: Connection, tier: Tier, last_bucket: float, most: int = _ROWS_DELETED_AT_ONCE) -> int:
-    oldest = f"from {tier.table} where bucket <= ? and not pending order by bucket limit {most}"
+def _drop_samples(db: Connection, tier: Tier, last_bucket: float, limit: int = _MAX_ROWS_PER_DELETE) -> int:
+    oldest = f"from {tier.table} where bucket <= ? and not pending order by bucket limit {limit}"
     rows = db.conn.execute(f"select id, bucket {oldest}", (last_bucket,)).fetchall()
     if rows:
         db.conn.executemany(f"delete from {tier.table} where id = ?", [row[:1] for row in rows])
@@ -70,23 +78,23 @@ def _drop_samples(db: Connection, tier: Tier, last_bucket: float, most: int = _R
     return len(rows)
 
 
-def _drop_usage(db: Connection, ledger: Ledger, span: int, last_start: float) -> int:
-    """Some rows of the oldest period, with the jobs and receipts that only they needed."""
+def _drop_usage(db: Connection, usage_writer: UsageWriter, span: int, last_start: float) -> int:
+    """Deletes some rows of the oldest period, and the rows of `tenants` and `received` that only they needed."""
     (oldest,) = db.conn.execute(f"select min(start) from usage_{span}").fetchone()
     if oldest is None or oldest > last_start:
         return 0
     _raise_mark(db, f"usage_{span}", oldest + span)
     rows = db.conn.execute(
-        f"select start, node, gpu, tenant from usage_{span} where start = ? limit {_ROWS_DELETED_AT_ONCE}", (oldest,)
+        f"select start, node, gpu, tenant from usage_{span} where start = ? limit {_MAX_ROWS_PER_DELETE}", (oldest,)
     ).fetchall()
     db.conn.executemany(f"delete from usage_{span} where start = ? and node = ? and gpu = ? and tenant = ?", rows)
     if span == DAY:
-        ledger.forget()
+        usage_writer.clear_cache()
         db.conn.execute("delete from received where stop < ?", (oldest + span,))
         db.conn.execute(
             f"delete from tenants where id in {EACH}"
             f" and not exists (select 1 from usage_{DAY} where tenant = tenants.id)",
-            (str([tenant for *_, tenant in rows]),),
+            (str([user_job for *_, user_job in rows]),),
         )
     return len(rows)
 
@@ -94,49 +102,52 @@ def _drop_usage(db: Connection, ledger: Ledger, span: int, last_start: float) ->
 def size_cap(db: Connection, settings: HistorySettings, now: float) -> int:
     recent = "select count(distinct node) from received where stop > ?"
     (nodes,) = db.conn.execute(recent, (now - settings.retention,)).fetchone()
-    return settings.max_size or _BASE_SIZE + _SIZE_A_FURTHER_NODE * max(0, nodes - 1)
+    return settings.max_size or _DEFAULT_CAP_BYTES + _DEFAULT_CAP_BYTES_PER_EXTRA_NODE * max(0, nodes - 1)
 
 
 def _number(db: Connection, sql: str) -> int:
     return int(db.conn.execute(sql).fetchone()[0] or 0)
 
 
-def shrink(db: Connection, ledger: Ledger, cap: int, now: float) -> bool:
+def shrink(db: Connection, usage_writer: UsageWriter, cap: int, now: float) -> bool:
     """Deletes what matters least while the data exceeds the cap, then hands the room back to the disk."""
     page, pages, free = (_number(db, f"pragma {name}") for name in ("page_size", "page_count", "freelist_count"))
-    excess = (pages - free) * page - int(cap * (1 - _HEADROOM))
-    rows = min(_ROWS_DELETED_AT_ONCE, max(50, excess // _LARGE_ROW_BYTES))
-    if excess > 0 and _evict(db, ledger, cap, now, rows):
+    excess = (pages - free) * page - int(cap * (1 - _FREE_FRACTION_OF_CAP))
+    rows = min(_MAX_ROWS_PER_DELETE, max(50, excess // _LARGE_ROW_BYTES))
+    if excess > 0 and _evict(db, usage_writer, cap, now, rows):
         return True
     # Free pages are soon used again, unless the cap or the retention was lowered.
-    surplus = free if free >= max(pages // 4, _PAGES_FREED_AT_ONCE) else min(free, pages - cap // page)
+    much_is_free = free >= max(pages // 4, _MAX_PAGES_PER_VACUUM)
+    surplus = free if much_is_free else min(free, pages - cap // page)
     if surplus <= 0:
         return False
     # Python steps a statement that returns no columns only once, which frees one page.
-    for _ in range(min(surplus, _PAGES_FREED_AT_ONCE)):
+    for _ in range(min(surplus, _MAX_PAGES_PER_VACUUM)):
         db.conn.execute("pragma incremental_vacuum(1)")
     return _number(db, "pragma freelist_count") < free
 
 
-def _evict(db: Connection, ledger: Ledger, cap: int, now: float, rows: int) -> bool:
+def _evict(db: Connection, usage_writer: UsageWriter, cap: int, now: float, rows: int) -> bool:
     def drop_usage(older_than: float) -> bool:
-        return any(_drop_usage(db, ledger, span, now - older_than) for span in (HOUR, DAY))
+        return any(_drop_usage(db, usage_writer, span, now - older_than) for span in (HOUR, DAY))
 
     def buckets_kept(tier: Tier) -> float:
         return (now - _number(db, f"select min(bucket) from {tier.table}")) / tier.seconds
 
-    if _number(db, "select total(length(recording)) from postmortems") > cap * _POSTMORTEM_SHARE:
+    if _number(db, "select total(length(recording)) from postmortems") > cap * _MAX_POSTMORTEM_FRACTION:
         db.conn.execute("delete from postmortems where id = (select id from postmortems order by time limit 1)")
         return True
-    if sum(_rough_size(db, tier) for tier in TIERS) < cap * _CHART_SHARE and drop_usage(_RECENT_USAGE):
+    if sum(_rough_size(db, tier) for tier in TIERS) < cap * _MIN_CHART_FRACTION and drop_usage(
+        _PROTECTED_USAGE_SECONDS
+    ):
         return True
-    # So that each tier keeps about as many rows, which takes the finest detail first.
+    # The tier with the most buckets loses rows first. The tiers so keep about as many each, and fine detail goes first.
     longest_first = sorted(TIERS, key=buckets_kept, reverse=True)
     return any(_drop_samples(db, tier, math.inf, rows) for tier in longest_first) or drop_usage(2 * DAY)
 
 
 def _rough_size(db: Connection, tier: Tier) -> int:
-    """Without reading the table: rows are added at one end, and deleted at the other."""
+    """Estimates bytes without a scan. Rows are added at one end and deleted at the other, so the ids count them."""
     rows = _number(db, f"select (select max(id) from {tier.table}) - (select min(id) from {tier.table}) + 1")
     return rows * _number(
         db, f"select avg(length(data)) from (select data from {tier.table} order by id desc limit 50)"

@@ -5,9 +5,10 @@ import pytest
 
 from gpuwatch.model.gpu import MigInstance
 from gpuwatch.model.job import Reservation
-from gpuwatch.store.spreadsheet import text_cell, usage_csv
-from gpuwatch.store.usage import Filters, find_job
+from gpuwatch.store.user_jobs import find_job
 from gpuwatch.text import GIB
+from gpuwatch.usage.report import Filters
+from gpuwatch.usage.spreadsheet import text_cell, usage_csv
 from tests.store.building import DAY, HOUR, MIDNIGHT, alert, gpu, holds, job, process, report, rolled_up, steady, usage
 
 TWO_USERS = [process(1), process(2, "user2", job(2, account="speech"))]
@@ -19,8 +20,8 @@ def an_hour_of(history, gpus, start=MIDNIGHT, **fields):
 
 
 def parts(row):
-    figures = row.held_hours, row.used_hours, row.idle_hours, row.stalled_hours, row.stray_hours, row.unknown_hours
-    return pytest.approx(figures, abs=0.001)
+    values = row.held_hours, row.used_hours, row.idle_hours, row.stalled_hours, row.stray_hours, row.unknown_hours
+    return pytest.approx(values, abs=0.001)
 
 
 def test_a_working_job_holds_and_uses_its_gpu_and_its_energy(history):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuwatch.errors import UserError
-from gpuwatch.store.periods import parse_period, parse_time
+from gpuwatch.usage.periods import parse_period, parse_time
 
 BERLIN = "CET-1CEST,M3.5.0,M10.5.0/3"
 NOW = datetime.fromisoformat("2026-03-30T10:30+02:00").timestamp()  # the Monday after summer time began

@@ -1,17 +1,22 @@
-"""Counts each rollup's usage, once."""
+"""Adds each rollup's usage to the hourly and daily tables, exactly once."""
+
+import math
 
 import msgspec
 
-from gpuwatch.model.history import GpuRollup, Rollup, Tenant
+from gpuwatch.model.history import GpuRollup, Rollup, UserJob
 from gpuwatch.model.job import Job
 from gpuwatch.store.database import Connection
 from gpuwatch.store.tiers import floor_to
 
 HOUR, DAY = 3600, 86400
-# A node has some 20 GPUs and tenants in use, and a busy one hundreds. Those of ended jobs go when it is emptied.
-_MAX_REMEMBERED, _MORE_FOR_EACH_NODE = 1000, 50
+DAILY_USAGE_BY_USER_JOB = f"usage_{DAY} u indexed by usage_{DAY}_by_tenant"
+# The cache of row ids is cleared when it outgrows this, which drops those of ended jobs. A node has some 20 GPUs and
+# jobs in use, and a busy one hundreds.
+_MAX_CACHED_IDS = 1000
+_MAX_CACHED_IDS_PER_NODE = 50
 
-_COUNT = """
+_ADD_USAGE = """
 insert into usage_{} values (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) on conflict (start, node, gpu, tenant)
 do update set
     held = held + excluded.held, used = used + excluded.used, idle = idle + excluded.idle,
@@ -22,40 +27,41 @@ do update set
 """
 
 
-class Ledger:
-    """Use it only inside a transaction. It remembers rows' ids, so `forget` must follow a rollback or a deletion."""
+class UsageWriter:
+    """Use it only inside a transaction. It caches row ids, so call `clear_cache` after a rollback or a deletion."""
 
     def __init__(self) -> None:
         self._ids: dict[object, int] = {}
         self._nodes: set[str] = set()
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         self._ids.clear()
 
     def node_id(self, db: Connection, name: str) -> int:
         self._nodes.add(name)
-        if len(self._ids) > _MAX_REMEMBERED + _MORE_FOR_EACH_NODE * len(self._nodes):
-            self.forget()
+        if len(self._ids) > _MAX_CACHED_IDS + _MAX_CACHED_IDS_PER_NODE * len(self._nodes):
+            self.clear_cache()
         if name not in self._ids:
             db.conn.execute("insert or ignore into nodes (name) values (?)", (name,))
             (self._ids[name],) = db.conn.execute("select id from nodes where name = ?", (name,)).fetchone()
         return self._ids[name]
 
-    def count(self, db: Connection, node: int, piece: Rollup) -> bool:
+    def add(self, db: Connection, node: int, rollup: Rollup) -> bool:
         """False if the rollup had been counted before."""
-        if not _note_receipt(db, node, piece):
+        if not _mark_received(db, node, rollup):
             return False
-        gpus = [self._gpu_id(db, node, gpu) for gpu in piece.gpus]
-        seen = int(piece.start), int(piece.end)
-        observed, joules = sum(gpu.milliseconds for gpu in piece.gpus), sum(gpu.joules for gpu in piece.gpus)
+        gpus = [self._gpu_id(db, node, gpu) for gpu in rollup.gpus]
+        seen = int(rollup.start), int(rollup.end)
+        observed, joules = sum(gpu.milliseconds for gpu in rollup.gpus), sum(gpu.joules for gpu in rollup.gpus)
+        # The first row is the node's own, with the time observed and all the energy drawn.
         rows: list[tuple[int | None, ...]] = [(node, 0, 0, observed, 0, 0, 0, 0, 0, 0, joules, None, *seen)]
-        for row in piece.usage:
-            tenant = self._tenant_id(db, piece.tenants[row.tenant])
+        for row in rollup.usage:
+            user_job = self._user_job_id(db, rollup.user_jobs[row.user_job])
             times = row.held, row.used, row.idle, row.stalled, row.stray, row.unknown, row.busy
-            rows.append((node, gpus[row.gpu], tenant, *times, row.joules, row.peak_memory_mib, *seen))
+            rows.append((node, gpus[row.gpu], user_job, *times, row.joules, row.peak_memory_mib, *seen))
         for span in (HOUR, DAY):
-            start = (floor_to(piece.middle, span),)
-            db.conn.executemany(_COUNT.format(span), [start + row for row in rows])
+            start = (floor_to(rollup.middle, span),)
+            db.conn.executemany(_ADD_USAGE.format(span), [start + row for row in rows])
         return True
 
     def _gpu_id(self, db: Connection, node: int, gpu: GpuRollup) -> int:
@@ -70,41 +76,48 @@ class Ledger:
             (self._ids[key],) = db.conn.execute("select id from gpus where node = ? and uuid = ?", key[:2]).fetchone()
         return self._ids[key]
 
-    def _tenant_id(self, db: Connection, tenant: Tenant) -> int:
-        if tenant not in self._ids:
-            job = tenant.job
-            key = job.id if job else "", job.kind if job else "", tenant.user or ""
+    def _user_job_id(self, db: Connection, user_job: UserJob) -> int:
+        if user_job not in self._ids:
+            job = user_job.job
+            key = job.id if job else "", job.kind if job else "", user_job.user or ""
             db.conn.execute("insert or ignore into tenants (job_id, job_kind, user) values (?, ?, ?)", key)
             find = "select id, job from tenants where job_id = ? and job_kind = ? and user = ?"
-            self._ids[tenant], known = db.conn.execute(find, key).fetchone()
+            self._ids[user_job], known = db.conn.execute(find, key).fetchone()
             if job:
                 # The scheduler may name a job and its account only some samples after its first process.
                 fields = (msgspec.json.decode(known) if known else {}) | msgspec.to_builtins(job)
                 job = msgspec.convert(fields, Job)
                 db.conn.execute(
                     "update tenants set account = ?, array_id = ?, job_group = ?, job = ? where id = ?",
-                    (job.payer, job.array_id, job.group, msgspec.json.encode(job).decode(), self._ids[tenant]),
+                    (job.payer, job.array_id, job.group, msgspec.json.encode(job).decode(), self._ids[user_job]),
                 )
-        return self._ids[tenant]
+        return self._ids[user_job]
 
 
-def _note_receipt(db: Connection, node: int, piece: Rollup) -> bool:
-    """Joins the rollup to its run's stretches, which keeps about one row a run. False if it overlaps one."""
-    run = node, piece.run
+def _mark_received(db: Connection, node: int, rollup: Rollup) -> bool:
+    """Records the rollup's period as received. Returns False if it overlaps a period that its run has sent before.
+
+    Adjacent periods are joined, so the table keeps about one row for each run.
+    """
+    run = node, rollup.run
     before = db.conn.execute(
         "select start, stop from received where node = ? and run = ? and start <= ? order by start desc limit 1",
-        (*run, piece.start),
+        (*run, rollup.start),
     ).fetchone()
     after = db.conn.execute(
         "select start, stop from received where node = ? and run = ? and start > ? order by start limit 1",
-        (*run, piece.start),
+        (*run, rollup.start),
     ).fetchone()
-    if (before and (piece.start < before[1] or piece.end == before[1])) or (after and after[0] < piece.end):
+    before_start, before_stop = before or (-math.inf, -math.inf)
+    after_start, after_stop = after or (math.inf, math.inf)
+    # The second test catches the repeat of a rollup of no length, such as a run's first.
+    if rollup.start < before_stop or rollup.end == before_stop or after_start < rollup.end:
         return False
-    start, stop = before[0] if before and before[1] == piece.start else piece.start, piece.end
-    if after and after[0] == piece.end:
-        db.conn.execute("delete from received where node = ? and run = ? and start = ?", (*run, after[0]))
-        stop = after[1]
+    start = before_start if before_stop == rollup.start else rollup.start
+    stop = rollup.end
+    if after_start == rollup.end:
+        db.conn.execute("delete from received where node = ? and run = ? and start = ?", (*run, after_start))
+        stop = after_stop
     db.conn.execute(
         "insert into received values (?, ?, ?, ?) on conflict (node, run, start) do update set stop = excluded.stop",
         (*run, start, stop),

@@ -8,9 +8,9 @@ import pytest
 import trustme
 import urllib3
 
+from gpuwatch.charts import prometheus
+from gpuwatch.charts.queries import Window, node_history
 from gpuwatch.config.values import Secret
-from gpuwatch.store.charts import prometheus
-from gpuwatch.store.charts.queries import Window, node_history
 from tests.store.building import HOUR, MIDNIGHT, settings_with
 from tests.support.system import free_port
 
@@ -75,7 +75,7 @@ def test_a_server_that_hangs_is_given_up_on(history, monkeypatch):
     ids=["error", "refusal", "redirect", "page", "nonsense", "flood"],
 )
 def test_a_bad_answer_becomes_a_sentence(history, monkeypatch, status, body, reason):
-    monkeypatch.setattr(prometheus, "_LARGEST_ANSWER", 1000)
+    monkeypatch.setattr(prometheus, "_MAX_ANSWER_BYTES", 1000)
     with answering(status, body) as (address, requests):
         assert reason in why_not(history, f"http://{address}")
     assert len(requests) == 1

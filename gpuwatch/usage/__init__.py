@@ -1,0 +1,1 @@
+"""Usage accounting: who holds each GPU, and the reports, CSV and weekly digest about that."""

@@ -1,0 +1,1 @@
+from tests.store.conftest import clock, history  # noqa: F401 (fixtures)
