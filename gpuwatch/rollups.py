@@ -1,4 +1,4 @@
-"""Sums a node's reports up into rollups, which history stores and an agent pushes to its hub."""
+"""Builds rollups from a node's reports. History stores them, and an agent pushes them to its hub."""
 
 import operator
 import os

@@ -25,7 +25,8 @@ class Stored(NamedTuple):
     """A reading's place in a rollup. Never change either value once released. A new one takes the next position."""
 
     position: int
-    resolution: float  # in the field's unit. Values are stored as whole multiples, which take a third of the room.
+    # In the field's unit. Values are stored as whole multiples of it, from 0 to 2**30, which take a third of the room.
+    resolution: float
 
 
 class Reading(NamedTuple):
