@@ -31,7 +31,7 @@ from tests.support.daemons import Daemon
 from tests.support.system import RECORDINGS
 
 PUSH_SECONDS, OVERVIEW_SECONDS = 10, 2
-WARM_UP_ROUNDS, ROUNDS = 2, 18  # three minutes, and so three rounds of history's upkeep
+WARM_UP_ROUNDS, ROUNDS = 2, 18  # three minutes, and so three rounds of history's maintenance
 COMMAND = "python -u train.py --config configs/finetune-70b.yaml --output /scratch/runs/finetune --lr 3e-4"
 
 
