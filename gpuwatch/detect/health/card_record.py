@@ -12,10 +12,10 @@ from gpuwatch.text import counted, format_duration, shortened
 
 _NOTICE_SECONDS = 3600  # an Xid that needs no repair is shown this long
 # A reset is not always visible, but a card that runs new programs this long has had one, or did not need it.
-_PROVEN_SECONDS = 600
-_FRESH_ECC_SECONDS = 24 * 3600
-MAX_MESSAGE = 200  # of the kernel log, as evidence
-_MAX_CODES = 16
+_REPAIRED_AFTER_WORK_SECONDS = 600
+_ECC_CRITICAL_SECONDS = 24 * 3600
+MAX_MESSAGE_CHARS = 200  # of a kernel log line that is quoted as evidence
+_MAX_XID_CODES = 16
 _RECOVERY_ACTION_XID = 154
 
 
@@ -55,7 +55,7 @@ class CardRecord(Struct):
 
     def update(self, attributed: AttributedSnapshot, gpu: Gpu, ignored: Collection[int]) -> None:
         self.index, self.bus_id, self.missing_for = gpu.index, gpu.pci_bus_id or self.bus_id, 0
-        # Energy counts up from the driver's start. Halving is asked for so that a wobble is not taken for one.
+        # The energy counter restarts with the driver. It must halve, so that a small glitch is not taken for that.
         if gpu.energy_joules is not None and self.energy is not None and gpu.energy_joules < self.energy / 2:
             self.restarted()
         if gpu.energy_joules is not None:
@@ -77,15 +77,15 @@ class CardRecord(Struct):
 
     def _take_events(self, attributed: AttributedSnapshot, gpu: Gpu, ignored: Collection[int]) -> None:
         for code in gpu.xids:
-            # A recovery action is kept for its text, which may come later, and says whether it asks for a repair.
+            # Xid 154 is kept because its text, which may arrive later, says whether the card needs a repair.
             wanted = code not in ignored and (xid(code).blame == "card" or code == _RECOVERY_ACTION_XID)
-            if wanted and (code in self.events or len(self.events) < _MAX_CODES or xid(code).needs_repair):
+            if wanted and (code in self.events or len(self.events) < _MAX_XID_CODES or xid(code).needs_repair):
                 event = self.events.setdefault(code, _Event())
                 event.count, event.last_at = event.count + 1, attributed.moment.now
                 self.pids_at_fault, self.worked_since = {a.pid for a in gpu.allocations or ()}, 0
         for detail in gpu.xid_details:
             if detail.code in self.events and detail.message:
-                self.events[detail.code].message = shortened(detail.message, MAX_MESSAGE)
+                self.events[detail.code].message = shortened(detail.message, MAX_MESSAGE_CHARS)
 
     def _expire_events(self, attributed: AttributedSnapshot, gpu: Gpu) -> None:
         newcomers = (a for a in gpu.allocations or () if a.pid not in self.pids_at_fault)
@@ -93,7 +93,7 @@ class CardRecord(Struct):
             self.worked_since += attributed.moment.observed
         for code, event in list(self.events.items()):
             if xid(code, event.message).needs_repair:
-                is_over = self.worked_since >= _PROVEN_SECONDS
+                is_over = self.worked_since >= _REPAIRED_AFTER_WORK_SECONDS
             else:
                 is_over = attributed.moment.now - event.last_at >= _NOTICE_SECONDS
             if is_over:
@@ -106,7 +106,7 @@ class CardRecord(Struct):
             if (entry := xid(code, event.message)).blame == "card":
                 yield _xid_symptom(entry, event, now, self.index)
         if self.ecc_errors:
-            fresh = self.ecc_rose_at is not None and now - self.ecc_rose_at < _FRESH_ECC_SECONDS
+            fresh = self.ecc_rose_at is not None and now - self.ecc_rose_at < _ECC_CRITICAL_SECONDS
             yield Symptom(
                 f"has had {counted(self.ecc_errors, 'uncorrected memory error')} since the driver was loaded",
                 action_for("reset", self.index),

@@ -19,7 +19,7 @@ from gpuwatch.text import counted
 _REMOVED_AFTER_SECONDS = 24 * 3600
 # Without persistence mode, a driver with many cards takes a good part of a minute to start.
 _DRIVER_START_SECONDS = 60
-_VANISHED_SECONDS = 10
+_VANISHED_PENDING_SECONDS = 10
 # The agent may start before the driver at boot, and an upgrade unloads the driver for a while.
 _DRIVER_ABSENT_SECONDS = 120
 
@@ -28,13 +28,13 @@ _UNREADABLE_FIX = (
     f"{_READ_THE_LOG} If `nvidia-smi` fails on the host too, drain and reboot the node. If it works there and "
     "gpuwatch runs in a container, the container has lost its GPUs: recreate it."
 )
-# A container that loses access to a card may see it vanish too, so the host is asked before anyone reboots it.
+# A card also vanishes from a container that loses access to it, so the fix checks the host before it advises a reboot.
 _VANISHED = Symptom(
     "has vanished from the driver's list",
     "If `nvidia-smi -L` on the host still lists it, gpuwatch has lost its access: check the device file's mode and "
     f"the agent's device cgroup. Otherwise: {action_for('reboot')}",
     confidence="medium",
-    pending_for=_VANISHED_SECONDS,
+    pending_for=_VANISHED_PENDING_SECONDS,
 )
 
 
@@ -55,7 +55,7 @@ class HardwareFault(Detector[_State]):
                 card.restarted()
             self.state.boot_id = snapshot.boot_id
         missing = self._missing(attributed)
-        # After a driver upgrade, the collector can go on reading the cards for weeks.
+        # A version mismatch is no outage here: after a driver upgrade, the running collector can still read the cards.
         if not snapshot.gpus or (snapshot.driver_problem and snapshot.driver_problem.reason != "version_mismatch"):
             return _without_gpus(attributed, len(missing))
         for gpu in snapshot.gpus:

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from gpuwatch.detect.base import Detector
-from gpuwatch.detect.health.card_record import MAX_MESSAGE
+from gpuwatch.detect.health.card_record import MAX_MESSAGE_CHARS
 from gpuwatch.detect.lookups import name_of
 from gpuwatch.knowledge.xids import xid
 from gpuwatch.model.attributed import AttributedSnapshot
@@ -16,9 +16,9 @@ from gpuwatch.text import counted, shortened
 # The program is usually dead by now, so the alert only has to stay long enough to be seen.
 _SHOWN_SECONDS = 600
 # A failing card takes its programs down with it, and their Xids are then not their fault.
-_ECHO_SECONDS = 60
-_MAX_EPISODES = 8  # on one GPU
-_SUSPECT_THE_CARD = 3  # users whose programs fail on it
+_AFTER_CARD_FAULT_SECONDS = 60
+_MAX_EPISODES_PER_GPU = 8
+_SUSPECT_CARD_MIN_USERS = 3  # this many users' programs seldom fail on one GPU by coincidence
 
 
 class _Culprit(Struct, frozen=True):
@@ -27,14 +27,14 @@ class _Culprit(Struct, frozen=True):
     user: str | None = None
     job: Job | None = None
     message: str | None = None
-    logged: bool = False  # the kernel log names it, as opposed to its being the only one there
+    logged: bool = False  # True if the kernel log names it, False if it was merely the GPU's only job
 
 
 class _Episode(Struct):
     """One user's faults on one GPU. A crash loop is a new job each time, and still one problem."""
 
     culprit: _Culprit
-    job: Job | None  # of the first fault, which the alert keeps
+    job: Job | None  # the first fault's job, kept so that the alert's identity does not change
     last_at: float = 0
     counts: dict[int, int] = {}
     code: int | None = None  # the latest culprit's first Xid; those after it are usually its consequences
@@ -55,7 +55,7 @@ class KernelFault(Detector[_State]):
     name = "kernel_fault"
     kinds = ("kernel_fault",)
     state_type = _State
-    # The culprit has often gone by the time its Xid is read. Too large to save, and only a restart's sample needs it.
+    # The last two snapshots, since the culprit has often exited before its Xid is read. They are too large to save.
     _earlier: tuple[AttributedSnapshot, ...] = ()
 
     def observe(self, attributed: AttributedSnapshot) -> Evaluation:
@@ -67,7 +67,7 @@ class KernelFault(Detector[_State]):
                 evaluation.conditions += [Condition(_finding(gpu, e, card), clear_after=0) for e in card.episodes]
         for uuid, card in list(cards.items()):
             card.episodes = [episode for episode in card.episodes if now - episode.last_at < _SHOWN_SECONDS]
-            if card.failed_at is not None and now - card.failed_at > _ECHO_SECONDS:
+            if card.failed_at is not None and now - card.failed_at > _AFTER_CARD_FAULT_SECONDS:
                 card.failed_at = None
             if card == _Card():
                 del cards[uuid]
@@ -92,7 +92,7 @@ class KernelFault(Detector[_State]):
         episode = next((e for e in card.episodes if e.culprit.user == culprit.user or e.job == culprit.job), None)
         if episode is None:
             episode = _Episode(culprit, culprit.job)
-            card.episodes = [*card.episodes, episode][-_MAX_EPISODES:]
+            card.episodes = [*card.episodes, episode][-_MAX_EPISODES_PER_GPU:]
         if episode.code is None or (culprit.pids and set(culprit.pids).isdisjoint(episode.culprit.pids)):
             episode.code = codes[0]
         episode.culprit, episode.last_at = culprit, attributed.moment.now
@@ -100,11 +100,11 @@ class KernelFault(Detector[_State]):
             episode.counts[code] = episode.counts.get(code, 0) + 1
 
 
-def _logged_culprit(gpu: Gpu, scenes: list[AttributedSnapshot]) -> _Culprit | None:
+def _logged_culprit(gpu: Gpu, snapshots: list[AttributedSnapshot]) -> _Culprit | None:
     for detail in gpu.xid_details:
         if detail.pid is None or xid(detail.code).blame not in ("program", "either"):
             continue
-        for attributed in scenes:
+        for attributed in snapshots:
             if owner := attributed.owners.get(detail.pid):
                 return _Culprit(
                     name_of(attributed, detail.pid), (detail.pid,), owner.user, owner.job, detail.message, True
@@ -114,10 +114,10 @@ def _logged_culprit(gpu: Gpu, scenes: list[AttributedSnapshot]) -> _Culprit | No
     return None
 
 
-def _only_job(uuid: str, scenes: list[AttributedSnapshot]) -> _Culprit | None:
+def _only_job(uuid: str, snapshots: list[AttributedSnapshot]) -> _Culprit | None:
     seen = {
         allocation.pid: attributed
-        for attributed in scenes
+        for attributed in snapshots
         for gpu in attributed.snapshot.gpus
         if gpu.uuid == uuid
         for allocation in gpu.allocations or ()
@@ -135,11 +135,11 @@ def _finding(gpu: Gpu, episode: _Episode, card: _Card) -> Finding:
     culprit, first = episode.culprit, xid(episode.code or next(iter(episode.counts)))
     evidence = [f"Xid {code}, {counted(count, 'time')}: {xid(code).meaning}." for code, count in episode.counts.items()]
     if culprit.message:
-        evidence.append(f"The kernel log says: {shortened(culprit.message, MAX_MESSAGE)}")
+        evidence.append(f"The kernel log says: {shortened(culprit.message, MAX_MESSAGE_CHARS)}")
     if not culprit.logged:
         known = "this was the only job seen on the GPU" if culprit.pids else "so the owner is unknown"
         evidence.append(f"The event names no process; {known}.")
-    if len(card.episodes) >= _SUSPECT_THE_CARD:
+    if len(card.episodes) >= _SUSPECT_CARD_MIN_USERS:
         evidence.append(f"Programs of {len(card.episodes)} users have just failed on this GPU, so suspect the card.")
     return Finding(
         kind="kernel_fault",

@@ -24,7 +24,7 @@ _NAMES = {
     HARDWARE_THERMAL: "hardware thermal slowdown",
     POWER_BRAKE: "power brake",
 }
-# A card at its thermal limit flickers in and out of slowdown, so time without it undoes the count only slowly.
+# A card at its thermal limit goes in and out of slowdown, so a timer counts down more slowly than it counts up.
 _COUNTDOWN_RATE = 0.5
 
 _COOLING_FIX = "Check the card's fans, the airflow and the inlet temperature."

@@ -17,13 +17,13 @@ from gpuwatch.text import MIB
 
 # Healthy jobs creep by tens of MiB as libraries load kernels, so a climb must be more than either of these.
 _MIN_RISE_MIB = 160
-_MIN_RISE_SHARE = 0.004
+_MIN_RISE_POOL_FRACTION = 0.004
 # A process that drops out of NVML's list for a moment keeps its history.
-_FORGET_AFTER_SECONDS = 30
-_MAX_ABSENT = 32  # in a pool, so that a storm of short processes leaves little behind
+_FORGET_PROCESS_AFTER_SECONDS = 30
+_MAX_ABSENT_PROCESSES = 32  # per pool, so that many short-lived processes cannot grow the state
 _FORGET_POOL_AFTER_SECONDS = 3600
 _SQUEEZE_PENDING_SECONDS = 10
-# Growth has its own patience, so its alerts clear fast, and a leak's alert gives way at once to the OOM's.
+# The forecaster already waits before it ends a climb. These are short, so a leak's alert soon yields to the OOM's.
 _CLEAR_SECONDS = {"memory_leak": 5, "oom_risk": 20}
 
 
@@ -41,7 +41,7 @@ class MemoryForecast(Detector[_State]):
     name = "memory"
     kinds = ("oom_risk", "memory_leak")
     state_type = _State
-    _previous: AttributedSnapshot | None = None  # only for names, so not worth saving
+    _previous: AttributedSnapshot | None = None  # used only for process names, so it is not saved
 
     def observe(self, attributed: AttributedSnapshot) -> Evaluation:
         self._previous = attributed = with_last_known(attributed, self._previous)
@@ -52,14 +52,14 @@ class MemoryForecast(Detector[_State]):
             remembered.absent_for += attributed.moment.observed
         for gpu in snapshot.gpus:
             for pool in pools_of(gpu, snapshot):
-                if not self._judge(attributed, pool, evaluation.conditions):
+                if not self._evaluate_pool(attributed, pool, evaluation.conditions):
                     evaluation.unknown.update((kind, gpu.uuid) for kind in self.kinds)
         pools = self.state.pools
         self.state.pools = {uuid: pool for uuid, pool in pools.items() if pool.absent_for < _FORGET_POOL_AFTER_SECONDS}
         return evaluation
 
-    def _judge(self, attributed: AttributedSnapshot, pool: Pool, conditions: list[Condition]) -> bool:
-        """Adds the pool's conditions, and returns whether everything in it could be judged."""
+    def _evaluate_pool(self, attributed: AttributedSnapshot, pool: Pool, conditions: list[Condition]) -> bool:
+        """Adds the pool's conditions, and returns whether all of its processes could be read."""
         if pool.gpu.fault or not pool.total or pool.free is None:
             return False
         remembered = self.state.pools.get(pool.uuid) or self.state.pools.setdefault(pool.uuid, _PoolState())
@@ -87,7 +87,7 @@ def _update(
     tracks: dict[int, Track], attributed: AttributedSnapshot, pool: Pool, total: int
 ) -> tuple[list[Track], bool]:
     """Feeds the sample to the pool's tracks. Returns those that were read, and whether every known one was."""
-    least_rise = max(_MIN_RISE_MIB, _MIN_RISE_SHARE * total / MIB)
+    min_rise = max(_MIN_RISE_MIB, _MIN_RISE_POOL_FRACTION * total / MIB)
     read: dict[int, Track] = {}
 
     def feed(pid: int, size: int, utilization: float | None) -> None:
@@ -98,7 +98,7 @@ def _update(
             track = tracks[pid] = Track(pid, start, History())
         elif start is not None:
             track.start = start
-        track.add(attributed.moment, size, work_of(utilization), least_rise)
+        track.add(attributed.moment, size, work_of(utilization), min_rise)
         read[pid] = track
 
     for allocation in pool.allocations or ():
@@ -108,15 +108,15 @@ def _update(
 
     listed = None if pool.allocations is None else {allocation.pid for allocation in pool.allocations}
     unread = []
-    # In order of arrival, so that the longest histories are the ones kept.
+    # Tracks are in order of arrival, so the limit on absent processes keeps the longest histories.
     for place, pid in enumerate([pid for pid in tracks if pid not in read and pid != UNKNOWN_OWNER]):
         if listed is None or pid in listed:
             unread.append(tracks[pid])
-        elif tracks[pid].absent_for < _FORGET_AFTER_SECONDS and place < _MAX_ABSENT:
+        elif tracks[pid].absent_for < _FORGET_PROCESS_AFTER_SECONDS and place < _MAX_ABSENT_PROCESSES:
             tracks[pid].absent_for += attributed.moment.observed
         else:
             del tracks[pid]
-    # While a reported process cannot be read, its growth must not be reported again as nobody's.
+    # A growing process that cannot be read would otherwise be reported a second time, as memory with no owner.
     if pool.used is not None and not any(track.growth for track in unread):
         known = sum(track.size for track in (*read.values(), *unread) if not track.absent_for)
         feed(UNKNOWN_OWNER, max(0, pool.used // MIB - known), pool.gpu.utilization)

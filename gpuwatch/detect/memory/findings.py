@@ -12,7 +12,7 @@ from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.finding import Confidence, Finding
 from gpuwatch.text import MIB, counted, format_duration, format_size, listed
 
-_SURE_RISES = 12  # a climb with this many equal rises is no accident
+_HIGH_CONFIDENCE_MIN_RISES = 12  # this many equal rises do not happen by chance
 
 _FIND_THE_LEAK = (
     "Save a checkpoint while there is time. Then look for tensors kept from step to step: log `loss.item()` and not "
@@ -39,12 +39,14 @@ def growth_finding(
     when = f"in about {format_duration(first.eta)}" if first.eta >= 5 else "at any moment"
     if pids:
         who = name_of(attributed, pids[0]) + (f" with {counted(len(pids) - 1, 'sibling')}" if pids[1:] else "")
-        summary = f"{who} is growing by {_pace(rate)}, and {pool.label} will run out of memory {when}."
+        summary = f"{who} is growing by {_format_rate(rate)}, and {pool.label} will run out of memory {when}."
     else:
-        summary = f"{pool.label} is filling by {_pace(rate)} and will run out of memory {when}; the owner is unknown."
+        summary = (
+            f"{pool.label} is filling by {_format_rate(rate)} and will run out of memory {when}; the owner is unknown."
+        )
     evidence = [line for forecast in forecasts[:3] for line in _climb_evidence(attributed, forecast)]
     evidence.append(
-        f"{_room(pool)}; at this pace that lasts {format_duration(first.earliest)} to {format_duration(first.latest)}."
+        f"{_format_free(pool)}; at this pace that lasts {format_duration(first.earliest)} to {format_duration(first.latest)}."
     )
     if others := [track for track in tracks if track.growth and track.pid not in (*pids, first.track.pid)]:
         evidence.append(f"The forecast also counts the growth of {listed(_who(attributed, t) for t in others)}.")
@@ -75,21 +77,21 @@ def squeeze_finding(attributed: AttributedSnapshot, pool: Pool, squeeze: Squeeze
     newcomers = listed((_who(attributed, track) for track, _ in squeeze.newcomers), 3)
     taken = format_size(sum(size for _, size in squeeze.newcomers) * MIB)
     short_by = format_size(squeeze.short_by * MIB)
-    glimpsed = peak.count == 1
-    if glimpsed:
+    seen_once = peak.count == 1
+    if seen_once:
         seen = "its peak is so brief that samples may miss it; one caught it"
     else:
         seen = f"was seen at its peak {peak.count} times, about every {format_duration(peak.period)}, last"
     return Finding(
         kind="oom_risk",
-        severity="critical" if eta <= settings.critical_within and not glimpsed else "warning",
-        confidence="low" if glimpsed else "high" if peak.count > 2 else "medium",
+        severity="critical" if eta <= settings.critical_within and not seen_once else "warning",
+        confidence="low" if seen_once else "high" if peak.count > 2 else "medium",
         **subject(attributed, [pool.gpu], [victim.pid]),
         summary=f"{name} peaks at {format_size(peak.size * MIB)}, which no longer fits on {pool.label} since "
         f"{newcomers} took {taken}.",
         evidence=(
             f"It holds {format_size(victim.size * MIB)} now, and {seen} {format_duration(since_peak)} ago.",
-            f"{_room(pool)}, which is {short_by} too little for the next peak.",
+            f"{_format_free(pool)}, which is {short_by} too little for the next peak.",
         ),
         fix=f"Move {newcomers} to another GPU, or free {short_by} before the next peak. Failing that, have {name} "
         "save a checkpoint now.",
@@ -108,7 +110,7 @@ def _climb_evidence(attributed: AttributedSnapshot, forecast: Forecast) -> list[
         f"{format_size((trend.level if trend.of_peaks else track.size) * MIB)}"
         f"{' at its peaks' if trend.of_peaks else ''} in {format_duration(attributed.moment.now - growth.since)}."
     ]
-    if trend.elastic:
+    if trend.peaks_are_cache:
         lines.append("Its peaks stay level while its troughs rise: the allocator keeps freeing its cache to go on.")
     elif trend.excess > 2 * trend.rate * trend.pause:
         lines.append(f"Its peaks stand {format_size(trend.excess * MIB)} above its troughs, and must fit too.")
@@ -119,7 +121,7 @@ def _confidence(forecast: Forecast) -> Confidence:
     trend = forecast.growth.trend
     if forecast.growth.stopped_for:
         return "low"
-    sure = trend.rises >= _SURE_RISES and trend.work >= WORKING and forecast.eta <= trend.span
+    sure = trend.rises >= _HIGH_CONFIDENCE_MIN_RISES and trend.work >= WORKING and forecast.eta <= trend.span
     return "high" if sure else "medium"
 
 
@@ -127,11 +129,11 @@ def _who(attributed: AttributedSnapshot, track: Track) -> str:
     return "a process that gpuwatch cannot see" if track.pid == UNKNOWN_OWNER else name_of(attributed, track.pid)
 
 
-def _room(pool: Pool) -> str:
+def _format_free(pool: Pool) -> str:
     return f"{format_size(pool.free or 0)} of {format_size(pool.total or 0)} is free"
 
 
-def _pace(bytes_per_second: float) -> str:
+def _format_rate(bytes_per_second: float) -> str:
     if bytes_per_second * 60 >= 10 * MIB:
         return f"{format_size(bytes_per_second * 60)} a minute"
     return f"{format_size(bytes_per_second * 3600)} an hour"

@@ -1,4 +1,4 @@
-"""Decides which climbs are worth reporting, when each will fill its pool, and when it is over. Sizes are MiB."""
+"""Decides which climbs to report, when each will fill its pool, and when it has ended. Sizes are MiB."""
 
 import math
 from functools import cached_property
@@ -14,34 +14,35 @@ from gpuwatch.model.attributed import Moment
 
 LEAK, OOM, CRITICAL = range(3)
 
-# A line is trusted this many times as far ahead as it has been seen. Most growth that is going to stop has stopped by
+# A trend is extrapolated to at most this many times its own span. Most growth that is going to stop has stopped by
 # then, and a leak still has four fifths of its time left.
-_REACH = 4
-# A climb of many even rises earns more: one further length for each this many seconds. Half an hour reaches a day.
-_SECONDS_PER_REACH = 37
-_EVEN_RISES, _EVEN_SPREAD = 12, 0.2
+_MAX_ETA_SPANS = 4
+# An even climb is extrapolated by one span for each this many seconds of it, so half an hour can forecast a day.
+_SECONDS_PER_ETA_SPAN = 37
+_EVEN_MIN_RISES, _EVEN_MAX_SPREAD = 12, 0.2
 # Growth without work is a model being loaded, unless it goes on for very long or is about to fill the pool.
 _MAX_LOAD_SECONDS = 900
 _USUAL_LOAD_SECONDS = 150
-_FULLEST_LOAD = 0.8
-_FULLEST_FIRST_LOAD = 0.92  # of a holder that had yet to work: a large model's weights take up to nine tenths
-# A load that converts or initialises its weights runs a few kernels, so light work says little this early in a life.
-_START_SECONDS, _FIRST_LOAD_SECONDS = 20, 70
-# A pool with less than this share left is at its ceiling, where a leak lives on the allocator's cache unseen.
-_CEILING = 0.03
-_CLOSE = 0.15  # and with less than this, a large request already makes the allocator empty its cache
-# A climb is over once it has kept under this share of its pace for this share of its length.
-_STILL = 0.15
-_PATIENCE = 0.15
-_MIN_PATIENCE_SECONDS = 30
-# A floor that fails to rise while the memory swings may only be between two troughs, so that time counts for less.
-_IN_DOUBT = 0.15
-_BACK_AT_BASE = 0.08  # of the height of the swings
+_MAX_LOAD_POOL_FRACTION = 0.8
+_MAX_FIRST_LOAD_POOL_FRACTION = 0.92  # before a process has run kernels, a large model's weights can take nine tenths
+# Converting or initialising weights runs a few kernels, so light work in a climb that began at start-up is still a
+# load.
+_START_UP_SECONDS, _FIRST_LOAD_SECONDS = 20, 70
+# In a pool this full, a leak feeds on the allocator's cache, so a flat reading does not mean that it has stopped.
+_FULL_BELOW_FREE_FRACTION = 0.03
+_NEAR_FULL_BELOW_FREE_FRACTION = 0.15  # here a large request already makes the allocator empty its cache
+# A climb ends once it has stayed below the first fraction of its rate for the second fraction of its span.
+_STOPPED_BELOW_RATE_FRACTION = 0.15
+_END_AFTER_SPAN_FRACTION = 0.15
+_MIN_END_AFTER_SECONDS = 30
+# Swinging memory whose floor is flat may only be between two troughs, so that time counts less towards the end.
+_MAYBE_STOPPED_WEIGHT = 0.15
+_AT_BASE_BELOW_SWING_FRACTION = 0.08  # troughs this close to the starting size show that nothing was kept
 # An alert steps down only when the time left is this many times its threshold, so that it does not flap.
-_STEP_DOWN = 4
-# Of the pool's growth. A smaller part is not blamed for an end that others bring about.
-_MIN_PART = 0.15
-_MIN_DOUBT = 1.15  # the factor by which even a perfect line's range of times is widened each way
+_STEP_DOWN_ETA_FACTOR = 4
+# A process with less of its pool's growth than this is not blamed for an OOM that the others cause.
+_MIN_POOL_GROWTH_FRACTION = 0.15
+_MIN_ETA_RANGE_FACTOR = 1.15  # even a perfect line's ETA range is widened by this factor each way
 
 
 class Forecast(Struct, frozen=True):
@@ -63,7 +64,7 @@ class PoolForecaster:
         self._climbing = {track.pid: trends for track, trends in climbs if trends}
 
     def forecasts(self) -> list[Forecast]:
-        """Moves each track's `growth` on by one sample."""
+        """Updates each track's `growth` with the latest sample, and forecasts those that are growing."""
         for track in self._tracks:
             if trend := self._best_trend(track):
                 self._confirm(track, trend)
@@ -73,12 +74,12 @@ class PoolForecaster:
 
     @cached_property
     def _peak_rises(self) -> dict[int, int]:
-        """How much more than now each holder with a recurring peak is going to ask for."""
+        """How much more than now each process with a recurring peak is going to ask for."""
         peaks = ((track, track.recurring_peak(self._moment)) for track in self._tracks)
         return {track.pid: peak.size - track.size for track, peak in peaks if peak and peak.count > 1}
 
     def _climbs(self, track: Track) -> list[Trend]:
-        """Longest first. A coarse tier is looked at seldom, so its trend may have been overtaken by events."""
+        """The track's trends that are not a model load, longest first. A coarse tier's trend may be out of date."""
         trends = [trend for trend in track.trends if trend and not self._is_loading(track, trend)]
         return sorted(trends, key=lambda trend: -trend.span)
 
@@ -86,45 +87,45 @@ class PoolForecaster:
         if trend.work == BUSY or trend.span >= _MAX_LOAD_SECONDS:
             return False
         if trend.work == WORKING:
-            return trend.span < _FIRST_LOAD_SECONDS and trend.since - track.history.began < _START_SECONDS
+            return trend.span < _FIRST_LOAD_SECONDS and trend.since - track.history.began < _START_UP_SECONDS
         if trend.span < _USUAL_LOAD_SECONDS:
             return True
-        # A trend outlasts its climb a little, in which time a server may have finished loading and taken its pool.
+        # A trend is still found shortly after its climb, when a server may already have finished loading.
         lately = track.history.extremes(self._now - 2 * max(trend.pause, self._seconds) - 1, math.inf)
         if not track.growth and lately and track.size <= lately.low:
             return True
         left = self._free + max(0, track.size - trend.level)
         had_worked = track.worked_from is not None and track.worked_from < trend.since + trend.span / 2
-        fullest = _FULLEST_LOAD if had_worked else _FULLEST_FIRST_LOAD
+        fullest = _MAX_LOAD_POOL_FRACTION if had_worked else _MAX_FIRST_LOAD_POOL_FRACTION
         return trend.work != WORK_UNKNOWN and left >= (1 - fullest) * self._total
 
     def _best_trend(self, track: Track) -> Trend | None:
-        """The longest that holds up, unless a shorter one shows that the pace has picked up."""
+        """The longest reportable trend, unless a shorter one is more than twice as fast."""
         best = None
         for trend in self._climbing.get(track.pid, ()):
             longer = best or (track.growth.trend if track.growth else None)
             if longer and trend.span < longer.span / 2 and trend.level - trend.base < 1.5 * longer.excess:
-                continue  # one of the longer climb's teeth
-            if (best is None or trend.rate > 2 * best.rate) and self._holds_up(track, trend):
+                continue  # this is only one cycle of the longer trend's sawtooth
+            if (best is None or trend.rate > 2 * best.rate) and self._is_reportable(track, trend):
                 best = trend
         return best
 
-    def _holds_up(self, track: Track, trend: Trend) -> bool:
+    def _is_reportable(self, track: Track, trend: Trend) -> bool:
         floor_room, peak_room = self._room(track, trend)
         others = self._others_rate(track)
-        if trend.rate < _MIN_PART * (trend.rate + others):
+        if trend.rate < _MIN_POOL_GROWTH_FRACTION * (trend.rate + others):
             others = 0
         eta = peak_room / (trend.rate + others)
-        even = trend.rises >= _EVEN_RISES and trend.spread <= _EVEN_SPREAD
-        reach = max(_REACH, trend.span / _SECONDS_PER_REACH if even else 0)
+        even = trend.rises >= _EVEN_MIN_RISES and trend.spread <= _EVEN_MAX_SPREAD
+        max_spans = max(_MAX_ETA_SPANS, trend.span / _SECONDS_PER_ETA_SPAN if even else 0)
         if eta > max(self._settings.leak_within, self._settings.oom_within):
             return False
-        if eta > reach * trend.span:
+        if eta > max_spans * trend.span:
             return False
         if trend.limit is not None and trend.limit < trend.level + floor_room:
             return False
         fell = not trend.of_peaks and track.size < (trend.base + trend.level) / 2
-        return not (fell or self._stopping(track, trend, trend.since, trend.base) or _is_repeat(track, trend))
+        return not (fell or self._stopped_weight(track, trend, trend.since, trend.base) or _is_repeat(track, trend))
 
     def _others_rate(self, track: Track) -> float:
         rates = (
@@ -135,10 +136,10 @@ class PoolForecaster:
         return sum(rates)
 
     def _room(self, track: Track, trend: Trend) -> tuple[float, float]:
-        """What the floor has left to climb, and what the peaks have: its own, or a neighbour's that must still fit."""
+        """The MiB by which the floor can still rise, without and with room for its own or a neighbour's peaks."""
         line = trend.level + trend.rate * (self._now - trend.until)
         floor_room = self._free + track.size - min(line, track.peak if trend.of_peaks else track.size)
-        thrashing = trend.elastic and self._came_within(_CLOSE, track, trend.span)
+        thrashing = trend.peaks_are_cache and self._left_free_under(_NEAR_FULL_BELOW_FREE_FRACTION, track, trend.span)
         needed = 0 if thrashing else trend.excess
         needed = max([needed, *(rise for pid, rise in self._peak_rises.items() if pid != track.pid)])
         return max(floor_room, 0), max(floor_room - needed, 0)
@@ -154,63 +155,65 @@ class PoolForecaster:
         """Keeps or ends a reported climb that no longer passes the strict test."""
         trend = growth.trend
         fell = not trend.of_peaks and track.size < trend.level - (trend.level - growth.base) / 4
-        if fell and not growth.longest_tooth:
+        if fell and not growth.longest_cycle:
             # The allocator has emptied its cache, and only the next trough will tell whether the climb goes on.
-            growth.longest_tooth = (self._now - growth.since) / 2
-        trend = growth.trend = structs.replace(trend, pause=max(trend.pause, growth.longest_tooth))
-        stopping = self._stopping(track, trend, growth.since, growth.base)
+            growth.longest_cycle = (self._now - growth.since) / 2
+        trend = growth.trend = structs.replace(trend, pause=max(trend.pause, growth.longest_cycle))
+        stopping = self._stopped_weight(track, trend, growth.since, growth.base)
         eta = self._room(track, trend)[1] / (trend.rate + self._others_rate(track))
-        if eta > _STEP_DOWN * max(self._settings.leak_within, self._settings.oom_within):
-            stopping = max(stopping, _IN_DOUBT if growth.longest_tooth else 1)
+        if eta > _STEP_DOWN_ETA_FACTOR * max(self._settings.leak_within, self._settings.oom_within):
+            stopping = max(stopping, _MAYBE_STOPPED_WEIGHT if growth.longest_cycle else 1)
         growth.stopped_for = max(0, growth.stopped_for + (stopping or -1) * self._seconds)
-        if growth.stopped_for > max(_MIN_PATIENCE_SECONDS, _PATIENCE * (trend.until - growth.since)):
+        if growth.stopped_for > max(_MIN_END_AFTER_SECONDS, _END_AFTER_SPAN_FRACTION * (trend.until - growth.since)):
             track.growth = None
         elif stopping < 1:
             self._refit(track, growth)
 
     def _refit(self, track: Track, growth: Growth) -> None:
-        """Brings the pace and the level of a climb that follows no line up to date, now and then."""
+        """Refreshes the rate and level of a reported climb that no longer fits a line, once per eighth of its span."""
         trend, quarter = growth.trend, (self._now - growth.since) / 4
         if self._now - trend.until > quarter / 2 and (lately := track.history.extremes(self._now - quarter, math.inf)):
             recent = _climbing_side(lately, trend)
-            # One deep trough must not wipe out the pace at a stroke.
+            # The rate at most halves, so that one deep trough cannot end the forecast.
             rate = max((recent - growth.base) / (3 * quarter), trend.rate / 2)
-            elastic = trend.elastic or (bool(growth.longest_tooth) and self._came_within(_CLOSE, track, quarter))
+            peaks_are_cache = trend.peaks_are_cache or (
+                bool(growth.longest_cycle) and self._left_free_under(_NEAR_FULL_BELOW_FREE_FRACTION, track, quarter)
+            )
             level = min(recent + rate * quarter / 2, lately.high)
             growth.trend = structs.replace(
-                trend, until=self._now, level=level, rate=rate, quickening=0, elastic=elastic
+                trend, until=self._now, level=level, rate=rate, acceleration=0, peaks_are_cache=peaks_are_cache
             )
 
-    def _came_within(self, share: float, track: Track, during: float) -> bool:
+    def _left_free_under(self, share: float, track: Track, during: float) -> bool:
         """Whether the track has lately left less than this share of the pool free."""
         extremes = track.history.extremes(self._now - during, math.inf)
         highest = extremes.high if extremes else track.size
         return self._free + track.size - highest < share * self._total
 
-    def _stopping(self, track: Track, trend: Trend, since: float, base: int) -> float:
+    def _stopped_weight(self, track: Track, trend: Trend, since: float, base: int) -> float:
         """0 while the climb goes on, 1 when it is plainly over, and in between when it is hard to tell."""
         span = self._now - since
         lately = track.history.extremes(self._now - max(span / 12, trend.pause if trend.of_peaks else 0), math.inf)
-        if lately and lately.high < base + _STILL * (trend.level - base):
+        if lately and lately.high < base + _STOPPED_BELOW_RATE_FRACTION * (trend.level - base):
             return 1  # it gave the memory back
-        length = max(span / 12, 1.5 * trend.pause, _MIN_PATIENCE_SECONDS / 2)
+        length = max(span / 12, 1.5 * trend.pause, _MIN_END_AFTER_SECONDS / 2)
         stretches = self._last_two(track, length)
-        flat = stretches and _largest_change(stretches) < _STILL * trend.rate * length
-        if flat and not self._came_within(_CEILING, track, length):
+        flat = stretches and _largest_change(stretches) < _STOPPED_BELOW_RATE_FRACTION * trend.rate * length
+        if flat and not self._left_free_under(_FULL_BELOW_FREE_FRACTION, track, length):
             return 1
         length = max(span / 4, 1.5 * trend.pause)
         if not (stretches := self._last_two(track, length)):
             return 0
         recent, before = (_climbing_side(stretch, trend) for stretch in stretches)
-        still = _STILL * abs(recent - base) * length / span
+        still = _STOPPED_BELOW_RATE_FRACTION * abs(recent - base) * length / span
         if recent - before > still:
             return 0
-        if max(recent, before) < base + _BACK_AT_BASE * (min(high for _, high in stretches) - base):
-            return 1  # it swings as high as ever, but from where it began
-        return 1 if _largest_change(stretches) <= still and not trend.elastic else _IN_DOUBT
+        if max(recent, before) < base + _AT_BASE_BELOW_SWING_FRACTION * (min(high for _, high in stretches) - base):
+            return 1  # the peaks are as high as before, but the troughs are back at the starting size
+        return 1 if _largest_change(stretches) <= still and not trend.peaks_are_cache else _MAYBE_STOPPED_WEIGHT
 
     def _last_two(self, track: Track, length: float) -> tuple[Extremes, Extremes] | None:
-        """Of the last stretch of this length, and of the one before it."""
+        """The extremes of the latest `length` seconds, and of the `length` seconds before those."""
         newer = track.history.extremes(self._now - length, math.inf)
         older = track.history.extremes(self._now - 2 * length, self._now - length)
         return (newer, older) if newer and older else None
@@ -219,24 +222,24 @@ class PoolForecaster:
         trend = growth.trend
         floor_room, peak_room = self._room(track, trend)
         rate = trend.rate + self._others_rate(track)
-        # The first peak that does not fit comes, on average, half a turn after the line of the peaks meets the limit.
-        soonest = _time_to_climb(peak_room, rate, trend.quickening)
+        # On average, the first peak that does not fit comes half a cycle after the peaks' line meets the limit.
+        soonest = _time_to_climb(peak_room, rate, trend.acceleration)
         eta = min(soonest + trend.pause / 2, floor_room / rate)
-        doubt = _MIN_DOUBT + trend.spread + 1 / trend.rises
+        range_factor = _MIN_ETA_RANGE_FACTOR + trend.spread + 1 / trend.rises
         growth.urgency = self._urgency(track, growth, eta)
-        return Forecast(track, growth, eta, soonest / doubt, floor_room / rate * doubt)
+        return Forecast(track, growth, eta, soonest / range_factor, floor_room / rate * range_factor)
 
     def _urgency(self, track: Track, growth: Growth, eta: float) -> int:
         def within(seconds: float, urgency: int) -> bool:
-            return eta <= seconds * (_STEP_DOWN if growth.urgency >= urgency else 1)
+            return eta <= seconds * (_STEP_DOWN_ETA_FACTOR if growth.urgency >= urgency else 1)
 
         growth.urgent_samples += eta <= self._settings.oom_within
         if within(self._settings.oom_within, OOM):
             return CRITICAL if within(self._settings.critical_within, CRITICAL) else OOM
         # When memory swings so does its forecast, and a trough must not lower the alert. One urgent sample alone, as
         # from a neighbour's spike, does not hold the alert up.
-        swings = growth.longest_tooth or growth.trend.of_peaks or growth.trend.elastic
-        was_near_full = self._came_within(_CLOSE, track, self._now - growth.since)
+        swings = growth.longest_cycle or growth.trend.of_peaks or growth.trend.peaks_are_cache
+        was_near_full = self._left_free_under(_NEAR_FULL_BELOW_FREE_FRACTION, track, self._now - growth.since)
         was_confirmed = growth.urgency >= OOM and growth.urgent_samples > 1
         return OOM if was_confirmed and (swings or was_near_full) else LEAK
 
@@ -249,13 +252,13 @@ def _largest_change(stretches: tuple[Extremes, Extremes]) -> int:
     return max(abs(new - old) for new, old in zip(*stretches, strict=True))
 
 
-def _time_to_climb(room: float, rate: float, quickening: float) -> float:
-    """Few leaks go on gaining pace as fast as they began to, so half of that gain is counted."""
-    return 2 * room / (rate + math.sqrt(rate * rate + quickening * room))
+def _time_to_climb(room: float, rate: float, acceleration: float) -> float:
+    """The seconds to fill `room`. Only half of the acceleration is counted, since few leaks keep it up."""
+    return 2 * room / (rate + math.sqrt(rate * rate + acceleration * room))
 
 
 def _is_repeat(track: Track, trend: Trend) -> bool:
-    """Whether the holder made much the same climb not long before, and came down again: one more request or epoch."""
+    """Whether the process recently made a similar climb and freed it, as it does for each request or epoch."""
     rise = trend.level - trend.base
     if track.peak < trend.level - rise / 3:
         return False
@@ -265,6 +268,7 @@ def _is_repeat(track: Track, trend: Trend) -> bool:
     halfway = trend.base + rise / 2
     time_up = sum(end - start for (start, _, high), (end, _, _) in pairwise(before) if high > halfway)
     if trend.excess > rise / 2:
-        # Peaks that were always this high do not excuse a rising floor. But long swinging draws one by chance.
-        return time_up > 2 * trend.span and trend.rises < _EVEN_RISES
+        # Earlier peaks of this height do not excuse a rising floor, unless it has so few rises that long swinging could
+        # have produced it by chance.
+        return time_up > 2 * trend.span and trend.rises < _EVEN_MIN_RISES
     return time_up > trend.span / 5

@@ -10,7 +10,7 @@ class Pool(Struct, frozen=True):
     gpu: Gpu
     mig: MigInstance | None
     total: int | None  # bytes
-    used: int | None  # None for the host's memory too, since most of what uses that is no GPU process
+    used: int | None  # also None for host memory, most of which is not used by GPU processes
     free: int | None
     allocations: tuple[Allocation, ...] | None
 
@@ -39,7 +39,7 @@ def pools_of(gpu: Gpu, snapshot: Snapshot) -> list[Pool]:
 def _pool(gpu: Gpu, mig: MigInstance | None, allocations: tuple[Allocation, ...] | None) -> Pool:
     memory = mig or gpu
     total, used, free = memory.memory_total, memory.memory_used, memory.memory_free
-    # Any two of the figures give the third, but for the driver's reserve.
+    # Any two of the three values give the third, apart from the memory that the driver reserves.
     if total is not None and free is None and used is not None:
         free = total - used
     elif total is not None and used is None and free is not None:

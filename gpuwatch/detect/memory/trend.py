@@ -13,47 +13,48 @@ from msgspec import Struct, structs
 
 from gpuwatch.detect.memory.history import Tier, work_during
 
-# Anything briefer may be a warm-up or one evaluation, whether counted in seconds or in readings.
-MIN_SECONDS = 40
-MIN_BUCKETS = 10
-_NEWEST_BUCKETS = 4  # even the briefest climb has made half of its rise before these
-# Unequal rises count for less than their number: six of which one is thrice the others count as 4.6.
+# A shorter climb may be a warm-up or one evaluation pass.
+MIN_TREND_SECONDS = 40
+MIN_TREND_BUCKETS = 10
+_NEWEST_BUCKETS = 4  # a climb must have made half of the minimum rise before this many newest buckets
+# Unequal rises count as fewer: six, of which one is three times the others, count as 4.6.
 _MIN_RISES = 6
-# Fewer will do if they are as alike as one block kept after each epoch. Three are a job with phases.
+# Fewer rises are enough if they are equal, as when one block is kept after each epoch. A job with phases makes three.
 _MIN_STAIRS = 4
-_STAIR_TOLERANCE = 1.2
-_STAIR_SLACK = 0.2  # stairs that differ a little count for a little under their number
-_EPOCH_TOLERANCE = 3  # a cache that follows the longest batch also takes equal steps, but at any time
+_MAX_STAIR_SIZE_RATIO = 1.2
+_STAIR_COUNT_SLACK = 0.2  # stairs that differ a little count for a little under their number
+_MAX_STAIR_WAIT_RATIO = 3  # a cache that follows the longest batch also takes equal steps, but at uneven times
 # Peaks climb now and then in any job whose cache follows its longest batch, so they must do so more often.
 _MIN_PEAK_RISES = 9
 # A series that wanders above its floor can draw a rising floor by chance, so it needs more rises.
 _RISES_PER_ROUGHNESS = 16
 _MAX_ROUGHNESS = 0.35
-_MIN_SWINGING = 0.75  # of the buckets, for their troughs to count as separate draws
-_MIN_T = 6.5  # Student's t. The test runs every few seconds for weeks, so it is far above the textbook's 2.
-# The floor's rise in each third of the window, against the middle one of the three.
-_MIN_THIRD, _MAX_THIRD = 0.5, 2.2
-_MAX_PAUSE = 0.4  # of the window
-# Two thirds in a row that each change pace by this factor are a curve. A slight slowing puts the limit far away.
-_SLOWING, _QUICKENING = 0.99, 1.07
-_SMOOTH_RISES = 9  # with fewer, a quickening pace is likelier to be chance
-_MAX_DIPS = 0.2  # of the buckets; with more, they are the floor
-_GIVEN_BACK = 0.2  # of the rise; dips that end this close to where it began are level troughs
-_JITTER = 4  # allocators move in 2 MiB pages
+_MIN_SWINGING_BUCKET_FRACTION = 0.75  # only then are the buckets' lows independent samples
+_MIN_T_STATISTIC = 6.5  # Student's t. The test runs every few seconds for weeks, so it is far above the textbook's 2.
+# Bounds on the floor's rise in each third of the span, as a ratio to the median third. A leak rises throughout.
+_MIN_THIRD_RATIO, _MAX_THIRD_RATIO = 0.5, 2.2
+_MAX_PAUSE_SPAN_FRACTION = 0.4  # a longer pause separates single steps, as of a cache that follows the longest batch
+# A climb is curved when its rate changes by this ratio from each third to the next. The bound for slowing can be
+# slight, because a slight slowing only puts the limit far away.
+_SLOWING_BELOW_RATIO, _ACCELERATING_ABOVE_RATIO = 0.99, 1.07
+_MIN_ACCELERATING_RISES = 9  # with fewer, an acceleration is probably chance
+_MAX_DIP_BUCKET_FRACTION = 0.2  # dips that are more frequent than this are the floor itself
+_FREED_BELOW_RISE_FRACTION = 0.2  # dips that come this close to the starting size mean that only peaks rise
+_JITTER_MIB = 4  # allocators move in 2 MiB pages
 
 
 class Trend(Struct, array_like=True):
     since: float
     until: float
     base: int  # the floor at `since`
-    level: float  # and at `until`
-    rate: float  # a second
-    quickening: float  # how much `rate` grows a second
+    level: float  # the floor at `until`
+    rate: float  # MiB a second
+    acceleration: float  # MiB a second, per second
     pause: float  # the longest wait for a rise: an epoch, or a saw tooth
-    rises: float  # as how many equal rises the evidence counts
-    spread: float  # how far the pace of the thirds strays from `rate`, as a share of it
+    rises: float  # the number of equal rises that would be as strong evidence
+    spread: float  # how far the rates of the thirds differ from `rate`, as a fraction of it
     excess: float  # how far the peaks stand above the floor
-    elastic: bool  # the peaks do not rise with the floor: they are cache, which the allocator gives up when it must
+    peaks_are_cache: bool  # the peaks stay level as the floor rises, so the allocator can free them when it must
     limit: float | None  # where a climb that is slowing down would level off
     work: int
     of_peaks: bool  # it is the peaks that climb, while the troughs stay put
@@ -68,11 +69,11 @@ class _Floor:
 
     def __init__(self, times: list[int], sizes: list[int]) -> None:
         self.buckets = [len(sizes) - 1]
-        below = sizes[-1] - _JITTER
+        below = sizes[-1] - _JITTER_MIB
         for index in range(len(sizes) - 2, -1, -1):
             if sizes[index] < below and times[index] < times[self.buckets[-1]]:
                 self.buckets.append(index)
-                below = sizes[index] - _JITTER
+                below = sizes[index] - _JITTER_MIB
         self.buckets.reverse()
         self.times = [times[index] for index in self.buckets]
         self.sizes = [sizes[index] for index in self.buckets]
@@ -88,7 +89,7 @@ class _Floor:
         return one - self.sizes[first], two - one, self.sizes[last] - two
 
     def steps(self, first: int, pause: float) -> dict[float, int]:
-        """The rises by their times. Those that come in a quick run, against the longest pause, are taken as one."""
+        """The rises by their times. Rises within a quarter of the longest pause are merged into one."""
         steps: dict[float, int] = {}
         began = float("-inf")
         for corner in range(first, len(self.times) - 1):
@@ -99,97 +100,100 @@ class _Floor:
         return steps
 
 
-def find_trend(tier: Tier, least_rise: float) -> Trend | None:
+def find_trend(tier: Tier, min_rise: float) -> Trend | None:
     """The longest steady climb that reaches the tier's newest bucket."""
-    if len(tier.times) < MIN_BUCKETS:
+    if len(tier.times) < MIN_TREND_BUCKETS:
         return None
-    if max(tier.lows[-1] - min(tier.lows), tier.highs[-1] - min(tier.highs)) < least_rise:
+    if max(tier.lows[-1] - min(tier.lows), tier.highs[-1] - min(tier.highs)) < min_rise:
         return None  # nearly every call ends here
-    trend = _climb(tier, tier.lows, least_rise)
-    # Without its dips, a sweep of ever larger trials is a flight of stairs, so this takes more rises.
+    trend = _climb(tier, tier.lows, min_rise)
+    # With its dips bridged, a sweep of ever larger trials looks like stairs, so a bridged climb needs more rises.
     bridged = _without_dips(tier)
-    longer = _climb(bridged, bridged.lows, least_rise) if bridged else None
+    longer = _climb(bridged, bridged.lows, min_rise) if bridged else None
     if longer and longer.rises >= _MIN_PEAK_RISES and (trend is None or longer.span > 2 * trend.span):
         lately = min(tier.lows[bisect_left(tier.times, longer.since + longer.span / 2) :])
-        given_back = abs(lately - longer.base) < _GIVEN_BACK * (longer.level - longer.base)
+        given_back = abs(lately - longer.base) < _FREED_BELOW_RISE_FRACTION * (longer.level - longer.base)
         return structs.replace(longer, of_peaks=given_back)
-    return trend or _climb(tier, tier.highs, least_rise)
+    return trend or _climb(tier, tier.highs, min_rise)
 
 
 def _without_dips(tier: Tier) -> Tier | None:
-    """None if there is none. A job that empties its cache dips for a moment, which a sample catches only now and then.
+    """The tier with its brief dips bridged, or None if it has none or too many.
 
-    Each dip that is caught would otherwise cut the floor's rises back to one.
+    A job that empties its cache dips for a moment.
+    Each dip that is sampled would otherwise cut the floor's rises back to one.
     """
     lows = tier.lows
-    # Two readings before it count, or the one that follows a spike would be a dip too.
+    # A low is compared with two earlier readings, or the reading after a spike would count as a dip.
     around = map(min, lows, lows[1:], lows[3:])
     bridged = [*lows[:2], *map(max, lows[2:], around), lows[-1]]
-    dips = sum(new - old > _JITTER for old, new in zip(lows, bridged, strict=True))
-    return structs.replace(tier, lows=bridged) if 0 < dips <= _MAX_DIPS * len(lows) else None
+    dips = sum(new - old > _JITTER_MIB for old, new in zip(lows, bridged, strict=True))
+    return structs.replace(tier, lows=bridged) if 0 < dips <= _MAX_DIP_BUCKET_FRACTION * len(lows) else None
 
 
-def _climb(tier: Tier, sizes: list[int], least_rise: float) -> Trend | None:
-    if min(sizes[-_NEWEST_BUCKETS:]) - min(sizes) < least_rise / 2:
+def _climb(tier: Tier, sizes: list[int], min_rise: float) -> Trend | None:
+    if min(sizes[-_NEWEST_BUCKETS:]) - min(sizes) < min_rise / 2:
         return None
     floor, of_peaks = _Floor(tier.times, sizes), sizes is tier.highs
     pauses = [after - before for before, after in pairwise(floor.times)]
     for first in range(len(floor.times) - _MIN_STAIRS):
         rise, span = floor.sizes[-1] - floor.sizes[first], floor.times[-1] - floor.times[first]
-        if rise < least_rise or span < MIN_SECONDS or len(sizes) - floor.buckets[first] < MIN_BUCKETS:
+        if rise < min_rise or span < MIN_TREND_SECONDS or len(sizes) - floor.buckets[first] < MIN_TREND_BUCKETS:
             break
         pause = max(pauses[first:-1])
         overdue = pauses[-1] > 1.5 * pause + 0.05 * span
-        if overdue or max(pause, pauses[-1]) > _MAX_PAUSE * span:
+        if overdue or max(pause, pauses[-1]) > _MAX_PAUSE_SPAN_FRACTION * span:
             continue
         steps, start = floor.steps(first, pause), floor.buckets[first]
         rises = rise * rise / sum(step * step for step in steps.values())
         needed = _MIN_PEAK_RISES if of_peaks else _rises_needed(steps)
-        # A job's start is a rise too, but is not one of a series: a first stair has a level stretch before it.
+        # A job's start-up is a rise but not a stair, since a stair has a level stretch before it.
         too_early = floor.times[first] - tier.times[0] < pause / 2 and pause > span / _MIN_RISES
         steady = rises >= needed and not too_early and _is_even(floor, first)
-        floor_shows_it = steady and _stands_out(sizes[start:], rises - needed)
-        if floor_shows_it or (rises >= _MIN_STAIRS and not of_peaks and _troughs_line_up(tier, start)):
+        floor_shows_it = steady and _exceeds_noise(sizes[start:], rises - needed)
+        if floor_shows_it or (rises >= _MIN_STAIRS and not of_peaks and _troughs_correlate(tier, start)):
             return _describe(tier, floor, _after_start_up(floor, first), rises, pause, of_peaks)
     return None
 
 
 def _is_even(floor: _Floor, first: int) -> bool:
     least, middle, most = sorted(floor.thirds(first, -1))
-    return least >= _MIN_THIRD * middle and most <= _MAX_THIRD * middle
+    return least >= _MIN_THIRD_RATIO * middle and most <= _MAX_THIRD_RATIO * middle
 
 
 def _rises_needed(steps: dict[float, int]) -> float:
     least = max(steps.values()) / 10
     stairs = {time: step for time, step in steps.items() if step > least}
-    if len(stairs) < _MIN_STAIRS or max(stairs.values()) > _STAIR_TOLERANCE * min(stairs.values()):
+    if len(stairs) < _MIN_STAIRS or max(stairs.values()) > _MAX_STAIR_SIZE_RATIO * min(stairs.values()):
         return _MIN_RISES
     waits = [after - before for before, after in pairwise(stairs)]
-    at_even_times = max(waits) <= _EPOCH_TOLERANCE * min(waits)
-    return (_MIN_STAIRS if at_even_times else _MIN_STAIRS + 1) - _STAIR_SLACK
+    at_even_times = max(waits) <= _MAX_STAIR_WAIT_RATIO * min(waits)
+    return (_MIN_STAIRS if at_even_times else _MIN_STAIRS + 1) - _STAIR_COUNT_SLACK
 
 
-def _stands_out(sizes: list[int], spare_rises: float) -> bool:
-    roughness = (sum(sizes) - sum(accumulate(reversed(sizes), min))) / len(sizes) / (sizes[-1] - sizes[0])
+def _exceeds_noise(sizes: list[int], spare_rises: float) -> bool:
+    mean_above_floor = (sum(sizes) - sum(accumulate(reversed(sizes), min))) / len(sizes)
+    roughness = mean_above_floor / (sizes[-1] - sizes[0])
     return roughness <= _MAX_ROUGHNESS and spare_rises >= _RISES_PER_ROUGHNESS * roughness
 
 
-def _troughs_line_up(tier: Tier, start: int) -> bool:
-    """Memory that swings within every bucket is seldom sampled at its very floor, so it shows few rises.
+def _troughs_correlate(tier: Tier, start: int) -> bool:
+    """Whether the buckets' lows rise with time, by Student's t.
 
-    But then each bucket's low is a fresh draw, and a plain test of their correlation with time is valid.
+    Memory that swings within every bucket is seldom sampled at its floor, so it shows few rises. But its lows are
+    then independent samples, which makes this test valid.
     """
     lows = tier.lows[start:]
     swing = (lows[-1] - lows[0]) / 10
     swinging = sum(high - low > swing for low, high in zip(lows, tier.highs[start:], strict=True))
-    if swinging < _MIN_SWINGING * len(lows):
+    if swinging < _MIN_SWINGING_BUCKET_FRACTION * len(lows):
         return False
     fit = correlation(tier.times[start:], lows)
-    return fit > 0 and fit * fit * (len(lows) - 2) >= _MIN_T**2 * (1 - fit * fit)
+    return fit > 0 and fit * fit * (len(lows) - 2) >= _MIN_T_STATISTIC**2 * (1 - fit * fit)
 
 
 def _after_start_up(floor: _Floor, first: int) -> int:
-    """A steep first moment is the job taking its working set, which would make the climb look faster than it is."""
+    """The floor's first point after start-up, when the job takes its working set. That would inflate the rate."""
     span = floor.times[-1] - floor.times[first]
     steep = 3 * (floor.sizes[-1] - floor.sizes[first]) / span
     start = first
@@ -205,14 +209,18 @@ def _after_start_up(floor: _Floor, first: int) -> int:
 def _describe(tier: Tier, floor: _Floor, first: int, rises: float, pause: float, of_peaks: bool) -> Trend:
     since, until = floor.times[first], floor.times[-1]
     third = (until - since) / 3
-    # The newest points may yet be undercut, or be a stair that has only begun, so the pace is taken without them.
+    # The rate leaves out the newest points, which may still be undercut or be an unfinished stair.
     settled = max(first + 2, bisect_right(floor.times, until - pause / 2) - 1)
     settled_third = (floor.times[settled] - since) / 3
     early, middle, late = thirds = floor.thirds(first, settled)
-    slowing = late < _SLOWING * middle and middle < _SLOWING * early
-    quickening = late > _QUICKENING * middle and middle > _QUICKENING * early and rises >= _SMOOTH_RISES
-    # A warm-up may swell the first third, so the median has a say beside the mean.
-    typical = late if quickening else (sorted(thirds)[1] + sum(thirds) / 3) / 2
+    slowing = late < _SLOWING_BELOW_RATIO * middle and middle < _SLOWING_BELOW_RATIO * early
+    accelerating = (
+        late > _ACCELERATING_ABOVE_RATIO * middle
+        and middle > _ACCELERATING_ABOVE_RATIO * early
+        and rises >= _MIN_ACCELERATING_RISES
+    )
+    # A warm-up may inflate the first third, so the mean is averaged with the median.
+    typical = late if accelerating else (sorted(thirds)[1] + sum(thirds) / 3) / 2
     rate = typical / settled_third
     corners = list(zip(floor.times[first:], floor.sizes[first:], strict=True))
     level = min(size + rate * (until - time) for time, size in corners if time >= until - 1.5 * third)
@@ -234,12 +242,13 @@ def _describe(tier: Tier, floor: _Floor, first: int, rises: float, pause: float,
         base=floor.sizes[first],
         level=level,
         rate=rate,
-        quickening=(late - middle) / settled_third**2 if quickening else 0,
+        acceleration=(late - middle) / settled_third**2 if accelerating else 0,
         pause=pause,
         rises=rises,
         spread=(max(thirds) - min(thirds)) / (2 * typical),
         excess=max(earlier_excess, later_excess),
-        elastic=abs(later_peak - earlier_peak) < 0.5 * typical and later_excess > max(typical, earlier_excess / 4),
+        peaks_are_cache=abs(later_peak - earlier_peak) < 0.5 * typical
+        and later_excess > max(typical, earlier_excess / 4),
         limit=floor.sizes[settled] + late * slowdown / (1 - slowdown) if slowing else None,
         work=work_during(tier.work[floor.buckets[first] :]),
         of_peaks=of_peaks,

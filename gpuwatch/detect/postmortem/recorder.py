@@ -1,4 +1,4 @@
-"""Keeps the node's last minutes, and writes a post-mortem when a process vanishes from a pool that was short."""
+"""Keeps the node's recent snapshots, and writes a post-mortem when a process vanishes from a nearly full pool."""
 
 import hashlib
 from collections import deque
@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from gpuwatch.detect.lookups import name_of, with_last_known
 from gpuwatch.detect.memory.pools import Pool, pools_of
-from gpuwatch.detect.postmortem.causes import DYING_SECONDS, Cause, held, is_nearly_full, likely_cause
+from gpuwatch.detect.postmortem.diagnosis import DYING_SECONDS, Diagnosis, diagnose, held, is_nearly_full
 from gpuwatch.detect.postmortem.ring_buffer import RingBuffer
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.finding import Alert
@@ -16,12 +16,12 @@ from gpuwatch.model.job import Owner
 from gpuwatch.model.postmortem import Holder, PostMortem, PostMortemRecord
 from gpuwatch.text import format_size, program_name
 
-# One OOM brings down a job's other ranks, and often its restarts, so these pass between a pool's or a job's records.
-_QUIET_SECONDS = 120
-_MAX_AN_HOUR = 20  # on the node
+# One OOM also ends a job's other ranks, and often its restarts, so a pool or a job gets one post-mortem in this time.
+_MIN_INTERVAL_SECONDS = 120
+_MAX_PER_HOUR = 20  # for the whole node
 
 
-class _Made(Struct, frozen=True):
+class _Written(Struct, frozen=True):
     at: float
     pool: str
     owner: Owner
@@ -34,7 +34,7 @@ class FlightRecorder:
         self._previous: AttributedSnapshot | None = None
         self._pools: dict[str, Pool] = {}
         self._full_at: dict[str, float] = {}
-        self._made: deque[_Made] = deque(maxlen=_MAX_AN_HOUR)
+        self._written: deque[_Written] = deque(maxlen=_MAX_PER_HOUR)
 
     def observe(self, attributed: AttributedSnapshot, firing: Sequence[Alert]) -> list[PostMortemRecord]:
         now, before = attributed.moment.now, self._previous
@@ -44,11 +44,13 @@ class FlightRecorder:
         records = []
         if before and not attributed.moment.after_gap:
             deaths = list(self._deaths(before, attributed, pools, firing))
-            # Of a job's ranks, the one with a known cause on the fullest card went first.
+            # The rank that died first is probably the one with a known cause on the fullest card.
             deaths.sort(key=lambda death: (death[1].kind == "unknown", death[1].last.free or 0))
             for pid, cause in deaths:
                 if self._admit(now, before.owners[pid], cause):
-                    postmortem = _write_up(before, attributed.snapshot.time, pid, cause, _alerts_on(cause.last, firing))
+                    postmortem = _build_postmortem(
+                        before, attributed.snapshot.time, pid, cause, _alerts_on(cause.last, firing)
+                    )
                     records.append(PostMortemRecord(postmortem, self._ring_buffer.recording(attributed.node)))
         self._full_at = {
             uuid: now if is_nearly_full(pool) else self._full_at[uuid]
@@ -64,7 +66,7 @@ class FlightRecorder:
         attributed: AttributedSnapshot,
         pools: dict[str, Pool],
         firing: Sequence[Alert],
-    ) -> Iterator[tuple[int, Cause]]:
+    ) -> Iterator[tuple[int, Diagnosis]]:
         for uuid, pool in pools.items():
             was = self._pools.get(uuid)
             if was is None or not was.allocations or pool.allocations is None or pool.gpu.fault:
@@ -76,11 +78,13 @@ class FlightRecorder:
             alerts = _alerts_on(pool, firing)
             recently = before.moment.now - max(DYING_SECONDS, before.moment.elapsed)
             was_full = uuid in self._full_at and self._full_at[uuid] >= recently
-            if not (was_full or any(alert.kind == "oom_risk" for alert in alerts)) or self._is_quiet(attributed, uuid):
+            if not (was_full or any(alert.kind == "oom_risk" for alert in alerts)) or self._has_recent_record(
+                attributed, uuid
+            ):
                 continue
             past = self._past(uuid)
             for pid in sorted(gone, key=lambda pid: -(held(was, pid) or 0)):
-                if cause := likely_cause(before, pid, past, alerts):
+                if cause := diagnose(before, pid, past, alerts):
                     yield pid, cause
 
     def _past(self, uuid: str) -> list[tuple[float, Pool]]:
@@ -94,22 +98,25 @@ class FlightRecorder:
         )
         return [(now, pool) for now, pool in list(pools)[1:] if pool.free is not None and pool.allocations is not None]
 
-    def _is_quiet(self, attributed: AttributedSnapshot, uuid: str) -> bool:
-        return any(made.pool == uuid and attributed.moment.now - made.at < _QUIET_SECONDS for made in self._made)
+    def _has_recent_record(self, attributed: AttributedSnapshot, uuid: str) -> bool:
+        return any(
+            written.pool == uuid and attributed.moment.now - written.at < _MIN_INTERVAL_SECONDS
+            for written in self._written
+        )
 
-    def _admit(self, now: float, owner: Owner, cause: Cause) -> bool:
+    def _admit(self, now: float, owner: Owner, cause: Diagnosis) -> bool:
         unknown = cause.kind == "unknown"
-        last_hour = [made for made in self._made if now - made.at < 3600]
-        for made in last_hour:
-            if made.pool == cause.last.uuid or made.owner.job == owner.job:
-                # On a card that is always full every job that finishes looks like this, so it is told once an hour.
-                repeat = not cause.forewarned and (made.cause, made.owner.user) == (cause.kind, owner.user)
-                if unknown or repeat or now - made.at < _QUIET_SECONDS:
+        last_hour = [written for written in self._written if now - written.at < 3600]
+        for written in last_hour:
+            if written.pool == cause.last.uuid or written.owner.job == owner.job:
+                # On a card that is always full, every normal exit looks like an OOM, so repeats are recorded hourly.
+                repeat = not cause.was_forecast and (written.cause, written.owner.user) == (cause.kind, owner.user)
+                if unknown or repeat or now - written.at < _MIN_INTERVAL_SECONDS:
                     return False
         # Records without a cause may use only half of the hour's allowance.
-        if len(last_hour) >= (_MAX_AN_HOUR // 2 if unknown else _MAX_AN_HOUR):
+        if len(last_hour) >= (_MAX_PER_HOUR // 2 if unknown else _MAX_PER_HOUR):
             return False
-        self._made.append(_Made(now, cause.last.uuid, owner, cause.kind))
+        self._written.append(_Written(now, cause.last.uuid, owner, cause.kind))
         return True
 
 
@@ -117,7 +124,9 @@ def _alerts_on(pool: Pool, firing: Sequence[Alert]) -> list[Alert]:
     return [alert for alert in firing if pool.gpu.uuid in alert.gpu_uuids and alert.mig_uuid in (None, pool.uuid)]
 
 
-def _write_up(attributed: AttributedSnapshot, time: float, pid: int, cause: Cause, alerts: list[Alert]) -> PostMortem:
+def _build_postmortem(
+    attributed: AttributedSnapshot, time: float, pid: int, cause: Diagnosis, alerts: list[Alert]
+) -> PostMortem:
     pool, name = cause.last, name_of(attributed, pid)
     holders = []
     for allocation in sorted(pool.allocations or (), key=lambda allocation: -(allocation.memory_used or 0)):
@@ -133,7 +142,7 @@ def _write_up(attributed: AttributedSnapshot, time: float, pid: int, cause: Caus
         )
     if cause.kind == "unknown":
         summary = f"{name} ended on {pool.label}, and may simply have finished: {cause.reason}."
-    elif not cause.forewarned:
+    elif not cause.was_forecast:
         summary = (
             f"{name} ended on a nearly full {pool.label}; if memory ran out, it was likely because {cause.reason}."
         )

@@ -1,4 +1,4 @@
-"""A node's last minutes of snapshots, kept small."""
+"""A node's last few minutes of snapshots, packed to save memory."""
 
 import gzip
 import io
@@ -32,7 +32,7 @@ class _Frame(Struct, frozen=True):
     packed: bytes
     processes: tuple[Process, ...]
     schedulers: SchedulerFacts
-    size: int  # with the processes that it was the first to hold
+    size: int  # bytes, including the processes that first appear in this frame
 
 
 _DECODER = msgpack.Decoder(_Packed)
@@ -61,19 +61,19 @@ class RingBuffer:
         size = len(packed) + newcomers * _PROCESS_BYTES
         self._frames.append(_Frame(now, bytes(memoryview(packed)), processes, schedulers, size))
         self._bytes += size
-        while len(self._frames) > 2 and self._is_over(now):
+        while len(self._frames) > 2 and self._is_over_limit(now):
             self._bytes -= self._frames.popleft().size
 
-    def _is_over(self, now: float) -> bool:
+    def _is_over_limit(self, now: float) -> bool:
         too_old = now - self._frames[0].now > _KEPT_SECONDS and len(self._frames) > _MIN_FRAMES
         return too_old or self._bytes > _MAX_BYTES
 
     def readings(self) -> Iterator[tuple[float, Snapshot]]:
-        """Newest first, with their moments, and without processes."""
+        """The snapshots with their steady-clock times, newest first and without processes."""
         return ((frame.now, _DECODER.decode(frame.packed).snapshot) for frame in reversed(self._frames))
 
     def recording(self, node: str) -> bytes:
-        """Every GPU is in it, since what a process was granted cannot be told from one card."""
+        """The buffer as a gzipped recording. It has every GPU, since a grant cannot be worked out from one card."""
         out = io.BytesIO()
         with gzip.GzipFile(fileobj=out, mode="wb", compresslevel=6, mtime=0) as file:
             for number, frame in enumerate(self._frames):

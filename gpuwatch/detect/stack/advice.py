@@ -6,12 +6,12 @@ from gpuwatch.knowledge.versions import Version, dotted, sm_name
 
 
 def generation(capability: Version) -> str:
-    """sm_70, Volta."""
+    """For example, `sm_70, Volta`."""
     return ", ".join(filter(None, [sm_name(capability), architecture_of(capability)]))
 
 
 def cuda_for_card(capability: Version) -> str:
-    """CUDA 11.8 or newer; CUDA 9.0 to 12.9."""
+    """The releases that support a card, such as `CUDA 11.8 or newer` or `CUDA 9.0 to 12.9`."""
     supporting = releases_for(capability)
     if not supporting:
         return "the newest CUDA"
@@ -20,7 +20,7 @@ def cuda_for_card(capability: Version) -> str:
 
 
 def driver_for_cuda(cuda: Version) -> str:
-    """driver 525.60.13 or newer."""
+    """The drivers that run a release, such as `driver 525.60.13 or newer`."""
     matching = [release for release in releases() if release.version[: len(cuda)] == cuda[:2]]
     return f"driver {matching[0].minimum_driver} or newer" if matching else "a newer driver"
 

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from gpuwatch.detect.base import Detector, subject
-from gpuwatch.detect.stack.judge import Misfit, judge
+from gpuwatch.detect.stack.compatibility import Incompatibility, incompatibilities
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import Finding
@@ -11,12 +11,12 @@ from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.job import Job
 from gpuwatch.text import program_name
 
-# Time to load the rest of its libraries and to show that it works, before anyone is told that it cannot.
+# A process gets this long to load its other libraries and run a kernel before it is reported.
 _PENDING_SECONDS = 15
 
 
 class Suspect(Struct):
-    """A process with a misfit on one GPU."""
+    """A process whose libraries do not fit one GPU."""
 
     kinds: list[str]
     has_worked: bool = False
@@ -46,7 +46,7 @@ class StackDetector(Detector[StackState]):
         self, attributed: AttributedSnapshot, gpu: Gpu, before: dict[str, Suspect], evaluation: Evaluation
     ) -> None:
         snapshot = attributed.snapshot
-        by_job: dict[tuple[str, Job], list[tuple[int, Misfit, Suspect]]] = {}
+        by_job: dict[tuple[str, Job], list[tuple[int, Incompatibility, Suspect]]] = {}
         for allocation in gpu.allocations or ():
             process, owner = attributed.processes.get(allocation.pid), attributed.owners.get(allocation.pid)
             if process is None or owner is None or owner.ignored or allocation.kind == "graphics":
@@ -57,12 +57,14 @@ class StackDetector(Detector[StackState]):
                     self.state.suspects[key] = before[key]
                     evaluation.unknown |= {(kind, gpu.uuid) for kind in before[key].kinds}
                 continue
-            misfits = judge(process.libraries, gpu.compute_capability, snapshot.driver_version, snapshot.cuda_version)
-            if misfits:
+            problems = incompatibilities(
+                process.libraries, gpu.compute_capability, snapshot.driver_version, snapshot.cuda_version
+            )
+            if problems:
                 has_worked = _is_working(gpu, allocation) or (key in before and before[key].has_worked)
-                suspect = self.state.suspects[key] = Suspect([misfit.kind for misfit in misfits], has_worked)
-                for misfit in misfits:
-                    by_job.setdefault((misfit.kind, owner.job), []).append((process.pid, misfit, suspect))
+                suspect = self.state.suspects[key] = Suspect([problem.kind for problem in problems], has_worked)
+                for problem in problems:
+                    by_job.setdefault((problem.kind, owner.job), []).append((process.pid, problem, suspect))
         evaluation.conditions += [
             Condition(_finding(attributed, gpu, found), _PENDING_SECONDS) for found in by_job.values()
         ]
@@ -70,21 +72,21 @@ class StackDetector(Detector[StackState]):
 
 def _is_working(gpu: Gpu, allocation: Allocation) -> bool:
     if allocation.sm_utilization is None:
-        return bool(gpu.utilization)  # perhaps a neighbour's work, but it gets the benefit of the doubt
+        return bool(gpu.utilization)  # this may be a neighbour's work, but a false warning would cost more
     return allocation.sm_utilization > 0
 
 
-def _finding(attributed: AttributedSnapshot, gpu: Gpu, found: list[tuple[int, Misfit, Suspect]]) -> Finding:
-    pid, misfit, suspect = max(found, key=lambda one: one[1].fatal and not one[2].has_worked)
-    failing = misfit.fatal and not suspect.has_worked
+def _finding(attributed: AttributedSnapshot, gpu: Gpu, found: list[tuple[int, Incompatibility, Suspect]]) -> Finding:
+    pid, problem, suspect = max(found, key=lambda one: one[1].fatal and not one[2].has_worked)
+    failing = problem.fatal and not suspect.has_worked
     card = f"GPU {gpu.index} ({gpu.name})" if gpu.name else f"GPU {gpu.index}"
     working = ("it has run kernels here, so at least part of it works",) if suspect.has_worked else ()
     return Finding(
-        kind=misfit.kind,
+        kind=problem.kind,
         severity="warning" if failing else "info",
         confidence="high" if failing else "medium",
         **subject(attributed, [gpu], [pid for pid, _, _ in found]),
-        summary=f"{program_name(attributed.processes[pid].command)} on {card} {misfit.clause}.",
-        evidence=(*misfit.evidence, *working),
-        fix=misfit.fix,
+        summary=f"{program_name(attributed.processes[pid].command)} on {card} {problem.clause}.",
+        evidence=(*problem.evidence, *working),
+        fix=problem.fix,
     )

@@ -11,28 +11,28 @@ from gpuwatch.knowledge.libraries import cudnn_fit, first_cudnn_for
 from gpuwatch.knowledge.versions import Version, dotted, parse_version
 
 
-class Misfit(Struct, frozen=True, kw_only=True):
+class Incompatibility(Struct, frozen=True, kw_only=True):
     kind: str
     fatal: bool  # nothing that the process has loaded can work; otherwise it may be slow, or fail in part
-    clause: str  # reads on from the program's name
+    clause: str  # completes "PROGRAM on GPU 0 ..."
     evidence: tuple[str, ...]
     fix: str
 
 
-# The same stack on the same card is judged once, however many samples and ranks show it.
+# The result is cached, since every sample and every rank of a job asks about the same libraries.
 @functools.lru_cache(maxsize=256)
-def judge(
+def incompatibilities(
     libraries: tuple[str, ...], capability: str | None, driver: str | None, driver_cuda: str | None
-) -> tuple[Misfit, ...]:
+) -> tuple[Incompatibility, ...]:
     loaded = read_loaded(libraries)
-    misfits = [
+    problems = [
         _against_driver(loaded, driver, parse_version(driver_cuda)[:2] or cuda_of_driver(driver)),
         _against_card(loaded, parse_version(capability)[:2]),
     ]
-    return tuple(filter(None, misfits))
+    return tuple(filter(None, problems))
 
 
-def _against_driver(loaded: Loaded, driver: str | None, driver_cuda: Version) -> Misfit | None:
+def _against_driver(loaded: Loaded, driver: str | None, driver_cuda: Version) -> Incompatibility | None:
     # A forward-compatibility package brings a libcuda that is newer than the kernel module, and that is what counts.
     own = [cuda_of_driver(dotted(library.version)) for library in loaded.drivers]
     if not driver_cuda or not all(own):
@@ -42,7 +42,7 @@ def _against_driver(loaded: Loaded, driver: str | None, driver_cuda: Version) ->
     if not too_new:
         return None
     cuda = max(runtime.version for runtime in too_new)
-    return Misfit(
+    return Incompatibility(
         kind="driver_too_old",
         fatal=len(too_new) == len(loaded.runtimes),
         clause=f"has loaded CUDA {dotted(cuda)}, but the driver supports only CUDA {dotted(driver_cuda)}",
@@ -55,7 +55,7 @@ def _against_driver(loaded: Loaded, driver: str | None, driver_cuda: Version) ->
     )
 
 
-def _against_card(loaded: Loaded, capability: Version) -> Misfit | None:
+def _against_card(loaded: Loaded, capability: Version) -> Incompatibility | None:
     # A card that is newer than the table may be supported by a release that is newer than the table too.
     if not releases_for(capability):
         return None
@@ -72,9 +72,10 @@ def _against_card(loaded: Loaded, capability: Version) -> Misfit | None:
         evidence.append(
             "code that also ships as PTX runs once the driver has compiled it, slowly at first; no other does"
         )
-    return Misfit(
+    return Incompatibility(
         kind="arch_unsupported",
-        # PTX may carry an old runtime, but not an old cuDNN with it. cuDNN alone may be loaded and never called.
+        # An old runtime may still work through PTX, unless its cuDNN is too old as well. An unfit cuDNN alone is not
+        # fatal, since it may never be called.
         fatal=bool(unfit) and len(unfit) == len(fits) and (no_cudnn_fits or not through_ptx),
         clause=f"has loaded {' and '.join(names)}, with no machine code for this card ({generation(capability)})",
         evidence=(*evidence, *(_other_runtimes(loaded, unfit) if unfit else ())),
