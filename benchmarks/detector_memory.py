@@ -65,7 +65,7 @@ def snapshots(processes: int, seconds: float, interval: float) -> Iterator[Snaps
 
 
 def size_of(*roots: object) -> int:
-    """Of every object that they keep alive."""
+    """The bytes of every object that they keep alive."""
     seen, stack, size = set(), list(roots), 0
     while stack:
         item = stack.pop()
@@ -77,7 +77,7 @@ def size_of(*roots: object) -> int:
 
 
 def reference_work() -> None:
-    """The same every time, and of the detectors' sort: scans of short lists, and small dictionaries."""
+    """A fixed workload like the detectors' own: scans of short lists, and small dictionaries."""
     for start in range(REFERENCE_ROUNDS):
         sizes = [(start + 37 * bucket) % 1000 for bucket in range(48)]
         rises = {bucket: size - min(sizes[bucket:]) for bucket, size in enumerate(sizes)}
@@ -100,7 +100,7 @@ class Run:
         self.recorder = FlightRecorder()
 
     def cost(self, samples: Iterator[Snapshot], count: int) -> Cost:
-        """Of the next `count` samples, without working out their owners."""
+        """The cost of the next `count` samples, without working out their owners."""
         spent = reference = 0.0
         for snapshot in islice(samples, count):
             attributed = self.ownership.attributed(snapshot, self.clock.advance(snapshot))

@@ -28,7 +28,7 @@ def _incidents() -> str:
 
 
 def _shuffled_words() -> str:
-    """Every word of every phrase, and hardly a phrase: the worst case for the sieve."""
+    """Every word of every phrase, and hardly a phrase: the worst case for the prefilter."""
     words = [word.decode() for phrase in phrases() for word in sorted(phrase.words)]
     random.Random(0).shuffle(words)
     return " ".join(words) + "\n"
@@ -68,7 +68,7 @@ def accuracy() -> bool:
 
 
 def write_log(path: Path, filling: str, size: int, encoding: str) -> None:
-    """With one error buried in the middle."""
+    """Writes a long log with one error in the middle."""
     unit = filling.encode(encoding)
     block = unit * max(1, 250_000 // len(unit))
     blocks = size // len(block)

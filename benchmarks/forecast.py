@@ -26,17 +26,17 @@ from gpuwatch.model.snapshot import Snapshot
 
 PACES = [(1, 1), (1, 5), (20, 3)]  # (stretch, every): a sample each second, each 5 s and each minute
 FIRST_HELD_OUT_SEED = 1000  # the tests and all tuning use lower ones
-FULL = 0.9
+FULL_CARD_FRACTION = 0.9
 MIN_RIGHT = 0.95  # of the generated cases, some of which no rule could get right
 
 Result = tuple[Score, Score]  # gpuwatch's, and the 90% rule's
 
 
 def full_card_rule(snapshots: Sequence[Snapshot], label: Label) -> Score:
-    """Judged kindly: it need not name a process or stay firing, and may warn at any time before the deadline."""
+    """Scored leniently: it need not name a process or stay firing, and may warn at any time before the deadline."""
     start = snapshots[0].time
     cards = ((snapshot.time - start, snapshot.gpus[0]) for snapshot in snapshots)
-    full = [at for at, gpu in cards if gpu.memory_used >= FULL * gpu.memory_total]
+    full = [at for at, gpu in cards if gpu.memory_used >= FULL_CARD_FRACTION * gpu.memory_total]
     if not label["expect"]:
         wrong = [at for at in full if at > label.get("quiet_by", -1)]
         return Score([f"false alarm at {wrong[0]:.0f} s"] if wrong else [])

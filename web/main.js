@@ -12,7 +12,8 @@ import { OverviewPage } from "./pages/overview/page.js";
 import { LogInOrOut } from "./shell/identity.js";
 import { Top } from "./shell/top.js";
 
-// Long enough not to compete with the first drawing of a large overview. An earlier click fetches them itself.
+// The other pages are fetched after this delay, so as not to slow a large overview. An earlier click fetches them at
+// once.
 const PREFETCH_AFTER_MS = 4000;
 
 const otherPages = shared(/** @type {typeof import("./pages/routes.js") | Error | null} */ (null));
@@ -60,7 +61,7 @@ function App() {
   const main = useRef(/** @type {HTMLElement | null} */ (null));
   const path = parts.join("/");
   const firstPath = useRef(/** @type {string | null} */ (path));
-  // A link that led to another page is gone with its own, so the keyboard starts again from the content.
+  // The focused link disappears with the old page, so the keyboard focus moves to the new content.
   useEffect(() => {
     if (path === firstPath.current) return;
     firstPath.current = null;

@@ -9,21 +9,21 @@ import json
 import sys
 from pathlib import Path
 
+from benchmarks.composed.builder import NodeBuilder
 from benchmarks.composed.cases import SCENARIOS, compose, score
-from benchmarks.composed.stage import Stage
 from benchmarks.score import report
 from gpuwatch.model.recording import FORMAT, VERSION
 
 HEADER = {"format": FORMAT, "version": VERSION, "node": "node-01"}
 
 
-def write(folder: Path, stages: dict[str, Stage]) -> None:
+def write(folder: Path, stages: dict[str, NodeBuilder]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    labels = [{"file": f"{name}.jsonl.gz"} | stage.label() for name, stage in stages.items()]
+    labels = [{"file": f"{name}.jsonl.gz"} | node.label() for name, node in stages.items()]
     (folder / "labels.jsonl").write_text("".join(json.dumps(label) + "\n" for label in labels))
-    for name, stage in stages.items():
+    for name, node in stages.items():
         with gzip.open(folder / f"{name}.jsonl.gz", "wt", compresslevel=1) as file:
-            file.writelines(json.dumps(line) + "\n" for line in [HEADER, *stage.frames()])
+            file.writelines(json.dumps(line) + "\n" for line in [HEADER, *node.frames()])
 
 
 def main() -> int:
@@ -43,7 +43,7 @@ def main() -> int:
     if options.write:
         write(options.write, stages)
         return 0
-    return int(not report("composed", {name: score(stage, options.every) for name, stage in stages.items()}))
+    return int(not report("composed", {name: score(node, options.every) for name, node in stages.items()}))
 
 
 if __name__ == "__main__":

@@ -6,24 +6,24 @@ from collections.abc import Callable
 
 import msgspec
 
-from benchmarks.composed import guilty, innocent
-from benchmarks.composed.stage import Stage
+from benchmarks.composed import faulty, healthy
+from benchmarks.composed.builder import NodeBuilder
 from benchmarks.score import Score, score_snapshots
 from gpuwatch.model.snapshot import Snapshot
 
-SCENARIOS: dict[str, Callable[[Stage], None]] = {
+SCENARIOS: dict[str, Callable[[NodeBuilder], None]] = {
     name: function
-    for module in (guilty, innocent)
+    for module in (faulty, healthy)
     for name, function in inspect.getmembers(module, inspect.isfunction)
     if function.__module__ == module.__name__ and not name.startswith("_")
 }
 
 
-def compose(scenario: str, seed: int) -> Stage:
-    stage = Stage(random.Random(f"{scenario}-{seed}"))
-    SCENARIOS[scenario](stage)
-    return stage
+def compose(scenario: str, seed: int) -> NodeBuilder:
+    node = NodeBuilder(random.Random(f"{scenario}-{seed}"))
+    SCENARIOS[scenario](node)
+    return node
 
 
-def score(stage: Stage, every: int = 1) -> Score:
-    return score_snapshots(msgspec.convert(stage.frames(), list[Snapshot]), stage.label(), every=every)
+def score(node: NodeBuilder, every: int = 1) -> Score:
+    return score_snapshots(msgspec.convert(node.frames(), list[Snapshot]), node.label(), every=every)

@@ -32,14 +32,14 @@ H200 = Card("NVIDIA H200", "9.0", 143771 * MIB, 518 * MIB, 78, 700, 1980, has_gp
 L40S = Card("NVIDIA L40S", "8.9", 46068 * MIB, 424 * MIB, 34, 350, 2520)
 
 
-def read_card(card: Card, blank: Gpu, allocations: list[Allocation], activity: float) -> Gpu:
+def read_card(card: Card, bare: Gpu, allocations: list[Allocation], activity: float) -> Gpu:
     """`activity` is the percentage of SMs with work. Power and heat follow it, not utilization."""
     used = min(card.memory, sum(allocation.memory_used or 0 for allocation in allocations))
     utilization = min(100, sum(allocation.sm_utilization or 0 for allocation in allocations))
     load = min(1, activity / 90)
     awake_watts = card.idle_watts * (1.6 if allocations else 1)
     return structs.replace(
-        blank,
+        bare,
         memory_total=card.memory,
         memory_used=used,
         memory_free=card.memory - used,
@@ -49,7 +49,7 @@ def read_card(card: Card, blank: Gpu, allocations: list[Allocation], activity: f
         tensor_activity=round(activity * 0.45, 1) if card.has_gpm else None,
         power_watts=round(awake_watts + (card.limit_watts - awake_watts) * load, 1),
         power_limit_watts=card.limit_watts,
-        temperature_celsius=round(31 + blank.index % 4 + 38 * load),
+        temperature_celsius=round(31 + bare.index % 4 + 38 * load),
         sm_clock_mhz=card.clock_mhz if allocations else 345,
         max_sm_clock_mhz=card.clock_mhz,
         clock_event_reasons=POWER_CAP if load > 0.97 else 0 if utilization else _IDLE_CLOCK_REASON,

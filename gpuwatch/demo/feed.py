@@ -1,4 +1,4 @@
-"""Plays the part of the agents: takes each simulated node through its own pipeline, and pushes to the hub."""
+"""Simulates the agents: runs each simulated node through its own pipeline, and pushes to the hub."""
 
 import math
 import time
@@ -16,14 +16,14 @@ from gpuwatch.rollups import RollupBuilder
 
 TICK_SECONDS = 2
 _MIN_ROLLUP_SECONDS = 10
-# However large the cluster, this many nodes are sampled at every tick and have hours of history...
-_NODES_IN_FULL = 12
-# ...and the others take turns, which bounds the work of a tick,
+# However large the cluster, only this many nodes are sampled at every tick and start with hours of history.
+_MAX_FULL_RATE_NODES = 12
+# The other nodes take turns, which bounds the work of a tick.
 _OTHERS_PER_TICK = 25
-# and share this many samples of history, which bounds the wait at the start.
-_OTHERS_SAMPLES = 600
+# They share this many samples of history, which bounds the wait at start-up.
+_OTHERS_HISTORY_SAMPLES = 600
 # The seconds before the start at which history is sampled: coarsely at first, and finely where it is looked at most.
-_AGES = (*range(3 * 3600, 3600, -120), *range(3600, 600, -60), *range(600, -1, -20))
+_BACKFILL_AGES = (*range(3 * 3600, 3600, -120), *range(3600, 600, -60), *range(600, -1, -20))
 
 
 class SimulatedAgent:
@@ -42,8 +42,8 @@ class SimulatedAgent:
             self._sampled_at = moment
             changes += step.changes
             postmortems += step.postmortems
-            if piece := self._rollup_builder.add(step.report, step.firing):
-                rollups.append(piece)
+            if rollup := self._rollup_builder.add(step.report, step.firing):
+                rollups.append(rollup)
         spool_record = SpoolRecord(changes=tuple(changes), rollups=tuple(rollups), postmortems=tuple(postmortems))
         return Batch(
             sender=self._sender,
@@ -57,21 +57,21 @@ class SimulatedAgent:
 class Feed:
     def __init__(self, nodes: Sequence[SimulatedNode], settings: Settings, hub: Hub) -> None:
         self._hub = hub
-        others = nodes[_NODES_IN_FULL:]
+        others = nodes[_MAX_FULL_RATE_NODES:]
         self._turns = max(1, math.ceil(len(others) / _OTHERS_PER_TICK))
-        self._in_full = [SimulatedAgent(node, settings, TICK_SECONDS) for node in nodes[:_NODES_IN_FULL]]
+        self._full_rate = [SimulatedAgent(node, settings, TICK_SECONDS) for node in nodes[:_MAX_FULL_RATE_NODES]]
         self._others = [SimulatedAgent(node, settings, TICK_SECONDS * self._turns) for node in others]
         self._ticks = 0
 
     def backfill(self, until: float) -> None:
-        times = [until - age for age in _AGES]
-        share = max(1, _OTHERS_SAMPLES // max(1, len(self._others)))
-        for agent in self._in_full:
+        times = [until - age for age in _BACKFILL_AGES]
+        share = max(1, _OTHERS_HISTORY_SAMPLES // max(1, len(self._others)))
+        for agent in self._full_rate:
             self._hub.ingest(agent.batch(times))
         for agent in self._others:
             self._hub.ingest(agent.batch(times[-share:]))
 
     def tick(self) -> None:
-        for agent in [*self._in_full, *self._others[self._ticks % self._turns :: self._turns]]:
+        for agent in [*self._full_rate, *self._others[self._ticks % self._turns :: self._turns]]:
             self._hub.ingest(agent.batch([time.time()]))
         self._ticks += 1

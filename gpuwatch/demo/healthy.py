@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from gpuwatch.demo.cards import Card
 from gpuwatch.demo.node import Slot
-from gpuwatch.demo.runs import Run, Use, constant, wavering
+from gpuwatch.demo.runs import Run, Use, constant, fluctuating
 
 HOUR = 3600
 _USERS = 14
-_SHARE_OF_TURNS_UNUSED = 0.14
+_UNUSED_TURN_FRACTION = 0.14
 _TRAINING = (
     ("sft-8b", "python finetune.py --config configs/sft-8b.yaml"),
     ("vit-large", "python train.py --model vit_large --batch-size 256"),
@@ -46,26 +46,26 @@ def repeating(first_start: float, period: float, length: float, make: Callable[[
 
 
 def working(gpu: int, memory: int, level: float = 88) -> Use:
-    return Use(gpu, constant(memory), wavering(level, 9, phase=gpu + level))
+    return Use(gpu, constant(memory), fluctuating(level, 9, phase=gpu + level))
 
 
 def _healthy_run(card: Card, gpus: tuple[int, ...], start: float, number: int) -> Run:
-    dice = random.Random(number)
-    name, command = dice.choice(_TRAINING if len(gpus) > 1 else _SINGLE)
-    memory = card.share(0.9 if name == "chat-serve" else dice.uniform(0.3, 0.93))
-    level = dice.uniform(78, 97) if len(gpus) > 1 else dice.uniform(35, 90)
+    rng = random.Random(number)
+    name, command = rng.choice(_TRAINING if len(gpus) > 1 else _SINGLE)
+    memory = card.share(0.9 if name == "chat-serve" else rng.uniform(0.3, 0.93))
+    level = rng.uniform(78, 97) if len(gpus) > 1 else rng.uniform(35, 90)
     workers = tuple((working(gpu, memory, level),) for gpu in gpus)
-    return Run(dice.randint(1, _USERS), name, command, gpus, workers, start, number)
+    return Run(rng.randint(1, _USERS), name, command, gpus, workers, start, number)
 
 
 def healthy_slot(seed: str, card: Card, gpus: tuple[int, ...], origin: float, always_busy: bool = False) -> Slot:
     """Slots with one seed on several nodes hold the parts of one job."""
-    dice = random.Random(f"{seed}{gpus}")
-    period = dice.uniform(2, 9) * HOUR
+    rng = random.Random(f"{seed}{gpus}")
+    period = rng.uniform(2, 9) * HOUR
 
     def make(start: float, turn: int) -> Run | None:
         number = number_for(seed, gpus, turn)
-        unused = not always_busy and random.Random(f"use{number}").random() < _SHARE_OF_TURNS_UNUSED
+        unused = not always_busy and random.Random(f"use{number}").random() < _UNUSED_TURN_FRACTION
         return None if unused else _healthy_run(card, gpus, start, number)
 
-    return repeating(origin - dice.uniform(0.05, 0.85) * period, period, period * 0.96, make)
+    return repeating(origin - rng.uniform(0.05, 0.85) * period, period, period * 0.96, make)

@@ -1,4 +1,4 @@
-"""What goes wrong in the demo. `origin` is when it opens; each incident lasts, or comes round again, for good."""
+"""What goes wrong in the demo. `origin` is when it opens; each incident either lasts or repeats."""
 
 from collections.abc import Callable
 
@@ -7,11 +7,11 @@ from msgspec import structs
 from gpuwatch.demo.cards import Card
 from gpuwatch.demo.healthy import HOUR, number_for, repeating, working
 from gpuwatch.demo.node import Fault, Slot
-from gpuwatch.demo.runs import Run, Use, constant, wavering
+from gpuwatch.demo.runs import Run, Use, constant, fluctuating
 from gpuwatch.model.gpu import HARDWARE_SLOWDOWN, HARDWARE_THERMAL, SOFTWARE_THERMAL, Gpu, XidDetail
 from gpuwatch.text import MIB
 
-# As shares of a card: where a leak dies, and what the idle notebook holds.
+# Fractions of a card: the size at which a leak runs out of memory, and what the idle notebook holds.
 FULL, NOTEBOOK_SHARE = 0.998, 0.44
 MINUTE = 60
 _THERMAL_SLOWDOWN = SOFTWARE_THERMAL | HARDWARE_THERMAL | HARDWARE_SLOWDOWN
@@ -50,7 +50,7 @@ def leaking_ranks(card: Card, gpus: tuple[int, ...], origin: float) -> Slot:
 
 def idle_notebook(card: Card, gpu: int, origin: float) -> Slot:
     last_cell = 95 * MINUTE
-    workers = ((Use(gpu, constant(card.share(NOTEBOOK_SHARE)), _until(last_cell, wavering(40, 35, 1), 0)),),)
+    workers = ((Use(gpu, constant(card.share(NOTEBOOK_SHARE)), _until(last_cell, fluctuating(40, 35, 1), 0)),),)
     command = "python -m ipykernel_launcher -f kernel-5c1e.json"
     start = origin - 4 * HOUR
     return _lasting(Run(5, "notebook", command, (gpu,), workers, start, number_for("idle"), asleep_after=last_cell))
@@ -60,7 +60,7 @@ def stall(card: Card, gpus: tuple[int, ...], origin: float) -> Slot:
     """A collective hangs: its kernel spins, which reads as 100% utilization."""
     hangs_at = 5 * HOUR
     memory, efficiency = constant(card.share(0.81)), _until(hangs_at, constant(0.85), 0.008)
-    workers = tuple((Use(gpu, memory, _until(hangs_at, wavering(90, 9, gpu), 100), efficiency),) for gpu in gpus)
+    workers = tuple((Use(gpu, memory, _until(hangs_at, fluctuating(90, 9, gpu), 100), efficiency),) for gpu in gpus)
     command = "python train_moe.py --experts 16"
     start = origin - hangs_at - 48 * MINUTE
     return _lasting(Run(4, "moe-ablation", command, gpus, workers, start, number_for("stall")))
@@ -73,7 +73,7 @@ def _leak(card: Card, gpu: int, run_for: float, first_start: float, user: int, n
         return card.share(0.2 + (ceiling - 0.2) * age / run_for)
 
     def make(start: float, turn: int) -> Run | None:
-        workers = ((Use(gpu, memory, wavering(74, 12, gpu)),),)
+        workers = ((Use(gpu, memory, fluctuating(74, 12, gpu)),),)
         command = f"python {name.replace('-', '_')}.py --log-every 50"
         return Run(user, name, command, (gpu,), workers, start, number_for(name, turn)) if turn >= 0 else None
 
@@ -107,7 +107,7 @@ def off_the_bus(origin: float) -> Fault:
     return fault
 
 
-def hot_spell(origin: float) -> Fault:
+def thermal_slowdown(origin: float) -> Fault:
     """Twenty minutes of thermal slowdown every six hours, the last of them over when the demo opens."""
 
     def fault(gpu: Gpu, since: float, time: float) -> Gpu:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from msgspec import structs
 
 from gpuwatch.demo.cards import Card, read_card
-from gpuwatch.demo.runs import Run, Scheduler, Traces, traces_of
+from gpuwatch.demo.runs import Run, RunMetadata, Scheduler, metadata_of
 from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import SchedulerFacts
@@ -30,7 +30,7 @@ class SimulatedNode:
         self._scheduler = scheduler
         self._slots = slots
         self._faults = faults or {}
-        self._blanks = [
+        self._bare_gpus = [
             Gpu(
                 index=index,
                 minor=index,
@@ -41,18 +41,20 @@ class SimulatedNode:
             )
             for index in range(GPUS_PER_NODE)
         ]
-        self._traces: dict[int, tuple[Run, Traces]] = {}
+        self._metadata: dict[int, tuple[Run, RunMetadata]] = {}
 
     def snapshot(self, time: float, since: float) -> Snapshot:
         """`since` is the time of the snapshot before: events between the two are reported in this one."""
-        allocations: list[list[Allocation]] = [[] for _ in self._blanks]
-        activity = [0.0 for _ in self._blanks]
+        allocations: list[list[Allocation]] = [[] for _ in self._bare_gpus]
+        activity = [0.0 for _ in self._bare_gpus]
         processes: list[Process] = []
-        running = [(run, self._traces_of(place, run)) for place, slot in enumerate(self._slots) if (run := slot(time))]
-        for run, traces in running:
+        running = [
+            (run, self._metadata_of(place, run)) for place, slot in enumerate(self._slots) if (run := slot(time))
+        ]
+        for run, metadata in running:
             age = time - run.start
-            processes.append(traces.launcher)
-            for process, uses in zip(traces.workers, run.workers, strict=True):
+            processes.append(metadata.launcher)
+            for process, uses in zip(metadata.workers, run.workers, strict=True):
                 processes.append(structs.replace(process, cpu_seconds=round(min(age, run.asleep_after), 2)))
                 for use in uses:
                     utilization = round(use.utilization(age))
@@ -62,7 +64,7 @@ class SimulatedNode:
                     )
                     allocations[use.gpu].append(allocation)
 
-        gpus = [read_card(self._card, gpu, allocations[gpu.index], activity[gpu.index]) for gpu in self._blanks]
+        gpus = [read_card(self._card, gpu, allocations[gpu.index], activity[gpu.index]) for gpu in self._bare_gpus]
         for index, fault in self._faults.items():
             gpus[index] = fault(gpus[index], since, time)
         return Snapshot(
@@ -74,14 +76,17 @@ class SimulatedNode:
             host_memory_total=1024 * GIB,
             host_memory_available=(960 - 24 * len(processes)) * GIB,
             schedulers=SchedulerFacts(
-                slurm_jobs=tuple(traces.slurm_job for _, traces in running if traces.slurm_job),
-                pods=tuple(traces.pod for _, traces in running if traces.pod),
+                slurm_jobs=tuple(metadata.slurm_job for _, metadata in running if metadata.slurm_job),
+                pods=tuple(metadata.pod for _, metadata in running if metadata.pod),
             ),
         )
 
-    def _traces_of(self, place: int, run: Run) -> Traces:
-        if place not in self._traces or self._traces[place][0] is not run:
-            # Scattered as real pids are, and apart from those of the other slots.
+    def _metadata_of(self, place: int, run: Run) -> RunMetadata:
+        if place not in self._metadata or self._metadata[place][0] is not run:
+            # The pids look random, and cannot collide with those of the other slots.
             first_pid = 40_000 + run.number % 4001 * 200 + place * 20
-            self._traces[place] = run, traces_of(run, self._scheduler, [gpu.uuid for gpu in self._blanks], first_pid)
-        return self._traces[place][1]
+            self._metadata[place] = (
+                run,
+                metadata_of(run, self._scheduler, [gpu.uuid for gpu in self._bare_gpus], first_pid),
+            )
+        return self._metadata[place][1]

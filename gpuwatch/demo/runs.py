@@ -1,4 +1,4 @@
-"""A simulated job: what it does on its GPUs, and the traces that its scheduler leaves on a node."""
+"""A simulated job: what it does on its GPUs, and what /proc and its scheduler say about it."""
 
 import hashlib
 import math
@@ -11,7 +11,7 @@ from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import Pod, PodContainer, SlurmJob
 
 Scheduler = Literal["slurm", "kubernetes", "none"]
-Curve = Callable[[float], float]  # of the seconds since the run started
+Curve = Callable[[float], float]  # a function of the seconds since the run started
 
 _TEAMS = ("language", "vision", "speech", "robotics")
 
@@ -20,8 +20,11 @@ def constant(value: float) -> Curve:
     return lambda age: value
 
 
-def wavering(level: float, spread: float, phase: float) -> Curve:
-    """Sines whose periods never line up: as restless as a real reading, and the same for any sampling."""
+def fluctuating(level: float, spread: float, phase: float) -> Curve:
+    """A sum of sines with unrelated periods.
+
+    It looks like a real reading, and does not depend on when it is sampled.
+    """
 
     def curve(age: float) -> float:
         drift = math.sin(age / 410 + phase) + 0.6 * math.sin(age / 67 + 2 * phase) + 0.5 * math.sin(age / 3.1 + phase)
@@ -47,7 +50,7 @@ class Run:
     gpus: tuple[int, ...]  # those that it was given
     workers: tuple[tuple[Use, ...], ...]  # several are ranks under torchrun
     start: float
-    number: int  # from which its job id and pids follow
+    number: int  # its job id and pids are derived from this
     confined: bool = True  # CUDA_VISIBLE_DEVICES is set
     asleep_after: float = math.inf  # the age from which it uses no CPU
 
@@ -60,7 +63,7 @@ class Run:
         return _TEAMS[self.user % len(_TEAMS)]
 
 
-class Traces(NamedTuple):
+class RunMetadata(NamedTuple):
     """What /proc and the scheduler say about a run. None of it changes while the run lasts."""
 
     launcher: Process
@@ -69,7 +72,7 @@ class Traces(NamedTuple):
     pod: Pod | None
 
 
-def traces_of(run: Run, scheduler: Scheduler, uuids: list[str], first_pid: int) -> Traces:
+def metadata_of(run: Run, scheduler: Scheduler, uuids: list[str], first_pid: int) -> RunMetadata:
     indices = ",".join(map(str, run.gpus))
     uid = 1000 + run.user
     slurm_job, pod = None, None
@@ -107,11 +110,11 @@ def traces_of(run: Run, scheduler: Scheduler, uuids: list[str], first_pid: int) 
     ranks = len(run.workers)
     if ranks == 1:
         launcher = process(first_pid, 1, "-bash", {})
-        return Traces(launcher, (process(first_pid + 1, first_pid, run.command, {}),), slurm_job, pod)
+        return RunMetadata(launcher, (process(first_pid + 1, first_pid, run.command, {}),), slurm_job, pod)
     launcher = process(first_pid, 1, f"torchrun --nproc-per-node {ranks} {run.command.removeprefix('python ')}", {})
     world = {"LOCAL_WORLD_SIZE": str(ranks), "WORLD_SIZE": str(ranks), "MASTER_PORT": str(29500 + run.gpus[0])}
     workers = tuple(
         process(first_pid + 1 + rank, first_pid, run.command, world | {"LOCAL_RANK": str(rank), "RANK": str(rank)})
         for rank in range(ranks)
     )
-    return Traces(launcher, workers, slurm_job, pod)
+    return RunMetadata(launcher, workers, slurm_job, pod)

@@ -62,7 +62,7 @@ def known_bugs(
 ) -> Iterator[Check]:
     """`on_any_card` includes the bugs that no card sets off, such as the compiler's."""
     for bug in bugs_in(component, version):
-        struck = any(bug.strikes_on(gpu.name, card) for card, gpus in machine.cards.items() for gpu in gpus)
+        struck = any(bug.affects_card(gpu.name, card) for card, gpus in machine.cards.items() for gpu in gpus)
         if struck if bug.cards else on_any_card:
             yield Check(name, "warning", bug.problem, bug.fix)
 

@@ -26,18 +26,18 @@ class Message(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     summary: str = ""  # may use the `{figures}` that every wording reads
     fix: str = ""  # if the kind's own advice is not the best
     maybe: tuple[str, ...] = ()  # other kinds that could be behind it
-    needs: tuple[str, ...] = ()  # it counts only beside one of these messages
-    unless: tuple[str, ...] = ()  # and only if none of these is there
-    near: tuple[str, ...] = ()  # and only with each of these within a line or so
+    needs: tuple[str, ...] = ()  # it counts only if one of these messages is also in the text
+    unless: tuple[str, ...] = ()  # it counts only if none of these is
+    near: tuple[str, ...] = ()  # it counts only with a word from each of these lists within a line or so
     codes: tuple[int, ...] = ()  # CUDA's numbers for it, before and after release 10.1 renumbered them
-    opens_table: bool = False  # many lines after it matter too
+    opens_table: bool = False  # the prefilter keeps the table that follows it
 
 
 class Advice(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     fix: str
     candidate: str = ""  # completes "It could also be that"
     ask: str = ""  # what to paste to tell
-    follows: tuple[str, ...] = ()  # kinds of which this one is a mere consequence
+    follows: tuple[str, ...] = ()  # kinds that cause this one, which is then not reported beside them
 
 
 @functools.cache
@@ -64,7 +64,10 @@ def phrases() -> dict[Phrase, str]:
 
 @functools.cache
 def by_longest_part() -> dict[str, list[tuple[Phrase, str]]]:
-    """The wordings to look for, so that one test rules out many. Lists of words serve only `near`."""
+    """The wordings by their longest literal, so that one substring test rules out many.
+
+    `_words` lists serve only `near`.
+    """
     index: dict[str, list[tuple[Phrase, str]]] = {}
     for phrase, name in phrases().items():
         if not name.endswith("_words"):

@@ -4,18 +4,18 @@ from collections.abc import Collection, Iterable
 from typing import IO
 
 from gpuwatch.explain.catalog import phrases
-from gpuwatch.explain.causes.claims import claim_causes
 from gpuwatch.explain.causes.devices import device_causes
 from gpuwatch.explain.causes.faults import fault_causes
 from gpuwatch.explain.causes.kernels import kernel_causes
 from gpuwatch.explain.causes.memory import memory_causes
+from gpuwatch.explain.causes.preallocation import preallocation_causes
 from gpuwatch.explain.causes.releases import release_causes
 from gpuwatch.explain.causes.stack import stack_causes
 from gpuwatch.explain.causes.stated import stated_causes
 from gpuwatch.explain.causes.tables import table_causes
 from gpuwatch.explain.facts import read_facts
 from gpuwatch.explain.intake.decoding import BLOCK, utf8_blocks
-from gpuwatch.explain.intake.prefilter import sift
+from gpuwatch.explain.intake.prefilter import select_excerpts
 from gpuwatch.explain.page import Page
 from gpuwatch.explain.ranking import ranked
 from gpuwatch.model.finding import Finding
@@ -25,7 +25,7 @@ RULES = (
     release_causes,
     stack_causes,
     memory_causes,
-    claim_causes,
+    preallocation_causes,
     device_causes,
     kernel_causes,
     fault_causes,
@@ -46,5 +46,5 @@ def explain_text(text: str, seen: Snapshot | None = None, pids: Collection[int] 
 
 
 def _explain(blocks: Iterable[bytes], seen: Snapshot | None, pids: Collection[int]) -> list[Finding]:
-    facts = read_facts(Page(sift(blocks, list(phrases()))), seen, pids)
+    facts = read_facts(Page(select_excerpts(blocks, list(phrases()))), seen, pids)
     return ranked((cause for rule in RULES for cause in rule(facts)), seen)

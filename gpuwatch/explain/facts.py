@@ -1,4 +1,4 @@
-"""Everything that a text says, before any of it is judged."""
+"""The facts that the readers find in a text, for the rules in causes/ to use."""
 
 from collections.abc import Collection
 from itertools import chain, islice
@@ -29,7 +29,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     series: list[Series]
     tables: list[Table]  # those in the text
     witnessed: Table | None  # what `gpuwatch run` saw
-    own_pids: frozenset[int]  # of the command that it ran
+    own_pids: frozenset[int]  # the pids of the command that `gpuwatch run` ran
 
     @property
     def has_errors(self) -> bool:
@@ -37,7 +37,7 @@ class Facts(Struct, frozen=True, kw_only=True):
 
     @property
     def looks(self) -> list[Table]:
-        """The tables, with the one to trust most first."""
+        """The table that `gpuwatch run` observed, which is the most reliable, and then the pasted ones."""
         return [self.witnessed, *self.tables] if self.witnessed else self.tables
 
 

@@ -1,4 +1,4 @@
-"""The cleaned text, and the way back from a place in it to the lines that were pasted."""
+"""The cleaned text, and the mapping from its positions to the lines that were pasted."""
 
 import io
 from array import array
@@ -8,12 +8,12 @@ from itertools import chain
 from typing import NamedTuple
 
 from gpuwatch.explain.intake.cleaning import Excerpt, clean_lines
-from gpuwatch.explain.phrases import MAX_MATCH
+from gpuwatch.explain.phrases import MAX_MATCH_CHARS
 from gpuwatch.text import shortened
 
-QUOTE_WIDTH = 300  # holds PyTorch's out-of-memory figures, without the advice that follows them
-_LEAD = 60  # of a longer line, what is shown before the match
-_STRETCH = 16 * 1024
+MAX_QUOTE_CHARS = 300  # holds PyTorch's out-of-memory figures, without the advice that follows them
+_CHARS_BEFORE_MATCH = 60  # how much of a line that is too long is quoted before the match
+_CHUNK_CHARS = 16 * 1024
 
 
 class Quote(NamedTuple):
@@ -27,7 +27,7 @@ class Quote(NamedTuple):
 
 class Page:
     def __init__(self, excerpts: Iterable[Excerpt]) -> None:
-        # Arrays, since a log may be all very short lines.
+        # Arrays take less memory than lists, and a log may have very many short lines.
         self._starts, self._numbers = array("q"), array("q")
         self._prefixes: dict[int, str] = {}
         text = io.StringIO()
@@ -40,10 +40,10 @@ class Page:
         self.text = text.getvalue()  # single spaces, no prefixes and no empty lines
         self.lower = self.text.lower()  # of the same length, so positions hold in both
         self.squeezed = _squeezed(self.lower)
-        # A long page is searched only in the stretches that hold a phrase's letters.
-        self.stretches = {
-            range(start, start + _STRETCH): _squeezed(self.lower[start : start + _STRETCH + MAX_MATCH])
-            for start in range(0, len(self.lower), _STRETCH)
+        # A long page is searched only in the chunks that hold a phrase's literal parts.
+        self.chunks = {
+            range(start, start + _CHUNK_CHARS): _squeezed(self.lower[start : start + _CHUNK_CHARS + MAX_MATCH_CHARS])
+            for start in range(0, len(self.lower), _CHUNK_CHARS)
         }
 
     def prefix_at(self, position: int) -> str:
@@ -56,11 +56,11 @@ class Page:
         return before, self.text[end : end + reach].partition("\n")[0]
 
     def quote(self, start: int, end: int) -> Quote:
-        before, after = self.around(start, end, QUOTE_WIDTH)
+        before, after = self.around(start, end, MAX_QUOTE_CHARS)
         matched = self.text[start:end].replace("\n", " ")
-        if len(before) > _LEAD and len(before + matched + after) > QUOTE_WIDTH:
-            before = "…" + before[-_LEAD:]
-        text = shortened(before + matched + after, QUOTE_WIDTH)
+        if len(before) > _CHARS_BEFORE_MATCH and len(before + matched + after) > MAX_QUOTE_CHARS:
+            before = "…" + before[-_CHARS_BEFORE_MATCH:]
+        text = shortened(before + matched + after, MAX_QUOTE_CHARS)
         return Quote(start, self._numbers[bisect_right(self._starts, start) - 1], text.strip())
 
 

@@ -54,9 +54,11 @@ FIELDS = {name: kind for kind, names in _FIELDS_BY_TYPE.items() for name in name
 # `{total_gib}` is `total` in a message that prints the unit elsewhere.
 FIELDS |= {f"{name}_{unit}": unit for name in _FIELDS_BY_TYPE["size"].split() for unit in ("mib", "gib")}
 
-MAX_MATCH = 1024  # characters
+MAX_MATCH_CHARS = 1024
 _GAPS = {"~": r"[\s\S]{0,30}?", "*": r"[\s\S]{0,140}?"}
-_SHORT = 10  # a phrase that opens with fewer letters must not start inside a word, except as in `ValueError`
+_MIN_MID_WORD_LETTERS = (
+    10  # a phrase that opens with fewer letters must not start inside a word, except as in `ValueError`
+)
 _CHOICE = re.compile(r"\{([^{}]*\|[^{}]*)\}")
 _PART = re.compile(r"(\{\w+\}|[*~])")
 _SIZE_PARTS = re.compile(r"(-?[\d.]+(?:e\+?\d+)?)([kmgtpe]?)")
@@ -96,14 +98,14 @@ class Phrase:
 
     def matches(self, lower: str, starts: range | None = None) -> Iterator[re.Match[str]]:
         starts = starts or range(len(lower))
-        for match in self._regex.finditer(lower, starts.start, starts.stop + MAX_MATCH):
+        for match in self._regex.finditer(lower, starts.start, starts.stop + MAX_MATCH_CHARS):
             if match.start() not in starts:
                 return
             before = lower[match.start() - 1] if match.start() else "\n"
             if self.wording.startswith("^") and before != "\n":
                 continue
             inside_a_word = before.isalnum() and match[0][0].isalnum()
-            if not inside_a_word or len(self._literals[0]) >= _SHORT or self._literals[0] == "error":
+            if not inside_a_word or len(self._literals[0]) >= _MIN_MID_WORD_LETTERS or self._literals[0] == "error":
                 yield match
 
     @cached_property

@@ -17,25 +17,25 @@ _CONFIDENCE: dict[str, Confidence] = {"proof": "high", "error": "medium", "after
 
 
 def ranked(causes: Iterable[Cause], seen: Snapshot | None) -> list[Finding]:
-    every = sorted(causes, key=lambda cause: (_TIER[cause.weight], cause.position))
-    every = _reasons_first(every)
-    standing = [cause for cause in every if not _is_explained(cause, every)]
+    all_causes = sorted(causes, key=lambda cause: (_TIER[cause.weight], cause.position))
+    all_causes = _causes_before_effects(all_causes)
+    independent = [cause for cause in all_causes if not _is_explained(cause, all_causes)]
     groups: dict[object, list[Cause]] = {}
-    for cause in standing or every[:1]:
+    for cause in independent or all_causes[:1]:
         groups.setdefault(cause.detected or cause.kind, []).append(cause)
     findings: list[Finding] = []
     candidates: list[Finding] = []
     for group in groups.values():
-        lead = min(group, key=lambda cause: (_TIER[cause.weight], not cause.reasoned, cause.weight != "proof"))
-        findings.append(_finding(lead, group, seen))
+        primary = min(group, key=lambda cause: (_TIER[cause.weight], not cause.reasoned, cause.weight != "proof"))
+        findings.append(_finding(primary, group, seen))
         if len(findings) == 1:
-            candidates = list(_candidates(lead, findings[0]))
+            candidates = list(_candidates(primary, findings[0]))
     # Candidates come straight after the cause that they compete with.
     kinds = {finding.kind for finding in findings}
     return [*findings[:1], *(one for one in candidates if one.kind not in kinds), *findings[1:]]
 
 
-def _reasons_first(causes: list[Cause]) -> list[Cause]:
+def _causes_before_effects(causes: list[Cause]) -> list[Cause]:
     """Moves each cause up to just before the first of its results."""
 
     def place(index: int) -> float:
@@ -45,9 +45,9 @@ def _reasons_first(causes: list[Cause]) -> list[Cause]:
     return [causes[index] for index in sorted(range(len(causes)), key=place)]
 
 
-def _is_explained(cause: Cause, every: list[Cause]) -> bool:
-    overruled = {kind for other in every for kind in other.replaces}
-    for other in every:
+def _is_explained(cause: Cause, all_causes: list[Cause]) -> bool:
+    overruled = {kind for other in all_causes for kind in other.replaces}
+    for other in all_causes:
         if other.kind == cause.kind:
             continue
         failed = _TIER[other.weight] == 0
@@ -57,44 +57,44 @@ def _is_explained(cause: Cause, every: list[Cause]) -> bool:
         is_surer = _TIER[other.weight] < _TIER[cause.weight] and other.weight != "state"
         if cause.weight in ("vague", "warning") and is_surer:
             return True
-        # When one rank dies, the others time out or are killed. When they time out first, they are killed too.
+        # Aftermath is dropped after any earlier failure: when one rank dies, the others time out or are killed.
         failed_before = _TIER[other.weight] <= _TIER["aftermath"] and other.position < cause.position
         if cause.weight == "aftermath" and failed_before:
             return True
     return False
 
 
-def _finding(lead: Cause, group: list[Cause], seen: Snapshot | None) -> Finding:
+def _finding(primary: Cause, group: list[Cause], seen: Snapshot | None) -> Finding:
     quotes: dict[int, Quote] = {}
-    for quote in (quote for cause in [lead, *group] for quote in cause.quotes if quote):
+    for quote in (quote for cause in [primary, *group] for quote in cause.quotes if quote):
         if len(quotes) < MAX_QUOTES:
             quotes.setdefault(quote.line, quote)
-    evidence = (*map(str, sorted(quotes.values())), *filter(None, lead.reasoning))
-    if lead.detected:
-        return structs.replace(lead.detected, evidence=(*evidence, *lead.detected.evidence))
-    fix = lead.fix or advice()[lead.kind].fix
-    if lead.maybe:
-        asks = dict.fromkeys(ask for kind in (lead.kind, *lead.maybe) if (ask := advice()[kind].ask))
+    evidence = (*map(str, sorted(quotes.values())), *filter(None, primary.reasoning))
+    if primary.detected:
+        return structs.replace(primary.detected, evidence=(*evidence, *primary.detected.evidence))
+    fix = primary.fix or advice()[primary.kind].fix
+    if primary.maybe:
+        asks = dict.fromkeys(ask for kind in (primary.kind, *primary.maybe) if (ask := advice()[kind].ask))
         fix += f" To be sure of the cause, paste this again with {'; '.join(asks)}."
-    users = {process.user for process in seen.processes if process.pid in lead.pids and process.user} if seen else ()
+    users = {process.user for process in seen.processes if process.pid in primary.pids and process.user} if seen else ()
     return Finding(
-        kind=lead.kind,
-        severity=lead.severity
-        or ("critical" if lead.kind == "hardware_fault" and lead.weight == "proof" else "warning"),
-        confidence=lead.confidence or _CONFIDENCE.get(lead.weight, "low"),
-        gpus=lead.gpus,
-        gpu_uuids=tuple(gpu.uuid for gpu in seen.gpus if gpu.index in lead.gpus) if seen else (),
-        pids=lead.pids,
+        kind=primary.kind,
+        severity=primary.severity
+        or ("critical" if primary.kind == "hardware_fault" and primary.weight == "proof" else "warning"),
+        confidence=primary.confidence or _CONFIDENCE.get(primary.weight, "low"),
+        gpus=primary.gpus,
+        gpu_uuids=tuple(gpu.uuid for gpu in seen.gpus if gpu.index in primary.gpus) if seen else (),
+        pids=primary.pids,
         users=tuple(sorted(users)),
         job=None,
-        summary=lead.summary,
+        summary=primary.summary,
         evidence=evidence,
         fix=fix,
     )
 
 
-def _candidates(lead: Cause, finding: Finding) -> Iterator[Finding]:
-    for kind in lead.maybe:
+def _candidates(primary: Cause, finding: Finding) -> Iterator[Finding]:
+    for kind in primary.maybe:
         yield structs.replace(
             finding,
             kind=kind,

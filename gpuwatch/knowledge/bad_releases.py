@@ -16,17 +16,17 @@ class BadRelease(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     component: Component
     first: str
     fixed: str
-    kind: str  # of the finding, when `signs` are seen
+    kind: str  # the finding's kind, when the output matches
     problem: str  # a sentence without its full stop
     fix: str
-    signs: str  # a regular expression for the output that the bug causes
+    output_pattern: str  # a regular expression for the output that the bug causes
     source: str
-    cards: tuple[str, ...] = ()  # names in cards.toml, or capabilities; empty if it strikes on any card
+    cards: tuple[str, ...] = ()  # names in cards.toml, or capabilities; empty if it affects every card
 
     def affects(self, version: Version) -> bool:
         return parse_version(self.first) <= version < parse_version(self.fixed)
 
-    def strikes_on(self, card_name: str | None, capability: Version) -> bool:
+    def affects_card(self, card_name: str | None, capability: Version) -> bool:
         card = find_card(card_name or "")
         return not self.cards or dotted(capability) in self.cards or (card is not None and card.name in self.cards)
 

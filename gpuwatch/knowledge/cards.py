@@ -12,7 +12,7 @@ from gpuwatch.knowledge.versions import Version, parse_version
 _WORD = re.compile(r"[A-Za-z0-9]+")
 _BRANDS = {"nvidia", "geforce", "tesla", "jetson", "agx", "grid", "quadro"}
 _LAPTOP = {"laptop", "mobile", "notebook"}
-_MAX_NAME = 5  # words
+_MAX_NAME_WORDS = 5
 # Short names that, in a log, are more often a power state, a cache level or an ordinary word.
 _NEED_A_BRAND = {"p4", "p6", "m4", "m6", "a2", "l2", "thor", "orin", "xavier"}
 
@@ -55,7 +55,7 @@ def cards_in(text: str) -> list[Card]:
 
 
 def architecture_of(capability: Version) -> str | None:
-    """Ampere for (8, 6)."""
+    """The architecture's name, such as Ampere for (8, 6)."""
     return next((card.architecture for card in _cards().values() if card.capability == capability), None)
 
 
@@ -82,7 +82,7 @@ def _scan(text: str, in_prose: bool) -> Iterator[Card]:
     lowered = [word.lower() for word in words]
     cards, start = _cards(), 0
     while start < len(words):
-        ends = range(min(start + _MAX_NAME, len(words)), start, -1)
+        ends = range(min(start + _MAX_NAME_WORDS, len(words)), start, -1)
         end = next((end for end in ends if "".join(lowered[start:end]) in cards), None)
         branded = start > 0 and lowered[start - 1] in _BRANDS
         if end is None or (in_prose and not branded and not _stands_alone(words[start:end])):

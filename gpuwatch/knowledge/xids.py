@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from gpuwatch.model.finding import Confidence, Severity
 
-# `either` is usually the program, though a failing card can cause it. `secondary` only echoes another event.
+# `either` is usually the program, though a failing card can cause it. `secondary` only accompanies another event.
 Blame = Literal["program", "either", "card", "secondary"]
 Remedy = Literal["debug", "restart", "watch", "links", "reset", "reboot", "service", "none"]
 
@@ -43,7 +43,7 @@ class Xid(Struct, frozen=True):
     blame: Blame
     remedy: Remedy
     severity: Severity
-    confidence: Confidence = "high"  # in the blame
+    confidence: Confidence = "high"  # how sure `blame` is
 
     @property
     def kind(self) -> str:
@@ -85,7 +85,7 @@ _FAILED_WORK = {
     **dict.fromkeys([82, *range(99, 106)], "an exception in a JPEG decoder"),
     **dict.fromkeys([86, 139], "an exception in the optical flow engine"),
 }
-_ECHOES = {
+_SECONDARY = {
     45: "the clean-up after an earlier error or a killed program",
     154: "a change in the recovery action that the driver asks for",
     **dict.fromkeys([14, 106, 107], "a test message"),
@@ -134,7 +134,7 @@ _NEED_REBOOT = {
 XIDS: dict[int, Xid] = {
     **_group("program", "debug", "warning", "high", _PROGRAM_BUGS),
     **_group("either", "restart", "warning", "medium", _FAILED_WORK),
-    **_group("secondary", "none", "info", "low", _ECHOES),
+    **_group("secondary", "none", "info", "low", _SECONDARY),
     **_group("card", "watch", "info", "medium", _NOTICES),
     **_group("card", "watch", "warning", "high", _WEAR),
     **_group("card", "restart", "warning", "high", {94: "a memory error that was contained to one program"}),

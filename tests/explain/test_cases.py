@@ -8,7 +8,7 @@ import pytest
 from benchmarks.score import CASES, read_labels, score_incident
 from gpuwatch.explain.diagnose import explain_stream, explain_text
 from gpuwatch.explain.intake.decoding import utf8_blocks
-from gpuwatch.explain.intake.prefilter import sift
+from gpuwatch.explain.intake.prefilter import select_excerpts
 from gpuwatch.explain.page import Page
 from tests.explain.disguises import DISGUISES
 
@@ -24,7 +24,7 @@ def answer(findings):
 
 
 def cleaned(data):
-    return Page(sift(utf8_blocks(io.BytesIO(data)), [])).text
+    return Page(select_excerpts(utf8_blocks(io.BytesIO(data)), [])).text
 
 
 @cache

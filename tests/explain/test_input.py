@@ -104,7 +104,9 @@ def test_the_launch_at_the_top_explains_the_error_at_the_bottom():
 
 def test_what_is_kept_of_a_log_is_bounded():
     data = "".join(SAMPLES).encode() * 25
-    kept = sum(len(excerpt.text) for excerpt in prefilter.sift(utf8_blocks(io.BytesIO(data)), list(phrases())))
+    kept = sum(
+        len(excerpt.text) for excerpt in prefilter.select_excerpts(utf8_blocks(io.BytesIO(data)), list(phrases()))
+    )
     assert len(data) > 2_000_000
     assert kept < prefilter.HEAD + prefilter.MIDDLE + prefilter.TAIL + 2 * BLOCK
 

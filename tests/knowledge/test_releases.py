@@ -114,13 +114,13 @@ def test_a_bug_has_its_versions_and_its_cards():
     assert "miscompiles" in bugs_in("cuda", (9, 1, 85))[0].problem
     assert bugs_in("cuda", (9, 2)) == bugs_in("nccl", (9, 1)) == []
     (bug,) = bugs_in("cuda", (12, 1))
-    assert bug.strikes_on("NVIDIA H20", (9, 0))
-    assert not bug.strikes_on("NVIDIA H200", (9, 0))
+    assert bug.affects_card("NVIDIA H20", (9, 0))
+    assert not bug.affects_card("NVIDIA H200", (9, 0))
 
 
 @pytest.mark.parametrize("bug", bad_releases(), ids=lambda bug: f"{bug.component}-{bug.first}")
 def test_every_known_bug_is_well_formed(bug):
     assert bug.affects(parse_version(bug.first))
     assert bug.kind in KINDS
-    assert not re.search(bug.signs, "Epoch 3: loss 0.25")
+    assert not re.search(bug.output_pattern, "Epoch 3: loss 0.25")
     assert all(find_card(card) or architecture_of(parse_version(card)) for card in bug.cards)

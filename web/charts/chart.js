@@ -19,7 +19,7 @@ import { layers, optionsFor } from "./options.js";
  * @property {boolean} [peak] a thin line of each step's highest reading
  */
 /** @typedef {{time: number, level: string, label: string, href: string}} Marker */
-/** @typedef {{label: string, color: string, periods: [number, number][]}} Spell */
+/** @typedef {{label: string, color: string, periods: [number, number][]}} Shading */
 /**
  * @typedef {object} Forecast the times at which `value`, read at `time`, reaches the limit
  * @property {number} time
@@ -40,7 +40,7 @@ import { layers, optionsFor } from "./options.js";
  * @property {{value: number, label: string}} [limit]
  * @property {Forecast} [forecast]
  * @property {Marker[]} [markers]
- * @property {Spell[]} [spells]
+ * @property {Shading[]} [shadings]
  * @property {(since: number, until: number) => void} [onZoom]
  * @property {boolean} [tall]
  * @property {string} [note]
@@ -48,11 +48,11 @@ import { layers, optionsFor } from "./options.js";
 
 // History arrives in batches, so a reading this old still stands for the present in a legend.
 const LAG_SECONDS = 150;
-const MOST_MARKERS_NAMED = 4;
+const MAX_MARKERS_NAMED = 4;
 
 /** @param {ChartProps} props */
 function Plot(props) {
-  const { title, history, span, series, format, limit, forecast, markers = [], spells = [] } = props;
+  const { title, history, span, series, format, limit, forecast, markers = [], shadings = [] } = props;
   const host = useRef(/** @type {HTMLElement | null} */ (null));
   const plot = useRef(/** @type {uPlot | null} */ (null));
   const latest = useRef(props);
@@ -87,7 +87,7 @@ function Plot(props) {
     const known = values.filter((value) => value != null);
     if (at != null || !known.length) return format(values[at ?? present]);
     if (peak) return format(Math.max(...known));
-    // Its last step is a mean that includes the time after it ended, so that would understate it.
+    // An ended series' last step is a mean that includes time after the end, so it would understate the value.
     return area && values[present] == null ? `reached ${format(Math.max(...known))}` : format(values[present]);
   }
   /** @param {Marker} marker */
@@ -115,9 +115,9 @@ function Plot(props) {
       )}
       ${limit && html`<li><${Swatch} color="ink-2" shape="line dashed" />${limit.label}<b>${format(limit.value)}</b></li>`}
       ${forecast && html`<li><${Swatch} color=${forecast.color} shape="faint" />${forecast.label}</li>`}
-      ${spells.map((spell) => html`<li><${Swatch} color=${spell.color} shape="faint" />${spell.label}</li>`)}
+      ${shadings.map((shading) => html`<li><${Swatch} color=${shading.color} shape="faint" />${shading.label}</li>`)}
       ${
-        shown.length <= MOST_MARKERS_NAMED &&
+        shown.length <= MAX_MARKERS_NAMED &&
         shown.map(
           ({ level, label, time }) =>
             html`<li><${Mark} level=${level} /><span class="clip">${label}</span><b>${when(time)}</b></li>`,

@@ -33,7 +33,7 @@ import { Chart, seriesColor } from "./chart.js";
  * @property {(since: number, until: number) => void} [onZoom]
  */
 
-const MOST_PROCESSES = 6;
+const MAX_PROCESSES = 6;
 // NVML's clock event reasons.
 const THROTTLES = [
   { label: "Power cap", mask: 0x4, color: "series-4" },
@@ -104,7 +104,7 @@ function memorySeries({ history, alerts }) {
   const strays = processes.filter((one) => one.pid != null && strayPids.has(one.pid));
   const placed = processes.filter((one) => !strays.includes(one));
   const weights = new Map(placed.map((one) => [one, sum(one.memory, (value) => value)]));
-  const largest = [...placed].sort((a, b) => (weights.get(b) ?? 0) - (weights.get(a) ?? 0)).slice(0, MOST_PROCESSES);
+  const largest = [...placed].sort((a, b) => (weights.get(b) ?? 0) - (weights.get(a) ?? 0)).slice(0, MAX_PROCESSES);
   const rest = placed.filter((one) => !largest.includes(one));
 
   /** @type {Series[]} */
@@ -123,7 +123,7 @@ function memorySeries({ history, alerts }) {
     const label = `Stray: ${strays.length === 1 ? nameOf(strays[0]) : counted(strays.length, "process", "processes")}`;
     series.push({ label, values: together(strays), color: "warning-fill", area: true, hatched: true });
   }
-  // An empty card has readings all the same, and alerts to mark.
+  // A card with no processes still has readings, and alerts to mark.
   if (used && !series.length) series.push({ label: "In use", values: used.mean, color: "heat-3" });
   const hasSpikes = used?.max.some((peak, at) => (peak ?? 0) - (used.mean[at] ?? 0) > notable);
   if (used && hasSpikes) series.push({ label: "Peak", values: used.max, color: "ink-3", peak: true });
@@ -194,10 +194,10 @@ function periodsWith({ gpu, times, step }, mask) {
 /** @param {GpuChartProps} props */
 export function ClockChart(props) {
   const { history } = props;
-  const spells = THROTTLES.map((one) => ({ ...one, periods: periodsWith(history, one.mask) })).filter(
+  const shadings = THROTTLES.map((one) => ({ ...one, periods: periodsWith(history, one.mask) })).filter(
     (one) => one.periods.length,
   );
   const known = history.gpu?.clock_event_reasons.some((reasons) => reasons != null);
-  return html`<${Chart} ...${props} title="Clock and throttling" format=${megahertz} spells=${spells}
-    series=${reading(history, "sm_clock_mhz", "SM clock")} note=${known && !spells.length && "Not throttled in this range"} />`;
+  return html`<${Chart} ...${props} title="Clock and throttling" format=${megahertz} shadings=${shadings}
+    series=${reading(history, "sm_clock_mhz", "SM clock")} note=${known && !shadings.length && "Not throttled in this range"} />`;
 }

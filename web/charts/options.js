@@ -5,14 +5,14 @@ import { faded, hatching, paintAbove, paintBehind, tint, token } from "./paint.j
 /** @typedef {import("./chart.js").ChartProps} ChartProps */
 /** @typedef {import("../vendor/uplot.js").default} Plot */
 
-// In rem. charts.css places the markers by the same figures.
+// In rem. charts.css places the markers by the same values.
 const AXIS_WIDTH = 4.25;
 const RIGHT_PADDING = 1.625; // half of a time with seconds
 // A line at 100%, or at the limit, stays clear of the plot's edge.
 const PERCENT_TOP = 104;
-const HEADROOM = 1.1;
+const Y_AXIS_HEADROOM_FACTOR = 1.1;
 const BYTE_STEPS = Array.from({ length: 30 }, (_, power) => MIB * 2 ** power);
-// uPlot's own go from 1 minute to 5, which leaves a phone with one label.
+// uPlot's default steps jump from 1 minute to 5, which leaves a phone with one label.
 const TIME_STEPS = [
   ...[1, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800],
   ...[1, 2, 3, 6, 12].map((hours) => hours * HOUR),
@@ -31,7 +31,7 @@ export function layers({ series, history }) {
   let total = history.times.map((_, at) => (areas.some((one) => one.values[at] != null) ? 0 : null));
   const stacked = areas.map((one) => {
     total = total.map((below, at) => (below == null ? null : below + (one.values[at] ?? 0)));
-    // Its outline would otherwise run on along the layer below, long after the process has gone.
+    // An area's outline ends with its process, or it would run on along the layer below.
     const values = total.map((value, at) =>
       [at - 1, at, at + 1].some((near) => one.values[near] != null) ? value : null,
     );
@@ -93,7 +93,7 @@ export function optionsFor(latest, box, onCursor) {
   function valueRange(_plot, _low, high) {
     if (format === percent) return [0, PERCENT_TOP];
     const highest = Math.max(high ?? 0, latest.current.limit?.value ?? 0) || (format === size ? GIB : 1);
-    return [0, highest * HEADROOM];
+    return [0, highest * Y_AXIS_HEADROOM_FACTOR];
   }
 
   /** @param {number} value */

@@ -1,4 +1,4 @@
-// What is drawn on a chart besides its series: the limit, the forecast, shaded spells and alert markers.
+// What is drawn on a chart besides its series: the limit, the forecast, shaded periods and alert markers.
 
 /** @typedef {import("../vendor/uplot.js").default} Plot */
 /** @typedef {import("./chart.js").ChartProps} ChartProps */
@@ -67,9 +67,9 @@ function trace(plot, times, values, { stroke, fill, dash = [] }) {
 }
 
 /** @param {Plot} plot @param {ChartProps} props */
-export function paintBehind(plot, { spells = [] }) {
+export function paintBehind(plot, { shadings = [] }) {
   const top = plot.scales.y.max ?? 0;
-  for (const { periods, color } of spells) {
+  for (const { periods, color } of shadings) {
     const fill = faded(color, 0.2);
     for (const [from, to] of periods) trace(plot, [from, from, to, to], [0, top, top, 0], { fill });
   }

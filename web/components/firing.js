@@ -6,15 +6,15 @@ import { html } from "../lib/ui.js";
 import { Section } from "./layout.js";
 import { Problems } from "./problems.js";
 
-const MOST_ASKED = 500;
+const MAX_FETCHED = 500;
 
 /**
- * The problems of one node, GPU, job or user. With none, it takes no room.
+ * The problems of one node, GPU, job or user. With none, it draws nothing.
  * @param {{filter?: import("../lib/router.js").Query, keep?: (alert: import("api").AlertView) => boolean}} props
  */
 export function FiringSection({ filter, keep = () => true }) {
   /** @type {import("../lib/poll.js").Polled<import("api").AlertPage>} */
-  const { data } = usePoll(apiUrl("alerts", { ...filter, limit: MOST_ASKED }), 5);
+  const { data } = usePoll(apiUrl("alerts", { ...filter, limit: MAX_FETCHED }), 5);
   const alerts = folded(data?.alerts.filter(keep) ?? []);
   return (
     alerts.length > 0 &&

@@ -34,7 +34,7 @@ const COLUMNS = [
 export const PostMortemTable = ({ postmortems }) =>
   html`<${Table} label="Post-mortems" columns=${COLUMNS} rows=${postmortems} rowKey=${(/** @type {PostMortem} */ row) => row.id} />`;
 
-/** @param {{filter: import("../lib/router.js").Query}} props With none, it takes no room. */
+/** @param {{filter: import("../lib/router.js").Query}} props With no post-mortems, it draws nothing. */
 export function PostMortemSection({ filter }) {
   /** @type {import("../lib/poll.js").Polled<import("api").PostMortemList>} */
   const { data } = usePoll(apiUrl("postmortems", { ...filter, limit: 10 }), 15);
@@ -53,7 +53,7 @@ export function Death({ postmortem: { id, victim, node, gpu, time } }) {
   <//>`;
 }
 
-/** @param {{user: string}} props Its alert resolved when it died, so no list of problems shows it. */
+/** @param {{user: string}} props A dead job's alert has resolved, so only this notice tells its owner. */
 export function RecentDeath({ user }) {
   /** @type {import("../lib/poll.js").Polled<import("api").PostMortemList>} */
   const { data } = usePoll(user && apiUrl("postmortems", { user, limit: 1 }), 15);

@@ -1,4 +1,4 @@
-// Figures and times as people read them. They match the server's own sentences, and unknown is always a dash.
+// Numbers and times as people read them. They match the server's own sentences, and unknown is always a dash.
 
 /** @typedef {number | null | undefined} Reading */
 
@@ -8,7 +8,7 @@ export const GIB = 2 ** 30;
 export const HOUR = 3600;
 export const DAY = 86400;
 /** Anything less rounds to 0.0. */
-export const LEAST_SHOWN = 0.05;
+export const MIN_SHOWN = 0.05;
 /** Below this share of a card, memory is only the driver's rounding. */
 export const NOTABLE_SHARE = 0.01;
 
@@ -19,9 +19,9 @@ const alwaysTenths = new Intl.NumberFormat("en", { minimumFractionDigits: 1, max
 /** @type {(value: Reading) => string} */
 export const number = (value) => (value == null ? DASH : whole.format(value));
 
-/** @type {(value: Reading) => string} A little is not shown as none. */
+/** @type {(value: Reading) => string} A small value is never rounded to zero. */
 export const decimal = (value) =>
-  value == null ? DASH : value > 0 && value < LEAST_SHOWN ? "<0.1" : tenths.format(value);
+  value == null ? DASH : value > 0 && value < MIN_SHOWN ? "<0.1" : tenths.format(value);
 
 /** @type {(value: Reading) => string} For a column, in which the decimal points line up. */
 export const fixed = (value) => (value == null ? DASH : alwaysTenths.format(value));

@@ -18,7 +18,7 @@ document.addEventListener("selectionchange", () => {
 });
 
 /**
- * Calls `task` now, and again `task`'s answer in seconds after each call ends. It rests while the tab is hidden.
+ * Calls `task` now and repeatedly. `task` returns the seconds until its next call. A hidden tab makes no calls.
  * @param {() => Promise<number>} task
  * @returns {() => void} stops it
  */
@@ -84,7 +84,7 @@ export function usePoll(url, pause = 3) {
     };
   }, [url, current]);
 
-  // A row that changes its place in a list is taken out of the document and put back, which costs it the focus.
+  // A row that moves in a list is removed from the document and put back, so it loses the focus.
   useLayoutEffect(() => {
     const element = focused.current;
     if (element instanceof HTMLElement && document.activeElement === document.body) {

@@ -1,6 +1,6 @@
 // Back and Forward return to where a page was left. The browser's own way fails, as the page is empty until its data comes.
 
-// A page is as tall as it will get by then, and later growth should not move the reader.
+// By this time a page has its full height, and later growth should not move the reader.
 const SETTLE_MS = 10_000;
 const TAKING_OVER = ["wheel", "touchstart", "pointerdown", "keydown"];
 

@@ -11,7 +11,7 @@ import { Empty, FormError } from "../components/states.js";
 
 /** @typedef {import("api").Finding} Finding */
 
-const LARGEST_LOG = 2_000_000;
+const MAX_LOG_SIZE = 2_000_000;
 const EXAMPLE = `$ CUDA_VISIBLE_DEVICES=2,3 python train.py --device cuda:3
 Traceback (most recent call last):
   File "train.py", line 41, in <module>
@@ -60,7 +60,7 @@ export function ExplainPage() {
   const { run, busy, error } = useAction(async () => {
     answer.set(null);
     const bytes = new Blob([pasted.get()], { type: "text/plain" });
-    if (bytes.size > LARGEST_LOG)
+    if (bytes.size > MAX_LOG_SIZE)
       throw new Error("That is over 2 MB. Paste the part around the first error, or run gpuwatch explain on the file.");
     answer.set((await request(apiUrl("explain"), { method: "POST", bytes })).findings);
     results.current?.scrollIntoView({ block: "nearest" });

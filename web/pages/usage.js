@@ -1,6 +1,6 @@
 // Held, used and wasted GPU-hours, by owner.
 import { apiUrl } from "../lib/api.js";
-import { DASH, LEAST_SHOWN, decimal, fixed, percent, period } from "../lib/format.js";
+import { DASH, MIN_SHOWN, decimal, fixed, percent, period } from "../lib/format.js";
 import { links } from "../lib/links.js";
 import { usePoll } from "../lib/poll.js";
 import { here, route } from "../lib/router.js";
@@ -20,7 +20,7 @@ const GROUPINGS = { user: "User", job: "Job", account: "Account", node: "Node" }
 const PERIODS = ["24h", "7d", "30d"];
 const FILTERS = ["user", "account", "node"];
 const PAGE_SIZE = 200;
-const THINNEST_BAR = 0.002; // as a share of the longest
+const MIN_BAR_FRACTION = 0.002; // as a share of the longest
 
 /** @type {(row: Row, by: Report["by"]) => import("../lib/ui.js").Children} */
 function owner({ name, job, user }, by) {
@@ -34,7 +34,7 @@ function owner({ name, job, user }, by) {
 function UsageBar({ row, most }) {
   /** @type {(hours: number, color: string, kind?: string) => unknown} */
   const part = (hours, color, kind) =>
-    hours / most > THINNEST_BAR &&
+    hours / most > MIN_BAR_FRACTION &&
     html`<i class=${kind} style=${{ width: `${(100 * hours) / most}%`, backgroundColor: `var(--${color})` }}></i>`;
   return html`<span class="usage-bar">
     ${part(row.used_hours, "bar")}${part(row.wasted_hours, "warning-fill", "hatched")}
@@ -52,7 +52,7 @@ function columnsOf({ by, rows }) {
     numeric: true,
     sort: value,
     cell: (row) =>
-      (value(row) ?? 0) < LEAST_SHOWN ? html`<span class="note">${fixed(value(row))}</span>` : fixed(value(row)),
+      (value(row) ?? 0) < MIN_SHOWN ? html`<span class="note">${fixed(value(row))}</span>` : fixed(value(row)),
   });
   return [
     { title: GROUPINGS[by], class: "name", cell: (row) => owner(row, by), sort: (row) => row.name },
@@ -96,7 +96,7 @@ const totals = ({ total, since, recorded_since: recordedSince, no_data_hours: mi
   { label: "Utilization", value: percent(total.mean_utilization), note: "mean while held" },
   { label: "Energy", value: total.energy_kwh == null ? DASH : `${decimal(total.energy_kwh)} kWh`, note: "while held" },
   // Before the records begin everything is missing, which the heading already says.
-  ...(missing >= LEAST_SHOWN && (recordedSince ?? Infinity) <= since
+  ...(missing >= MIN_SHOWN && (recordedSince ?? Infinity) <= since
     ? [{ label: "No data", value: decimal(missing), note: "GPU-hours not seen" }]
     : []),
 ];

@@ -1,4 +1,4 @@
-// Who is looking. Unless a proxy says, it is only this browser's word, and serves to mark what is theirs.
+// The viewer's name. Unless a proxy supplies it, it is unverified and serves only to mark the viewer's jobs.
 import { onText, useAction } from "../lib/action.js";
 import { apiUrl } from "../lib/api.js";
 import { links } from "../lib/links.js";

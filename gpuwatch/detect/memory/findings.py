@@ -45,9 +45,8 @@ def growth_finding(
             f"{pool.label} is filling by {_format_rate(rate)} and will run out of memory {when}; the owner is unknown."
         )
     evidence = [line for forecast in forecasts[:3] for line in _climb_evidence(attributed, forecast)]
-    evidence.append(
-        f"{_format_free(pool)}; at this pace that lasts {format_duration(first.earliest)} to {format_duration(first.latest)}."
-    )
+    earliest, latest = format_duration(first.earliest), format_duration(first.latest)
+    evidence.append(f"{_format_free(pool)}; at this pace that lasts {earliest} to {latest}.")
     if others := [track for track in tracks if track.growth and track.pid not in (*pids, first.track.pid)]:
         evidence.append(f"The forecast also counts the growth of {listed(_who(attributed, t) for t in others)}.")
     if at_risk:

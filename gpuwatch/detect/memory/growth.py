@@ -176,9 +176,8 @@ class PoolForecaster:
             recent = _climbing_side(lately, trend)
             # The rate at most halves, so that one deep trough cannot end the forecast.
             rate = max((recent - growth.base) / (3 * quarter), trend.rate / 2)
-            peaks_are_cache = trend.peaks_are_cache or (
-                bool(growth.longest_cycle) and self._left_free_under(_NEAR_FULL_BELOW_FREE_FRACTION, track, quarter)
-            )
+            was_near_full = self._left_free_under(_NEAR_FULL_BELOW_FREE_FRACTION, track, quarter)
+            peaks_are_cache = trend.peaks_are_cache or (bool(growth.longest_cycle) and was_near_full)
             level = min(recent + rate * quarter / 2, lately.high)
             growth.trend = structs.replace(
                 trend, until=self._now, level=level, rate=rate, acceleration=0, peaks_are_cache=peaks_are_cache

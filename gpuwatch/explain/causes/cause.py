@@ -14,18 +14,18 @@ class Cause(Struct, frozen=True, kw_only=True):
     kind: str
     summary: str
     quotes: Sequence[Quote | None]  # the first is where it happened
-    weight: Weight | Literal["state"] = "proof"  # a state is something amiss that is not known to have failed a job
+    weight: Weight | Literal["state"] = "proof"  # a state is a problem that is not known to have failed a job
     reasoning: Sequence[str] = ()  # the arithmetic, a sentence at a time; empty ones are left out
     fix: str = ""  # if the kind's own advice is not the best
     maybe: Sequence[str] = ()  # other kinds that could be behind the same lines
-    replaces: Sequence[str] = ()  # kinds that the same lines would be taken for
+    replaces: Sequence[str] = ()  # kinds that the same lines would be mistaken for, which are dropped
     underlies: Sequence[str] = ()  # kinds that this one is the reason for, and comes before
-    confidence: Confidence | None = None  # if the weight's own does not fit
+    confidence: Confidence | None = None  # overrides the confidence that the weight implies
     severity: Severity | None = None
     gpus: tuple[int, ...] = ()
     pids: tuple[int, ...] = ()
     reasoned: bool = True  # False if a message was merely recognised
-    detected: Finding | None = None  # by a live detector, which may know more
+    detected: Finding | None = None  # the finding, if a live detector made it from a table
 
     @property
     def position(self) -> int:

@@ -28,9 +28,9 @@ def device_causes(facts: Facts) -> Iterator[Cause]:
             replaces=[] if visible.invalid else ["invalid_ordinal"],
         )
     elif error := facts.signs.first("invalid_ordinal"):
-        yield from _renumbered(facts, error) or _beyond_the_last(facts, error, visible)
+        yield from _renumbered(facts, error) or _out_of_range(facts, error, visible)
     yield from _busy(facts)
-    yield from _shared(facts, visible)
+    yield from _duplicate_gpu(facts, visible)
 
 
 def _installed(facts: Facts) -> Stated[int] | None:
@@ -57,11 +57,14 @@ def _visible(facts: Facts) -> VisibleDevices | None:
 
 
 def _renumbered(facts: Facts, error: Sign) -> list[Cause]:
-    """The program was given the machine's numbers, where it must be given CUDA's."""
+    """The program was given nvidia-smi's GPU numbers, but CUDA renumbers the visible GPUs from 0."""
     launch, numbers = facts.launch, facts.launch.visible_numbers
     in_code = next((sign for sign in facts.signs.reading("ordinal") if sign.number("ordinal")), None)
-    wanted = launch.asked.value.devices if launch.asked else (in_code.number("ordinal") or 0,) if in_code else ()
-    if not launch.visible or not numbers or not wanted or max(wanted) < len(numbers) or not set(wanted) <= set(numbers):
+    from_code = (in_code.number("ordinal") or 0,) if in_code else ()
+    wanted = launch.asked.value.devices if launch.asked else from_code
+    if not launch.visible or not numbers or not wanted:
+        return []
+    if max(wanted) < len(numbers) or not set(wanted) <= set(numbers):
         return []
     right = ",".join(str(numbers.index(number)) for number in wanted)
     typed = (
@@ -87,14 +90,14 @@ def _renumbered(facts: Facts, error: Sign) -> list[Cause]:
 
 
 def _seen_count(facts: Facts, visible: VisibleDevices | None) -> Stated[int] | None:
-    if told := facts.signs.reading("count", "invalid_ordinal", "ordinal_figures"):
-        return Stated(told[0].number("count") or 0, told[0].quote)
+    if reported := facts.signs.reading("count", "invalid_ordinal", "ordinal_figures"):
+        return Stated(reported[0].number("count") or 0, reported[0].quote)
     if visible and facts.launch.visible:
         return Stated(len(visible.devices), facts.launch.visible.quote)
     return _installed(facts)
 
 
-def _beyond_the_last(facts: Facts, error: Sign, visible: VisibleDevices | None) -> Iterator[Cause]:
+def _out_of_range(facts: Facts, error: Sign, visible: VisibleDevices | None) -> Iterator[Cause]:
     launch, count = facts.launch, _seen_count(facts, visible)
     if not count or not count.value:
         return
@@ -179,7 +182,7 @@ def _busy_as_shortage(facts: Facts) -> Iterator[Cause]:
             )
 
 
-def _shared(facts: Facts, visible: VisibleDevices | None) -> Iterator[Cause]:
+def _duplicate_gpu(facts: Facts, visible: VisibleDevices | None) -> Iterator[Cause]:
     pairs, ranks, count = facts.signs.named("duplicate_figures"), facts.launch.ranks, _seen_count(facts, visible)
     error = facts.signs.first("duplicate_gpu", "nccl_invalid_usage")
     too_many = ranks and count and ranks.value > count.value > 0

@@ -10,7 +10,7 @@ from gpuwatch.knowledge.xids import Xid, action_for, xid
 from gpuwatch.model.finding import SEVERITY_RANK
 from gpuwatch.text import counted, named
 
-SAME_INCIDENT = 3600  # seconds; an older Xid is another story
+SAME_INCIDENT_SECONDS = 3600  # an Xid this much older than the last is taken to be unrelated
 SLOWDOWN_CELSIUS = 90  # most cards hold their clocks down from about here
 
 
@@ -25,16 +25,16 @@ def fault_causes(facts: Facts) -> Iterator[Cause]:
 def _xids(facts: Facts) -> Iterator[Cause]:
     events = [(sign, xid(sign.number("code") or 0, sign.quote.text)) for sign in facts.signs.named("xid")]
     if facts.witnessed:
-        yield from _witnessed(facts.witnessed)
+        yield from _observed_xids(facts.witnessed)
     if not events:
         return
     latest = facts.page.prefix_at(events[-1][0].quote.position)
     recent = [
         event
         for event in events
-        if seconds_between(facts.page.prefix_at(event[0].quote.position), latest) < SAME_INCIDENT
+        if seconds_between(facts.page.prefix_at(event[0].quote.position), latest) < SAME_INCIDENT_SECONDS
     ]
-    # The gravest recent event leads, the card's before a program's, and the earliest among equals.
+    # Report the most serious recent Xid: the card's before a program's, and the earliest among equals.
     sign, lead = max(
         recent,
         key=lambda event: (event[1].severity != "info", event[1].blame == "card", SEVERITY_RANK[event[1].severity]),
@@ -61,7 +61,7 @@ def _xids(facts: Facts) -> Iterator[Cause]:
     )
 
 
-def _witnessed(table: Table) -> Iterator[Cause]:
+def _observed_xids(table: Table) -> Iterator[Cause]:
     for gpu in table.snapshot.gpus:
         events: list[Xid] = [event for event in map(xid, gpu.xids) if event.severity != "info"]
         for event in events:
@@ -108,7 +108,8 @@ def _counted_errors(facts: Facts, table: Table) -> Iterator[Cause]:
                 summary=f"GPU {gpu.index} has had "
                 f"{counted(gpu.ecc_uncorrected, 'uncorrectable memory error')} since the driver loaded.",
                 quotes=[table.name_rows.get(gpu.index)],
-                # Such a card refuses allocations. A message with figures is about something else.
+                # A card with ECC errors refuses allocations, which looks like an OOM. An OOM message with sizes is a
+                # real one.
                 underlies=[] if facts.shortages else ["oom_capacity", "oom_neighbour"],
                 fix=action_for("reset", gpu.index),
                 gpus=(gpu.index,),

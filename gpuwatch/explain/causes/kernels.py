@@ -10,8 +10,8 @@ from gpuwatch.text import counted, format_duration, listed, named
 
 MAX_THREADS = 1024
 REGISTERS_PER_BLOCK = 65536
-_HALF_THE_REGISTERS = {32, 53, 62}  # the Jetson TK1, TX1, Nano and TX2
-_KEPLER = 30  # older cards have half too
+_HALF_REGISTER_ARCHS = {32, 53, 62}  # the Jetson TK1, TX1, Nano and TX2
+_KEPLER = 30  # cards before Kepler also have half as many registers
 _WARP = 32
 _MAX_RANKS = 1024
 _REGISTER_STEP = 8  # a thread's registers are handed out in eights
@@ -29,8 +29,8 @@ def kernel_causes(facts: Facts) -> Iterator[Cause]:
 
 
 def _launch(facts: Facts, error: Sign) -> Iterator[Cause]:
-    figures = {name: sign for sign in facts.signs.named("launch_figures") for name in sign.figures}
-    block = figures.get("x") or figures.get("threads")
+    by_field = {name: sign for sign in facts.signs.named("launch_figures") for name in sign.figures}
+    block = by_field.get("x") or by_field.get("threads")
     threads = math.prod(map(int, block.figures.values())) if block else 0
     tuned = facts.signs.first("tvm")
     fix = _TUNE_AGAIN if tuned else ""
@@ -43,8 +43,8 @@ def _launch(facts: Facts, error: Sign) -> Iterator[Cause]:
             fix=fix or f"Use blocks of at most {MAX_THREADS} threads.",
         )
         return
-    if block and (used := figures.get("registers")):
-        registers, limit = used.number("registers") or 0, _register_limit(facts, figures)
+    if block and (used := by_field.get("registers")):
+        registers, limit = used.number("registers") or 0, _register_limit(facts, by_field)
         rounded = math.ceil(registers / _REGISTER_STEP) * _REGISTER_STEP
         if rounded * threads > limit:
             yield Cause(
@@ -73,15 +73,15 @@ def _launch(facts: Facts, error: Sign) -> Iterator[Cause]:
         )
 
 
-def _register_limit(facts: Facts, figures: dict[str, Sign]) -> int:
-    if "limit" in figures:
-        return figures["limit"].number("limit") or REGISTERS_PER_BLOCK
+def _register_limit(facts: Facts, by_field: dict[str, Sign]) -> int:
+    if "limit" in by_field:
+        return by_field["limit"].number("limit") or REGISTERS_PER_BLOCK
     targets = (
-        {figures["arch"].number("arch")}
-        if "arch" in figures
+        {by_field["arch"].number("arch")}
+        if "arch" in by_field
         else {c[0] * 10 + c[1] for c, _ in facts.stack.capabilities}
     )
-    is_small = any(target in _HALF_THE_REGISTERS or (target or 0) < _KEPLER for target in targets)
+    is_small = any(target in _HALF_REGISTER_ARCHS or (target or 0) < _KEPLER for target in targets)
     return REGISTERS_PER_BLOCK // 2 if is_small else REGISTERS_PER_BLOCK
 
 
@@ -101,7 +101,8 @@ def _collective(facts: Facts, error: Sign) -> Iterator[Cause]:
         reasoning.append("This is the job's first collective, which points to the set-up or the network.")
     elif numbers:
         reasoning.append(f"{counted(int(numbers[0]) - 1, 'collective')} had worked, so the set-up is sound.")
-    size = facts.launch.ranks.value if facts.launch.ranks else int(ranks[-1]) + 1 if ranks else 0
+    highest_rank = int(ranks[-1]) if ranks else -1
+    size = facts.launch.ranks.value if facts.launch.ranks else highest_rank + 1
     if len(ranks) > 1 and (silent := [rank for rank in range(min(size, _MAX_RANKS)) if rank not in ranks]):
         reasoning.append(f"No timeout is shown for {named('rank', silent)}: look there first.")
     yield Cause(

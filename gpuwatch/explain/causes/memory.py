@@ -1,23 +1,30 @@
 """Out of GPU memory: too big, fragmented, crowded out or claimed up front.
 
-Most frameworks print only some of the figures. The rest comes from tables and from the card's name.
+Most frameworks print only some of the sizes. The rest comes from tables and from the card's name.
 """
 
 from collections.abc import Iterator
 
 from msgspec import structs
 
+from gpuwatch.explain.causes.breakdown import (
+    LARGEST_CONTEXT,
+    MIN_FRAGMENTED_FRACTION,
+    MIN_PREALLOCATED_FRACTION,
+    MemoryBreakdown,
+    cause_of,
+    larger_than_card,
+)
 from gpuwatch.explain.causes.cause import Cause
-from gpuwatch.explain.causes.claims import LOW_FRACTION
-from gpuwatch.explain.causes.ledger import CLAIMED, FRAGMENTED, LARGEST_CONTEXT, Ledger, beyond_the_card, cause_of
 from gpuwatch.explain.causes.occupancy import card_sizes, crowded_out, target_of, unexplained_shortage
+from gpuwatch.explain.causes.preallocation import LOW_FRACTION
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.readers.shortages import Shortage
 from gpuwatch.text import GIB, format_size
 
 JAX_SHARE = 0.75
 _SMALLEST_CARD = GIB
-USABLE = 0.9  # of a card, beside the context and the libraries' workspaces
+USABLE_FRACTION = 0.9  # the rest of a card goes to the context and the libraries' workspaces
 _RAISE_THE_SHARE = (
     "Raise the pool's share: `XLA_PYTHON_CLIENT_MEM_FRACTION=.95` for JAX, "
     "`per_process_gpu_memory_fraction` for TensorFlow."
@@ -31,14 +38,14 @@ _LLAMA_FIX = (
 def memory_causes(facts: Facts) -> Iterator[Cause]:
     for shortage in facts.shortages:
         if shortage.total and shortage.free is not None and shortage.allocated is not None and not shortage.from_pool:
-            yield _placed(Ledger(shortage, facts).cause(), shortage, facts)
+            yield _with_gpu(MemoryBreakdown(shortage, facts).cause(), shortage, facts)
         else:
-            yield _placed(_from_some_figures(shortage, facts), shortage, facts)
+            yield _with_gpu(_from_partial_sizes(shortage, facts), shortage, facts)
     if not facts.shortages:
         yield from unexplained_shortage(facts)
 
 
-def _placed(cause: Cause, shortage: Shortage, facts: Facts) -> Cause:
+def _with_gpu(cause: Cause, shortage: Shortage, facts: Facts) -> Cause:
     """Messages count GPUs as CUDA does, and findings as nvidia-smi does. A table may also name the neighbour."""
     if cause.kind == "oom_neighbour" and not cause.pids:
         shown = crowded_out(facts, shortage.quotes, shortage.gpu)
@@ -51,25 +58,26 @@ def _placed(cause: Cause, shortage: Shortage, facts: Facts) -> Cause:
     return structs.replace(cause, gpus=(gpu.index if gpu else facts.launch.physical(shortage.gpu),))
 
 
-def _from_some_figures(shortage: Shortage, facts: Facts) -> Cause:
+def _from_partial_sizes(shortage: Shortage, facts: Facts) -> Cause:
     sizes = [shortage.total] if shortage.total else card_sizes(facts, shortage.gpu)
     if sizes and (shortage.requested or 0) > max(sizes):
-        return beyond_the_card(shortage, max(sizes))
+        return larger_than_card(shortage, max(sizes))
     total = min(sizes, default=None)
     if shortage.from_pool:
         cause = _pool_too_small(shortage, facts, total) or _pool_denied(shortage, facts, total) or _in_pool(shortage)
     else:
-        cause = _missing(shortage, facts, total)
+        cause = _taken_by_others(shortage, facts, total)
     held = shortage.allocated or shortage.reserved or 0
     if not cause and held < (total or 0) / 2:
         cause = crowded_out(facts, shortage.quotes, shortage.gpu, shortage.requested or 0)
-        # TensorFlow fills the table by itself, and beside another's claim it would not have got as far as a tensor.
+        # TensorFlow preallocates the card, so the one holder is probably this job: beside another's claim, it would
+        # have failed before its first tensor.
         if cause and len(cause.pids) == 1 and cause.weight != "proof" and facts.signs.first("tensor_did_not_fit"):
             cause = None
     return cause or _did_not_fit(shortage, facts)
 
 
-def _missing(shortage: Shortage, facts: Facts, total: int | None) -> Cause | None:
+def _taken_by_others(shortage: Shortage, facts: Facts, total: int | None) -> Cause | None:
     """CuPy says what it holds, and llama.cpp what was free before it loaded anything."""
     if shortage.allocated is not None and shortage.requested and not shortage.allowed:
         needed = shortage.allocated + shortage.requested
@@ -91,14 +99,14 @@ def _did_not_fit(shortage: Shortage, facts: Facts) -> Cause:
         summary += f", on top of {format_size(held)} in use"
     if shortage.free is not None and not shortage.from_pool:
         summary += f", with {format_size(shortage.free)} free"
-    is_telling = shortage.requested >= GIB or shortage.allocated or shortage.pool
+    is_convincing = shortage.requested >= GIB or shortage.allocated or shortage.pool
     return cause_of(
         shortage,
         "oom_capacity",
         f"{summary}.",
         weight="error",
         fix=_LLAMA_FIX if facts.signs.first("llama_cpp") else "",
-        maybe=[] if is_telling else ["oom_neighbour"],
+        maybe=[] if is_convincing else ["oom_neighbour"],
     )
 
 
@@ -114,7 +122,11 @@ def _pool_too_small(shortage: Shortage, facts: Facts, total: int | None) -> Caus
         return None
     if not pool and (fraction or facts.signs.first("jax")):
         pool = int(total * (float(fraction.figures["fraction"]) if fraction else JAX_SHARE))
-    if pool and (fraction or pool >= CLAIMED * total) and pool < requested + (shortage.allocated or 0) < USABLE * total:
+    if (
+        pool
+        and (fraction or pool >= MIN_PREALLOCATED_FRACTION * total)
+        and pool < requested + (shortage.allocated or 0) < USABLE_FRACTION * total
+    ):
         return cause_of(
             shortage,
             "oom_preallocation",
@@ -131,7 +143,7 @@ def _pool_denied(shortage: Shortage, facts: Facts, total: int | None) -> Cause |
     if total and found is not None and total - found > max(total / 2, LARGEST_CONTEXT):
         summary = f"The framework found only {format_size(found)} of the card's {format_size(total)} free at its start."
         return None if facts.signs.first("memory_fraction") else cause_of(shortage, "oom_neighbour", summary)
-    # Refused, JAX asks for a tenth less each time, and makes do with what it gets.
+    # When its pool is refused, JAX asks for a tenth less each time, and runs with what it gets.
     refusals = facts.signs.named("pool_refused")
     claim = refusals[0].number("requested") if len(refusals) > 1 else None
     if (
@@ -156,7 +168,7 @@ def _in_pool(shortage: Shortage) -> Cause | None:
     requested, pool, live = shortage.requested or 0, shortage.pool, shortage.allocated
     if not pool or live is None:
         return None
-    if requested and pool - live >= max(requested, 2 * FRAGMENTED * pool):
+    if requested and pool - live >= max(requested, 2 * MIN_FRAGMENTED_FRACTION * pool):
         return cause_of(
             shortage,
             "oom_fragmentation",

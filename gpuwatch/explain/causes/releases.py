@@ -13,9 +13,9 @@ from gpuwatch.knowledge.versions import Version, parse_version
 def release_causes(facts: Facts) -> Iterator[Cause]:
     for release in bad_releases():
         version = next((version for version in _versions(facts, release) if release.affects(version.value)), None)
-        if not version or not _strikes(facts, release):
+        if not version or not _affects_the_cards(facts, release):
             continue
-        if match := re.search(release.signs, facts.page.text.replace("\n", " ")):
+        if match := re.search(release.output_pattern, facts.page.text.replace("\n", " ")):
             yield Cause(
                 kind=release.kind,
                 summary=f"{release.problem}.",
@@ -47,7 +47,7 @@ def _versions(facts: Facts, release: BadRelease) -> list[Stated[Version]]:
     return [version for version in stated[release.component] if version]
 
 
-def _strikes(facts: Facts, release: BadRelease) -> bool:
+def _affects_the_cards(facts: Facts, release: BadRelease) -> bool:
     cards = [(card.name, card.capability) for card, _ in facts.stack.cards]
     unnamed = [(None, capability) for capability, _ in facts.stack.capabilities]
-    return not release.cards or any(release.strikes_on(*card) for card in [*cards, *unnamed])
+    return not release.cards or any(release.affects_card(*card) for card in [*cards, *unnamed])

@@ -16,10 +16,10 @@ from gpuwatch.knowledge.versions import Version, dotted, parse_version, sm_name
 
 _OPTIONAL_LIBRARY = re.compile("nvinfer|cupti|cufile|nvonnx|cudart")
 _NUMBERED_AS_CUDA = re.compile("cudart|nvrtc|cublas")
-# The driver's own are `no_driver`, and NCCL looks for plugins that hardly anyone has.
-_OTHER_STORY = re.compile(r"libcuda\.|libnvidia-ml|nvcuda\.|libnccl-")
+# A missing driver library is reported as `no_driver`, and NCCL probes for plugins that few machines have.
+_IGNORED_LIBRARY = re.compile(r"libcuda\.|libnvidia-ml|nvcuda\.|libnccl-")
 _OLDEST_FOR_CUDNN = (3, 0)
-_SAME_WARNING = 80  # characters
+_SAME_WARNING_CHARS = 80
 _NOT_MEMORY = (
     "The error reads like a shortage of memory, but the library has no kernel for this card: "
     "no batch size or workspace will help."
@@ -64,11 +64,11 @@ def _outside_the_release(facts: Facts, certain: Sign | None) -> Cause | None:
     stack, cuda = facts.stack, _cuda_in_use(facts)
     if not cuda or not (release := cuda_release(cuda.value)):
         return None
-    misfits = [one for one in stack.capabilities if arch_fit(cuda.value, one.value) not in ("native", "compatible")]
+    unsupported = [one for one in stack.capabilities if arch_fit(cuda.value, one.value) not in ("native", "compatible")]
     # Many machines have an old card for the display beside the one that does the work.
-    if not misfits or (not certain and len(misfits) < len(stack.capabilities)):
+    if not unsupported or (not certain and len(unsupported) < len(stack.capabilities)):
         return None
-    capability, card_quote = misfits[0]
+    capability, card_quote = unsupported[0]
     is_dropped = capability < release.capabilities[0]
     error = certain or _any_library_failure(facts)
     if not error and not (stack.runtime and is_dropped):
@@ -106,7 +106,7 @@ def _cudnn_and_card(facts: Facts) -> Iterator[Cause]:
 
 
 def _extension(facts: Facts) -> Iterator[Cause]:
-    """PyTorch's own kernels say "no kernel image". Those that another CUDA's nvcc built are not found at all."""
+    """An extension built with another CUDA fails with "invalid device function", not PyTorch's "no kernel image"."""
     runtime, toolkit, error = facts.stack.runtime, facts.stack.toolkit, facts.signs.first("invalid_device_function")
     if not (error and runtime and toolkit and facts.signs.first("pytorch")) or runtime.value[:2] == toolkit.value[:2]:
         return
@@ -123,7 +123,7 @@ def _extension(facts: Facts) -> Iterator[Cause]:
 
 
 def _any_library_failure(facts: Facts) -> Sign | None:
-    """With no kernels for the card, libraries fail in every way. Errors that say what went wrong are left alone."""
+    """A failure that missing kernels could explain. Errors that name another cause are excluded."""
     if facts.shortages or facts.signs.first("device_assert", "invalid_ordinal", "out_of_memory", "driver_insufficient"):
         return None
     vague = failures(facts, "arch_unsupported", "oom_preallocation") or facts.signs.named("illegal_access")
@@ -222,11 +222,11 @@ def _missing_library(facts: Facts) -> Iterator[Cause]:
 def _is_needed(facts: Facts, sign: Sign) -> bool:
     library = str(sign.figures["library"])
     optional = facts.signs.named("optional_extension")
-    if _OTHER_STORY.search(library) or any(sign.follows(one, _SAME_WARNING) for one in optional):
+    if _IGNORED_LIBRARY.search(library) or any(sign.follows(one, _SAME_WARNING_CHARS) for one in optional):
         return False
     # TensorFlow is often imported only for its logging, beside a framework that does get onto the GPU.
     if facts.signs.first("library_probe") and facts.signs.first("torch_shortage", "illegal_access", "device_assert"):
         return False
     # TensorFlow looks for these on every machine, with a GPU or without, and carries on.
-    only_a_try = facts.signs.first("library_probe") and _OPTIONAL_LIBRARY.search(library)
-    return not only_a_try or ("cudart" in library and bool(facts.signs.first("gpu_skipped")))
+    is_only_probed = facts.signs.first("library_probe") and _OPTIONAL_LIBRARY.search(library)
+    return not is_only_probed or ("cudart" in library and bool(facts.signs.first("gpu_skipped")))

@@ -1,1 +1,1 @@
-"""Turns bytes of any size and dress into a page of clean text."""
+"""Turns input of any size, encoding and formatting into clean lines of text."""

@@ -65,10 +65,10 @@ _PREFIXES = (
 _PREFIX = re.compile(rf"(?:[ \t]{{0,8}}(?:{'|'.join(_PREFIXES)})){{1,12}} ?")
 
 _TERMINAL_WIDTHS = {40, 60, 72, 80, 100, 120}
-_NARROWEST_WINDOW = 70
-_RAGGED = 7  # columns; about a word
-_SURE = 3  # lines of the greatest length; fewer may be chance
-_FRESH = re.compile(r"[A-Z][a-z]|[\w.]{0,80}(?:Error|Exception)\b|[A-Z]{2,20} |\*\*|```")  # how whole lines begin
+_MIN_UNUSUAL_WIDTH = 70
+_RAGGED_EDGE_COLUMNS = 7  # word wrapping leaves lines short by up to about one word
+_MIN_FULL_WIDTH_LINES = 3  # fewer lines may have the same length by chance
+_LINE_START = re.compile(r"[A-Z][a-z]|[\w.]{0,80}(?:Error|Exception)\b|[A-Z]{2,20} |\*\*|```")  # how whole lines begin
 _TABLE_ROW = re.compile(r"[|+\u2552-\u2561\u251c].*[|+\u2555-\u2561\u2524]")
 _DIGITS = str.maketrans("", "", "0123456789")
 
@@ -104,7 +104,7 @@ def _plain(text: str) -> str:
 
 
 def _unwrapped(line: str) -> str:
-    """Text that is held in a string: Docker's JSON log, a notebook or an exception's repr."""
+    """Unescapes text that is held in a string: Docker's JSON log, a notebook or an exception's repr."""
     if line.startswith('{"log":'):
         with suppress(ValueError, RecursionError):
             return _plain(str(json.loads(line)["log"])).replace("\n", "\r")
@@ -119,7 +119,7 @@ def _split_prefix(line: str) -> tuple[str, str]:
 
 
 def _is_label(prefix: str) -> bool:
-    """A rank or a time marks the start of a whole line. Quote marks are put on every piece of one."""
+    """Whether the prefix is a rank or a time, which only a line's start has. Quote marks are on wrapped parts too."""
     return bool(prefix.strip("> \t"))
 
 
@@ -129,16 +129,21 @@ def _wrap_width(excerpt: Excerpt) -> tuple[int | None, bool]:
     broken = [
         len(text)
         for (_, text), (_, following) in pairwise(_split(excerpt))
-        if len(text) > width - _RAGGED and width >= min(_TERMINAL_WIDTHS) and not _is_label(_split_prefix(following)[0])
+        if len(text) > width - _RAGGED_EDGE_COLUMNS
+        and width >= min(_TERMINAL_WIDTHS)
+        and not _is_label(_split_prefix(following)[0])
     ]
     full = broken.count(width)
-    is_likely = width in _TERMINAL_WIDTHS or (width >= _NARROWEST_WINDOW and full >= _SURE)
+    is_likely = width in _TERMINAL_WIDTHS or (width >= _MIN_UNUSUAL_WIDTH and full >= _MIN_FULL_WIDTH_LINES)
     # Wrapping between words leaves a ragged edge, and needs no repair.
-    return (width, full >= _SURE) if is_likely and 2 * full >= len(broken) else (None, False)
+    return (width, full >= _MIN_FULL_WIDTH_LINES) if is_likely and 2 * full >= len(broken) else (None, False)
 
 
 def _runs_on(line: tuple[str, str], next_line: tuple[str, str], is_sure: bool) -> bool:
-    """Each is a prefix and a text. Table rows and repeated log lines are of one length too, but they are whole."""
+    """Whether a full-width line continues on the next.
+
+    Each is a prefix and a text. Table rows and repeated log lines also have equal lengths, but are complete.
+    """
     (prefix, text), (next_prefix, following) = line, next_line
     if not following or following.startswith("$ ") or _is_label(next_prefix):
         return False
@@ -148,4 +153,4 @@ def _runs_on(line: tuple[str, str], next_line: tuple[str, str], is_sure: bool) -
             return False
         if text[:20].translate(_DIGITS) == following[:20].translate(_DIGITS):
             return False
-    return is_sure or not _FRESH.match(following)
+    return is_sure or not _LINE_START.match(following)

@@ -12,7 +12,7 @@ from gpuwatch.errors import UserError
 BLOCK = 64 * 1024
 
 # UTF-32's marks begin like UTF-16's, so they come first.
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -31,7 +31,7 @@ _FORMATS = {
 # Terminals use bell, backspace, tab, the line ends and escape. A run of NULs counts once: a log that
 # was truncated while it was open, or written over NFS, has such holes.
 _NOT_TEXT = re.compile(rb"\x00+|[\x01-\x06\x0e-\x1a\x1c-\x1f]")
-_MAX_NOT_TEXT = 0.02  # random bytes reach 0.09
+_MAX_NOT_TEXT_FRACTION = 0.02  # random bytes reach 0.09
 
 
 def utf8_blocks(stream: IO[bytes]) -> Iterator[bytes]:
@@ -55,7 +55,7 @@ def utf8_blocks(stream: IO[bytes]) -> Iterator[bytes]:
 
 def _wide_encoding(start: bytes) -> str | None:
     """PowerShell's `>` writes UTF-16 with a mark. Without one, every other byte of a log is zero."""
-    for mark, encoding in _MARKS:
+    for mark, encoding in _BYTE_ORDER_MARKS:
         if start.startswith(mark):
             return encoding
     even, odd, pairs = start[0::2].count(0), start[1::2].count(0), len(start) // 2
@@ -66,5 +66,5 @@ def _wide_encoding(start: bytes) -> str | None:
 
 def _check_is_text(block: bytes) -> None:
     rest, strange = _NOT_TEXT.subn(b"", block)
-    if strange > _MAX_NOT_TEXT * len(rest):
+    if strange > _MAX_NOT_TEXT_FRACTION * len(rest):
         raise UserError("the input is binary, not text: pass a log, or the output of a command such as nvidia-smi")

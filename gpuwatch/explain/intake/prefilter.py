@@ -18,8 +18,8 @@ MIDDLE = 512 * 1024
 BEFORE, AFTER = 512, 1536  # bytes kept around a phrase
 AFTER_TABLE = 12 * 1024  # nvidia-smi for 16 GPUs and their processes
 
-# A phrase is searched for only in blocks that hold all its words. Text could hold every word and no
-# phrase, so all searches for it but the first are rationed: that is what keeps the time linear and small.
+# A phrase is searched for only in blocks that hold all its words. A log could hold every word and no phrase, so
+# repeated searches share a budget, which keeps the time linear.
 FIRST_SEARCHES = 2000
 SEARCHES_PER_BLOCK = 2
 ESCAPES_PER_SEARCH = 1000  # removing this many colour codes takes as long as one search
@@ -32,7 +32,7 @@ class _Block(NamedTuple):
     data: bytes
 
 
-def sift(blocks: Iterable[bytes], phrases: Sequence[Phrase]) -> Iterator[Excerpt]:
+def select_excerpts(blocks: Iterable[bytes], phrases: Sequence[Phrase]) -> Iterator[Excerpt]:
     """The excerpts, in order. A text of up to HEAD + TAIL bytes comes back whole, as one."""
     search: _Search | None = None
     head, tail, tail_size, line = b"", deque[_Block](), 0, 1
@@ -61,13 +61,13 @@ def _excerpt(first_line: int, data: bytes) -> Excerpt:
 class _Search:
     def __init__(self, phrases: Sequence[Phrase]) -> None:
         self._untried = {phrase: phrase.words for phrase in phrases if phrase.words}
-        self._missed: dict[Phrase, set[bytes]] = {}  # the longest ago first
+        self._missed: dict[Phrase, set[bytes]] = {}  # in order of their last search, oldest first
         self._searches = FIRST_SEARCHES
-        self._room = MIDDLE
+        self._bytes_left = MIDDLE
 
     def excerpts(self, block: _Block, following: bytes) -> Iterator[Excerpt]:
-        """Around the new phrases that begin in this block. They may run on into the following one."""
-        if self._room <= 0:
+        """The text around each phrase that first appears in this block. It may continue into the following block."""
+        if self._bytes_left <= 0:
             return
         data = block.data + following[:AFTER]
         words = words_of(data)
@@ -80,7 +80,7 @@ class _Search:
         self._searches -= len(again) + escapes // ESCAPES_PER_SEARCH
         data = _without_escapes(block.data + following[:AFTER_TABLE])
         for start, end in _merged(self._windows(candidates, data.lower())):
-            self._room -= end - start
+            self._bytes_left -= end - start
             yield _excerpt(block.first_line + data.count(b"\n", 0, start), data[start:end])
 
     def _windows(self, candidates: list[Phrase], lower: bytes) -> Iterator[tuple[int, int]]:

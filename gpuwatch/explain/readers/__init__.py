@@ -1,1 +1,1 @@
-"""Reads a page into facts. Nothing here judges them."""
+"""Extracts facts from the cleaned text. The rules in causes/ interpret them."""

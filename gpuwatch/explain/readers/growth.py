@@ -1,4 +1,4 @@
-"""Reads the memory figures that a program logs step after step."""
+"""Reads the memory readings that a program logs step after step."""
 
 import re
 from collections.abc import Iterator
@@ -19,8 +19,8 @@ _READING = re.compile(
 _NOT_A_LEAK = re.compile(r"cpu|\bram\b|rss|host|system|load|layer|shard|block|batch.?size|\bbs\b|seq|length|chunk|bfc_")
 _NUMBER = re.compile(r"[\d.,]+")
 _MAX_READINGS = 5000
-_REACH = 160
-_LEAD = 12  # characters before a label that tell one series from another
+_CONTEXT_CHARS = 160
+_SERIES_KEY_CHARS = 12  # characters before a label that tell one series from another
 
 
 class Series(Struct, frozen=True):
@@ -34,11 +34,11 @@ class Series(Struct, frozen=True):
 def read_series(page: Page, tables: list[Table]) -> Iterator[Series]:
     groups: dict[tuple[str, str], list[re.Match[str]]] = {}
     for match in islice(_READING.finditer(page.lower), _MAX_READINGS):
-        before = page.around(match.start(), match.end(), _REACH)[0].lower()
+        before = page.around(match.start(), match.end(), _CONTEXT_CHARS)[0].lower()
         if _is_memory(match, before):
-            groups.setdefault((_NUMBER.sub("", before)[-_LEAD:].strip(), match["label"]), []).append(match)
+            groups.setdefault((_NUMBER.sub("", before)[-_SERIES_KEY_CHARS:].strip(), match["label"]), []).append(match)
     for (_, label), matches in groups.items():
-        before = page.around(*matches[0].span(), _REACH)[0].lower()
+        before = page.around(*matches[0].span(), _CONTEXT_CHARS)[0].lower()
         if len(matches) > 2 and not _NOT_A_LEAK.search(before + label):
             in_bytes = all(match["unit"] for match in matches)
             values = [
@@ -46,21 +46,24 @@ def read_series(page: Page, tables: list[Table]) -> Iterator[Series]:
                 for match in matches
             ]
             rows = [page.quote(*match.span()) for match in (matches[0], matches[-1])]
-            yield Series(values, rows, in_bytes, is_free=bool(re.search("free|avail", before[-_LEAD:] + label)))
+            yield Series(
+                values, rows, in_bytes, is_free=bool(re.search("free|avail", before[-_SERIES_KEY_CHARS:] + label))
+            )
     yield from _across_tables(tables)
 
 
 def _is_memory(reading: re.Match[str], before: str) -> bool:
-    if reading["label"].startswith(("current", "used")):  # of anything, unless the line says
+    # these could count anything, so the line must mention GPU memory
+    if reading["label"].startswith(("current", "used")):
         return "vram" in before or bool("mem" in before and re.search("gpu|cuda", before))
     return bool(re.search("mem|alloc|reserved|cached|vram", reading["label"]) or reading["unit"])
 
 
 def _across_tables(tables: list[Table]) -> Iterator[Series]:
-    looks: dict[int, list[tuple[float, Quote]]] = {}
+    by_gpu: dict[int, list[tuple[float, Quote]]] = {}
     for table in tables:
         for gpu in table.snapshot.gpus:
             if gpu.memory_used and gpu.index in table.gpu_rows:
-                looks.setdefault(gpu.index, []).append((gpu.memory_used, table.gpu_rows[gpu.index]))
-    for index, readings in looks.items():
+                by_gpu.setdefault(gpu.index, []).append((gpu.memory_used, table.gpu_rows[gpu.index]))
+    for index, readings in by_gpu.items():
         yield Series([used for used, _ in readings], [readings[0][1], readings[-1][1]], in_bytes=True, gpu=index)

@@ -26,14 +26,14 @@ _RANKS = re.compile(
 )
 
 
-class Asked(Struct, frozen=True):
+class GpuFlag(Struct, frozen=True):
     flag: str  # as typed, up to the numbers
     devices: tuple[int, ...]
 
 
 class Launch(Struct, frozen=True, kw_only=True):
     visible: Stated[str] | None  # the value of CUDA_VISIBLE_DEVICES
-    asked: Stated[Asked] | None  # GPU numbers on the command line
+    asked: Stated[GpuFlag] | None  # GPU numbers on the command line
     ranks: Stated[int] | None  # processes on the node
 
     @property
@@ -75,8 +75,8 @@ def _value(match: re.Match[str]) -> str:
     return value[1:-1] if value[:1] in ("'", '"') and value[-1] == value[0] else value
 
 
-def _asked(match: re.Match[str]) -> Asked:
-    return Asked(
+def _asked(match: re.Match[str]) -> GpuFlag:
+    return GpuFlag(
         match["flag"].replace("\n", " ") + (match["scheme"] or ""),
         tuple(int(entry) for entry in match["ids"].split(",")),
     )

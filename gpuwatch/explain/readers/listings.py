@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice, pairwise
 
 from gpuwatch.explain.page import Page
-from gpuwatch.explain.readers.table import SIZE, Draft, Table, compute_mode_in, number_in, size_in
+from gpuwatch.explain.readers.table import SIZE, Table, TableBuilder, compute_mode_in, number_in, size_in
 from gpuwatch.model.gpu import HARDWARE_SLOWDOWN, HARDWARE_THERMAL, POWER_BRAKE, SOFTWARE_THERMAL, Allocation
 from gpuwatch.text import MIB
 
@@ -42,15 +42,15 @@ _MAX_HEADERS = 20
 
 
 def read_gpustat(page: Page) -> Iterator[Table]:
-    draft = Draft()
+    builder = TableBuilder()
     for row in islice(_GPUSTAT.finditer(page.text), _MAX_ROWS):
         index, quote = int(row["index"]), page.quote(*row.span())
-        if index in draft.readings:
-            yield draft.finished()
-            draft = Draft()
+        if index in builder.readings:
+            yield builder.finished()
+            builder = TableBuilder()
         power = re.search(r"(\d{1,4})\s?/\s?(\d{1,4})\s?W", row["vitals"])
         loads = re.findall(r"(\d{1,3})\s?%", row["vitals"].partition("(")[0])  # the fan's comes first
-        draft.add_gpu(
+        builder.add_gpu(
             index,
             quote,
             name=row["name"],
@@ -65,37 +65,37 @@ def read_gpustat(page: Page) -> Iterator[Table]:
             user, _, command = holder["who"].partition(":")
             memory = size_in(holder["memory"] + "MB")
             if holder["pid"]:
-                draft.add_process(index, Allocation(pid=int(holder["pid"]), memory_used=memory), quote, command, user)
+                builder.add_process(index, Allocation(pid=int(holder["pid"]), memory_used=memory), quote, command, user)
             else:
-                draft.by_user.setdefault(index, []).append((user, memory or 0))
-        draft.lists_processes = bool(row["bar"]) and not draft.by_user
-    if draft.readings:
-        yield draft.finished()
+                builder.by_user.setdefault(index, []).append((user, memory or 0))
+        builder.lists_processes = bool(row["bar"]) and not builder.by_user
+    if builder.readings:
+        yield builder.finished()
 
 
 def read_query_report(page: Page) -> Iterator[Table]:
     headings = list(islice(_SECTION.finditer(page.text), _MAX_ROWS))
-    draft, buses = Draft(), set[str]()
+    builder, buses = TableBuilder(), set[str]()
     for heading, following in pairwise([*headings, None]):
         assert heading
         if heading["bus"] in buses:
-            yield draft.finished()
-            draft, buses = Draft(), set()
+            yield builder.finished()
+            builder, buses = TableBuilder(), set()
         buses.add(heading["bus"])
-        _read_section(page, draft, heading, following.start() if following else len(page.text))
-    if draft.readings:
-        yield draft.finished()
+        _read_section(page, builder, heading, following.start() if following else len(page.text))
+    if builder.readings:
+        yield builder.finished()
 
 
-def _read_section(page: Page, draft: Draft, heading: re.Match[str], end: int) -> None:
+def _read_section(page: Page, builder: TableBuilder, heading: re.Match[str], end: int) -> None:
     def value(key: str) -> str | None:
         match = re.compile(rf"\n{key} : ([^\n]{{1,80}})").search(page.text, heading.end(), end)
         return match[1] if match else None
 
-    index = len(draft.readings)
+    index = len(builder.readings)
     memory = _SECTION_MEMORY.search(page.text, heading.end(), end)
     errors = _SECTION_ERRORS.search(page.text, heading.end(), end)
-    draft.add_gpu(
+    builder.add_gpu(
         index,
         page.quote(*(memory or heading).span()),
         name=value("Product Name"),
@@ -108,18 +108,20 @@ def _read_section(page: Page, draft: Draft, heading: re.Match[str], end: int) ->
         ecc_uncorrected=int(errors["count"]) if errors else None,
         **({f"memory_{name}": size_in(size) for name, size in memory.groupdict().items()} if memory else {}),
     )
-    draft.name_rows[index] = page.quote(errors.start("count"), errors.end()) if errors else page.quote(*heading.span())
-    draft.lists_processes |= value("Processes") == "None"
+    builder.name_rows[index] = (
+        page.quote(errors.start("count"), errors.end()) if errors else page.quote(*heading.span())
+    )
+    builder.lists_processes |= value("Processes") == "None"
     for row in _SECTION_PROCESS.finditer(page.text, heading.end(), end):
         kind = "graphics" if row["type"] == "G" else "compute"
         allocation = Allocation(pid=int(row["pid"]), kind=kind, memory_used=size_in(row["memory"]))
-        draft.add_process(index, allocation, page.quote(*row.span()), row["name"])
+        builder.add_process(index, allocation, page.quote(*row.span()), row["name"])
 
 
 def read_csv(page: Page) -> Iterator[Table]:
     """GPUs from `--query-gpu`, one table for each round of `--loop`, and processes from `--query-compute-apps`."""
     headers = (match for match in _CSV_HEADER.finditer(page.lower) if _OF_NVIDIA_SMI.search(match[0]))
-    draft, names = Draft(), dict[str, int]()
+    builder, names = TableBuilder(), dict[str, int]()
     for header in islice(headers, _MAX_HEADERS):
         columns = [column.partition(" ")[0].replace("_throttle_", "_event_") for column in _cells(header[0])]
         for row in islice(_LINE.finditer(page.text, header.end()), _MAX_ROWS):
@@ -127,19 +129,19 @@ def read_csv(page: Page) -> Iterator[Table]:
             if len(values) != len(columns) or row[0].lower() == header[0] or not re.search(r"\d|Active", row[0]):
                 break
             cells = dict(zip(columns, values, strict=True))
-            index = _csv_index(cells, names, draft)
+            index = _csv_index(cells, names, builder)
             if "pid" in cells:
                 allocation = Allocation(
                     pid=int(number_in(cells["pid"]) or 0), memory_used=_mib(cells.get("used_gpu_memory"))
                 )
-                draft.add_process(index, allocation, page.quote(*row.span()), cells.get("process_name", ""))
+                builder.add_process(index, allocation, page.quote(*row.span()), cells.get("process_name", ""))
                 continue
-            if index in draft.readings:
-                yield draft.finished()
-                draft = Draft()
-            draft.add_gpu(index, page.quote(*row.span()), **_csv_readings(cells))
-    if draft.readings or draft.allocations:
-        yield draft.finished()
+            if index in builder.readings:
+                yield builder.finished()
+                builder = TableBuilder()
+            builder.add_gpu(index, page.quote(*row.span()), **_csv_readings(cells))
+    if builder.readings or builder.allocations:
+        yield builder.finished()
 
 
 def _cells(line: str) -> list[str]:
@@ -147,13 +149,13 @@ def _cells(line: str) -> list[str]:
     return [cell.strip(' "') for cell in re.split("[,;]", line.replace("\n", " ").rstrip(",;"))]
 
 
-def _csv_index(cells: dict[str, str], names: dict[str, int], draft: Draft) -> int:
+def _csv_index(cells: dict[str, str], names: dict[str, int], builder: TableBuilder) -> int:
     name = next((cells[key] for key in ("uuid", "gpu_uuid", "pci.bus_id", "gpu_bus_id") if key in cells), None)
     if (index := number_in(cells.get("index"))) is not None:
         return names.setdefault(name, int(index)) if name else int(index)
     if name:
         return names.setdefault(name, len(names))
-    return 0 if "pid" in cells or "timestamp" in cells else len(draft.readings)
+    return 0 if "pid" in cells or "timestamp" in cells else len(builder.readings)
 
 
 def _mib(cell: str | None) -> int | None:

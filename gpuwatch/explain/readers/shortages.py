@@ -1,18 +1,18 @@
-"""Gathers the figures of each failed GPU allocation, which some frameworks spread over many lines."""
+"""Gathers the sizes reported for each failed GPU allocation, which some frameworks spread over many lines."""
 
 from msgspec import Struct
 
 from gpuwatch.explain.page import Quote
 from gpuwatch.explain.readers.signs import Sign, Signs
 
-_MESSAGE_LENGTH = 2500  # characters within which PyTorch's one message ends
-_SENTENCE = 160
-_OPENING = 41  # "CUDA out of memory. ", however it is spaced
-_MOST = 16
+_MAX_TORCH_MESSAGE_CHARS = 2500
+_SAME_SENTENCE_CHARS = 160
+_TORCH_OPENING_CHARS = 41  # "CUDA out of memory. ", however it is spaced
+_MAX_TORCH_SHORTAGES = 16
 
 
 class Shortage(Struct, frozen=True, kw_only=True):
-    """All in bytes. See messages/memory.toml."""
+    """One failed allocation. Sizes are bytes, and messages/memory.toml defines them."""
 
     quotes: list[Quote]
     gpu: int | None = None
@@ -32,13 +32,14 @@ class Shortage(Struct, frozen=True, kw_only=True):
 
 def read_shortages(signs: Signs) -> list[Shortage]:
     torch = signs.named("torch_shortage")
-    # The wording that begins with "CUDA out of memory" stands just before those that know more.
+    # One message can match twice: as the bare "CUDA out of memory", and just after as a wording with sizes. Keep the
+    # second.
     torch = [
         sign
         for sign, following in zip(torch, [*torch[1:], None], strict=False)
-        if len(sign.figures) > 1 or not following or not following.follows(sign, _OPENING)
+        if len(sign.figures) > 1 or not following or not following.follows(sign, _TORCH_OPENING_CHARS)
     ]
-    found = [_of_torch(sign, signs) for sign in torch[:_MOST]]
+    found = [_of_torch(sign, signs) for sign in torch[:_MAX_TORCH_SHORTAGES]]
     if pooled := _fatal(signs):
         found.append(_merged(pooled, signs.named("pool_figures", "free_at_start"), from_pool=True))
     if library := signs.named("library_shortage"):
@@ -49,7 +50,7 @@ def read_shortages(signs: Signs) -> list[Shortage]:
 def _of_torch(sign: Sign, signs: Signs) -> Shortage:
     figures, holders = dict(sign.figures), []
     for later in signs:
-        if later.follows(sign, _MESSAGE_LENGTH):
+        if later.follows(sign, _MAX_TORCH_MESSAGE_CHARS):
             if later.name == "torch_shortage":
                 break
             if later.name == "torch_figures":
@@ -60,9 +61,13 @@ def _of_torch(sign: Sign, signs: Signs) -> Shortage:
 
 
 def _fatal(signs: Signs) -> list[Sign]:
-    """TensorFlow has the same words for scratch space that it did without, and for the machine's RAM."""
+    """The pool's real failures. TensorFlow uses the same words for optional scratch space and for host memory."""
     harmless = signs.named("harmless_shortage", "host_exhausted")
-    return [sign for sign in signs.named("pool_shortage") if not any(one.follows(sign, _SENTENCE) for one in harmless)]
+    return [
+        sign
+        for sign in signs.named("pool_shortage")
+        if not any(one.follows(sign, _SAME_SENTENCE_CHARS) for one in harmless)
+    ]
 
 
 def _merged(failures: list[Sign], context: list[Sign], from_pool: bool = False) -> Shortage:

@@ -9,9 +9,9 @@ from gpuwatch.explain.catalog import by_longest_part, messages, phrases_of
 from gpuwatch.explain.page import Page, Quote
 from gpuwatch.explain.phrases import Figure, Phrase, figures_of
 
-# Every rank of a job prints the same error, so a few of each wording say all there is to know.
-MAX_OF_A_WORDING = 64
-MAX_ALIKE = 8
+# Every rank of a job prints the same error, so a few matches of each wording are enough.
+MAX_MATCHES_PER_WORDING = 64
+MAX_IDENTICAL_MATCHES = 8
 
 # People guess, deny and search for errors, and source code names them. None of that is an error.
 _GUESS = (
@@ -23,8 +23,8 @@ _GUESS = (
 _NOT_AN_EVENT = re.compile(r"^(?:-+> )?(?:\d+ )?(?:if|elif|except|#|//|print\()\W|" + _GUESS)
 _QUESTION = re.compile(_GUESS)
 _ENDS_AS_QUESTION = re.compile(r"[a-z \n]{0,40}\?")
-_REACH = 200
-_NEAR = 100  # characters, not lines: those are wrapped in any way
+_CONTEXT_CHARS = 200
+_NEAR_CHARS = 100  # counted in characters, since pasted lines may be wrapped anywhere
 
 
 class Sign(NamedTuple):
@@ -44,7 +44,7 @@ class Sign(NamedTuple):
 
 
 class Signs(list[Sign]):
-    """In the order of the text."""
+    """All hits, in the order of the text."""
 
     def named(self, *names: str) -> list[Sign]:
         return [sign for sign in self if sign.name in names]
@@ -53,7 +53,7 @@ class Signs(list[Sign]):
         return next((sign for sign in self if sign.name in names), None)
 
     def reading(self, field: str, *names: str) -> list[Sign]:
-        """Those that read this figure; of these messages, if any are named."""
+        """The hits that captured this field, limited to the named messages if any are given."""
         return [sign for sign in self if field in sign.figures and (not names or sign.name in names)]
 
 
@@ -63,7 +63,7 @@ def read_signs(page: Page) -> Signs:
     for phrase, name in (one for part in filter(page.squeezed.__contains__, index) for one in index[part]):
         if phrase.may_be_in(page.squeezed):
             for sign in map(_by_code, _signs_of(phrase, name, page)):
-                # Where a long wording and its own beginning both match, the long one knows more.
+                # Where a long wording and its own beginning both match, keep the one that captured more.
                 key = sign.name, sign.quote.position
                 if key not in best or len(sign.figures) > len(best[key].figures):
                     best[key] = sign
@@ -80,27 +80,27 @@ def _by_code(sign: Sign) -> Sign:
 
 
 def _signs_of(phrase: Phrase, name: str, page: Page) -> Iterator[Sign]:
-    alike: Counter[tuple[str, ...]] = Counter()
+    identical: Counter[tuple[str, ...]] = Counter()
     found = 0
-    stretches = (starts for starts, squeezed in page.stretches.items() if phrase.may_be_in(squeezed))
-    for match in (match for starts in stretches for match in phrase.matches(page.lower, starts)):
-        if alike[match.groups()] >= MAX_ALIKE:
+    chunks = (starts for starts, squeezed in page.chunks.items() if phrase.may_be_in(squeezed))
+    for match in (match for starts in chunks for match in phrase.matches(page.lower, starts)):
+        if identical[match.groups()] >= MAX_IDENTICAL_MATCHES:
             continue
-        alike[match.groups()] += 1
+        identical[match.groups()] += 1
         if _happened(page, *match.span()) and all(_is_near(other, page, match) for other in messages()[name].near):
             yield Sign(name, figures_of(match, page.text), page.quote(*match.span()))
-        if (found := found + 1) == MAX_OF_A_WORDING:
+        if (found := found + 1) == MAX_MATCHES_PER_WORDING:
             return
 
 
 def _is_near(name: str, page: Page, match: re.Match[str]) -> bool:
-    around = page.lower[max(0, match.start() - _NEAR) : match.end() + _NEAR].replace("\n", " ")
+    around = page.lower[max(0, match.start() - _NEAR_CHARS) : match.end() + _NEAR_CHARS].replace("\n", " ")
     return any(phrase.wording.lower() in around for phrase in phrases_of(name))
 
 
 def _happened(page: Page, start: int, end: int) -> bool:
-    if _NOT_AN_EVENT.search(page.around(start, end, _REACH)[0].lower()):
+    if _NOT_AN_EVENT.search(page.around(start, end, _CONTEXT_CHARS)[0].lower()):
         return False
-    # Only a question is followed back over a line break: the line above an error may say anything.
-    before = page.lower[max(0, start - _REACH) : start].replace("\n", " ")
+    # Only a question is traced back across a line break, since the line above a real error may say anything.
+    before = page.lower[max(0, start - _CONTEXT_CHARS) : start].replace("\n", " ")
     return not (_ENDS_AS_QUESTION.match(page.lower, end) and _QUESTION.search(before))

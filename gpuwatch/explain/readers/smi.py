@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from gpuwatch.explain.page import Page
-from gpuwatch.explain.readers.table import SIZE, Draft, Table, compute_mode_in, number_in, size_in
+from gpuwatch.explain.readers.table import SIZE, Table, TableBuilder, compute_mode_in, number_in, size_in
 from gpuwatch.model.gpu import Allocation
 
 _UNKNOWN = r"ERR!|N/A|Unknown\sError|Not\sSupported|Insufficient\sPermissions|Function\sNot\sFound|GPU\sis\slost"
@@ -55,7 +55,7 @@ def read_boxed_tables(page: Page) -> Iterator[Table]:
 class _Reader:
     def __init__(self, page: Page) -> None:
         self._page = page
-        self._draft = Draft()
+        self._builder = TableBuilder()
         self._upper: re.Match[str] | None = None  # the first of a GPU's two rows
         self._has_heading = False
         self._cut_short = False
@@ -64,9 +64,9 @@ class _Reader:
     def starts_another(self, match: re.Match[str]) -> bool:
         if match.re is not _EVENT:
             same_row = self._last_process and self._last_process.start() == match.start()
-            return not same_row and (int(match["index"]), int(match["pid"])) in self._draft.allocations
+            return not same_row and (int(match["index"]), int(match["pid"])) in self._builder.allocations
         if match["index"] or (match["vitals"] and not self._upper):
-            return self._has_heading or bool(self._last_process) or self._index(match) in self._draft.readings
+            return self._has_heading or bool(self._last_process) or self._index(match) in self._builder.readings
         return bool(match["banner"] or (match["heading"] and self._has_heading))
 
     def take(self, match: re.Match[str]) -> None:
@@ -86,15 +86,15 @@ class _Reader:
         if last := self._last_process:
             # People trim long lists. One without its closing border may lack rows.
             self._cut_short |= not _BORDER.match(self._page.text, last.end())
-        self._draft.lists_processes = self._has_heading and not self._cut_short
-        if self._draft.readings or self._draft.allocations:
-            yield self._draft.finished()
+        self._builder.lists_processes = self._has_heading and not self._cut_short
+        if self._builder.readings or self._builder.allocations:
+            yield self._builder.finished()
 
     def _index(self, match: re.Match[str]) -> int:
         if match["index"]:
             return int(match["index"])
         compact = re.match(r"(\d{1,2})\s", match["vitals"])  # nvitop's one row for each GPU
-        return int(compact[1]) if compact else len(self._draft.readings)
+        return int(compact[1]) if compact else len(self._builder.readings)
 
     def _take_gpu(self, lower: re.Match[str]) -> None:
         upper, self._upper = self._upper, None
@@ -102,7 +102,7 @@ class _Reader:
         used, _, total = lower["memory"].replace("N/A", "").partition("/")
         power = _POWER.search(vitals)
         errors = upper and re.fullmatch(r"\s?(\d{1,9})\*?\s?", upper["ecc"])
-        self._draft.add_gpu(
+        self._builder.add_gpu(
             index,
             self._page.quote(*lower.span()),
             name=" ".join(upper["name"].split()) if upper else None,
@@ -117,10 +117,10 @@ class _Reader:
             compute_mode=compute_mode_in(lower["load"]),
         )
         if upper:
-            self._draft.drives_display |= upper["display"].strip() == "On"
-            self._draft.name_rows[index] = self._page.quote(*upper.span())
+            self._builder.drives_display |= upper["display"].strip() == "On"
+            self._builder.name_rows[index] = self._page.quote(*upper.span())
         if unreadable := lower[0].count("ERR!") + (upper[0].count("ERR!") if upper else 0):
-            self._draft.unreadable[index] = unreadable
+            self._builder.unreadable[index] = unreadable
 
     def _take_process(self, row: re.Match[str]) -> None:
         cells = row.groupdict()
@@ -133,8 +133,8 @@ class _Reader:
             memory_used=size_in(row["memory"]),
             sm_utilization=number_in(cells.get("load")),
         )
-        self._draft.add_process(
+        self._builder.add_process(
             int(row["index"]), allocation, self._page.quote(*row.span()), row["command"], cells.get("user")
         )
         if age := re.fullmatch(r"(\d+):\d\d:\d\d|(\d+(?:\.\d+)?)\sdays", cells.get("age") or ""):
-            self._draft.run_hours[allocation.pid] = float(age[1]) if age[1] else float(age[2]) * 24
+            self._builder.run_hours[allocation.pid] = float(age[1]) if age[1] else float(age[2]) * 24

@@ -22,7 +22,7 @@ _MAY_NAME_A_CARD = re.compile(
 )
 _MAX_CARD_MENTIONS = 200
 _CARD_NAME_LENGTH = 48
-_BANNER_LEAD = 30  # characters from "Driver Version" to "CUDA Version"
+_BANNER_GAP_CHARS = 30  # from "Driver Version" to "CUDA Version" in nvidia-smi's banner
 
 
 class Stated(NamedTuple, Generic[T]):
@@ -73,7 +73,7 @@ def read_stack(page: Page, signs: Signs, tables: list[Table]) -> Stack:
 
 
 def _in_banner(page: Page, sign: Sign) -> bool:
-    return "driver version" in page.lower[max(0, sign.quote.position - _BANNER_LEAD) : sign.quote.position]
+    return "driver version" in page.lower[max(0, sign.quote.position - _BANNER_GAP_CHARS) : sign.quote.position]
 
 
 def _distinct(items: list[Stated[T]]) -> list[Stated[T]]:
@@ -113,7 +113,7 @@ def _cuda(signs: Signs, *fields: str) -> Stated[Version] | None:
 
 
 def _cuda_of_framework(signs: Signs, toolkit: Stated[Version] | None) -> Stated[Version] | None:
-    """Only for the old releases, whose CUDA is what keeps them off newer cards."""
+    """The CUDA of an old framework release's wheels, which is what keeps that release off newer cards."""
     for framework in ("tensorflow", "torch"):
         version = _version(signs.named(f"{framework}_version"))
         built = cuda_of_old_wheel(framework, version.value) if version else ()

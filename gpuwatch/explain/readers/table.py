@@ -1,4 +1,4 @@
-"""One look at a node's GPUs, whichever tool printed it."""
+"""A pasted table of a node's GPUs, whichever tool printed it."""
 
 import re
 from dataclasses import dataclass, field
@@ -35,13 +35,13 @@ class Table(Struct, frozen=True, kw_only=True):
 
 
 @dataclass
-class Draft:
+class TableBuilder:
     """A table while it is being read."""
 
     readings: dict[int, dict[str, Any]] = field(default_factory=dict)  # Gpu's fields, by index
     allocations: dict[tuple[int, int], Allocation] = field(default_factory=dict)
     processes: dict[int, Process] = field(default_factory=dict)
-    lists_processes: bool = False  # it has a list of processes, and all of it
+    lists_processes: bool = False  # it has a complete list of processes
     name_rows: dict[int, Quote] = field(default_factory=dict)
     gpu_rows: dict[int, Quote] = field(default_factory=dict)
     process_rows: dict[tuple[int, int], Quote] = field(default_factory=dict)

@@ -9,8 +9,8 @@ import { JobLink, User } from "../../components/names.js";
 /** @typedef {import("api").NodeDetail} NodeDetail */
 /** @typedef {{job: import("api").Job, user: string | null, pids: Set<number>, granted: Set<string>, why?: string}} Row */
 
-// With more, a phone shows only whole GiB, so that the whole pattern still fits.
-const MOST_GPUS_ON_A_PHONE = 2;
+// With more GPUs than this, a phone shows only whole GiB, so that the matrix still fits.
+const MAX_GPUS_ON_A_PHONE = 2;
 // The jobs' names take the rest of the width.
 const GPU_COLUMNS_PERCENT = 84;
 
@@ -76,8 +76,8 @@ function Share({ node, row, gpu }) {
 export function Matrix({ node }) {
   const me = useMe();
   const gpus = node.report?.gpus ?? [];
-  const crowded = gpus.length > MOST_GPUS_ON_A_PHONE;
-  // By the first GPU that is really its own, so that healthy jobs form a diagonal and a leak stands off it.
+  const crowded = gpus.length > MAX_GPUS_ON_A_PHONE;
+  // Jobs are sorted by their first own GPU, so healthy jobs form a diagonal and a stray context stands out.
   /** @param {Row} row */
   const home = (row) =>
     gpus.findIndex(

@@ -7,7 +7,7 @@ import { Mark } from "../../components/icons.js";
 
 /** @typedef {import("api").NodeSummary} NodeSummary */
 
-const MOST_NAMED_NODES = 160;
+const MAX_NAMED_NODES = 160;
 
 /** @type {(gpu: import("api").GpuSummary, me: string) => string} */
 function cellOf(gpu, me) {
@@ -46,7 +46,7 @@ function moveFocus(event) {
 /** @param {{nodes: NodeSummary[], me: string}} props */
 export function HeatMap({ nodes, me }) {
   const [pointed, setPointed] = useState("");
-  const named = nodes.length <= MOST_NAMED_NODES;
+  const named = nodes.length <= MAX_NAMED_NODES;
   const current = nodes.find((node) => node.name === pointed);
   /** @param {Event} event */
   const point = (event) => {

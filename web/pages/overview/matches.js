@@ -5,13 +5,13 @@ import { links } from "../../lib/links.js";
 import { usePoll } from "../../lib/poll.js";
 import { html } from "../../lib/ui.js";
 
-const MOST_JOBS = 6;
+const MAX_JOBS = 6;
 
 /** @param {{search: string}} props */
 export function Matches({ search }) {
   const words = search.trim();
   /** @type {import("../../lib/poll.js").Polled<import("api").JobList>} */
-  const { data } = usePoll(words && apiUrl("jobs", { q: words, limit: MOST_JOBS }), 15);
+  const { data } = usePoll(words && apiUrl("jobs", { q: words, limit: MAX_JOBS }), 15);
   if (!data?.jobs.length) return null;
   const users = new Set(
     data.jobs.flatMap(({ user }) => (user?.toLowerCase().includes(words.toLowerCase()) ? user : [])),

@@ -21,8 +21,8 @@ import { RecordedAlerts } from "./recorded.js";
 /** @typedef {import("api").Overview} Overview */
 /** @typedef {import("api").AlertView} AlertView */
 
-const MOST_PROBLEMS_SHOWN = 8;
-const MOST_PROBLEMS_ASKED = 200;
+const MAX_PROBLEMS_SHOWN = 8;
+const MAX_PROBLEMS_FETCHED = 200;
 // A heat map's answer can be megabytes, and its nodes report only this often.
 const HEAT_MAP_SECONDS = 10;
 
@@ -81,11 +81,11 @@ function ProblemList({ list, search, free }) {
     actions=${actions}>
     ${
       chosen.length
-        ? html`<${Problems} alerts=${chosen.slice(0, MOST_PROBLEMS_SHOWN)} />`
+        ? html`<${Problems} alerts=${chosen.slice(0, MAX_PROBLEMS_SHOWN)} />`
         : html`<${Empty} icon="check" title=${list.next ? "None of the worst is yours" : "None of them is yours"} />`
     }
     ${
-      (chosen.length > MOST_PROBLEMS_SHOWN || list.next) &&
+      (chosen.length > MAX_PROBLEMS_SHOWN || list.next) &&
       html`<a class="button" href=${onlyMine ? links.user(me) : everyone}>See them all</a>`
     }
   <//>`;
@@ -93,7 +93,7 @@ function ProblemList({ list, search, free }) {
 
 /** @param {{overview: Overview, search: string}} props */
 function AllClear({ overview, search }) {
-  // With no readings, or old ones, silence proves nothing.
+  // Without current readings, an empty list of alerts does not mean that all is well.
   if (!overview.totals.gpus || session.get()?.not_ready) return null;
   const verdict = session.get()?.mode === "replay" ? "No alert is firing at the end" : "Nothing is wrong";
   return html`<div class="all-clear panel">
@@ -132,7 +132,7 @@ export function OverviewPage() {
   /** @type {import("../../lib/poll.js").Polled<Overview>} */
   const cluster = usePoll(apiUrl("overview", filters), () => (isLarge.current ? HEAT_MAP_SECONDS : 3));
   /** @type {import("../../lib/poll.js").Polled<import("api").AlertPage>} */
-  const firing = usePoll(apiUrl("alerts", { q: search, limit: MOST_PROBLEMS_ASKED }));
+  const firing = usePoll(apiUrl("alerts", { q: search, limit: MAX_PROBLEMS_FETCHED }));
   isLarge.current = Boolean(cluster.data?.compact);
 
   // Both answers decide the layout, so neither is drawn alone.

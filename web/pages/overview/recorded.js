@@ -5,7 +5,7 @@ import { AlertTable } from "../../components/alert-table.js";
 import { Section } from "../../components/layout.js";
 import { PostMortemSection } from "../../components/postmortems.js";
 
-/** A replay stands at its last snapshot, when what it was recorded for is often over. */
+/** A replay shows its last snapshot, by which time the recorded incident is often over. */
 export function RecordedAlerts() {
   /** @type {import("../../lib/poll.js").Polled<import("api").AlertPage>} */
   const { data } = usePoll(apiUrl("alerts", { state: "resolved" }), Infinity);

@@ -79,7 +79,7 @@ function Job({ id, running, report }) {
 
 /** @param {{id: string}} props */
 export function JobPage({ id }) {
-  // The list answers for a job that has ended too, where the route of one job would refuse every few seconds.
+  // The list route also answers for an ended job, where the single job's route would fail at every poll.
   /** @type {import("../../lib/poll.js").Polled<import("api").JobList>} */
   const live = usePoll(apiUrl("jobs", { id }));
   /** @type {import("../../lib/poll.js").Polled<import("api").JobReport>} */

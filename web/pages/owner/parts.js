@@ -1,5 +1,5 @@
 // What the pages of a job and of a user have in common.
-import { LEAST_SHOWN, cardName, decimal, percent, size } from "../../lib/format.js";
+import { MIN_SHOWN, cardName, decimal, percent, size } from "../../lib/format.js";
 import { html } from "../../lib/ui.js";
 import { Chart, seriesColor } from "../../charts/chart.js";
 import { useHistory, zoomTo } from "../../charts/range.js";
@@ -11,7 +11,7 @@ import { Table } from "../../components/table.js";
 
 /** @typedef {import("api").Placement & {job: import("api").Job}} Row */
 
-const MOST_GPUS_STACKED = 12;
+const MAX_GPUS_STACKED = 12;
 
 /** @param {Row} row */
 function standing({ granted, pids }) {
@@ -57,7 +57,7 @@ export function usageFigures({ held_hours: held, used_hours: used, wasted_hours:
   return [
     { label: "Held", value: decimal(held), note: "GPU-hours" },
     { label: "Used", value: decimal(used), note: share(used) },
-    { label: "Wasted", value: decimal(wasted), note: share(wasted), tone: wasted >= LEAST_SHOWN && "text-warning" },
+    { label: "Wasted", value: decimal(wasted), note: share(wasted), tone: wasted >= MIN_SHOWN && "text-warning" },
   ];
 }
 
@@ -69,7 +69,7 @@ export function OwnerHistory({ path, query, range }) {
     ${charts(polled, (history) => {
       const gpus = history.gpus ?? [];
       const series =
-        gpus.length > MOST_GPUS_STACKED || history.gpus_left_out
+        gpus.length > MAX_GPUS_STACKED || history.gpus_left_out
           ? [{ label: "All GPUs", values: history.memory ?? [], color: "series-1", area: true }]
           : gpus.map((one, place) => ({
               label: `${one.node} GPU ${one.gpu}`,

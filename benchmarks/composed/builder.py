@@ -52,17 +52,17 @@ class Use(NamedTuple):
 
 
 @dataclass
-class Actor:
+class FakeProcess:
     facts: Json
     uses: Mapping[int, Use]
     cpu_rate: float | None = None
 
 
 @dataclass
-class Stage:
+class NodeBuilder:
     rng: random.Random
     seconds: int = 160
-    actors: list[Actor] = field(default_factory=list)
+    processes: list[FakeProcess] = field(default_factory=list)
     expected: list[Json] = field(default_factory=list)
     unowned: dict[int, int] = field(default_factory=dict)  # MiB that no process accounts for
     stretch: int = 1
@@ -116,7 +116,7 @@ class Stage:
             "env": None if env is None else {name: str(value) for name, value in env.items()},
             "cgroup": cgroup or f"/user.slice/user-{1000 + user}.slice/session-4.scope",
         }
-        self.actors.append(Actor(facts, uses, cpu_rate))
+        self.processes.append(FakeProcess(facts, uses, cpu_rate))
         return pid
 
     def neighbour(self, gpu: int, mib: int = 3000) -> int:
@@ -187,7 +187,7 @@ class Stage:
 
     def label(self) -> Json:
         # While it lasts, a steady climb under load cannot be told from a fast leak.
-        climbs = any(use.ramp for actor in self.actors for use in actor.uses.values())
+        climbs = any(use.ramp for process in self.processes for use in process.uses.values())
         return {"expect": self.expected, "stretch": self.stretch, "allow": ["oom_risk"] if climbs else []}
 
     def frames(self) -> list[Json]:
@@ -195,16 +195,16 @@ class Stage:
 
     def _frame(self, at: int) -> Json:
         processes = [
-            actor.facts | ({} if actor.cpu_rate is None else {"cpu_seconds": round(5 + actor.cpu_rate * at, 2)})
-            for actor in self.actors
-            if not actor.uses or any(use.since <= at < use.until for use in actor.uses.values())
+            process.facts | ({} if process.cpu_rate is None else {"cpu_seconds": round(5 + process.cpu_rate * at, 2)})
+            for process in self.processes
+            if not process.uses or any(use.since <= at < use.until for use in process.uses.values())
         ]
         return {"time": START + at, "gpus": [self._gpu(gpu, at) for gpu in range(self.count)], "processes": processes}
 
     def _gpu(self, index: int, at: int) -> Json:
         allocations, load = [], 0
-        for actor in self.actors:
-            if (use := actor.uses.get(index)) and use.since <= at < use.until:
+        for process in self.processes:
+            if (use := process.uses.get(index)) and use.since <= at < use.until:
                 working = self.rng.random() < use.duty and not use.quiet[0] <= at < use.quiet[1]
                 working |= 0 < use.quiet[1] <= at < use.quiet[1] + INTERVAL or (use.blip and at == use.since)
                 share = min((at - use.since) / use.ramp, 1) if use.ramp else 1
@@ -212,7 +212,7 @@ class Stage:
                 sample = self.rng.randint(55, 99) if working else 0
                 load += sample
                 seen = {"memory_used": mib * MIB, "sm_utilization": 0 if use.unsampled else sample}
-                allocations.append({"pid": actor.facts["pid"], "kind": use.kind} | seen)
+                allocations.append({"pid": process.facts["pid"], "kind": use.kind} | seen)
         card = self.cards[index]
         used = sum(allocation["memory_used"] for allocation in allocations) + (10 * MIB if allocations else 0)
         used += self.unowned.get(index, 0) * MIB

@@ -10,28 +10,29 @@ from gpuwatch.explain.readers.table import Table
 from gpuwatch.text import GIB, MIB, counted, format_size, listed, named
 
 # More than this share of a card, and more than a desktop takes, is another job.
-IN_USE = 0.3
-DESKTOP = 2 * GIB
+MIN_NEIGHBOUR_FRACTION = 0.3
+MAX_DESKTOP_BYTES = 2 * GIB
+# A configured share of the card at or below the first starves the job. From the second up, it leaves none for peaks.
 LOW_FRACTION = 0.5
 HIGH_FRACTION = 0.97
-CUDNN_NEEDS = 600 * MIB  # to load its kernels
+MIN_CUDNN_FREE_BYTES = 600 * MIB  # cuDNN needs this much to load its kernels
 # JAX takes 75% of a card and a context; TensorFlow 90% and more.
 CLAIMED_SHARES = ((0.745, 0.79), (0.88, 1.0))
-# Shares of a card. The layers of a model that is spread over several never come out the same.
-ALIKE, THE_SAME = 0.03, 0.002
-FEWEST_STEPS = 4
-MIN_GROWTH = 0.1  # of the first reading; a quarter of that if memory then ran out
-MIN_LEAKED = 16 * MIB
+# How far one process's shares of several cards may differ. Preallocated shares match; a split model's never quite do.
+_SIMILAR_MAX_SPREAD, _IDENTICAL_MAX_SPREAD = 0.03, 0.002
+_MIN_LEAK_RISES = 4
+_MIN_GROWTH_FRACTION = 0.1  # of the first reading; a quarter of that if memory then ran out
+_MIN_LEAK_BYTES = 16 * MIB
 
 
-def claim_causes(facts: Facts) -> Iterator[Cause]:
+def preallocation_causes(facts: Facts) -> Iterator[Cause]:
     yield from _server_start(facts)
-    yield from _cache(facts)
+    yield from _kv_cache(facts)
     yield from _whole_card(facts)
     yield from _room_for_cudnn(facts)
     for table in facts.tables[-1:]:
         yield from _claimed_cards(facts, table)
-        yield from _claimed_by_the_unlisted(facts, table)
+        yield from _claimed_without_process_list(facts, table)
     for series in facts.series:
         yield from _leak(facts, series)
 
@@ -44,7 +45,7 @@ def _server_start(facts: Facts) -> Iterator[Cause]:
     asks = (
         f"vLLM asks for {sign.figures['fraction']} of the card, {format_size(wanted)}, and {format_size(free)} is free."
     )
-    if taken > max(IN_USE * total, DESKTOP):
+    if taken > max(MIN_NEIGHBOUR_FRACTION * total, MAX_DESKTOP_BYTES):
         yield Cause(
             kind="oom_neighbour",
             summary=f"{format_size(taken)} of the card's {format_size(total)} was taken before vLLM started.",
@@ -62,21 +63,22 @@ def _server_start(facts: Facts) -> Iterator[Cause]:
         )
 
 
-def _cache(facts: Facts) -> Iterator[Cause]:
+def _kv_cache(facts: Facts) -> Iterator[Cause]:
     if not (error := facts.signs.first("no_room_for_cache")):
         return
-    figures = {name: sign for sign in reversed(facts.signs.named("cache_figures")) for name in sign.figures}
+    by_field = {name: sign for sign in reversed(facts.signs.named("cache_figures")) for name in sign.figures}
     # vLLM counts what other processes hold as its own "non-torch" memory.
-    foreign, total = (figures[name].number(name) or 0 if name in figures else 0 for name in ("held", "total"))
-    if total and foreign > max(IN_USE * total, DESKTOP):
+    numbers = {name: sign.number(name) or 0 for name, sign in by_field.items()}
+    foreign, total = numbers.get("held", 0), numbers.get("total", 0)
+    if total and foreign > max(MIN_NEIGHBOUR_FRACTION * total, MAX_DESKTOP_BYTES):
         yield Cause(
             kind="oom_neighbour",
             summary=f"{format_size(foreign)} of the card's {format_size(total)} is held outside the server, which "
             "leaves no room for its KV cache.",
-            quotes=[error.quote, figures["held"].quote],
+            quotes=[error.quote, by_field["held"].quote],
             replaces=["oom_capacity"],
         )
-    elif (share := figures.get("fraction")) and float(share.figures["fraction"]) <= LOW_FRACTION:
+    elif (share := by_field.get("fraction")) and float(share.figures["fraction"]) <= LOW_FRACTION:
         yield Cause(
             kind="oom_preallocation",
             summary=f"The server may use only {share.figures['fraction']} of the card, which leaves no room "
@@ -85,7 +87,7 @@ def _cache(facts: Facts) -> Iterator[Cause]:
             fix="Raise `--gpu-memory-utilization`, or lower `--max-model-len`.",
             replaces=["oom_capacity"],
         )
-    elif tokens := figures.get("limit"):
+    elif tokens := by_field.get("limit"):
         yield Cause(
             kind="oom_capacity",
             summary=f"Beside the weights, the KV cache has room for {tokens.figures['limit']} tokens, and one "
@@ -116,7 +118,7 @@ def _room_for_cudnn(facts: Facts) -> Iterator[Cause]:
         return
     error = facts.signs.first("no_room_for_libraries", "cudnn_would_not_start", "library_would_not_start")
     free = sign.number("free") or 0
-    if error and free < CUDNN_NEEDS:
+    if error and free < MIN_CUDNN_FREE_BYTES:
         summary = f"The framework's claim on the card left {format_size(free)} free, too little for cuDNN to start."
         yield Cause(kind="oom_preallocation", summary=summary, quotes=[error.quote, sign.quote])
     elif error:
@@ -141,9 +143,9 @@ def _claimed_cards(facts: Facts, table: Table) -> Iterator[Cause]:
     for pid, shares in claims.items():
         idle = [index for index in shares if loads[index] == 0]
         spread = max(shares.values()) - min(shares.values())
-        several = len(shares) > 1 and spread < ALIKE and len(idle) >= len(shares) - 1
-        is_telling = framework or len(idle) < len(shares) or spread < THE_SAME
-        if (several and is_telling) or (framework and idle and len(shares) == 1):
+        several = len(shares) > 1 and spread < _SIMILAR_MAX_SPREAD and len(idle) >= len(shares) - 1
+        is_convincing = framework or len(idle) < len(shares) or spread < _IDENTICAL_MAX_SPREAD
+        if (several and is_convincing) or (framework and idle and len(shares) == 1):
             working = listed(index for index in shares if index not in idle)
             yield Cause(
                 kind="oom_preallocation",
@@ -160,8 +162,8 @@ def _claimed_cards(facts: Facts, table: Table) -> Iterator[Cause]:
             )
 
 
-def _claimed_by_the_unlisted(facts: Facts, table: Table) -> Iterator[Cause]:
-    """The top half of a table alone: idle cards that are as full as the framework in the text leaves them."""
+def _claimed_without_process_list(facts: Facts, table: Table) -> Iterator[Cause]:
+    """For a table with no process list: idle cards that are as full as TensorFlow or JAX leaves them."""
     framework = facts.signs.first("tensorflow", "jax")
     gpus = [
         gpu.index
@@ -190,10 +192,14 @@ def _leak(facts: Facts, series: Series) -> Iterator[Cause]:
     # The first step loads the model and its optimizer, and a warm-up flattens out. A leak does neither.
     growth, late_growth = sum(steps[1:]), sum(steps[len(steps) // 2 + 1 :])
     rises, falls = sum(step > 0 for step in steps), sum(step < 0 for step in steps)
-    if rises < FEWEST_STEPS or falls > rises / 4 or late_growth < growth / 5 or growth <= 0:
+    is_steady = rises >= _MIN_LEAK_RISES and falls <= rises / 4
+    has_levelled_off = late_growth < growth / 5
+    if not is_steady or has_levelled_off or growth <= 0:
         return
     failed = facts.shortages or facts.signs.first("out_of_memory")
-    if growth < MIN_GROWTH * abs(values[1]) / (4 if failed else 1) or (series.in_bytes and growth < MIN_LEAKED):
+    if growth < _MIN_GROWTH_FRACTION * abs(values[1]) / (4 if failed else 1) or (
+        series.in_bytes and growth < _MIN_LEAK_BYTES
+    ):
         return
     first, last = (
         format_size(value) if series.in_bytes else f"{value:g}" for value in (series.values[0], series.values[-1])

@@ -8,16 +8,16 @@ from gpuwatch.explain.readers.shortages import Shortage
 from gpuwatch.text import GIB, MIB, counted, format_size, named
 
 # What a process holds outside its allocator. Before CUDA 11.7 loaded kernels lazily, PyTorch's took over 1 GiB.
-CONTEXT = 1200 * MIB
+USUAL_CONTEXT = 1200 * MIB
 LARGEST_CONTEXT = 2 * GIB
 _MIN_CONTEXT = 200 * MIB
 # Shares of the card. Below them, a desktop's memory or the allocator's ordinary slack would be blamed for a job
 # that is simply too big.
-UNSEEN_NEIGHBOUR = 0.2
-NAMED_NEIGHBOUR = 0.1
-FRAGMENTED = 0.1
-CLAIMED = 0.7  # JAX claims three quarters of a card, and TensorFlow nearly all of it
-ABSURD = 10  # times the card: a request that comes from a wrong shape
+MIN_UNLISTED_NEIGHBOUR_FRACTION = 0.2
+MIN_LISTED_NEIGHBOUR_FRACTION = 0.1
+MIN_FRAGMENTED_FRACTION = 0.1
+MIN_PREALLOCATED_FRACTION = 0.7  # JAX claims three quarters of a card, and TensorFlow nearly all of it
+WRONG_SHAPE_ABOVE_CARD_SIZES = 10  # a request this many times the card's size comes from a wrong tensor shape
 
 _WRONG_SHAPE = (
     "Check the shapes at the failing line: a request this large usually comes from a wrong broadcast, or from a "
@@ -36,13 +36,15 @@ def cause_of(shortage: Shortage, kind: str, summary: str, **details: Any) -> Cau
     return Cause(kind=kind, summary=summary, quotes=shortage.quotes, **details)
 
 
-def beyond_the_card(shortage: Shortage, total: int) -> Cause:
+def larger_than_card(shortage: Shortage, total: int) -> Cause:
     requested = shortage.requested or 0
     summary = f"One request for {format_size(requested)} is more than the whole card's {format_size(total)}."
-    return cause_of(shortage, "oom_capacity", summary, fix=_WRONG_SHAPE if requested > ABSURD * total else "")
+    return cause_of(
+        shortage, "oom_capacity", summary, fix=_WRONG_SHAPE if requested > WRONG_SHAPE_ABOVE_CARD_SIZES * total else ""
+    )
 
 
-class Ledger:
+class MemoryBreakdown:
     """total = live + unused + outside (the allocator, but in this process) + others + free"""
 
     def __init__(self, shortage: Shortage, facts: Facts) -> None:
@@ -52,19 +54,25 @@ class Ledger:
         self.unused = max(0, shortage.unused or (shortage.reserved or 0) - self.live)
         reserved = self.live + self.unused
         self.holders = [(pid, held) for pid, held in shortage.holders if held <= self.total]
-        own = shortage.own if shortage.own and shortage.own <= self.total else None  # WSL prints nonsense
-        # In a container the process does not know its own pid, and lists itself among the others.
+        own = shortage.own if shortage.own and shortage.own <= self.total else None  # WSL reports impossible sizes
+        # In a container, the process does not know its own pid and lists itself among the others. It is the smallest
+        # entry that can hold its reserved memory, unless it is not listed at all and has the memory that the list
+        # leaves over.
         taken = self.total - self.free
         fitting = [(held, pid) for pid, held in self.holders if held >= reserved]
         unlisted = taken - sum(held for _, held in self.holders)
-        # Or it is not listed at all, and has what the list leaves over.
-        if not own and fitting and (min(fitting)[0] < reserved + LARGEST_CONTEXT or unlisted < reserved + _MIN_CONTEXT):
+        must_be_listed = unlisted < reserved + _MIN_CONTEXT
+        if not own and fitting and (min(fitting)[0] < reserved + LARGEST_CONTEXT or must_be_listed):
             own, pid = min(fitting)
             self.holders.remove((pid, own))
         self.knows_own = own is not None
-        self.outside = max(0, own - reserved if own else min(CONTEXT, taken - reserved))
+        self.outside = max(0, own - reserved if own else min(USUAL_CONTEXT, taken - reserved))
         self.others = max(0, taken - reserved - self.outside)
-        if self.signs.first("jax", "tensorflow") and not own and self.others + self.outside >= CLAIMED * self.total:
+        if (
+            self.signs.first("jax", "tensorflow")
+            and not own
+            and self.others + self.outside >= MIN_PREALLOCATED_FRACTION * self.total
+        ):
             self.outside, self.others = self.outside + self.others, 0
 
     def cause(self) -> Cause:
@@ -74,20 +82,25 @@ class Ledger:
             return self._too_big()
         if self.free > 2 * self.requested + self.total / 4 and not is_limited:
             return self._refused_with_room()
-        # To be blamed, a part must be large, and enough to make up what was missing. Pieces never pack perfectly.
+        # A part is blamed only if it is large and would have covered the shortfall. Fragments need a margin, since they
+        # never pack perfectly.
         shortfall = self.requested - (0 if is_limited else self.free)
-        neighbour = NAMED_NEIGHBOUR if self.holders else UNSEEN_NEIGHBOUR
+        neighbour = MIN_LISTED_NEIGHBOUR_FRACTION if self.holders else MIN_UNLISTED_NEIGHBOUR_FRACTION
         suspects = [
-            (self.others, max(neighbour * self.total, shortfall), self._crowded),
-            (self.unused, max(FRAGMENTED * room, min(self.requested, 2 * shortfall)), self._fragmented),
-            (self.outside, max(UNSEEN_NEIGHBOUR * self.total + LARGEST_CONTEXT, shortfall), self._claimed),
+            (self.others, max(neighbour * self.total, shortfall), self._neighbour),
+            (self.unused, max(MIN_FRAGMENTED_FRACTION * room, min(self.requested, 2 * shortfall)), self._fragmented),
+            (
+                self.outside,
+                max(MIN_UNLISTED_NEIGHBOUR_FRACTION * self.total + LARGEST_CONTEXT, shortfall),
+                self._preallocated,
+            ),
         ]
         for size, least, blame in sorted(suspects, key=lambda suspect: -suspect[0]):
             if size >= least:
                 return blame()
         return self._too_big()
 
-    def _says(self, kind: str, summary: str, note: str = "", **details: Any) -> Cause:
+    def _explained(self, kind: str, summary: str, note: str = "", **details: Any) -> Cause:
         about = "" if self.knows_own else "about "
         parts = {
             "{} of live tensors": self.live,
@@ -102,39 +115,39 @@ class Ledger:
 
     def _too_big(self) -> Cause:
         if self.requested > self.total:
-            return beyond_the_card(self.shortage, self.total)
+            return larger_than_card(self.shortage, self.total)
         held, more = f"Live tensors take {format_size(self.live)}", f"{format_size(self.requested)} more does not fit"
         if self.shortage.allowed and self.requested <= self.free:
-            return self._says(
+            return self._explained(
                 "oom_capacity",
                 f"The process is limited to {format_size(self.shortage.allowed)} of the card, and "
                 f"{format_size(self.live + self.requested)} of tensors does not fit in that.",
                 fix="Raise or remove `torch.cuda.set_per_process_memory_fraction`, or use a smaller batch or model.",
             )
         note = "Too little is reserved but unused for allocator settings to be likely to help."
-        return self._says("oom_capacity", f"{held} of the card's {format_size(self.total)}, and {more}.", note)
+        return self._explained("oom_capacity", f"{held} of the card's {format_size(self.total)}, and {more}.", note)
 
     def _fragmented(self) -> Cause:
-        return self._says(
+        return self._explained(
             "oom_fragmentation",
             f"{format_size(self.unused)} is reserved but unused, in pieces that cannot take the "
             f"{format_size(self.requested)} that was asked for.",
             fix=_ALREADY_EXPANDABLE if self.signs.first("expandable_segments") else "",
         )
 
-    def _claimed(self) -> Cause:
-        return self._says(
+    def _preallocated(self) -> Cause:
+        return self._explained(
             "oom_preallocation",
             f"This process holds {format_size(self.outside)} outside PyTorch, as it does when JAX or TensorFlow is "
             "loaded beside it and claims its share of the card.",
             weight="proof" if self.signs.first("jax", "tensorflow") else "error",
         )
 
-    def _crowded(self) -> Cause:
+    def _neighbour(self) -> Cause:
         count, pids = len(self.holders), sorted({pid for pid, _ in self.holders})
         who = f"{named('Process', pids, 'Processes')} {'holds' if len(pids) == 1 else 'hold'}"
         are_ranks = count > 1 and len({held for _, held in self.holders}) == 1 and self.others < count * LARGEST_CONTEXT
-        return self._says(
+        return self._explained(
             "oom_neighbour",
             f"{who if count else 'Something else holds about'} {format_size(self.others)} of the card's "
             f"{format_size(self.total)}; this job's tensors take {format_size(self.live)}.",
@@ -144,7 +157,7 @@ class Ledger:
         )
 
     def _refused_with_room(self) -> Cause:
-        return self._says(
+        return self._explained(
             "oom_host",
             f"A request for {format_size(self.requested)} failed with {format_size(self.free)} free on the card, so "
             "the limit is elsewhere: on Windows and WSL, GPU memory must be backed by RAM or the page file.",
