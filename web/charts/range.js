@@ -13,11 +13,11 @@ import { Choice } from "../components/layout.js";
 /** @type {Record<string, number>} */
 const PRESETS = { "5m": 300, "15m": 900, "1h": HOUR, "3h": 3 * HOUR, "24h": DAY, "7d": 7 * DAY, "30d": 30 * DAY };
 const MIN_RANGE_SECONDS = 60;
-const LONGEST = PRESETS["30d"];
+const MAX_RANGE_SECONDS = PRESETS["30d"];
 const LATEST_TIME = 1e11; // far enough, and well within what Date can hold
 
 /** @type {(seconds: number) => number} */
-const clamped = (seconds) => Math.min(LONGEST, Math.max(MIN_RANGE_SECONDS, seconds));
+const clamped = (seconds) => Math.min(MAX_RANGE_SECONDS, Math.max(MIN_RANGE_SECONDS, seconds));
 
 /** @returns {Record<string, number>} A replay adds the whole of its recording. */
 function presets() {
@@ -64,7 +64,7 @@ export function RangePicker({ range }) {
   /** @type {[import("../components/icons.js").IconName, string, number, number, boolean][]} */
   const moves = [
     ["left", "Earlier", since - length / 2, until - length / 2, false],
-    ["minus", "Zoom out", since - length / 2, until + length / 2, length >= LONGEST],
+    ["minus", "Zoom out", since - length / 2, until + length / 2, length >= MAX_RANGE_SECONDS],
     ["plus", "Zoom in", since + length / 4, until - length / 4, length <= MIN_RANGE_SECONDS],
     ["right", "Later", since + length / 2, until + length / 2, Boolean(name)],
   ];
