@@ -19,7 +19,7 @@ export const misplacement = (node, uuid, pid) =>
   node.alerts.find((alert) => isMisplaced(alert) && alert.gpu_uuids.includes(uuid) && alert.pids.includes(pid));
 
 /** @param {Alert} alert */
-export const misplacedWord = (alert) => traitsOf(alert.kind).misplaced_label;
+export const misplacedWord = (alert) => traitsOf(alert.kind).misplaced_label ?? "";
 
 /** @param {Alert} alert */
 export const lasted = (alert) => duration((alert.state === "firing" ? now() : alert.time) - alert.started_at);

@@ -6,15 +6,15 @@ from msgspec import Struct
 
 from gpuwatch.detect.memory.peaks import RecurringPeak
 from gpuwatch.detect.memory.track import UNKNOWN_OWNER, Track
+from gpuwatch.detect.placement.footprint import LARGEST_CONTEXT
 from gpuwatch.model.attributed import AttributedSnapshot
-from gpuwatch.model.contexts import MAX_CONTEXT_BYTES
 from gpuwatch.text import MIB
 
 
 class Squeeze(Struct, frozen=True):
     victim: Track
     peak: RecurringPeak
-    newcomers: list[tuple[Track, int]]  # each with the MiB that it has taken since the last peak, largest first
+    newcomers: list[tuple[Track, int]]  # with what each has taken since the last peak, the most first
     short_by: float
 
 
@@ -40,10 +40,10 @@ def _could_squeeze(track: Track, victim: Track, attributed: AttributedSnapshot) 
     if owner and owner.job == attributed.owners[victim.pid].job:
         return False
     # A small neighbour that does no work here is a stray context, whose own alert names those it puts at risk.
-    return track.size * MIB > MAX_CONTEXT_BYTES or (track.pid != UNKNOWN_OWNER and track.worked_from is not None)
+    return track.size * MIB > LARGEST_CONTEXT or (track.pid != UNKNOWN_OWNER and track.worked_from is not None)
 
 
 def _taken_since(track: Track, peak: RecurringPeak) -> int:
-    """Its size above its earlier maximum, so that two jobs whose peaks have always alternated raise nothing."""
+    """Beyond the most that it held before: two jobs whose peaks have always taken turns are no news."""
     before = track.history.extremes(-math.inf, peak.last_at + 1)
     return max(0, track.size - (before.high if before else 0))
