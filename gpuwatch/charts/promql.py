@@ -8,13 +8,14 @@ from gpuwatch.model.charts import Band, Column, GpuSeries, ProcessSeries, ShareS
 from gpuwatch.model.gpu import CLOCK_EVENTS
 from gpuwatch.model.job import Job
 from gpuwatch.model.readings import METRIC_PREFIX, READINGS, STORED_RESOLUTIONS
+from gpuwatch.store.merging import last_known
 from gpuwatch.store.tiers import TIERS, Tier
 from gpuwatch.store.user_jobs import NodeSpan
 from gpuwatch.text import label_text
 
 # The metric of each reading, by field, and the factor from the metric's unit back to the field's.
-_METRICS = {row.field: METRIC_PREFIX + row.metric.name for row in READINGS if row.metric}
-_FACTORS = {row.field: 1 / row.metric.factor for row in READINGS if row.metric}
+_METRICS = {row.field: METRIC_PREFIX + row.metric for row in READINGS if row.metric}
+_FACTORS = {row.field: 1 / row.unit.factor for row in READINGS}
 # Replicas of Prometheus, and an agent whose address changes, leave duplicate series. Grouping by these merges them.
 _GPU = "node, gpu, uuid"
 _PROCESS = f"{_GPU}, pid, name, user, job_kind, job_id, job_name, account, job_namespace, job_pod, job_container"
@@ -149,16 +150,12 @@ def _gpu_series(found: dict[str, list[RangeSeries]], grid: Grid) -> list[GpuSeri
                 pairs = zip(getattr(band, field), _scaled(column, _FACTORS[reading]), strict=True)
                 setattr(band, field, [old if new is None else new for old, new in pairs])
     for labels, column in found["memory_total"]:
-        card_of(labels).memory_total = int(_last(column) or 0) or None
+        card_of(labels).memory_total = int(last_known(column) or 0) or None
     for labels, column in found["power_limit"]:
-        card_of(labels).power_limit_watts = _last(column)
+        card_of(labels).power_limit_watts = last_known(column)
     for labels, column in found["reasons"]:
         masks, bit = card_of(labels).clock_event_reasons, CLOCK_EVENTS.get(labels.get("reason", ""), 0)
         for step, active in enumerate(column):
             if active is not None:
                 masks[step] = (masks[step] or 0) | (bit if active else 0)
     return list(cards.values())
-
-
-def _last(column: Column) -> float | None:
-    return next((value for value in reversed(column) if value is not None), None)

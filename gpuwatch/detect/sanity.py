@@ -10,22 +10,22 @@ from typing import Any, TypeVar
 from msgspec import Struct, structs
 
 from gpuwatch.model.gpu import Allocation, Gpu, MigInstance
-from gpuwatch.model.readings import BYTES, CAPACITY_BYTES, PERCENT, READINGS, Range
+from gpuwatch.model.readings import BYTES, CAPACITY, PERCENT, READINGS, Unit
 from gpuwatch.model.snapshot import Snapshot
 
 _Item = TypeVar("_Item", bound=Struct)
 
 _MAX_PID = 1 << 22  # Linux's own limit
 _MAX_XID = 999  # NVML's code for an unknown Xid
-_SECONDS = Range(0, 1e11)
+_SECONDS = Unit(0, 1e11)
 # Used and free memory add up to the total less the driver's reserve. They may also overlap by that reserve.
-_USED_PLUS_FREE_FRACTION = Range(0.5, 1.02)
+_MIN_USED_PLUS_FREE, _MAX_USED_PLUS_FREE = 0.5, 1.02  # as fractions of the total
 
 
 class _RangeCheck:
-    def __init__(self, ranges: Mapping[str, Range]) -> None:
-        self._ranges = [(field, low, high) for field, (low, high) in ranges.items()]
-        self._read = attrgetter(*ranges)
+    def __init__(self, units: Mapping[str, Unit]) -> None:
+        self._ranges = [(field, unit.low, unit.high) for field, unit in units.items()]
+        self._read = attrgetter(*units)
 
     def apply(self, item: _Item) -> _Item:
         invalid = [
@@ -36,10 +36,10 @@ class _RangeCheck:
         return structs.replace(item, **dict.fromkeys(invalid)) if invalid else item
 
 
-_GPU = _RangeCheck({row.field: row.valid for row in READINGS})
-_MIG = _RangeCheck({row.field: row.valid for row in READINGS if row.field in MigInstance.__struct_fields__})
+_GPU = _RangeCheck({row.field: row.unit for row in READINGS})
+_MIG = _RangeCheck({row.field: row.unit for row in READINGS if row.field in MigInstance.__struct_fields__})
 _PROCESS = _RangeCheck({"start_time": _SECONDS, "cpu_seconds": _SECONDS})
-_HOST = _RangeCheck({"host_memory_total": CAPACITY_BYTES, "host_memory_available": BYTES})
+_HOST = _RangeCheck({"host_memory_total": CAPACITY, "host_memory_available": BYTES})
 
 
 def plausible(snapshot: Snapshot) -> Snapshot:
@@ -83,8 +83,8 @@ def _check_memory(item: _Memory) -> _Memory:
         return item
     used = None if used is not None and used > total else used
     free = None if free is not None and free > total else free
-    low, high = _USED_PLUS_FREE_FRACTION
-    if used is not None and free is not None and not total * low <= used + free <= total * high:
+    low, high = total * _MIN_USED_PLUS_FREE, total * _MAX_USED_PLUS_FREE
+    if used is not None and free is not None and not low <= used + free <= high:
         used = free = None  # they contradict each other, and nothing says which is right
     return _replace_if_changed(item, memory_used=used, memory_free=free)
 

@@ -16,6 +16,7 @@ MAX_PROCESSES_PER_GPU = 32
 OTHER_PROCESSES = "other processes"
 
 Key = TypeVar("Key")
+Number = TypeVar("Number", int, float)
 
 
 class Positions(dict[Key, int]):
@@ -84,8 +85,8 @@ def merge_gpu(parts: Sequence[GpuRollup]) -> GpuRollup:
         _by_column(min, [part.low for part in parts]),
         tuple(map(mean, zip_longest(*[part.mean for part in parts]))),
         _by_column(max, [part.high for part in parts]),
-        _last_known([part.memory_total_mib for part in parts]),
-        _last_known([part.power_limit_watts for part in parts]),
+        last_known([part.memory_total_mib for part in parts]),
+        last_known([part.power_limit_watts for part in parts]),
         reduce(operator.or_, reasons) if reasons else None,
         min(sum(part.joules for part in parts), MAX_VALUE),
     )
@@ -100,7 +101,7 @@ def _by_column(pick: Callable[..., int | None], rows: list[tuple[int | None, ...
     )
 
 
-def _last_known(values: list[int | None]) -> int | None:
+def last_known(values: Sequence[Number | None]) -> Number | None:
     return next((value for value in reversed(values) if value is not None), None)
 
 

@@ -29,7 +29,7 @@ def test_a_value_outside_a_readings_range_becomes_unknown(row):
         card = Gpu(index=0, uuid="GPU-0", **{row.field: value})
         return getattr(plausible(Snapshot(time=MIDNIGHT, gpus=(card,), processes=())).gpus[0], row.field)
 
-    low, high = row.valid
+    low, high, _ = row.unit
     assert [checked(value) for value in (low, high, low - 1, high + 1, math.nan)] == [low, high, None, None, None]
 
 

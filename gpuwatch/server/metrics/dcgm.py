@@ -9,8 +9,7 @@ from gpuwatch.model.gpu import Gpu, MigInstance
 from gpuwatch.model.job import Job
 from gpuwatch.model.readings import READINGS
 from gpuwatch.model.report import NodeReport
-from gpuwatch.server.metrics.family import Labels, family
-from gpuwatch.server.metrics.gpus import reading_family
+from gpuwatch.server.metrics.family import Labels, family, scaled
 from gpuwatch.text import MIB, label_text
 
 
@@ -31,10 +30,12 @@ _MEMORY: tuple[tuple[str, Callable[[Gpu | MigInstance], int | None], str], ...] 
 def dcgm_families(report: NodeReport, last_xids: Mapping[str, int], settings: MetricsSettings) -> Iterator[Metric]:
     gpus = [(_card_labels(report, g, settings) | _holder_labels(report, g, g.uuid), g) for g in report.gpus]
     for reading in READINGS:
-        if reading.dcgm:
+        if dcgm := reading.dcgm:
             # Counters are exported untyped, since prometheus-client would add `_total` to a counter's name.
-            kind = "unknown" if reading.is_counter else "gauge"
-            yield reading_family("DCGM_FI_", reading.field, reading.dcgm, gpus, kind)
+            kind = "unknown" if reading.metric.endswith("_total") else "gauge"
+            field, factor = reading.field, dcgm.factor
+            samples = ((labels, scaled(getattr(gpu, field), factor)) for labels, gpu in gpus)
+            yield family(f"DCGM_FI_{dcgm.name}", dcgm.help or reading.help, samples, kind)
 
     # A partitioned card reports memory for each instance in place of the whole.
     devices: list[tuple[Labels, Gpu | MigInstance]] = [(labels, gpu) for labels, gpu in gpus if not gpu.mig_instances]

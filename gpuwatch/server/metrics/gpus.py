@@ -1,11 +1,11 @@
 """Series for each GPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from prometheus_client.metrics_core import Metric
 
 from gpuwatch.model.gpu import CLOCK_EVENTS, Gpu
-from gpuwatch.model.readings import METRIC_PREFIX, READINGS, Export
+from gpuwatch.model.readings import METRIC_PREFIX, READINGS
 from gpuwatch.model.report import NodeReport
 from gpuwatch.model.summary import NodeSummary
 from gpuwatch.server.metrics.family import Labels, family, scaled
@@ -13,14 +13,6 @@ from gpuwatch.server.metrics.family import Labels, family, scaled
 
 def gpu_labels(node: str, gpu: Gpu) -> Labels:
     return {"node": node, "gpu": str(gpu.index), "uuid": gpu.uuid}
-
-
-def reading_family(
-    prefix: str, field: str, export: Export, gpus: Sequence[tuple[Labels, Gpu]], kind: str = "gauge"
-) -> Metric:
-    name, description, factor = export
-    samples = ((labels, scaled(getattr(gpu, field), factor)) for labels, gpu in gpus)
-    return family(prefix + name, description, samples, kind)
 
 
 def gpu_families(report: NodeReport, summary: NodeSummary) -> Iterator[Metric]:
@@ -44,7 +36,9 @@ def gpu_families(report: NodeReport, summary: NodeSummary) -> Iterator[Metric]:
     )
     for reading in READINGS:
         if reading.metric:
-            yield reading_family(METRIC_PREFIX, reading.field, reading.metric, gpus)
+            field, factor = reading.field, reading.unit.factor
+            samples = ((labels, scaled(getattr(gpu, field), factor)) for labels, gpu in gpus)
+            yield family(METRIC_PREFIX + reading.metric, reading.help, samples)
     yield family(
         "gpuwatch_gpu_clock_event_active",
         "1 while this reason holds the clocks down.",
