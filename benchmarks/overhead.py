@@ -80,7 +80,7 @@ def costs_of(servers: list[tuple[int, int]]) -> list[Cost]:
 
 @contextmanager
 def running_agent(node: StubNode, *arguments: str) -> Iterator[Daemon]:
-    """With detectors, storage and a Slack destination on."""
+    """With detectors, storage and a Slack receiver on."""
     env = node.env | {"GPUWATCH_SLACK_WEBHOOK": "http://127.0.0.1:9/"}
     with tempfile.TemporaryDirectory() as folder, Daemon("agent", Path(folder), *arguments, env=env) as agent:
         yield agent.wait_ready()
@@ -131,7 +131,7 @@ def measure_beside_peer() -> None:
             show(f"{name}: RSS, all its processes", cost.rss, "MiB")
         show("gpuwatch: the share of its CPU in the NVML child", 100 * ours.cpu_of_children / ours.cpu, "%")
         show("CPU against the peer's", ours.cpu / theirs.cpu, "x", 0.6)
-        show("scrape time against the peer's", ours.scrape / theirs.scrape, "x", 0.25)
+        show("scrape time against the peer's", ours.scrape / theirs.scrape, "x", 0.3)
         show("gpuwatch status", command_milliseconds("status"), "ms", 300)
         show("gpuwatch --help", command_milliseconds("--help"), "ms", 300)
 

@@ -66,9 +66,9 @@ def serve(state: AppState, listener: socket.socket, hooks: Hooks) -> None:
         signal.signal(number, lambda received, _: signals.put(received))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # SIGHUP was blocked during the start
     logging.getLogger("gpuwatch").setLevel(logging.INFO)
-    guard = Guard(state.settings.value.server, *_tokens(state), playground=state.mode != "live")
+    guard = Guard(state.settings.value.server, *_tokens(state), readers_may_write=state.mode != "live")
     tls = load_certificate(state.settings.value.server)
-    limiter = RequestLimiter(build_app(state, guard, hooks), guard, state.metrics, hooks.on_ingest_overload)
+    limiter = RequestLimiter(build_app(state, guard, hooks), state.settings, hooks.on_ingest_overload)
     schedule = Schedule([*hooks.periodic_jobs, *shared_periodic_jobs(state)])
     url = local_url(listener, state.settings.value)
 

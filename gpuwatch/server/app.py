@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, get_origin, get_type_hints
 
 import msgspec
-from flask import Flask, Response, request
+from flask import Flask, Response, g, request
 from werkzeug.datastructures import MultiDict
 from werkzeug.exceptions import (
     BadRequest,
@@ -25,13 +25,13 @@ from gpuwatch.server.auth import Guard
 from gpuwatch.server.openapi import describe
 from gpuwatch.server.pages import add_pages
 from gpuwatch.server.routes import SHARED_ROUTES
-from gpuwatch.server.routing import Download, Route, Routes
+from gpuwatch.server.routing import DEFAULT_MAX_BODY_BYTES, Download, Route, Routes
 from gpuwatch.store.database import StorageError
-from gpuwatch.text import format_size
+from gpuwatch.text import MIB, format_size
 
 log = logging.getLogger(__name__)
 
-SECURITY_HEADERS = {
+_SECURITY_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; font-src 'self'; "
         "connect-src 'self'; manifest-src 'self'; base-uri 'self'; form-action 'self'; frame-ancestors 'none'"
@@ -40,7 +40,7 @@ SECURITY_HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cross-Origin-Resource-Policy": "same-origin",
 }
-_WORTH_COMPRESSING_BYTES = 4096
+_COMPRESS_ABOVE_BYTES = 4096
 
 
 def create_app(
@@ -54,31 +54,56 @@ def create_app(
         """This API, as OpenAPI 3.1."""
         return Download(msgspec.json.encode(describe(routes)), "application/json")
 
-    for route in routes:
-        view = _view(route, {**parts, "guard": guard}, settings, guard)
-        app.add_url_rule(route.path, f"{route.method} {route.path}", view, methods=[route.method])
+    by_endpoint = {f"{route.method} {route.path}": route for route in routes}
+    for endpoint, route in by_endpoint.items():
+        view = _view(route, {**parts, "guard": guard}, settings)
+        app.add_url_rule(route.path, endpoint, view, methods=[route.method])
     add_pages(app, guard)
+
+    @app.before_request
+    def admit() -> None:
+        """The one place where a request is authorized. It reads only the headers: see `check_headers`."""
+        if request.routing_exception:
+            raise request.routing_exception
+        # The dashboard's files and Flask's own answer to OPTIONS hold no data, and have no Route.
+        route = None if request.method == "OPTIONS" else by_endpoint.get(request.endpoint or "")
+        # Public routes skip the guard, so that a probe passes whatever credentials it happens to carry.
+        if route and route.access != "public":
+            g.caller = guard.admit(request, route.access)
+        _check_body_size(route.max_body if route else DEFAULT_MAX_BODY_BYTES)
+
     app.after_request(_finish)
-    app.register_error_handler(Exception, _error_answer)
+    app.register_error_handler(Exception, error_response)
     return app
 
 
-def _view(route: Route, fixed: dict[str, Any], settings: CurrentSettings, guard: Guard) -> Callable[..., Response]:
+def check_headers(app: Flask, environ: dict[str, Any]) -> None:
+    """Raises the HTTP error with which the app would refuse this request, before its body has been read."""
+    with app.request_context(environ):
+        app.preprocess_request()
+
+
+def _check_body_size(max_bytes: int) -> None:
+    if (request.content_length or 0) > max_bytes:
+        limit = format_size(max_bytes) if max_bytes >= MIB else f"{max_bytes // 1024} KiB"
+        raise RequestEntityTooLarge(f"The body is too large: this route takes at most {limit}.")
+
+
+def _view(route: Route, parts: dict[str, Any], settings: CurrentSettings) -> Callable[..., Response]:
+    """Wraps a handler, and passes it the arguments that its signature names."""
     wanted = get_type_hints(route.handler)
-    fixed = {name: value for name, value in fixed.items() if name in wanted}
+    wanted_parts = {name: value for name, value in parts.items() if name in wanted}
 
     def view(**arguments: Any) -> Response:
-        # A probe must pass whatever credentials it happens to carry.
-        if route.access != "public" or "caller" in wanted:
-            caller = guard.admit(request, route.access)
-            arguments |= {"caller": caller} if "caller" in wanted else {}
+        if "caller" in wanted:
+            arguments["caller"] = parts["guard"].identify(request) if route.access == "public" else g.caller
         if "settings" in wanted:
             arguments["settings"] = settings.value
         if "query" in wanted:
             arguments["query"] = _read_query(request.args, wanted["query"])
         if "body" in wanted:
-            arguments["body"] = _read_body(wanted["body"], route.max_body)
-        return _answer(route.handler(**fixed, **arguments))
+            arguments["body"] = _read_body(wanted["body"])
+        return _response(route.handler(**wanted_parts, **arguments))
 
     return view
 
@@ -101,10 +126,7 @@ def _read_query(arguments: MultiDict[str, str], query_type: type[msgspec.Struct]
     return query
 
 
-def _read_body(body_type: type, most: int) -> object:
-    if (request.content_length or 0) > most:
-        limit = format_size(most) if most >= 1 << 20 else f"{most // 1024} KiB"
-        raise RequestEntityTooLarge(f"The body is too large: this route takes at most {limit}.")
+def _read_body(body_type: type) -> object:
     body = request.get_data(cache=False)
     try:
         return body if body_type is bytes else msgspec.json.decode(body, type=body_type)
@@ -112,7 +134,7 @@ def _read_body(body_type: type, most: int) -> object:
         raise BadRequest(f"Bad JSON body: {error}") from None
 
 
-def _answer(result: object) -> Response:
+def _response(result: object) -> Response:
     if isinstance(result, Download):
         response = Response(result.content, result.status, content_type=result.media_type)
         if result.filename:
@@ -121,7 +143,8 @@ def _answer(result: object) -> Response:
     return Response(msgspec.json.encode(result), content_type="application/json")
 
 
-def _error_answer(error: Exception) -> Response:
+def error_response(error: Exception) -> Response:
+    """Every refusal is JSON with one sentence, whether Flask or the request limiter makes it."""
     if isinstance(error, UserError):
         error = BadRequest(str(error))
     elif isinstance(error, StorageError):
@@ -131,19 +154,20 @@ def _error_answer(error: Exception) -> Response:
         error = InternalServerError("gpuwatch failed on this request. Its log says why.")
     if error.description == NotFound.description:
         error.description = "There is nothing at this address. /api/v1/openapi.json lists the routes."
-    response = _answer({"error": error.description})
+    response = _response({"error": error.description})
     response.status_code = error.code or 500
     response.headers.extend((name, value) for name, value in error.get_headers() if name != "Content-Type")
+    response.headers.update(_SECURITY_HEADERS)
     if error.code == 401:
         response.headers["WWW-Authenticate"] = 'Bearer realm="gpuwatch"'
     return response
 
 
 def _finish(response: Response) -> Response:
-    response.headers.update(SECURITY_HEADERS)
+    response.headers.update(_SECURITY_HEADERS)
     response.headers.setdefault("Cache-Control", "no-store")
     is_text = (response.mimetype or "").startswith(("text/", "application/json", "image/svg"))
-    if is_text and (response.content_length or 0) > _WORTH_COMPRESSING_BYTES and response.status_code == 200:
+    if is_text and (response.content_length or 0) > _COMPRESS_ABOVE_BYTES and response.status_code == 200:
         response.headers["Vary"] = "Accept-Encoding"
         if request.accept_encodings["gzip"]:
             response.set_data(gzip.compress(response.get_data(), compresslevel=1, mtime=0))

@@ -1,4 +1,4 @@
-"""Who a request is from: tokens, the login cookie, or a trusted proxy's word."""
+"""Authenticates requests by a bearer token, the login cookie, or a trusted proxy's header."""
 
 import hmac
 import ipaddress
@@ -18,27 +18,32 @@ from gpuwatch.config.values import Secret
 from gpuwatch.server.routing import Access, Caller
 
 SESSION_SECONDS = 30 * 86400
-_FAILURES_ALLOWED = 10
+_MAX_FAILURES_PER_WINDOW = 10
 _FAILURE_WINDOW_SECONDS = 60
 _MAX_CLIENTS_TRACKED = 10_000
-# A token this long is beyond guessing, so it still works while its address is locked out.
-# Otherwise anyone on a shared node could lock the admin and Prometheus out of loopback.
-_UNGUESSABLE_LENGTH = 20
+# A token this long cannot be guessed, so it is accepted even from an address that is locked out.
+# Otherwise any user of a shared node could lock the admin and Prometheus out of loopback.
+_MIN_STRONG_TOKEN_CHARS = 20
 
 ADMIN, READER, AGENT = Caller(can_read=True, is_admin=True), Caller(can_read=True), Caller(can_ingest=True)
 
 
 class Guard:
     def __init__(
-        self, settings: ServerSettings, token: Secret, ingest_token: Secret | None = None, *, playground: bool = False
+        self,
+        settings: ServerSettings,
+        token: Secret,
+        ingest_token: Secret | None = None,
+        *,
+        readers_may_write: bool = False,
     ) -> None:
-        """The tokens are the configured ones, or else those that the daemon made.
+        """`token` and `ingest_token` are the configured ones, or else those that the daemon made.
 
-        In a `playground`, whose data is made up and thrown away, whoever may read may also write.
+        `readers_may_write` is for a demo or a replay, which keeps and sends nothing.
         """
-        self._playground = playground
-        self._failures: dict[str, tuple[float, int]] = {}
-        self._proven: dict[tuple[str, object], Caller] = {}  # connections whose latest token was right
+        self._readers_may_write = readers_may_write
+        self._failures: dict[str, tuple[float, int]] = {}  # by address: the window's start, and the wrong tokens in it
+        self._authenticated: dict[tuple[str, object], Caller] = {}  # connections whose latest token was right
         self._lock = threading.Lock()
         self.reconfigure(settings, token, ingest_token)
 
@@ -53,7 +58,7 @@ class Guard:
         return not (self.settings.token or self.settings.read_token)
 
     def admit(self, request: Request, access: Access) -> Caller:
-        """The caller, or an HTTP error that says what is missing."""
+        """Returns the caller, or raises an HTTP error that says what is missing."""
         caller = self.identify(request)
         by_token = _bearer_token(request) is not None
         if not caller.may(access):
@@ -67,51 +72,47 @@ class Guard:
         if (token := _bearer_token(request)) is not None:
             return self.check_token(request, token)._replace(user=user)
         caller = self._from_cookie(request) or Caller(can_read=self.open_to_readers and self._is_own_host(request))
-        if self._playground and caller.can_read:
+        if self._readers_may_write and caller.can_read:
             caller = ADMIN
         if user:
             return Caller(user=user, can_read=True, is_admin=caller.is_admin or user in self.settings.admins)
         return caller
 
-    def is_surely_reader(self, request: Request) -> bool:
-        """Whether `admit` would let it read, where that can be told without waiting or counting a guess."""
-        token = _bearer_token(request)
-        if token is None:
-            return self.open_to_readers and self._is_own_host(request, may_look_up=False)
-        offered = token.strip().encode(errors="replace")
-        return len(offered) >= _UNGUESSABLE_LENGTH and any(caller.can_read for caller in self._holders_of(offered))
-
     def check_token(self, request: Request, token: str) -> Caller:
+        """Returns the token's holder. Wrong tokens are counted by address, and too many lock that address out."""
         offered = token.strip().encode(errors="replace")
-        matches = self._holders_of(offered)
-        if matches and len(offered) >= _UNGUESSABLE_LENGTH:
-            return matches[0]
+        matches = [caller for known, caller in self._tokens if hmac.compare_digest(known, offered)]
+        holder = matches[0] if matches else None
+        if holder and len(offered) >= _MIN_STRONG_TOKEN_CHARS:
+            return holder
         client, now = self.client_address(request), time.monotonic()
         connection = client, request.environ.get("REMOTE_PORT")
         with self._lock:
-            # An agent or a scraper that is already in stays in, whoever else guesses from its address.
-            if [self._proven.pop(connection, None)] == matches[:1]:
-                return self._remember(connection, matches[0])
+            # A connection that repeats its valid token is exempt, so that guesses from the same address do not cut off
+            # an agent or a scraper. Any other token ends the exemption.
+            previous_holder = self._authenticated.pop(connection, None)
+            if holder and holder == previous_holder:
+                return self._remember(connection, holder)
             since, count = self._failures.get(client, (now, 0))
             if now - since > _FAILURE_WINDOW_SECONDS:
                 since, count = now, 0
-            if count >= _FAILURES_ALLOWED:
+            if count >= _MAX_FAILURES_PER_WINDOW:
                 wait = math.ceil(since + _FAILURE_WINDOW_SECONDS - now) or 1
                 raise TooManyRequests(f"Too many wrong tokens. Try again in {wait} s.", retry_after=wait)
-            if matches:
-                return self._remember(connection, matches[0])
+            if holder:
+                return self._remember(connection, holder)
             self._failures[client] = since, count + 1
             if len(self._failures) > _MAX_CLIENTS_TRACKED:
                 del self._failures[next(iter(self._failures))]
         raise Unauthorized("That token is not valid here.")
 
     def cookie_for(self, caller: Caller) -> str:
-        """Signed with the token itself, so that it outlives a restart and dies with the token."""
+        """The cookie is signed with the token itself, so it survives a restart and expires when the token changes."""
         key = next(token for token, granted in self._tokens if granted == caller)
         return _signer(key).sign("session").decode()
 
     def client_address(self, request: Request) -> str:
-        """The nearest address that is not one of our proxies; anything before it is the client's own claim."""
+        """The last address in X-Forwarded-For that is not a trusted proxy. The client can forge earlier ones."""
         address = request.remote_addr or ""
         if self.is_from_proxy(request):
             for hop in reversed(request.headers.get("X-Forwarded-For", "").split(",")):
@@ -127,13 +128,10 @@ class Guard:
         offered = request.headers.get("X-Gpuwatch-Proxy-Secret", "").encode(errors="replace")
         return secret is None or hmac.compare_digest(secret.reveal().encode(), offered)
 
-    def _holders_of(self, token: bytes) -> list[Caller]:
-        return [caller for known, caller in self._tokens if hmac.compare_digest(known, token)]
-
     def _remember(self, connection: tuple[str, object], caller: Caller) -> Caller:
-        self._proven[connection] = caller
-        if len(self._proven) > _MAX_CLIENTS_TRACKED:
-            del self._proven[next(iter(self._proven))]
+        self._authenticated[connection] = caller
+        if len(self._authenticated) > _MAX_CLIENTS_TRACKED:
+            del self._authenticated[next(iter(self._authenticated))]
         return caller
 
     def _is_proxy(self, address: str) -> bool:
@@ -156,7 +154,7 @@ class Guard:
                 return caller if caller.can_read else None
         return None
 
-    def _is_own_host(self, request: Request, may_look_up: bool = True) -> bool:
+    def _is_own_host(self, request: Request) -> bool:
         """DNS rebinding points someone else's public name at us, so anonymous readers must use one of ours."""
         host = request.headers.get("Host", "").lower()
         name = (host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]).rstrip(".")
@@ -165,7 +163,7 @@ class Guard:
         own = [socket.gethostname(), urlsplit(self.settings.external_url or "").hostname, *self.settings.allowed_hosts]
         if name in {known.lower().rstrip(".") for known in own if known}:
             return True
-        return may_look_up and name.startswith(f"{socket.gethostname().lower()}.") and name == _full_host_name()
+        return name.startswith(f"{socket.gethostname().lower()}.") and name == _full_host_name()
 
     def _refusal(self, request: Request, caller: Caller, access: Access) -> Unauthorized | Forbidden:
         needed = {"read": "a read token", "ingest": "the ingest token (GPUWATCH_INGEST_TOKEN)"}.get(
@@ -179,14 +177,14 @@ class Guard:
 
 
 def refuse_forgery(request: Request) -> None:
-    """Another site can make a browser send its cookies, but not a header of our choosing."""
+    """Blocks cross-site request forgery: another site can make a browser send cookies, but not a custom header."""
     same_site = request.headers.get("Sec-Fetch-Site", "same-origin") in ("same-origin", "none")
     if request.headers.get("X-Requested-With") != "gpuwatch" or not same_site:
         raise Forbidden("Without a bearer token, a change needs the header X-Requested-With: gpuwatch.")
 
 
 def cookie_name(request: Request) -> str:
-    """Browsers share cookies between ports, and an agent and a hub may share a host."""
+    """The name holds the port, since browsers share cookies between ports and an agent and a hub may share a host."""
     return f"gpuwatch_{request.environ['SERVER_PORT']}"
 
 
@@ -201,7 +199,7 @@ def _signer(token: bytes) -> TimestampSigner:
 
 @cache
 def _full_host_name() -> str:
-    """Looked up on first need, as DNS may be slow."""
+    """The name is looked up on first use, since DNS may be slow."""
     return socket.getfqdn().lower()
 
 

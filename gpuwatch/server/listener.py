@@ -1,4 +1,8 @@
-"""The listening socket, TLS, and uvicorn on a thread of its own."""
+"""The listening socket, TLS, and uvicorn on a thread of its own.
+
+_Connection and _Server override parts of uvicorn that are not its public API, so pyproject.toml caps its version.
+To raise the cap, compare these classes with their bases in the new release, and run tests/server on it.
+"""
 
 import asyncio
 import contextlib
@@ -19,20 +23,21 @@ from gpuwatch.config.daemon import ServerSettings, split_address
 from gpuwatch.errors import UserError
 from gpuwatch.server.limiter import RequestLimiter
 
-# Longer than the usual push and scrape intervals, so that agents and Prometheus keep their connections.
-_QUIET_SECONDS = 75
+# This is longer than the usual push and scrape intervals, so that agents and Prometheus keep their connections.
+_KEEP_ALIVE_SECONDS = 75
+_MAX_STALL_SECONDS = 2 * _KEEP_ALIVE_SECONDS  # a connection that completes no request in this time is closed
 _MAX_CONNECTIONS = 8000
-_SPARE_FILES = 200  # for databases, /proc and the collector's pipes
+_RESERVED_FILE_DESCRIPTORS = 200  # for databases, /proc and the collector's pipes
 
 
 def bind(address: str) -> socket.socket:
-    """Done before anything else starts, so that a taken port is one clear line."""
+    """Call this before anything else starts, so that a port in use is reported as one clear error."""
     host, port = split_address(address)
     try:
         family, _, _, _, where = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         # `[::]` takes IPv4 too, as it does for Prometheus and its exporters.
-        both = where[0] == "::" and socket.has_dualstack_ipv6()
-        listener = socket.create_server(where, family=family, backlog=2048, dualstack_ipv6=both)
+        dual_stack = where[0] == "::" and socket.has_dualstack_ipv6()
+        listener = socket.create_server(where, family=family, backlog=2048, dualstack_ipv6=dual_stack)
     except UnicodeError:
         raise UserError(f"cannot listen on {address}: that is not a host name") from None
     except OSError as error:
@@ -44,11 +49,11 @@ def bind(address: str) -> socket.socket:
 
 
 def load_certificate(settings: ServerSettings, context: ssl.SSLContext | None = None) -> ssl.SSLContext | None:
-    """With a `context` that is in use, renews its certificate."""
+    """Returns a TLS context. Given a `context` that is in use, it renews the certificate in that one."""
     if not settings.tls_certificate:
         return context
     try:
-        # A failed load leaves a context broken, so a new one tries first.
+        # A failed load leaves a context broken, so the files are tried on a new one first.
         contexts = [ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), *([context] if context else [])]
         for each in contexts:
             each.minimum_version = ssl.TLSVersion.TLSv1_2
@@ -61,17 +66,17 @@ def load_certificate(settings: ServerSettings, context: ssl.SSLContext | None = 
 
 
 class _Connection(H11Protocol):
-    """uvicorn lets a client dawdle over its headers for ever, so each connection notes when it last got anywhere."""
+    """uvicorn has no timeout for request headers, so each connection records when it last completed a request."""
 
     def connection_made(self, transport: Any) -> None:
-        self.progressed_at = time.monotonic()
+        self.last_progress_at = time.monotonic()
         super().connection_made(transport)
         # On `[::]`, an IPv4 client arrives as ::ffff:10.0.0.1, which no list of proxies would match.
         if self.client and "." in self.client[0]:
             self.client = self.client[0].removeprefix("::ffff:"), self.client[1]
 
     def on_response_complete(self) -> None:
-        self.progressed_at = time.monotonic()
+        self.last_progress_at = time.monotonic()
         super().on_response_complete()
 
 
@@ -79,15 +84,15 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config) -> None:
         super().__init__(config)
         self.ready = threading.Event()
-        self._most_connections = min(_MAX_CONNECTIONS, _raise_file_limit() - _SPARE_FILES)
+        self._max_connections = min(_MAX_CONNECTIONS, _raise_file_limit() - _RESERVED_FILE_DESCRIPTORS)
 
     async def main_loop(self) -> None:
-        """uvicorn's own wakes ten times a second, which is a tenth of the agent's CPU budget."""
+        """Wakes every 2 s. uvicorn's own loop wakes ten times a second, for a tenth of the agent's CPU budget."""
         self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
         self.ready.set()
         while not self._stopping.is_set():
             await self.on_tick(0)
-            self._drop_dawdlers()
+            self._close_stalled_connections()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), 2)
         for connection in list(self.server_state.connections):
@@ -96,18 +101,19 @@ class _Server(uvicorn.Server):
     def stop(self) -> None:
         self._loop.call_soon_threadsafe(self._stopping.set)
 
-    def _drop_dawdlers(self) -> None:
+    def _close_stalled_connections(self) -> None:
         connections = [each for each in self.server_state.connections if isinstance(each, _Connection)]
-        connections.sort(key=lambda connection: connection.progressed_at)
-        surplus, oldest = len(connections) - self._most_connections, time.monotonic() - 2 * _QUIET_SECONDS
-        for place, connection in enumerate(connections):
-            if place >= surplus and connection.progressed_at > oldest:
+        connections.sort(key=lambda connection: connection.last_progress_at)
+        surplus = len(connections) - self._max_connections
+        stalled_before = time.monotonic() - _MAX_STALL_SECONDS
+        for position, connection in enumerate(connections):
+            if position >= surplus and connection.last_progress_at > stalled_before:
                 break
             connection.transport.abort()
 
 
 def _raise_file_limit() -> int:
-    """The usual soft limit of 1,024 is less than a hub has agents."""
+    """Returns the new limit. The usual soft limit of 1,024 open files is too low for a hub with 1,000 agents."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = max(soft, min(hard, 2 * _MAX_CONNECTIONS))
     resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
@@ -127,13 +133,13 @@ def listening(listener: socket.socket, limiter: RequestLimiter, tls: ssl.SSLCont
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_keep_alive=_QUIET_SECONDS,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=1,
         h11_max_incomplete_event_size=64 * 1024,
     )
     config.load()
     config.ssl = tls
-    logging.getLogger("uvicorn.error").setLevel(logging.ERROR)  # it warns of every port scanner
+    logging.getLogger("uvicorn.error").setLevel(logging.ERROR)  # uvicorn logs a warning for every port scan
     server = _Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
     thread.start()

@@ -16,9 +16,9 @@ from gpuwatch.server.auth import Guard
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries web/ inside the package; in a checkout it stands beside it.
 WEB = next(folder for folder in (_PACKAGE / "web", _PACKAGE.parent / "web") if folder.is_dir())
-# The dashboard routes these itself.
+# These paths are routed in the browser, so each is served index.html.
 _SECTIONS = ("nodes", "jobs", "users", "alerts", "silences", "usage", "explain", "login")
-# Browsers refuse a module of another type, and the system's table of types may say anything.
+# Browsers refuse a module of another type, and the system's table of media types cannot be relied on.
 _MEDIA_TYPES = {".js": "text/javascript", ".mjs": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 
 
@@ -27,7 +27,7 @@ def sub_path(settings: ServerSettings) -> str:
 
 
 def base_path(guard: Guard) -> str:
-    """What stands before `/` in the browser's address bar."""
+    """The sub-path under which the browser sees the dashboard, such as `/gpus`, or an empty string."""
     forwarded = request.headers.get("X-Forwarded-Prefix", "") if guard.is_from_proxy(request) else ""
     return ("/" + forwarded.strip("/\\")).rstrip("/") or sub_path(guard.settings)
 

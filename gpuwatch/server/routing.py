@@ -25,13 +25,13 @@ Clock = Callable[[], float]  # Unix seconds; in a replay, the recording's
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 Item = TypeVar("Item")
 
-SMALL_BODY = 64 * 1024
+DEFAULT_MAX_BODY_BYTES = 64 * 1024
 
 
 class Caller(NamedTuple):
-    """Who is asking. `write` routes admit admins and named users, and must keep the latter to what is theirs."""
+    """Who is asking. A `write` route admits named users too, and must let them change only what they own."""
 
-    user: str | None = None  # as a trusted proxy names them
+    user: str | None = None  # the name that a trusted proxy gave
     can_read: bool = False
     is_admin: bool = False
     can_ingest: bool = False
@@ -43,7 +43,7 @@ class Caller(NamedTuple):
 
 
 class Download(NamedTuple):
-    """An answer that is not JSON."""
+    """A response that is not JSON."""
 
     content: bytes
     media_type: str
@@ -77,21 +77,23 @@ class Route(NamedTuple):
     path: str  # in Flask's syntax
     handler: Callable[..., Any]
     access: Access
-    max_body: int
-    media_types: tuple[str, ...]  # of the Downloads that it may return
+    max_body: int  # bytes
+    media_types: tuple[str, ...]  # of the Downloads that the handler may return
 
 
 class Routes(list[Route]):
     def get(
         self, path: str, access: Access = "read", media_types: tuple[str, ...] = ()
     ) -> Callable[[Handler], Handler]:
-        return self._adder("GET", path, access, 0, media_types)
+        return self._adder("GET", path, access, DEFAULT_MAX_BODY_BYTES, media_types)
 
-    def post(self, path: str, access: Access = "write", max_body: int = SMALL_BODY) -> Callable[[Handler], Handler]:
+    def post(
+        self, path: str, access: Access = "write", max_body: int = DEFAULT_MAX_BODY_BYTES
+    ) -> Callable[[Handler], Handler]:
         return self._adder("POST", path, access, max_body, ())
 
     def delete(self, path: str, access: Access = "write") -> Callable[[Handler], Handler]:
-        return self._adder("DELETE", path, access, 0, ())
+        return self._adder("DELETE", path, access, DEFAULT_MAX_BODY_BYTES, ())
 
     def _adder(
         self, method: str, path: str, access: Access, max_body: int, media_types: tuple[str, ...]

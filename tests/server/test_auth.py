@@ -65,7 +65,7 @@ def test_a_browser_logs_in_and_out_with_a_cookie_that_does_not_hold_the_token(se
     assert client.get("/api/v1/nodes").status_code == 401
 
 
-def test_a_readers_cookie_cannot_write_and_a_changed_one_is_worthless(serve):
+def test_a_readers_cookie_cannot_write_and_a_changed_one_is_refused(serve):
     client = serve(read_token=Secret("reader"))
     client.post("/api/v1/session", json={"token": "reader"}, headers=BROWSER)
     assert client.get("/api/v1/nodes").status_code == 200
@@ -114,7 +114,7 @@ def test_guessing_is_cut_off_without_locking_out_others_or_a_strong_token(serve)
     assert client.get("/healthz", headers={"Authorization": "Bearer wrong"}).status_code == 200
 
 
-def test_guessing_does_not_cut_off_a_connection_that_is_already_in_nor_let_that_one_guess(serve):
+def test_guessing_does_not_cut_off_a_connection_that_has_authenticated_nor_let_that_one_guess(serve):
     client = serve(read_token=Secret("reader"), token=Secret("writer"))
 
     def scrape(token, port):

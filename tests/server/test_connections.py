@@ -12,7 +12,7 @@ import urllib3
 from tests.support.daemons import Daemon
 from tests.support.system import ROOT, need_root, run_gpuwatch, wait_for
 
-BEGINNINGS = [
+PARTIAL_REQUESTS = [
     b"",
     b"GET /metrics HTTP/1.1\r\nHost: loc",
     b"POST /api/v1/explain HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1000\r\n\r\nslow",
@@ -21,10 +21,10 @@ BEGINNINGS = [
 
 
 @contextlib.contextmanager
-def dawdlers(port, beginnings):
+def stalled_clients(port, requests):
     with contextlib.ExitStack() as stack:
-        for beginning in beginnings:
-            stack.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(beginning)
+        for request in requests:
+            stack.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(request)
         yield
 
 
@@ -35,7 +35,10 @@ def status_of(port, request):
 
 
 def test_idle_and_slow_clients_block_neither_a_scrape_nor_the_api_nor_shutdown(tmp_path):
-    with Daemon("hub", tmp_path) as hub, dawdlers(hub.port, BEGINNINGS[:3] * 80 + BEGINNINGS[3:] * 10):
+    with (
+        Daemon("hub", tmp_path) as hub,
+        stalled_clients(hub.port, PARTIAL_REQUESTS[:3] * 80 + PARTIAL_REQUESTS[3:] * 10),
+    ):
         assert hub.metric("gpuwatch_ready") == [1]
         assert hub.json("/api/v1/nodes")["nodes"] == []
         assert hub.stop() == 0
@@ -79,7 +82,7 @@ def test_tls_serves_past_silent_clients_and_renews_its_certificate_on_reload(tmp
     first.cert_pem.write_to_path(tmp_path / "ca.pem")
     first.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
     config = f'[server]\ntls_certificate = "{tmp_path}/server.pem"'
-    with Daemon("hub", tmp_path, config=config, ca=tmp_path / "ca.pem") as hub, dawdlers(hub.port, [b""] * 50):
+    with Daemon("hub", tmp_path, config=config, ca=tmp_path / "ca.pem") as hub, stalled_clients(hub.port, [b""] * 50):
         assert hub.url.startswith("https://")
         assert hub.metric("gpuwatch_ready") == [1]
         assert run_gpuwatch("status", "--url", hub.url).returncode == 0

@@ -1,19 +1,27 @@
 import asyncio
 import threading
-import time
 
 import pytest
 
 from gpuwatch.config.daemon import ServerSettings
 from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import Secret
-from gpuwatch.server.auth import Guard
 from gpuwatch.server.limiter import RequestLimiter
-from gpuwatch.server.metrics.family import family
 from tests.support.app import INGEST_TOKEN, TOKEN, local_app
 
 
-async def exchange(limiter, method, path, headers):
+@pytest.fixture
+def hub(tmp_path):
+    with local_app(tmp_path, Settings(server=ServerSettings(read_token=Secret("reader"))), "hub") as local:
+        yield local
+
+
+def limiter_of(local, on_ingest_overload=lambda: None):
+    return RequestLimiter(local.app, local.state.settings, on_ingest_overload)
+
+
+async def exchange(limiter, method, path, headers, chunks=()):
+    """Sends one request. The chunks that the limiter reads are removed from `chunks`."""
     scope = {
         "type": "http",
         "http_version": "1.1",
@@ -25,7 +33,7 @@ async def exchange(limiter, method, path, headers):
     messages = []
 
     async def receive():
-        return {"type": "http.request", "body": b""}
+        return {"type": "http.request", "body": chunks.pop(0) if chunks else b"", "more_body": bool(chunks)}
 
     async def send(message):
         messages.append(message)
@@ -40,7 +48,7 @@ async def ask(limiter, method, path):
 
 
 def test_a_batch_that_waits_too_long_is_refused_before_its_sender_gives_up(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpuwatch.server.limiter._MAX_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr("gpuwatch.server.limiter._MAX_QUEUE_SECONDS", 0.05)
     released = threading.Event()
 
     async def queue_up(limiter):
@@ -51,15 +59,11 @@ def test_a_batch_that_waits_too_long_is_refused_before_its_sender_gives_up(tmp_p
 
     with local_app(tmp_path, role="hub") as local:
         local.app.view_functions["POST /api/v1/ingest"] = lambda: str(released.wait(60))
-        guard = Guard(local.state.settings.value.server, Secret(TOKEN), Secret(INGEST_TOKEN))
-        assert (
-            asyncio.run(queue_up(RequestLimiter(local.app, guard, local.state.metrics, lambda: None)))
-            == [(200, None)] * 2
-        )
+        assert asyncio.run(queue_up(limiter_of(local))) == [(200, None)] * 2
 
 
 def test_an_overloaded_hub_answers_429_with_retry_after_and_still_answers_probes(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpuwatch.server.limiter._MAX_WAIT_SECONDS", 600)
+    monkeypatch.setattr("gpuwatch.server.limiter._MAX_QUEUE_SECONDS", 600)
     released = threading.Event()
 
     async def flood(limiter):
@@ -71,11 +75,8 @@ def test_an_overloaded_hub_answers_429_with_retry_after_and_still_answers_probes
 
     with local_app(tmp_path, role="hub") as local:
         local.app.view_functions["POST /api/v1/ingest"] = lambda: str(released.wait(60))
-        guard = Guard(local.state.settings.value.server, Secret(TOKEN), Secret(INGEST_TOKEN))
         overloads = []
-        statuses = asyncio.run(
-            flood(RequestLimiter(local.app, guard, local.state.metrics, lambda: overloads.append(1)))
-        )
+        statuses = asyncio.run(flood(limiter_of(local, lambda: overloads.append(1))))
         assert (statuses.count(200), statuses.count(429)) == (256, 44)
         assert overloads
 
@@ -84,33 +85,51 @@ def bearer(token):
     return {"authorization": f"Bearer {token}"}
 
 
+@pytest.mark.parametrize("chunked", [False, True])
 @pytest.mark.parametrize(
-    ("read_token", "headers", "status", "at_once"),
+    ("method", "path", "token", "status"),
     [
-        (None, {}, 200, True),
-        (None, {"accept-encoding": "gzip"}, 200, True),
-        (None, {"accept-encoding": "gzip;q=0"}, 200, True),
-        (None, {"host": "rebound.example.com"}, 403, False),
-        (None, bearer("a-wrong-token-that-is-long"), 401, False),
-        ("short", {}, 401, False),
-        ("short", bearer("short"), 200, False),
-        ("short", bearer(TOKEN), 200, True),
-        ("short", bearer(INGEST_TOKEN), 403, False),
+        ("POST", "/api/v1/ingest", None, 401),
+        ("POST", "/api/v1/ingest", "wrong", 401),
+        ("POST", "/api/v1/ingest", TOKEN, 403),
+        ("POST", "/api/v1/explain", None, 401),
+        ("POST", "/api/v1/explain", INGEST_TOKEN, 403),
+        ("POST", "/api/v1/silences", "reader", 403),
+        ("POST", "/api/v1/silences", TOKEN, 413),
+        ("POST", "/api/v1/session", None, 413),
+        ("GET", "/healthz", None, 413),
+        ("GET", "/", None, 413),
+        ("OPTIONS", "/api/v1/explain", None, 413),
+        ("POST", "/absent", None, 404),
     ],
 )
-def test_a_page_rendered_ahead_is_answered_at_once_as_flask_would(tmp_path, read_token, headers, status, at_once):
-    server = ServerSettings(read_token=read_token and Secret(read_token))
-    with local_app(tmp_path, Settings(server=server)) as local:
-        metrics, through_flask = local.state.metrics, []
-        metrics.sources[:] = [lambda: [family("many", "Many.", (({"n": str(n)}, n) for n in range(500)))]]
-        local.app.before_request(lambda: through_flask.append(1))
-        limiter = RequestLimiter(
-            local.app, Guard(server, Secret(TOKEN), Secret(INGEST_TOKEN)), local.state.metrics, lambda: None
-        )
-        usual = asyncio.run(exchange(limiter, "GET", "/metrics", headers))
-        metrics._next_scrape = time.monotonic() + 60
-        metrics.outdate(next_change_in=120)
-        assert asyncio.run(exchange(limiter, "GET", "/metrics", headers)) == usual
-        assert (usual[0], len(through_flask)) == (status, 1 if at_once else 2)
-        metrics.outdate()
-        assert metrics.scrape_if_ready(compressed=True) is None
+def test_a_large_body_is_refused_unread_with_flasks_own_answer(hub, method, path, token, status, chunked):
+    chunks, headers = [b" " * 40_000] * 25, bearer(token) if token else {}
+    from_flask = hub.client.open(path, method=method, headers=headers, data=b"".join(chunks))
+    length = {} if chunked else {"content-length": "1000000"}
+    code, fields, body = asyncio.run(exchange(limiter_of(hub), method, path, headers | length, chunks))
+    assert (code, body) == (status, from_flask.data)
+    assert (b"www-authenticate" in fields) == (status == 401)
+    assert len(chunks) >= (23 if chunked else 25)
+
+
+def test_a_large_body_from_a_reader_reaches_its_route_whole(hub):
+    chunks = [b"step done\n" * 4000] * 25 + [b"RuntimeError: CUDA error: invalid device ordinal\n"]
+    status, _, body = asyncio.run(exchange(limiter_of(hub), "POST", "/api/v1/explain", bearer("reader"), chunks))
+    assert status == 200 and b"invalid device ordinal" in body
+
+
+def test_a_wrong_token_counts_once_towards_the_lockout_whatever_the_size_of_the_body(hub):
+    limiter = limiter_of(hub)
+    requests = [("/api/v1/explain", bearer("wrong") | {"content-length": size}) for size in ("0", "1000000") * 6]
+    answers = [asyncio.run(exchange(limiter, "POST", path, headers)) for path, headers in requests]
+    assert [status for status, _, _ in answers] == [401] * 10 + [429] * 2
+    assert all(int(fields[b"retry-after"]) > 5 for _, fields, _ in answers[-2:])
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"), [({}, 401), (bearer(INGEST_TOKEN), 403), (bearer("reader"), 200), (bearer(TOKEN), 200)]
+)
+def test_a_cached_metrics_body_is_only_for_readers(hub, headers, status):
+    hub.state.metrics.scrape()
+    assert asyncio.run(exchange(limiter_of(hub), "GET", "/metrics", headers))[0] == status

@@ -1,9 +1,11 @@
 import os
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from msgspec import structs
+from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpuwatch.collect.recordings import read_recording
@@ -88,8 +90,23 @@ def test_the_page_is_rendered_once_for_a_sample_and_only_if_it_is_scraped():
     exposition, renders = Exposition(), []
     exposition.sources.append(lambda: renders.append(1) or [family("renders", "Renders.", [({}, len(renders))])])
     for _ in range(5):
-        exposition.outdate(2)
+        exposition.outdate()
     assert renders == []
     assert exposition.scrape() == exposition.scrape()
     exposition.outdate()
     assert b"renders 2.0" in exposition.scrape()
+
+
+def test_the_body_is_what_prometheus_client_would_write(tmp_path):
+    awkward = ["", 'a"b', "back\\slash\\n", "two\nlines", "é☃", "{x=1},"]
+    values = [0, True, -1.5, 1e-9, 1234567, 85e9, 1e22, float("inf"), float("nan")]
+    samples = [({"z": text, "a": str(value)}, value) for text in awkward for value in values]
+    families = [family("odd", 'Help with "\\" and\na break.', samples), family("plain_total", "No labels.", [({}, 3)])]
+    with local_app(tmp_path, Settings(metrics=MetricsSettings(dcgm=True))) as local:
+        local.play(RECORDINGS / "placement/darknet.jsonl.gz", seconds=60)
+        families += [each for source in local.state.metrics.sources for each in source() if each.samples]
+    exposition = Exposition()
+    exposition.sources.append(lambda: families)
+    for _ in range(2):  # the second body reuses the first one's label texts
+        assert exposition.scrape() == generate_latest(SimpleNamespace(collect=lambda: families))
+        exposition.outdate()
