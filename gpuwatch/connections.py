@@ -30,7 +30,7 @@ def open_pool(proxy: str | None, tls: ssl.SSLContext | None, timeout: urllib3.Ti
 
 
 def proxy_for(url: str) -> str | None:
-    """As curl reads the variables: lower case first, and NO_PROXY with domains, ports, addresses and networks."""
+    """Reads the variables as curl does: lower case first, and NO_PROXY with domains, ports, addresses and networks."""
     parts = urlsplit(url)
     host = (parts.hostname or "").rstrip(".")
     port = parts.port or (443 if parts.scheme == "https" else 80)
@@ -54,12 +54,13 @@ def _exempts(entry: str, host: str, port: int) -> bool:
 
 
 def cause_of(error: BaseException, ca_setting: str) -> str:
-    """In words of our own, since the text of urllib3's exceptions holds the URL."""
+    """Says why a request failed. urllib3's own messages are not used, since they hold the URL, which may be secret."""
     chain: list[BaseException] = []
     link: object = error
     while isinstance(link, BaseException) and link not in chain:
         chain.append(link)
-        link = link.__cause__ or next((arg for arg in link.args if isinstance(arg, BaseException)), link.__context__)
+        wrapped = (argument for argument in link.args if isinstance(argument, BaseException))
+        link = link.__cause__ or next(wrapped, link.__context__)
     for cause in reversed(chain):
         if isinstance(cause, ssl.SSLCertVerificationError):
             problem = "is for another host" if "mismatch" in cause.verify_message else "is not trusted"

@@ -1,4 +1,4 @@
-"""Figures, names and other people's text, as they are shown to people."""
+"""Formats sizes, durations, lists and untrusted text for display."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 MIB = 1 << 20
 GIB = 1 << 30
 
-_MAX_LABEL = 200
+_MAX_LABEL_CHARS = 200
 
 # Control characters, and the invisible ones that reorder or break a line.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -62,8 +62,8 @@ def printable(text: str) -> str:
 
 
 def label_text(text: str | None) -> str:
-    """As a label's value in /metrics, and so also in a query for it."""
-    return shortened(printable(text or ""), _MAX_LABEL)
+    """Returns text as it appears in a label's value in /metrics. A PromQL query for that label must use it too."""
+    return shortened(printable(text or ""), _MAX_LABEL_CHARS)
 
 
 def without_credentials(url: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""Finds the names of Docker's and Podman's containers in their files. Their sockets would give the agent root."""
+"""Reads Docker's and Podman's container names from their state files. A runtime's socket would give root access."""
 
 import pwd
 import re
@@ -38,21 +38,22 @@ class _PodmanEntry(Struct):
 
 class ContainerSource:
     name = "containers"
-    period = 60.0  # only to notice a rename: a new container is looked up at once
+    poll_seconds = 60.0  # polling only notices a rename, since a new container is looked up at once
 
     def __init__(self, settings: ContainerSettings) -> None:
         self._settings = settings
 
     def is_present(self) -> bool:
-        return False  # nothing is missing until a process turns up in a container
+        return False  # there is nothing to look up until a process appears in a container
 
-    def wants(self, process: Process) -> str | None:
+    def job_of(self, process: Process) -> str | None:
         cgroup = read_cgroup(process.cgroup)
         return cgroup.container_id if cgroup and cgroup.runtime != "kubernetes" else None
 
     def read(self, processes: Sequence[Process]) -> tuple[tuple[Container, ...], bool]:
-        paths = {container_id: process.cgroup or "" for process in processes if (container_id := self.wants(process))}
-        return tuple(filter(None, (self._find(*item) for item in sorted(paths.items())))), True
+        paths = {container_id: process.cgroup or "" for process in processes if (container_id := self.job_of(process))}
+        found = (self._find(container_id, cgroup) for container_id, cgroup in sorted(paths.items()))
+        return tuple(filter(None, found)), True
 
     def _find(self, container_id: str, cgroup: str) -> Container | None:
         for docker_dir, podman_dir in self._folders(cgroup):
@@ -81,22 +82,21 @@ def _from_docker(container_id: str, data_root: Path) -> Container | None:
     except FileNotFoundError:
         return None
     # `--gpus all` and `--gpus 2` give a count and no ids. CDI also names other makers' devices.
-    ids = [
-        device for request in requests for device in request.ids or () if "/" not in device or "nvidia.com/" in device
-    ]
-    named = ids and not any(request.count for request in requests)
-    return Container(id=container_id, name=_checked(name), device_ids=tuple(ids) if named else None)
+    requested = [device for request in requests for device in request.ids or ()]
+    ids = [device for device in requested if "/" not in device or "nvidia.com/" in device]
+    ids_are_complete = ids and not any(request.count for request in requests)
+    return Container(id=container_id, name=_valid_name(name), device_ids=tuple(ids) if ids_are_complete else None)
 
 
 def _from_podman(container_id: str, storage: Path) -> Container | None:
-    # One folder for each storage driver; containers started with --rm are in volatile-containers.json.
+    # Each storage driver has a folder. Containers started with --rm are in volatile-containers.json.
     for path in sorted(storage.glob("*-containers/*containers.json")):
         for entry in read_state_file(path, list[_PodmanEntry]):
             if entry.id == container_id:
-                return Container(id=container_id, name=_checked(entry.names[0]) if entry.names else None)
+                return Container(id=container_id, name=_valid_name(entry.names[0]) if entry.names else None)
     return None
 
 
-def _checked(name: str) -> str | None:
+def _valid_name(name: str) -> str | None:
     match = _VALID_NAME.fullmatch(name)
     return match[1] if match else None

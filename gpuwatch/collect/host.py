@@ -5,7 +5,8 @@ import time
 
 from gpuwatch.collect.procfs import PROC, read_file
 
-_SMALLEST_STEP = 0.5  # less may only mean that this thread was held up between reading the two clocks
+# A smaller difference may only mean that this thread was descheduled between reading the two clocks.
+_MIN_CLOCK_STEP_SECONDS = 0.5
 
 
 def read_boot_id() -> str | None:
@@ -14,13 +15,13 @@ def read_boot_id() -> str | None:
 
 def read_host_memory() -> tuple[int | None, int | None]:
     """Total and available bytes."""
-    figures = dict(re.findall(rb"Mem(Total|Available): +(\d+) kB", read_file(f"{PROC}/meminfo", 256) or b""))
-    total, available = (int(figures[name]) * 1024 if name in figures else None for name in (b"Total", b"Available"))
+    kibibytes = dict(re.findall(rb"Mem(Total|Available): +(\d+) kB", read_file(f"{PROC}/meminfo", 256) or b""))
+    total, available = (int(kibibytes[name]) * 1024 if name in kibibytes else None for name in (b"Total", b"Available"))
     return total, available
 
 
 class WallClock:
-    """NTP's gradual corrections and a suspend move both clocks alike, so only a step changes their distance."""
+    """Detects steps of the wall clock by its offset from CLOCK_BOOTTIME, which slewing and suspends leave alone."""
 
     def __init__(self) -> None:
         self._offset: float | None = None
@@ -30,4 +31,4 @@ class WallClock:
         now = time.time()
         previous, self._offset = self._offset, now - time.clock_gettime(time.CLOCK_BOOTTIME)
         step = 0 if previous is None else self._offset - previous
-        return round(now, 3), round(step, 3) if abs(step) >= _SMALLEST_STEP else 0
+        return round(now, 3), round(step, 3) if abs(step) >= _MIN_CLOCK_STEP_SECONDS else 0

@@ -1,4 +1,4 @@
-"""Xids in the kernel's log, which adds the process and the driver's own words to NVML's bare code."""
+"""Reads Xids from the kernel's log. NVML gives only the code; the log adds the process and the driver's message."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from gpuwatch.text import shortened
 
 PciAddress = tuple[int, ...]  # domain, bus, device
 
-_OFF_THE_BUS = 79
+_XID_FALLEN_OFF_BUS = 79
 _ADDRESS = r"([0-9a-fA-F]{1,8}):([0-9a-fA-F]{2}):([0-9a-fA-F]{2})"
 _RECORD = re.compile(r"(\d{1,9}),\d+,(\d{1,20}),[^;]*;(NVRM: .*)")
 _XID = re.compile(
@@ -18,10 +18,10 @@ _XID = re.compile(
     r"(?:pid=(?:(?P<pid>\d{1,9})|'?<unknown>'?),? ?(?:name=(?P<name>[^,]*),? ?)?)?(?P<message>.*)"
 )
 _FALLEN = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?(?:PCI:)?{_ADDRESS}.*fallen off the bus")
-_KERNEL_PRIORITIES = 8  # a record written from user space always has a higher one
-_BURST = 1_000_000  # microseconds within which lines with the same GPU and code are one event
-_MAX_READS = 4096  # in one sample, so that a flooded log cannot hold it up
-_RECORD_SIZE = 8192
+_MIN_USER_SPACE_PRIORITY = 8  # the kernel's own records have facility 0, and so a priority of 0 to 7
+_SAME_EVENT_WITHIN_MICROSECONDS = 1_000_000  # the driver writes several lines with one GPU and code for some events
+_MAX_READS_PER_SAMPLE = 4096  # so that a flooded log cannot delay a sample
+_MAX_RECORD_BYTES = 8192
 
 
 class KernelXid(NamedTuple):
@@ -49,7 +49,7 @@ def parse_message(text: str) -> KernelXid | None:
         )
         return KernelXid(_address(match), detail)
     if match := _FALLEN.match(text):
-        return KernelXid(_address(match), XidDetail(code=_OFF_THE_BUS, message="GPU has fallen off the bus."))
+        return KernelXid(_address(match), XidDetail(code=_XID_FALLEN_OFF_BUS, message="GPU has fallen off the bus."))
     return None
 
 
@@ -58,7 +58,7 @@ class KernelLog:
 
     def __init__(self, path: str) -> None:
         self._descriptor: int | None = None
-        self._last_event: dict[tuple[PciAddress, int], int] = {}
+        self._last_event_at: dict[tuple[PciAddress, int], int] = {}
         with contextlib.suppress(OSError, ValueError):
             self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             os.lseek(self._descriptor, 0, os.SEEK_END)  # opening replays the whole buffer
@@ -68,29 +68,29 @@ class KernelLog:
         return self._descriptor is not None
 
     def read(self) -> list[KernelXid]:
-        """Each event once, though the driver writes several lines for some."""
+        """Returns the events since the last call, with the lines of each joined into one."""
         events: list[KernelXid] = []
-        place: dict[tuple[PciAddress, int], int] = {}
+        positions: dict[tuple[PciAddress, int], int] = {}
         for line in self._drain().decode(errors="replace").split("\n"):
             record = _RECORD.match(line)
-            if not record or int(record[1]) >= _KERNEL_PRIORITIES or not (xid := parse_message(record[3])):
+            if not record or int(record[1]) >= _MIN_USER_SPACE_PRIORITY or not (xid := parse_message(record[3])):
                 continue
             key, stamp = (xid.address, xid.detail.code), int(record[2])
-            if key not in self._last_event or stamp - self._last_event[key] > _BURST:
-                self._last_event[key], place[key] = stamp, len(events)
+            if key not in self._last_event_at or stamp - self._last_event_at[key] > _SAME_EVENT_WITHIN_MICROSECONDS:
+                self._last_event_at[key], positions[key] = stamp, len(events)
                 events.append(xid)
-            elif key in place and xid.detail.pid and not events[place[key]].detail.pid:
-                events[place[key]] = xid  # often only the last line names the process
+            elif key in positions and xid.detail.pid and not events[positions[key]].detail.pid:
+                events[positions[key]] = xid  # often only the last line names the process
         return events
 
     def _drain(self) -> bytes:
         chunks = []
-        for _ in range(_MAX_READS):
+        for _ in range(_MAX_READS_PER_SAMPLE):
             try:
-                if self._descriptor is None or not (chunk := os.read(self._descriptor, _RECORD_SIZE)):
+                if self._descriptor is None or not (chunk := os.read(self._descriptor, _MAX_RECORD_BYTES)):
                     break
                 chunks.append(chunk)
-            except BrokenPipeError:  # records were overwritten before we came; the next read goes on after them
+            except BrokenPipeError:  # unread records were overwritten, and the next read continues after them
                 continue
             except BlockingIOError:
                 break

@@ -22,28 +22,29 @@ _CONTAINER_LOG = re.compile(r"([^_]+)_([^_]+)_(.+)-([0-9a-f]{64})\.log")  # pod,
 
 Devices = dict[str, tuple[str, ...] | None]  # by container name
 PodName = tuple[str | None, str | None]  # namespace and name
+_UNNAMED: PodName = None, None
 
 
-class _Entry(Struct):
+class _DeviceEntry(Struct):
     pod_uid: str = field(name="PodUID")
     container: str = field(name="ContainerName")
     resource: str = field(name="ResourceName")
-    # By NUMA node from Kubernetes 1.20, and a plain list before.
+    # The ids are grouped by NUMA node from Kubernetes 1.20, and are a plain list before that.
     ids: dict[str, list[str]] | list[str] | None = field(default=None, name="DeviceIDs")
 
 
 class _Data(Struct, rename="pascal"):
-    pod_device_entries: list[_Entry] | None = None
+    pod_device_entries: list[_DeviceEntry] | None = None
     registered_devices: dict[str, list[str] | None] | None = None
 
 
-class _Checkpoint(Struct, rename="pascal"):
+class _KubeletCheckpoint(Struct, rename="pascal"):
     data: _Data
 
 
 class KubeletSource:
     name = "kubernetes"
-    period = 20.0
+    poll_seconds = 20.0
 
     def __init__(self, settings: KubernetesSettings) -> None:
         self._socket = Path(settings.kubelet_dir, "pod-resources/kubelet.sock").absolute()
@@ -54,7 +55,7 @@ class KubeletSource:
     def is_present(self) -> bool:
         return any(map(_exists, (self._socket, self._checkpoint, self._logs / "pods")))
 
-    def wants(self, process: Process) -> str | None:
+    def job_of(self, process: Process) -> str | None:
         cgroup = read_cgroup(process.cgroup)
         return (cgroup.container_id or cgroup.pod_uid) if cgroup and cgroup.runtime == "kubernetes" else None
 
@@ -62,36 +63,37 @@ class KubeletSource:
         """The pods that have GPUs or are on one, and whether their devices are known."""
         if not self.is_present():
             return (), True
-        running = self._process_scan.take()
-        names = {match[3]: (match[1], match[2]) for match in _listed(self._logs / "pods", _POD_FOLDER)}
-        # A pod that is made anew keeps its name, and for a while its predecessor's logs stay.
+        running = self._process_scan.scan()
+        names = {match[3]: (match[1], match[2]) for match in _matching_names(self._logs / "pods", _POD_FOLDER)}
+        # A recreated pod keeps its name, and the old pod's logs stay for a while, so the running UID takes precedence.
         uids: dict[PodName, str] = {names[uid]: uid for uid in sorted(names, key=running.__contains__)}
-        listed = self._ask()
+        from_api = self._ask_api()
         checkpoint = self._read_checkpoint()
-        devices: dict[tuple[str | None, PodName], Devices] = {}
-        for pod in listed or ():
+        devices: dict[tuple[str | None, PodName], Devices] = {}  # by UID and name
+        for pod in from_api or ():
             name = pod.namespace, pod.name
             devices[uids.get(name), name] = {container.name: container.device_ids for container in pod.containers}
-        # With no GPUs of its own to give, the kubelet says nothing by giving a pod none.
-        gives_gpus = checkpoint is not None or any(any(pod.values()) for pod in devices.values())
-        if listed is None:
-            devices = {(uid, names.get(uid, (None, None))): given for uid, given in (checkpoint or {}).items()}
+        # Where the kubelet manages no GPUs, a pod to which it gave none may still have some by other means.
+        manages_gpus = checkpoint is not None or any(any(pod.values()) for pod in devices.values())
+        if from_api is None:
+            devices = {(uid, names.get(uid, _UNNAMED)): given for uid, given in (checkpoint or {}).items()}
         cgroups = [cgroup for process in processes if (cgroup := read_cgroup(process.cgroup))]
         on_gpu = {cgroup.pod_uid for cgroup in cgroups if cgroup.pod_uid}
+        # The checkpoint lists only pods with devices, so a pod that it omits has none. The API lists every pod, so a
+        # pod that it omits has only just started, and its devices are unknown.
+        unlisted_devices = () if from_api is None and manages_gpus else None
         for uid in on_gpu - {uid for uid, _ in devices}:
-            # The checkpoint lists only pods with devices. The API lists all, so there an absence means a race.
-            # A container with no name stands for those that nothing lists.
-            devices[uid, names.get(uid, (None, None))] = {"": () if listed is None and gives_gpus else None}
+            devices[uid, names.get(uid, _UNNAMED)] = {"": unlisted_devices}  # "" stands for all its containers
         ids = self._container_ids({container_id for cgroup in cgroups for container_id in cgroup.container_ids})
         pods = [
-            _pod(uid, name, given if gives_gpus else dict.fromkeys(given), ids[name], running)
+            _pod(uid, name, given if manages_gpus else dict.fromkeys(given), ids[name], running)
             for (uid, name), given in devices.items()
             if any(given.values()) or uid in on_gpu or name in ids
         ]
         pods.sort(key=lambda pod: (pod.namespace or "", pod.name or "", pod.uid or ""))
-        return tuple(pods), listed is not None or checkpoint is not None
+        return tuple(pods), from_api is not None or checkpoint is not None
 
-    def _ask(self) -> list[Pod] | None:
+    def _ask_api(self) -> list[Pod] | None:
         try:
             return list_pods(self._socket) if _exists(self._socket) else None
         except (OSError, ValueError) as error:
@@ -99,9 +101,9 @@ class KubeletSource:
             return None
 
     def _read_checkpoint(self) -> dict[str, Devices] | None:
-        """By pod UID. None if it is unreadable, or no device plugin offers GPUs."""
+        """Returns the devices by pod UID, or None if the file is unreadable or no device plugin offers GPUs."""
         try:
-            data = read_state_file(self._checkpoint, _Checkpoint).data
+            data = read_state_file(self._checkpoint, _KubeletCheckpoint).data
         except FileNotFoundError:
             return None
         except (OSError, ValueError) as error:
@@ -111,22 +113,23 @@ class KubeletSource:
         for entry in data.pod_device_entries or ():
             ids = [name for part in entry.ids.values() for name in part] if isinstance(entry.ids, dict) else entry.ids
             if gpus := gpu_ids(entry.resource, ids or ()):
-                pods[entry.pod_uid][entry.container] = (*(pods[entry.pod_uid].get(entry.container) or ()), *gpus)
+                earlier = pods[entry.pod_uid].get(entry.container) or ()
+                pods[entry.pod_uid][entry.container] = (*earlier, *gpus)
         offered = any(gpu_ids(resource, ids or ()) for resource, ids in (data.registered_devices or {}).items())
         return pods if pods or offered else None
 
     def _container_ids(self, wanted: set[str]) -> dict[PodName, dict[str, str]]:
         ids: dict[PodName, dict[str, str]] = defaultdict(dict)
-        for match in _listed(self._logs / "containers", _CONTAINER_LOG) if wanted else ():
+        for match in _matching_names(self._logs / "containers", _CONTAINER_LOG) if wanted else ():
             if match[4] in wanted:
                 ids[match[2], match[1]][match[3]] = match[4]
         return ids
 
 
 def _pod(uid: str | None, name: PodName, devices: Devices, ids: dict[str, str], running: set[str]) -> Pod:
-    otherwise = None if None in devices.values() else ()
+    default_devices = None if None in devices.values() else ()
     containers = tuple(
-        PodContainer(name=container, id=ids.get(container), device_ids=devices.get(container, otherwise))
+        PodContainer(name=container, id=ids.get(container), device_ids=devices.get(container, default_devices))
         for container in devices | ids
     )
     return Pod(uid=uid, namespace=name[0], name=name[1], containers=containers, running=uid in running if uid else None)
@@ -144,7 +147,7 @@ def _exists(path: Path) -> bool:
         return False
 
 
-def _listed(folder: Path, pattern: re.Pattern[str]) -> list[re.Match[str]]:
+def _matching_names(folder: Path, pattern: re.Pattern[str]) -> list[re.Match[str]]:
     try:
         return [match for entry in folder.iterdir() if (match := pattern.fullmatch(entry.name))]
     except FileNotFoundError:

@@ -2,7 +2,7 @@
 
 A lease is a small file with a random name, and counts only while some process holds a lock on it, so the kernel ends
 it however its holders die. Anyone may put anything in the folder: what is not a plain, locked, well-formed file is
-passed over, and a lease's user is the file's owner, whatever it says inside.
+ignored, and a lease's user is the file's owner, whatever it says inside.
 """
 
 import fcntl
@@ -22,8 +22,8 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.model.lease import Lease
 
 PREFIX = "gpuwatch-lease-"
-_LARGEST_FILE = 16 * 1024  # a lease on 56 MIG instances takes under 3 KiB
-_MAX_ENTRIES = 4096  # looked at in one sample, so that a flooded folder cannot stall the agent
+_MAX_FILE_BYTES = 16 * 1024  # a lease on 56 MIG instances takes under 3 KiB
+_MAX_ENTRIES_PER_SAMPLE = 4096  # so that a flooded folder cannot stall the agent
 
 _Pid = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
 _Uuid = Annotated[str, msgspec.Meta(pattern=r"\A[\w/.:-]{1,100}\Z")]
@@ -35,7 +35,7 @@ class LeaseRecord(msgspec.Struct, frozen=True, kw_only=True):
     pid: _Pid
     start_ticks: int | None = None
     uuids: tuple[_Uuid, ...]  # of GPUs or MIG instances
-    inside: tuple[_Pid, ...] = ()  # the leases that this one is carved out of, when one `run` starts another
+    inside: tuple[_Pid, ...] = ()  # the enclosing leases, when one `gpuwatch run` starts another
 
 
 class HeldLease(msgspec.Struct, frozen=True):
@@ -49,7 +49,7 @@ class HeldLease(msgspec.Struct, frozen=True):
 
 
 def lease_folder(settings: Settings) -> Path:
-    """Decided by the folder's mode and not by who asks, so that root and every user agree."""
+    """The choice depends on /run/lock's mode and not on the caller's rights, so root and every user agree."""
     if settings.leases.dir:
         return Path(settings.leases.dir)
     try:
@@ -63,30 +63,31 @@ def lease_folder(settings: Settings) -> Path:
 def read_leases(settings: Settings) -> tuple[Lease, ...]:
     """The leases that count as assignments now. Never raises, and never blocks."""
     try:
-        held = list(held_leases(lease_folder(settings), _MAX_ENTRIES))
+        held = list(held_leases(lease_folder(settings), _MAX_ENTRIES_PER_SAMPLE))
     except OSError:
         return ()
-    leases = [Lease(pid=one.record.pid, gpu_uuids=one.record.uuids, user=one.user) for one in held if _is_honest(one)]
+    valid = filter(_matches_its_process, held)
+    leases = [Lease(pid=each.record.pid, gpu_uuids=each.record.uuids, user=each.user) for each in valid]
     return tuple(sorted(leases, key=lambda lease: lease.pid))
 
 
-def held_leases(folder: Path, most_entries: int | None = None) -> Iterator[HeldLease]:
+def held_leases(folder: Path, max_entries: int | None = None) -> Iterator[HeldLease]:
     with os.scandir(folder) as entries:
-        names = [entry.name for entry in itertools.islice(entries, most_entries) if entry.name.startswith(PREFIX)]
+        names = [entry.name for entry in itertools.islice(entries, max_entries) if entry.name.startswith(PREFIX)]
     return filter(None, (_read_held(folder / name) for name in names))
 
 
 def _read_held(path: Path) -> HeldLease | None:
-    """None if nobody holds it, or it is not a lease."""
+    """Returns None if nobody holds the file's lock, or the file is not a lease."""
     try:
-        descriptor = _open_warily(path)
+        descriptor = _open_untrusted(path)
     except OSError:
         return None
     try:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode) or not _is_locked(descriptor):
             return None
-        record = msgspec.json.decode(os.read(descriptor, _LARGEST_FILE), type=LeaseRecord)
+        record = msgspec.json.decode(os.read(descriptor, _MAX_FILE_BYTES), type=LeaseRecord)
         return HeldLease(path.name, status.st_uid, record)
     except (OSError, ValueError, RecursionError, msgspec.DecodeError):
         return None
@@ -95,21 +96,21 @@ def _read_held(path: Path) -> HeldLease | None:
 
 
 def is_abandoned(path: Path) -> bool:
-    """Whether nobody holds it. A lease that this version cannot read may still be held. Raises OSError."""
-    descriptor = _open_warily(path)
+    """Whether nobody holds the lock. A lease that this version cannot read may still be held. Raises OSError."""
+    descriptor = _open_untrusted(path)
     try:
         return not _is_locked(descriptor)
     finally:
         os.close(descriptor)
 
 
-def _open_warily(path: Path) -> int:
+def _open_untrusted(path: Path) -> int:
     """Neither follows a link nor waits on a FIFO."""
     return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
 
 
 def _is_locked(descriptor: int) -> bool:
-    # Shared, so that two readers at the same moment do not take each other for a holder.
+    # The lock is shared, so that two readers at the same moment do not mistake each other for a holder.
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -117,8 +118,8 @@ def _is_locked(descriptor: int) -> bool:
     return False
 
 
-def _is_honest(held: HeldLease) -> bool:
-    """A lease must not speak for another user's process, nor for one that merely has the same pid.
+def _matches_its_process(held: HeldLease) -> bool:
+    """Rejects a lease that names another user's process, or a process that has reused the pid.
 
     A pid that is gone is fine: the command keeps the lease when only `gpuwatch run` was killed.
     """

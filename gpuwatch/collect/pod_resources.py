@@ -6,10 +6,11 @@ from pathlib import Path
 
 from gpuwatch.model.schedulers import Pod, PodContainer
 
-_LIST = "/v1.PodResourcesLister/List"
+_LIST_METHOD = "/v1.PodResourcesLister/List"
 _DEADLINE_SECONDS = 5
-_LARGEST_REPLY = 16 << 20
-_VARINT, _LENGTH_DELIMITED, _FIXED_WIDTHS = 0, 2, {1: 8, 5: 4}
+_MAX_REPLY_BYTES = 16 << 20
+_VARINT, _LENGTH_DELIMITED = 0, 2  # protobuf's wire types
+_FIXED_WIDTHS = {1: 8, 5: 4}  # in bytes, by wire type
 
 
 def gpu_ids(resource: str, ids: Iterable[str]) -> list[str]:
@@ -19,22 +20,22 @@ def gpu_ids(resource: str, ids: Iterable[str]) -> list[str]:
 
 
 def list_pods(socket_path: Path) -> list[Pod] | None:
-    """None without gRPC. A kubelet that does not answer is an OSError, and a bad answer a ValueError."""
+    """Returns None without gRPC. A kubelet that does not answer is an OSError, and a bad answer a ValueError."""
     try:
-        import grpc  # 20 MB, which only a Kubernetes node pays
+        import grpc  # imported here, so that only a Kubernetes node spends its 20 MB
     except ImportError:
         return None
-    options = [("grpc.max_receive_message_length", _LARGEST_REPLY), ("grpc.enable_http_proxy", 0)]
+    options = [("grpc.max_receive_message_length", _MAX_REPLY_BYTES), ("grpc.enable_http_proxy", 0)]
     try:
         with grpc.insecure_channel(f"unix:{socket_path}", options) as channel:
-            call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_LIST)
+            call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_LIST_METHOD)
             return read_pods(call(b"", timeout=_DEADLINE_SECONDS))
     except grpc.RpcError as error:
         raise OSError(error.code().name) from None
 
 
 def read_pods(reply: bytes) -> list[Pod]:
-    """A ListPodResourcesResponse. The numbers are those of its fields in the kubelet's api.proto."""
+    """Decodes a ListPodResourcesResponse. The field numbers are from the kubelet's api.proto."""
     pods = map(_fields, _fields(reply)[1])
     return [Pod(name=_text(pod[1]), namespace=_text(pod[2]), containers=tuple(map(_container, pod[3]))) for pod in pods]
 
@@ -53,7 +54,7 @@ def _text(values: list[bytes]) -> str:
 
 
 def _fields(message: bytes) -> dict[int, list[bytes]]:
-    """A message's strings and nested messages by field number. That is too little to take a protobuf runtime for."""
+    """Returns a message's strings and nested messages by field number, which spares us a protobuf dependency."""
     fields: dict[int, list[bytes]] = defaultdict(list)
     position = 0
     while position < len(message):

@@ -11,7 +11,7 @@ from gpuwatch.ownership.policy import reserved_on
 
 
 def policy_problems(settings: Settings, snapshot: Snapshot) -> list[str]:
-    """One sentence for each name that means nothing here. GPUs are checked only if the snapshot has any."""
+    """One sentence for each name that this node does not know. GPUs are checked only if the snapshot has any."""
     return list(dict.fromkeys(_problems(settings, snapshot)))
 
 

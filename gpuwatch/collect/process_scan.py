@@ -6,21 +6,21 @@ from typing import Generic, TypeVar
 
 from gpuwatch.collect import procfs
 
-Mark = TypeVar("Mark")
+Result = TypeVar("Result")
 
 
-class ProcessScan(Generic[Mark]):
-    def __init__(self, read: Callable[[int], Mark | None]) -> None:
-        """`read` says what marks the process with a pid, if anything."""
+class ProcessScan(Generic[Result]):
+    def __init__(self, read: Callable[[int], Result | None]) -> None:
+        """`read` returns what the caller wants to know of a pid, such as its job, or None for other processes."""
         self._read = read
         self._seen: set[int] = set()
-        self._settled: dict[int, Mark | None] = {}
+        self._cached: dict[int, Result | None] = {}
 
-    def take(self) -> set[Mark]:
+    def scan(self) -> set[Result]:
         with os.scandir(procfs.PROC) as entries:
             pids = [int(entry.name) for entry in entries if entry.name.isdigit()]
-        marks = {pid: self._settled[pid] if pid in self._settled else self._read(pid) for pid in pids}
-        # A process that was just forked has yet to take its title and cgroup, so each is read twice.
-        self._settled = {pid: mark for pid, mark in marks.items() if pid in self._seen}
-        self._seen = set(marks)
-        return {mark for mark in marks.values() if mark is not None}
+        results = {pid: self._cached[pid] if pid in self._cached else self._read(pid) for pid in pids}
+        # A process that was just forked may not have its title and cgroup yet, so only its second reading is cached.
+        self._cached = {pid: result for pid, result in results.items() if pid in self._seen}
+        self._seen = set(results)
+        return {result for result in results.values() if result is not None}

@@ -14,30 +14,32 @@ from typing import NamedTuple
 
 from gpuwatch.collect import procfs
 from gpuwatch.collect.accounts import Account, Accounts
-from gpuwatch.collect.background import Background, Future
+from gpuwatch.collect.background import DaemonThreadPool, Future
 from gpuwatch.collect.procfs import Stat
 from gpuwatch.collect.variables import allow_list
 from gpuwatch.config.collection import CollectSettings
 from gpuwatch.model.process import Process
 
-_BUDGET = 3  # seconds of one sample; what is left over is read in the next
-_WAIT_FOR_ONE = 1
-_MAX_REFRESH = 30  # how late an old process's new user or cgroup, or a title that `stat` lacks, is noticed
-_LIBRARY_READS = (10, 30, 80, 180, math.inf)  # seconds from each read to the next: frameworks load them on first use
+_MAX_SECONDS_PER_SAMPLE = 3  # the processes that are left after this time are read in the next sample
+_MAX_WAIT_PER_PROCESS_SECONDS = 1
+# A change that `stat` does not show, such as a new user, cgroup or title, is noticed within this time.
+_MAX_REFRESH_INTERVAL_SECONDS = 30
+# Frameworks load their libraries on first use, so the list is read five times, with these pauses between.
+_LIBRARY_READ_INTERVALS_SECONDS = (10, 30, 80, 180, math.inf)
 _MAX_ANCESTORS = 32
 
-# Whether a pid that NVML gave is the process with that pid here. It may block.
-Vouch = Callable[[int], bool]
+# Says whether a pid from NVML means the process that has that pid in our namespace. The call may block.
+PidCheck = Callable[[int], bool]
 
 
 class _Details(NamedTuple):
-    raw_command: int | None = None  # a hash, so that the secrets in it are not kept
+    command_hash: int | None = None  # the raw command line is not kept, since it may hold secrets
     command: tuple[str, ...] | None = None
     env: dict[str, str] | None = None
     uid: int | None = None
     cgroup: str | None = None
     libraries: tuple[str, ...] | None = None
-    vouched: bool = False
+    pid_verified: bool = False
 
 
 @dataclass
@@ -54,7 +56,7 @@ class _Tracked:
 
 class ProcessTable:
     def __init__(self, settings: CollectSettings) -> None:
-        self._background = Background("procfs", most_threads=32)
+        self._pool = DaemonThreadPool("procfs", max_threads=32)
         self._accounts = Accounts()
         self.reconfigure(settings)
 
@@ -63,14 +65,14 @@ class ProcessTable:
         self._hide_arguments = settings.hide_arguments
         self._tracked: dict[int, _Tracked] = {}
 
-    def read(self, gpu_pids: Collection[int], vouch: Vouch | None = None) -> tuple[Process, ...]:
-        """Those of the pids that exist, and pass `vouch` if it is given, with their ancestors short of pid 1."""
-        until = time.monotonic() + _BUDGET
+    def read(self, gpu_pids: Collection[int], check_pid: PidCheck | None = None) -> tuple[Process, ...]:
+        """Returns the processes that exist and pass `check_pid`, if given, with their ancestors other than pid 1."""
+        until = time.monotonic() + _MAX_SECONDS_PER_SAMPLE
         tracked: dict[int, _Tracked] = {}
         for pid in gpu_pids:
-            if entry := self._follow(pid, until, on_gpu=True, vouch=vouch):
+            if entry := self._follow(pid, until, on_gpu=True, check_pid=check_pid):
                 tracked[pid] = entry
-        shown = {pid: entry for pid, entry in tracked.items() if vouch is None or entry.details.vouched}
+        shown = {pid: entry for pid, entry in tracked.items() if check_pid is None or entry.details.pid_verified}
         for child in list(shown.values()):
             pid = child.stat.ppid
             for _ in range(_MAX_ANCESTORS):
@@ -81,36 +83,42 @@ class ProcessTable:
         self._tracked = tracked
         return tuple(self._describe(pid, shown[pid], until) for pid in sorted(shown))
 
-    def _follow(self, pid: int, until: float, on_gpu: bool = False, vouch: Vouch | None = None) -> _Tracked | None:
+    def _follow(
+        self, pid: int, until: float, on_gpu: bool = False, check_pid: PidCheck | None = None
+    ) -> _Tracked | None:
         if (stat := procfs.read_stat(pid)) is None:
             return None
         now = time.monotonic()
         entry = self._tracked.get(pid)
         if entry is None or entry.stat.start_ticks != stat.start_ticks:
-            # Worked out once, so that a step of the clock does not make it another process.
+            # The start time identifies the process, so it is computed once and a clock step cannot change it.
             booted = math.floor(time.time() - time.clock_gettime(time.CLOCK_BOOTTIME))
             entry = _Tracked(stat, round(booted + stat.start_ticks / procfs.TICKS_PER_SECOND, 2), now)
         elif (stat.name != entry.stat.name or stat.layout != entry.stat.layout) and stat.state != "Z":
-            entry.details = entry.details._replace(raw_command=None)
+            # The process has exec'd or renamed itself, so everything is read again.
+            entry.details = entry.details._replace(command_hash=None)
             entry.refresh_due = entry.libraries_due = entry.library_reads = 0
         entry.stat = stat
         wait = 0.0
         with_libraries = on_gpu and now >= entry.libraries_due
         if entry.future is None and now < until and (with_libraries or now >= entry.refresh_due):
-            self._start_refresh(pid, entry, now, with_libraries, vouch)
-            wait = min(_WAIT_FOR_ONE, until - now)
+            self._start_refresh(pid, entry, now, with_libraries, check_pid)
+            wait = min(_MAX_WAIT_PER_PROCESS_SECONDS, until - now)
         if entry.future and entry.future.wait(wait):
             future, entry.future = entry.future, None
             entry.details = future.result()
         return entry
 
-    def _start_refresh(self, pid: int, entry: _Tracked, now: float, with_libraries: bool, vouch: Vouch | None) -> None:
-        entry.refresh_due = now + min(now - entry.first_seen, _MAX_REFRESH)  # most changes come early
+    def _start_refresh(
+        self, pid: int, entry: _Tracked, now: float, with_libraries: bool, check_pid: PidCheck | None
+    ) -> None:
+        # The interval grows with the process's age, since most changes come soon after its start.
+        entry.refresh_due = now + min(now - entry.first_seen, _MAX_REFRESH_INTERVAL_SECONDS)
         if with_libraries:
-            entry.libraries_due = now + _LIBRARY_READS[entry.library_reads]
+            entry.libraries_due = now + _LIBRARY_READ_INTERVALS_SECONDS[entry.library_reads]
             entry.library_reads += 1
-        options = self._allowed, self._hide_arguments, with_libraries, vouch
-        entry.future = self._background.start(functools.partial(_refresh, pid, entry.stat, entry.details, *options))
+        options = self._allowed, self._hide_arguments, with_libraries, check_pid
+        entry.future = self._pool.submit(functools.partial(_refresh, pid, entry.stat, entry.details, *options))
 
     def _describe(self, pid: int, entry: _Tracked, until: float) -> Process:
         stat, details = entry.stat, entry.details
@@ -132,7 +140,7 @@ class ProcessTable:
         )
 
     def close(self) -> None:
-        self._background.close()
+        self._pool.close()
         self._accounts.close()
 
 
@@ -143,15 +151,15 @@ def _refresh(
     allowed: re.Pattern[bytes],
     hide_arguments: bool,
     with_libraries: bool,
-    vouch: Vouch | None,
+    check_pid: PidCheck | None,
 ) -> _Details:
-    """A file that can no longer be read, as when the process is exiting, leaves what was known."""
-    if vouch and not known.vouched and not vouch(pid):
+    """Known values are kept where a file can no longer be read, as when the process is exiting."""
+    if check_pid and not known.pid_verified and not check_pid(pid):
         return known
-    raw_command, command, env = known.raw_command, known.command, known.env
+    command_hash, command, env = known.command_hash, known.command, known.env
     raw = procfs.read_raw_command(pid)
-    if raw and hash(raw) != raw_command:
-        raw_command, command = hash(raw), procfs.parse_command(raw, hide_arguments)
+    if raw and hash(raw) != command_hash:
+        command_hash, command = hash(raw), procfs.parse_command(raw, hide_arguments)
         env = procfs.read_environment(pid, allowed)
         if env == {} and not procfs.read_raw_command(pid):  # it exited in between, and so the file was empty
             env = known.env
@@ -160,11 +168,11 @@ def _refresh(
     uid = procfs.read_uid(pid)
     libraries = procfs.read_libraries(pid) if with_libraries else None
     return _Details(
-        raw_command,
+        command_hash,
         command,
         env,
         known.uid if uid is None else uid,
         procfs.read_cgroup_path(pid) or known.cgroup,
         known.libraries if libraries is None else libraries,
-        vouched=vouch is not None,
+        pid_verified=check_pid is not None,
     )

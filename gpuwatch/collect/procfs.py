@@ -14,16 +14,16 @@ PROC = "/proc"
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 # Any user can make these files huge, and what is kept goes into every snapshot.
-_COMMAND_READ = 16 * 1024
-_COMMAND_KEPT = 4096
+_MAX_COMMAND_READ_BYTES = 16 * 1024
+_MAX_COMMAND_CHARS = 4096
 _MAX_ARGUMENTS = 256
-_VALUE_KEPT = 4096
+_MAX_VALUE_CHARS = 4096
 _MAX_VARIABLES = 128
 _MAX_LIBRARIES = 64
-_ENVIRONMENT_READ = 2 << 20
-_MAPS_READ = 16 << 20
-_CHUNK = 1 << 16
-_PAGE = 4096  # a file of one record, such as stat, comes whole in the first read
+_MAX_ENVIRONMENT_READ_BYTES = 2 << 20
+_MAX_MAPS_READ_BYTES = 16 << 20
+_CHUNK_BYTES = 1 << 16
+_PAGE_BYTES = 4096  # a file of one record, such as stat, comes whole in the first read
 
 _LIBRARY = re.compile(
     rb"/(?:lib(?:cuda|cudart|cublas|cudnn|nvrtc|nvrtc-builtins|nccl|nvinfer|torch_cuda|mxnet|tensorflow_framework"
@@ -45,17 +45,17 @@ class Stat(NamedTuple):
     layout: list[bytes]  # where its code, stack and arguments lie, which changes when it execs
 
 
-def read_file(path: str, most: int = _PAGE) -> bytes | None:
-    """With bare descriptors, which take a third of the time that `open` does."""
+def read_file(path: str, max_bytes: int = _PAGE_BYTES) -> bytes | None:
+    """Uses a bare descriptor, which takes a third of the time that `open` does."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError:
         return None
     try:
-        if most <= _PAGE:
-            return os.read(descriptor, most)
+        if max_bytes <= _PAGE_BYTES:
+            return os.read(descriptor, max_bytes)
         chunks, size = [], 0
-        while size < most and (chunk := os.read(descriptor, min(most - size, _CHUNK))):
+        while size < max_bytes and (chunk := os.read(descriptor, min(max_bytes - size, _CHUNK_BYTES))):
             chunks.append(chunk)
             size += len(chunk)
         return b"".join(chunks)
@@ -82,53 +82,54 @@ def read_stat(pid: int) -> Stat | None:
 
 def status_field(pid: int | str, name: bytes) -> bytes | None:
     """The first value on that line of the status file, which a long list of groups can push far down."""
-    rest = (read_file(f"{PROC}/{pid}/status", _CHUNK) or b"").partition(b"\n" + name + b":")[2]
+    rest = (read_file(f"{PROC}/{pid}/status", _CHUNK_BYTES) or b"").partition(b"\n" + name + b":")[2]
     return next(iter(rest.split(None, 1)), None)
 
 
 def read_uid(pid: int) -> int | None:
-    """The real uid: the folder's owner is root for a process that is not dumpable."""
+    """Reads the real uid from `status`, since root owns the /proc folder of a process that is not dumpable."""
     uid = status_field(pid, b"Uid")
     return int(uid) if uid and uid.isdigit() else None
 
 
 def read_raw_command(pid: int) -> bytes | None:
-    return read_file(f"{PROC}/{pid}/cmdline", _COMMAND_READ)
+    return read_file(f"{PROC}/{pid}/cmdline", _MAX_COMMAND_READ_BYTES)
 
 
 def parse_command(raw: bytes, hide_arguments: bool) -> tuple[str, ...]:
     arguments = _text(raw.rstrip(b"\0 ")).split("\0")[:_MAX_ARGUMENTS]  # a process that retitles itself pads the rest
     if hide_arguments:  # a title has its arguments in the first one
-        return (shortened(redact_text(arguments[0].partition(" ")[0]), _COMMAND_KEPT),)
-    # Cut after redacting, since half a secret may no longer look like one.
-    return tuple(shortened("\0".join(redact_command(arguments)), _COMMAND_KEPT).split("\0"))
+        return (shortened(redact_text(arguments[0].partition(" ")[0]), _MAX_COMMAND_CHARS),)
+    # The command is shortened after redaction, since half a secret may no longer look like one.
+    return tuple(shortened("\0".join(redact_command(arguments)), _MAX_COMMAND_CHARS).split("\0"))
 
 
 def read_environment(pid: int, allowed: re.Pattern[bytes]) -> dict[str, str] | None:
-    raw = read_file(f"{PROC}/{pid}/environ", _ENVIRONMENT_READ)
-    return None if raw is None or len(raw) == _ENVIRONMENT_READ else parse_environment(raw, allowed)
+    raw = read_file(f"{PROC}/{pid}/environ", _MAX_ENVIRONMENT_READ_BYTES)
+    return None if raw is None or len(raw) == _MAX_ENVIRONMENT_READ_BYTES else parse_environment(raw, allowed)
 
 
 def parse_environment(raw: bytes, allowed: re.Pattern[bytes]) -> dict[str, str] | None:
-    """None if setting a title has overwritten any of it, since what is left may be stale and is not all."""
+    """Returns None if a new process title has overwritten part of the environment, since the rest is incomplete."""
     entries = [entry.partition(b"=") for entry in raw.removesuffix(b"\0").split(b"\0")] if raw else []
     if not all(equals for _, equals, _ in entries):
         return None
     kept: dict[str, str] = {}
     for name, _, value in entries:
         if allowed.match(name) and len(kept) < _MAX_VARIABLES:
-            redacted = redact_variable(_text(name), _text(value[:_COMMAND_READ]))
-            kept.setdefault(shortened(_text(name), 200), shortened(redacted, _VALUE_KEPT))  # getenv takes the first
+            redacted = redact_variable(_text(name), _text(value[:_MAX_COMMAND_READ_BYTES]))
+            # Of two variables with one name, getenv returns the first.
+            kept.setdefault(shortened(_text(name), 200), shortened(redacted, _MAX_VALUE_CHARS))
     return kept
 
 
 def read_cgroup_path(pid: int) -> str | None:
-    return parse_cgroups(read_file(f"{PROC}/{pid}/cgroup", _COMMAND_READ) or b"")
+    return parse_cgroups(read_file(f"{PROC}/{pid}/cgroup", _MAX_COMMAND_READ_BYTES) or b"")
 
 
 @functools.lru_cache(maxsize=64)
 def parse_cgroups(raw: bytes) -> str | None:
-    """The path that names a job or container, or failing that the most telling one."""
+    """The path that names a job or container, or else the first one that is not the root."""
     paths = {}
     for line in raw.splitlines():
         if len(fields := line.split(b":", 2)) == 3:
@@ -140,7 +141,7 @@ def parse_cgroups(raw: bytes) -> str | None:
 
 
 def read_libraries(pid: int) -> tuple[str, ...] | None:
-    maps = read_file(f"{PROC}/{pid}/maps", _MAPS_READ)
+    maps = read_file(f"{PROC}/{pid}/maps", _MAX_MAPS_READ_BYTES)
     return parse_libraries(maps) if maps else None
 
 
@@ -161,5 +162,5 @@ def holds_gpu_device(pid: int) -> bool:
 
 def maps_gpu_device(pid: int) -> bool | None:
     """Every process with a context has one of the driver's device files mapped."""
-    maps = read_file(f"{PROC}/{pid}/maps", _MAPS_READ)
+    maps = read_file(f"{PROC}/{pid}/maps", _MAX_MAPS_READ_BYTES)
     return bool(_GPU_DEVICE.search(maps)) if maps else None

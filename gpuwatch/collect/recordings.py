@@ -22,9 +22,9 @@ from gpuwatch.text import listed
 log = logging.getLogger(__name__)
 
 _GZIP_MAGIC = b"\x1f\x8b"
-_MAX_LINE = 64 << 20  # a snapshot of a thousand processes takes under 5 MiB
-_LATEST_TIME = 1e11  # the year 5138; anything later is in milliseconds or finer
-_KINDS = ("compute", "graphics", "mps")
+_MAX_LINE_BYTES = 64 << 20  # a snapshot of a thousand processes takes under 5 MiB
+_MAX_UNIX_SECONDS = 1e11  # the year 5138; anything later is in milliseconds or finer
+_ALLOCATION_KINDS = ("compute", "graphics", "mps")
 _decoder = msgspec.json.Decoder(Snapshot)
 
 _Lines = Iterator[tuple[int, bytes]]
@@ -39,7 +39,7 @@ def read_recording(path: Path) -> tuple[Header, Iterator[Snapshot]]:
     try:
         header = _to_header(_parse(first))
     except ValueError as error:
-        raise UserError(f"{path}, line {number}: {_explain(error)}{_hint(first)}") from None
+        raise UserError(f"{path}, line {number}: {_describe_error(error)}{_hint(first)}") from None
     return header, _read_snapshots(path, header, lines)
 
 
@@ -50,10 +50,10 @@ def _read_lines(path: Path) -> _Lines:
         with path.open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MAGIC else file
             for number in itertools.count(1):
-                if not (line := stream.readline(_MAX_LINE)):
+                if not (line := stream.readline(_MAX_LINE_BYTES)):
                     return
-                if len(line) == _MAX_LINE:
-                    raise UserError(f"{path}, line {number}: longer than {_MAX_LINE >> 20} MiB")
+                if len(line) == _MAX_LINE_BYTES:
+                    raise UserError(f"{path}, line {number}: longer than {_MAX_LINE_BYTES >> 20} MiB")
                 # A crash of the machine can leave NULs where the last writes were to go.
                 if (line := line.removeprefix(codecs.BOM_UTF8)).strip(b" \t\r\n\0"):
                     yield number, line
@@ -77,11 +77,11 @@ def _read_snapshots(path: Path, header: Header, lines: _Lines) -> Iterator[Snaps
             if _is_cut_off(line, error) and next(lines, None) is None:
                 log.warning("%s is cut off at line %d, and is read up to there", path, number)
                 return
-            raise UserError(f"{path}, line {number}: {_explain(error)}") from None
+            raise UserError(f"{path}, line {number}: {_describe_error(error)}") from None
         if isinstance(item, Header):  # recordings of one node, joined with cat
             header = item
         else:
-            _complain_of_unknown_kinds(path, item)
+            _warn_of_unknown_kinds(path, item)
             yield msgspec.structs.replace(
                 item,
                 driver_version=item.driver_version or header.driver_version,
@@ -89,28 +89,30 @@ def _read_snapshots(path: Path, header: Header, lines: _Lines) -> Iterator[Snaps
             )
 
 
-def _complain_of_unknown_kinds(path: Path, snapshot: Snapshot) -> None:
-    """A later release may add one, so it is no error. But a misspelt `graphics` would change the verdicts."""
-    for kind in {allocation.kind for gpu in snapshot.gpus for allocation in gpu.allocations or ()}.difference(_KINDS):
-        complain(f"{path}: the kind {kind!r} is none of {listed(_KINDS)}, so those allocations count as compute")
+def _warn_of_unknown_kinds(path: Path, snapshot: Snapshot) -> None:
+    """A later release may add a kind, so this is no error. But a misspelt `graphics` would change the findings."""
+    kinds = {allocation.kind for gpu in snapshot.gpus for allocation in gpu.allocations or ()}
+    for kind in kinds.difference(_ALLOCATION_KINDS):
+        known = listed(_ALLOCATION_KINDS)
+        complain(f"{path}: the kind {kind!r} is none of {known}, so those allocations count as compute")
 
 
 def _decode(line: bytes) -> Snapshot | Header:
     try:
         snapshot = _decoder.decode(line)
-        msgspec.msgpack.encode(snapshot)  # JSON's integers have no limit, and the pipeline's have
+        msgspec.msgpack.encode(snapshot)  # fails on an integer that JSON allows but storage does not
     except (ValueError, OverflowError, RecursionError, msgspec.DecodeError):
         fields = _parse(line)
         if isinstance(fields, dict) and fields.get("format") == FORMAT and "time" not in fields:
             return _to_header(fields)
         snapshot = convert_leniently(_with_defaults(fields), Snapshot)
-    if not 0 <= snapshot.time < _LATEST_TIME:
+    if not 0 <= snapshot.time < _MAX_UNIX_SECONDS:
         raise ValueError(f"the time {snapshot.time:g} is not in Unix seconds")
     return snapshot
 
 
 def _parse(line: bytes) -> Any:
-    """The standard parser takes what Python's own writer gives: NaN, and halves of surrogate pairs."""
+    """Unlike msgspec, the standard parser accepts the NaN and unpaired surrogates that json.dumps writes."""
     try:
         return json.loads(line.decode(errors="replace").rstrip(" \t\r\n\0"))
     except RecursionError:
@@ -131,7 +133,7 @@ def _with_defaults(fields: Any) -> Any:
 def _to_header(fields: Any) -> Header:
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise ValueError(f'not a recording, which starts with {{"format": "{FORMAT}", "version": {VERSION}}}')
-    # Looked at alone, since a later version may have changed the other fields.
+    # The version is converted first, since a later version may have changed the other fields.
     version = convert_leniently({"version": fields.get("version")}, Header).version
     if version > VERSION:
         raise ValueError(f"the format is version {version}, and this gpuwatch reads up to {VERSION}: upgrade it")
@@ -141,7 +143,7 @@ def _to_header(fields: Any) -> Header:
 
 
 def _is_cut_off(line: bytes, error: ValueError) -> bool:
-    """It is, if it is the start of an object: with no line end, or with one that an editor added."""
+    """Whether the line is an unfinished JSON object, with no line end or with one that an editor added."""
     if not isinstance(error, json.JSONDecodeError) or not line.lstrip().startswith(b"{"):
         return False
     try:
@@ -151,7 +153,7 @@ def _is_cut_off(line: bytes, error: ValueError) -> bool:
     return False
 
 
-def _explain(error: ValueError) -> str:
+def _describe_error(error: ValueError) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"not valid JSON at column {error.pos + 1} ({error.msg.removesuffix(' at')})"
     return str(error)

@@ -19,14 +19,14 @@ _SECRET_WORDS = {"authorization", "cookie", "credential", "credentials", "creds"
 # These also name ordinary things (`--pass 2`, `--auth none`), so a small number or a switch is left as it is.
 _DOUBTFUL_WORDS = {"pass", "pw", "pwd", "auth", "pat", "sig", "signature"}
 _HARMLESS_VALUE = re.compile(r"-?\d{1,4}(\.\d{1,4})?(e-?\d\d?)?|true|false|none|null|yes|no|on|off", re.IGNORECASE)
-# Under any other name with one of these words, a value goes only if it looks as if a machine made it up.
+# Under any other name with one of these words, a value is redacted only if it looks randomly generated.
 _HINTS = ("key", "keys", "token", "tokens", "login", "ngrok")
 _GENERATED = r"(?=[\w-]{0,64}?[A-Za-z0-9]{16})(?=[A-Za-z_-]{0,64}+\d)(?![\d-]++(?![\w-]))\w[\w+/=-]*+(?![^\s\"';&|])"
 _IS_GENERATED = re.compile(_GENERATED)
-_ONE_MORE = re.compile(rf"[ ]({_GENERATED})")  # `--api-key A B`
+_FURTHER_VALUE = re.compile(rf"[ ]({_GENERATED})")  # `--api-key A B`
 # A name that ends in one of these says where a secret is, or how long.
 _ABOUT_A_SECRET = set("file files path dir name id env var stdin length len size type mode manager".split())
-# `--eos-token`, `--max-token`: a language model's tokens.
+# After one of these words, `token` means a language model's token, as in `--eos-token` or `--max-token`.
 _MODEL_TOKENS = set(
     "eos bos eot eod pad padding unk sep cls mask start end stop special placeholder initializer instance class image"
     " video audio blank max min num n per first last next new single multi add append prepend think patch by"
@@ -84,7 +84,7 @@ _PROGRAMS = re.compile(
 
 @functools.lru_cache(maxsize=512)
 def _secrecy(name: str) -> str | None:
-    """`certain`, `doubtful`, `possible` or None."""
+    """How strongly a name suggests that its value is a secret: `certain`, `doubtful`, `possible` or None."""
     *others, last = [word.lower() for word in _WORD.findall(name)] or [""]
     before = others[-1] if others else ""
     if last in _ABOUT_A_SECRET or others[:1] == ["no"] or name in ("PWD", "OLDPWD"):
@@ -104,7 +104,9 @@ def _is_secret(name: str, value: str) -> bool:
     secrecy = _secrecy(name)
     if secrecy == "possible":
         return bool(_IS_GENERATED.fullmatch(value))
-    return bool(value) and (secrecy == "certain" or (secrecy == "doubtful" and not _HARMLESS_VALUE.fullmatch(value)))
+    if secrecy == "doubtful":
+        return bool(value) and not _HARMLESS_VALUE.fullmatch(value)
+    return bool(value) and secrecy == "certain"
 
 
 def _blank_last_group(match: re.Match[str]) -> str:
@@ -125,7 +127,7 @@ def _redact_named(text: str) -> str:
         if not is_prose and _is_secret(name[1], value[group]):
             pieces += [text[done : value.start(group)], REDACTED]
             done = value.end(group)
-            while name["space"] and (more := _ONE_MORE.match(text, done)):
+            while name["space"] and (more := _FURTHER_VALUE.match(text, done)):
                 pieces += [" ", REDACTED]
                 done = more.end()
     return "".join(pieces) + text[done:]
@@ -141,7 +143,7 @@ def redact_variable(name: str, value: str) -> str:
 
 
 def redact_command(command: Sequence[str]) -> tuple[str, ...]:
-    """The arguments keep their number and order."""
+    """Returns as many arguments as it was given, in the same order."""
     arguments = _PROGRAMS.sub(_blank_last_group, "\0".join(command)).split("\0") if command else []
     redacted: list[str] = []
     for argument in arguments:
@@ -150,13 +152,12 @@ def redact_command(command: Sequence[str]) -> tuple[str, ...]:
 
 
 def _redact_argument(previous: str | None, argument: str) -> str:
-    """A value that is a whole argument, or the rest of one, goes whole, with any spaces in it."""
+    """A secret that is a whole argument, or the rest of one, is redacted to its end, including any spaces."""
     if previous is not None and not _SCRIPT_FLAG.fullmatch(previous):
         if _FLAG.fullmatch(previous) and not _NEXT_FLAG.match(argument) and _is_secret(previous, argument):
             return REDACTED
-        if _IS_GENERATED.fullmatch(argument) and (
-            previous == REDACTED or (_BARE_NAME.fullmatch(previous) and _secrecy(previous))
-        ):
+        expects_secret = previous == REDACTED or (_BARE_NAME.fullmatch(previous) and _secrecy(previous))
+        if expects_secret and _IS_GENERATED.fullmatch(argument):
             return REDACTED
         if (assignment := _ASSIGNMENT.fullmatch(argument)) and _is_secret(*assignment.groups()):
             return argument[: assignment.start(2)] + REDACTED

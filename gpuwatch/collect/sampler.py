@@ -11,7 +11,7 @@ from typing import Self, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuwatch.collect.background import Background, Future
+from gpuwatch.collect.background import DaemonThreadPool, Future
 from gpuwatch.collect.host import WallClock, read_boot_id, read_host_memory
 from gpuwatch.collect.kmsg import KernelLog, KernelXid
 from gpuwatch.collect.leases import read_leases
@@ -19,7 +19,7 @@ from gpuwatch.collect.nvml.supervisor import NvmlReading, Supervisor
 from gpuwatch.collect.processes import ProcessTable
 from gpuwatch.collect.schedulers import SchedulerWatcher
 from gpuwatch.collect.visibility import namespace_check, read_visibility
-from gpuwatch.collect.xids import XidLedger
+from gpuwatch.collect.xids import XidDeduplicator
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.lease import Lease
 from gpuwatch.model.process import Process
@@ -29,10 +29,10 @@ from gpuwatch.model.snapshot import DriverProblem, Snapshot
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_LEASE_WAIT = 0.5  # the folder may be on a file server
-_CLOSE_WAIT = 0.4
-_BRIEF_INTERVAL = 0.5
-_UNREAD = NvmlReading(
+_LEASE_WAIT_SECONDS = 0.5  # the lease folder may be on a file server that hangs
+_CLOSE_WAIT_SECONDS = 0.4
+_ONE_SHOT_INTERVAL_SECONDS = 0.5
+_FAILED_READING = NvmlReading(
     problem=DriverProblem(reason="error", message="NVML could not be read; the agent's log says why.")
 )
 
@@ -40,14 +40,14 @@ _UNREAD = NvmlReading(
 class SourceHealth(Struct, frozen=True):
     name: str  # nvml, kmsg, procfs, schedulers or leases
     ok: bool
-    seconds: float  # that it took in the last sample
+    seconds: float  # how long reading it took in the last sample
 
 
 class SamplerHealth(Struct, frozen=True, kw_only=True):
     sources: tuple[SourceHealth, ...] = ()
     nvml_restarts: int = 0
     nvml_stuck_children: int = 0  # killed, but still inside the driver
-    nvml_cpu_seconds: float = 0  # of the NVML children, nearly all of it inside NVML's calls
+    nvml_cpu_seconds: float = 0  # the NVML children's CPU time, nearly all of it inside NVML's calls
 
 
 class Sampler:
@@ -58,7 +58,7 @@ class Sampler:
     """
 
     def __init__(self, settings: Settings, data_dir: Path | None = None, *, second_chance: bool = True) -> None:
-        self._settings = self._wanted = settings
+        self._settings = self._next_settings = settings
         self._lock = threading.Lock()
         self._closing = self._closed = False
         self._boot_id = read_boot_id()
@@ -66,14 +66,14 @@ class Sampler:
         self._clock = WallClock()
         self._nvml = Supervisor(data_dir / "gpus.json" if data_dir else None, self._boot_id, second_chance)
         self._kernel_log = KernelLog(settings.collect.kernel_log)
-        self._xids = XidLedger()
+        self._xids = XidDeduplicator()
         self._processes = ProcessTable(settings.collect)
         self._schedulers = SchedulerWatcher(settings)
-        self._background = Background("leases", most_threads=1)
+        self._lease_pool = DaemonThreadPool("leases", max_threads=1)
         self._lease_future: Future[tuple[Lease, ...]] | None = None
         self._leases: tuple[Lease, ...] = ()
         self._sources: dict[str, SourceHealth] = {}
-        self._logged: dict[str, str] = {}
+        self._last_errors: dict[str, str] = {}
         self._health = SamplerHealth()
 
     def sample(self) -> Snapshot:
@@ -85,15 +85,19 @@ class Sampler:
         return snapshot
 
     def _sample(self) -> Snapshot:
-        if self._wanted is not self._settings:
-            self._apply(self._wanted)
+        if self._next_settings is not self._settings:
+            self._apply(self._next_settings)
         read_nvml = functools.partial(self._nvml.read, self._settings.collect.nvml_deadline)
-        nvml = self._from("nvml", read_nvml, _UNREAD, _is_complete)
+        nvml = self._read_source("nvml", read_nvml, _FAILED_READING, _is_complete)
         now, clock_step = self._clock.read()
-        kernel_xids: list[KernelXid] = self._from("kmsg", self._read_kernel_log, [], lambda _: self._kernel_log.is_open)
-        processes: tuple[Process, ...] = self._from("procfs", lambda: self._read_processes(nvml), ())
-        schedulers = self._from("schedulers", lambda: self._schedulers.facts(processes), SchedulerFacts())
-        leases: tuple[Lease, ...] = self._from("leases", self._read_leases, (), lambda _: self._lease_future is None)
+        kernel_xids: list[KernelXid] = self._read_source(
+            "kmsg", self._read_kernel_log, [], lambda _: self._kernel_log.is_open
+        )
+        processes: tuple[Process, ...] = self._read_source("procfs", lambda: self._read_processes(nvml), ())
+        schedulers = self._read_source("schedulers", lambda: self._schedulers.facts(processes), SchedulerFacts())
+        leases: tuple[Lease, ...] = self._read_source(
+            "leases", self._read_leases, (), lambda _: self._lease_future is None
+        )
         self._health = SamplerHealth(
             sources=tuple(self._sources.values()),
             nvml_restarts=self._nvml.restarts,
@@ -118,16 +122,18 @@ class Sampler:
             leases=leases,
         )
 
-    def _from(self, name: str, read: Callable[[], T], fallback: T, is_ok: Callable[[T], bool] = lambda _: True) -> T:
-        """One source's failure costs only its own part of the snapshot."""
+    def _read_source(
+        self, name: str, read: Callable[[], T], fallback: T, is_ok: Callable[[T], bool] = lambda _: True
+    ) -> T:
+        """Returns `fallback` if `read` raises, so one source's failure affects only its own part of the snapshot."""
         started = time.monotonic()
         try:
             value = read()
             ok = is_ok(value)
         except Exception as error:
             value, ok = fallback, False
-            if self._logged.get(name) != repr(error):
-                self._logged[name] = repr(error)
+            if self._last_errors.get(name) != repr(error):
+                self._last_errors[name] = repr(error)
                 log.exception("reading %s failed", name)
         self._sources[name] = SourceHealth(name, ok, time.monotonic() - started)
         return value
@@ -140,14 +146,16 @@ class Sampler:
 
     def _read_processes(self, nvml: NvmlReading) -> tuple[Process, ...]:
         pids = {allocation.pid for gpu in nvml.gpus for allocation in gpu.allocations or ()}
-        vouch = namespace_check(pids, nvml.driver_version, nvml.reader_pid) if self._visibility.pid_namespace else None
-        return self._processes.read(pids, vouch)
+        check_pid = (
+            namespace_check(pids, nvml.driver_version, nvml.reader_pid) if self._visibility.pid_namespace else None
+        )
+        return self._processes.read(pids, check_pid)
 
     def _read_leases(self) -> tuple[Lease, ...]:
         wait = 0.0
         if self._lease_future is None:
-            self._lease_future = self._background.start(functools.partial(read_leases, self._settings))
-            wait = _LEASE_WAIT
+            self._lease_future = self._lease_pool.submit(functools.partial(read_leases, self._settings))
+            wait = _LEASE_WAIT_SECONDS
         if self._lease_future.wait(wait):
             future, self._lease_future = self._lease_future, None
             self._leases = future.result()
@@ -155,7 +163,7 @@ class Sampler:
 
     def reconfigure(self, settings: Settings) -> None:
         """Takes effect with the next sample."""
-        self._wanted = settings
+        self._next_settings = settings
 
     def _apply(self, new: Settings) -> None:
         old, self._settings = self._settings, new
@@ -169,19 +177,19 @@ class Sampler:
             self._schedulers = SchedulerWatcher(new)
 
     def health(self) -> SamplerHealth:
-        """As of the last sample. It never waits."""
+        """Returns the health as of the last sample, without waiting."""
         return self._health
 
     def close(self) -> None:
-        """Kills the children at once. A sample that is still in flight does the tidying up when it ends."""
+        """Kills the children at once. A sample that is still in flight closes the rest when it ends."""
         self._closing = True
         self._nvml.children.interrupt()
-        if self._lock.acquire(timeout=_CLOSE_WAIT):
+        if self._lock.acquire(timeout=_CLOSE_WAIT_SECONDS):
             try:
                 if not self._closed:
                     self._closed = True
                     self._nvml.children.close()
-                    for part in (self._kernel_log, self._processes, self._schedulers, self._background):
+                    for part in (self._kernel_log, self._processes, self._schedulers, self._lease_pool):
                         part.close()
             finally:
                 self._lock.release()
@@ -203,6 +211,6 @@ def sample_briefly(settings: Settings, seconds: float) -> list[Snapshot]:
         snapshots = [sampler.sample()]
         end = time.monotonic() + seconds
         while snapshots[-1].gpus and (left := end - time.monotonic()) > 0:
-            time.sleep(left if left < 1.5 * _BRIEF_INTERVAL else _BRIEF_INTERVAL)
+            time.sleep(left if left < 1.5 * _ONE_SHOT_INTERVAL_SECONDS else _ONE_SHOT_INTERVAL_SECONDS)
             snapshots.append(sampler.sample())
         return snapshots

@@ -1,4 +1,4 @@
-"""Keeps the schedulers' latest answers at hand, so that a slow one never delays a sample."""
+"""Polls the schedulers in the background and caches their answers, so that a slow one never delays a sample."""
 
 import logging
 import os
@@ -18,38 +18,38 @@ from gpuwatch.ownership.cgroups import read_cgroup
 log = logging.getLogger(__name__)
 
 Fact = TypeVar("Fact", covariant=True)
-_MIN_PAUSE_SECONDS = 1  # however fast jobs come and go; the kubelet limits its callers' rate
+_MIN_POLL_SECONDS = 1  # even when jobs change at every sample, since the kubelet rate-limits its callers
 
 
-class Source(Protocol[Fact]):
+class SchedulerSource(Protocol[Fact]):
     name: str
-    period: float  # the seconds between readings, when no new job turns up
+    poll_seconds: float  # the time between readings while the set of jobs stays the same
 
     def is_present(self) -> bool: ...
 
-    def wants(self, process: Process) -> str | None:
+    def job_of(self, process: Process) -> str | None:
         """The id of the process's job, if that is one of this source's."""
 
     def read(self, processes: Sequence[Process]) -> tuple[tuple[Fact, ...], bool]:
-        """What it knows, and whether that is all. It may be slow."""
+        """Returns the facts, and whether they are complete. The call may be slow."""
 
 
 class _Poller(Generic[Fact]):
     """Each source has a thread of its own, so that one that hangs holds up no other."""
 
-    def __init__(self, source: Source[Fact]) -> None:
+    def __init__(self, source: SchedulerSource[Fact]) -> None:
         self._source = source
-        self._wanted: dict[str, Process] = {}
+        self._jobs: dict[str, Process] = {}
         self._wake = threading.Event()
         self._closed = threading.Event()
         self.latest: tuple[tuple[Fact, ...], bool] = (), not source.is_present()
         self.name = source.name
         threading.Thread(target=self._run, name=f"watch-{source.name}", daemon=True).start()
 
-    def show(self, processes: Sequence[Process]) -> None:
-        earlier = self._wanted
-        self._wanted = {job: process for process in processes if (job := self._source.wants(process))}
-        if self._wanted.keys() != earlier.keys():
+    def update(self, processes: Sequence[Process]) -> None:
+        earlier = self._jobs
+        self._jobs = {job: process for process in processes if (job := self._source.job_of(process))}
+        if self._jobs.keys() != earlier.keys():
             self._wake.set()
 
     def close(self) -> None:
@@ -61,13 +61,13 @@ class _Poller(Generic[Fact]):
         while not self._closed.is_set():
             self._wake.clear()
             try:
-                self.latest = self._source.read(list(self._wanted.values()))
+                self.latest = self._source.read(list(self._jobs.values()))
             except Exception:
                 if not failed:
                     log.exception("reading %s failed", self.name)
                 failed, self.latest = True, (self.latest[0], False)
-            if not self._closed.wait(_MIN_PAUSE_SECONDS):
-                self._wake.wait(self._source.period)
+            if not self._closed.wait(_MIN_POLL_SECONDS):
+                self._wake.wait(self._source.poll_seconds)
 
 
 class SchedulerWatcher:
@@ -82,7 +82,7 @@ class SchedulerWatcher:
     def facts(self, processes: Sequence[Process]) -> SchedulerFacts:
         """What is known so far. It never waits: a job that is new in `processes` is in a later answer."""
         for poller in self._pollers:
-            poller.show(processes)
+            poller.update(processes)
         (jobs, slurm_known), (pods, kubelet_known) = self._slurm.latest, self._kubelet.latest
         known = {self._slurm.name: slurm_known, self._kubelet.name: kubelet_known}
         return SchedulerFacts(

@@ -26,7 +26,7 @@ _RETRY_SECONDS = 60  # a controller that is struggling must not be asked by ever
 
 class SlurmSource:
     name = "slurm"
-    period = 10.0  # a job that has ended frees its GPUs this soon; finding that out reads only /proc
+    poll_seconds = 10.0  # a job's end is noticed within this time, from /proc alone
 
     def __init__(self, settings: SlurmSettings) -> None:
         self._settings = settings
@@ -37,7 +37,7 @@ class SlurmSource:
     def is_present(self) -> bool:
         return shutil.which(self._settings.scontrol) is not None
 
-    def wants(self, process: Process) -> str | None:
+    def job_of(self, process: Process) -> str | None:
         cgroup = read_cgroup(process.cgroup)
         return (cgroup and (cgroup.slurm_job or cgroup.sluid)) or job_in_variable(process)
 
@@ -46,7 +46,7 @@ class SlurmSource:
         present = self.is_present()
         if not present and not processes:
             return (), True
-        daemons = self._process_scan.take()
+        daemons = self._process_scan.scan()
         sluids = {job_id: sluid for job_id, sluid in daemons if sluid}
         cgroups = filter(None, (read_cgroup(process.cgroup) for process in processes))
         here = {job_id for job_id, _ in daemons} | {cgroup.slurm_job for cgroup in cgroups if cgroup.slurm_job}
@@ -60,7 +60,7 @@ class SlurmSource:
         return tuple(structs.replace(job, sluid=sluids.get(job.id)) for job in jobs), complete
 
     def _ask(self, job_id: str, runs_here: bool) -> None:
-        # These would change the reply's form, or send the question to another cluster.
+        # The variables that are dropped would change the reply's format, or send the query to another cluster.
         env = {
             name: value for name, value in os.environ.items() if not name.startswith(("SCONTROL_", "SLURM_CLUSTERS"))
         }
@@ -74,9 +74,8 @@ class SlurmSource:
                 timeout=_DEADLINE_SECONDS,
                 env=env,
             )
-            problem = (
-                (done.stderr.strip().rpartition("\n")[2] or f"exit {done.returncode}") if done.returncode else None
-            )
+            last_error_line = done.stderr.strip().rpartition("\n")[2]
+            problem = (last_error_line or f"exit {done.returncode}") if done.returncode else None
         except subprocess.TimeoutExpired:
             problem = f"no answer in {_DEADLINE_SECONDS} s"
         except OSError as error:
@@ -97,7 +96,7 @@ class SlurmSource:
 def _step_daemon(pid: int) -> tuple[str, str | None] | None:
     """The job that a slurmstepd serves, and the SLUID that its cgroup gives that job."""
     stat = procfs.read_stat(pid)
-    # Anyone can take the title, and with it could have the controller asked about any number of jobs.
+    # Only root's processes count. Any user can set this title, and could so make us flood the controller with queries.
     if stat is None or not stat.name.startswith(b"slurmstepd") or procfs.read_uid(pid) != 0:
         return None
     job_id = step_daemon_job((procfs.read_raw_command(pid) or b"").replace(b"\0", b" ").decode(errors="replace"))

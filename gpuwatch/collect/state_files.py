@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 Shape = TypeVar("Shape")
-_LARGEST_FILE = 16 << 20
+_MAX_FILE_BYTES = 16 << 20
 
 
 def read_state_file(path: Path, shape: type[Shape]) -> Shape:
@@ -17,8 +17,8 @@ def read_state_file(path: Path, shape: type[Shape]) -> Shape:
     if not stat.S_ISREG(path.stat().st_mode):
         raise ValueError("it is not a plain file")
     with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-        data = file.read(_LARGEST_FILE + 1) or b""
-    if len(data) > _LARGEST_FILE:
+        data = file.read(_MAX_FILE_BYTES + 1) or b""
+    if len(data) > _MAX_FILE_BYTES:
         raise ValueError("it is too large")
     try:
         return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=shape)

@@ -9,30 +9,30 @@ from msgspec.structs import replace
 from gpuwatch.collect.kmsg import KernelXid, pci_address
 from gpuwatch.model.gpu import Gpu, XidDetail
 
-_SAMPLES_APART = 2  # the most by which one source trails the other
+_MAX_LAG_SAMPLES = 2  # one source may report an event this many samples after the other
 _NVML, _KERNEL = 0, 1
 
 
 @dataclass
-class _Tally:
+class _EventCounts:
     counts: list[int]  # by source
     last_sample: int
 
 
-class XidLedger:
+class XidDeduplicator:
     def __init__(self) -> None:
-        self._tallies: dict[tuple[str, int], _Tally] = {}
+        self._events: dict[tuple[str, int], _EventCounts] = {}
         self._sample = 0
 
     def attach(
         self, gpus: tuple[Gpu, ...], from_nvml: Sequence[tuple[str, int]], from_kernel: Sequence[KernelXid]
     ) -> tuple[Gpu, ...]:
-        """Call it once a sample."""
+        """Returns the GPUs with their new Xids. Call it once for each sample."""
         self._sample += 1
         if not from_nvml and not from_kernel:
             return gpus
-        oldest = self._sample - _SAMPLES_APART
-        self._tallies = {key: tally for key, tally in self._tallies.items() if tally.last_sample >= oldest}
+        oldest = self._sample - _MAX_LAG_SAMPLES
+        self._events = {key: event for key, event in self._events.items() if event.last_sample >= oldest}
         uuids = {pci_address(gpu.pci_bus_id): gpu.uuid for gpu in gpus}
         reports = [(_NVML, uuid, code) for uuid, code in from_nvml]
         details: dict[str, list[XidDetail]] = defaultdict(list)
@@ -47,8 +47,8 @@ class XidLedger:
         return tuple(replace(gpu, xids=tuple(codes[gpu.uuid]), xid_details=tuple(details[gpu.uuid])) for gpu in gpus)
 
     def _is_new(self, source: int, uuid: str, code: int) -> bool:
-        """It is, if it puts its source ahead of the other."""
-        tally = self._tallies.setdefault((uuid, code), _Tally([0, 0], self._sample))
-        tally.last_sample = self._sample
-        tally.counts[source] += 1
-        return tally.counts[source] > tally.counts[1 - source]
+        """A report is a new event if its source has now reported this code more often than the other source has."""
+        event = self._events.setdefault((uuid, code), _EventCounts([0, 0], self._sample))
+        event.last_sample = self._sample
+        event.counts[source] += 1
+        return event.counts[source] > event.counts[1 - source]

@@ -34,11 +34,11 @@ def new_sampler(stack):
 
 
 @pytest.fixture
-def hurried(monkeypatch):
+def short_retries(monkeypatch):
     """Shortens the waits between attempts, which are counted in tens of seconds."""
-    monkeypatch.setattr(quarantine, "_PROBE_PERIOD", 0.5)
-    monkeypatch.setattr(supervisor, "_DRIVER_CHECK_PERIOD", 0.1)
-    monkeypatch.setattr(supervisor, "_MAX_RETRY", 0.5)
+    monkeypatch.setattr(quarantine, "_PROBE_INTERVAL_SECONDS", 0.5)
+    monkeypatch.setattr(supervisor, "_DRIVER_CHECK_INTERVAL_SECONDS", 0.1)
+    monkeypatch.setattr(supervisor, "_MAX_RETRY_SECONDS", 0.5)
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ def all_read(snapshot):
 
 
 @pytest.mark.parametrize("fault", ["lost", "hang", "crash", "reset_required", "error"])
-def test_a_bad_gpu_is_set_aside_with_its_name_and_comes_back(stub, new_sampler, hurried, fault):
+def test_a_bad_gpu_is_quarantined_with_its_name_and_comes_back(stub, new_sampler, short_retries, fault):
     node = stub(four_gpus())
     sampler = new_sampler(nvml_deadline=DEADLINE)
     healthy = sample_until(sampler, all_read).gpus[1]
@@ -56,7 +56,7 @@ def test_a_bad_gpu_is_set_aside_with_its_name_and_comes_back(stub, new_sampler, 
     assert sampler.health().nvml_restarts >= 1
 
 
-def test_a_gpu_recovers_while_another_stays_hung(stub, new_sampler, hurried):
+def test_a_gpu_recovers_while_another_stays_hung(stub, new_sampler, short_retries):
     node = stub(four_gpus(gpu0="hang", gpu2="crash"))
     sampler = new_sampler(nvml_deadline=DEADLINE)
     sample_until(sampler, lambda snapshot: faults(snapshot) == ["hang", None, "crash", None])
@@ -77,7 +77,7 @@ def test_one_slow_call_is_not_a_fault(stub, new_sampler, monkeypatch):
     assert sampler.health().nvml_restarts >= 1
 
 
-def test_a_gpu_keeps_its_place_in_the_list_while_its_hang_is_in_doubt(stub, new_sampler):
+def test_a_gpu_keeps_its_place_in_the_list_while_its_hang_is_unconfirmed(stub, new_sampler):
     stub(four_gpus(gpu1="hang"))
     snapshot = sample_until(new_sampler(nvml_deadline=2), lambda snapshot: 3 in readable(snapshot))
     assert [one.index for one in snapshot.gpus] == [0, 1, 2, 3]
@@ -91,7 +91,7 @@ def test_a_bad_gpu_is_not_probed_at_every_sample(stub, new_sampler):
     assert [sampler.sample().gpus[3].fault for _ in range(3)] == ["lost"] * 3
 
 
-def test_a_gpu_that_was_never_readable_has_a_stand_in_uuid_until_it_is(stub, new_sampler, hurried):
+def test_a_gpu_that_was_never_readable_has_a_stand_in_uuid_until_it_is(stub, new_sampler, short_retries):
     node = stub(four_gpus(gpu2="lost"))
     sampler = new_sampler()
     bad = sampler.sample().gpus[2]
@@ -143,12 +143,12 @@ def test_gpus_that_a_cgroup_keeps_from_us_are_left_out_and_not_broken(stub, new_
     assert new_sampler().sample().driver_problem.reason == "no_permission"
 
 
-def test_unkillable_children_do_not_pile_up(stub, new_sampler, hurried, monkeypatch):
+def test_unkillable_children_do_not_pile_up(stub, new_sampler, short_retries, monkeypatch):
     node = stub(four_gpus(gpu1="hang"))
     sampler = new_sampler(nvml_deadline=DEADLINE)
     is_gone = child.Child.is_gone
     with monkeypatch.context() as patch:  # only a real driver can hold a process in D state
-        patch.setattr(child.Child, "is_gone", lambda self, wait=0: self.touching != 1 and is_gone(self, wait))
+        patch.setattr(child.Child, "is_gone", lambda self, wait=0: self.target != 1 and is_gone(self, wait))
         sample_until(sampler, lambda snapshot: faults(snapshot) == [None, "hang", None, None])
         end = time.monotonic() + 2  # several probes' worth
         sample_until(sampler, lambda snapshot: time.monotonic() > end and readable(snapshot) == [0, 2, 3])
@@ -161,7 +161,7 @@ def test_unkillable_children_do_not_pile_up(stub, new_sampler, hurried, monkeypa
 @pytest.mark.parametrize(
     ("code", "reason"), [(9, "no_driver"), (18, "version_mismatch"), (4, "no_permission"), (999, "error"), (-1, "hang")]
 )
-def test_a_driver_that_will_not_start_is_named_and_waited_for(stub, new_sampler, hurried, code, reason):
+def test_a_driver_that_will_not_start_is_named_and_waited_for(stub, new_sampler, short_retries, code, reason):
     node = stub(four_gpus())
     node.show(four_gpus(), init_error=code)
     sampler = new_sampler(nvml_deadline=DEADLINE if reason == "hang" else 5)
@@ -171,7 +171,7 @@ def test_a_driver_that_will_not_start_is_named_and_waited_for(stub, new_sampler,
     sample_until(sampler, all_read)
 
 
-def test_gpus_are_picked_up_when_they_appear(stub, new_sampler, hurried):
+def test_gpus_are_picked_up_when_they_appear(stub, new_sampler, short_retries):
     node = stub(frame())
     sampler = new_sampler()
     assert sampler.sample().driver_problem.reason == "no_gpus"
@@ -179,7 +179,7 @@ def test_gpus_are_picked_up_when_they_appear(stub, new_sampler, hurried):
     sample_until(sampler, all_read)
 
 
-def test_a_library_is_picked_up_when_it_is_installed(stub, new_sampler, hurried):
+def test_a_library_is_picked_up_when_it_is_installed(stub, new_sampler, short_retries):
     node = stub(four_gpus())
     (node.folder / "libnvidia-ml.so.1").unlink()
     if ctypes.util.find_library("nvidia-ml"):
@@ -190,7 +190,9 @@ def test_a_library_is_picked_up_when_it_is_installed(stub, new_sampler, hurried)
     sample_until(sampler, all_read)
 
 
-def test_an_upgrade_is_noticed_while_the_old_child_keeps_reading(stub, new_sampler, hurried, monkeypatch, tmp_path):
+def test_an_upgrade_is_noticed_while_the_old_child_keeps_reading(
+    stub, new_sampler, short_retries, monkeypatch, tmp_path
+):
     monkeypatch.setattr(kernel_module, "PROC_FOLDER", tmp_path)
     (tmp_path / "version").write_text("NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  580.178.04  Release\n")
     node = stub(four_gpus())
@@ -209,7 +211,7 @@ def test_an_upgrade_is_noticed_while_the_old_child_keeps_reading(stub, new_sampl
     assert sample_until(sampler, all_read).driver_version == "590.12.01"
 
 
-def test_a_library_replaced_on_disk_is_loaded_anew(stub, new_sampler, hurried):
+def test_a_library_replaced_on_disk_is_loaded_anew(stub, new_sampler, short_retries):
     node = stub(four_gpus())
     sampler = new_sampler()
     sampler.sample()
@@ -251,7 +253,7 @@ def test_a_hung_child_dies_with_a_parent_that_is_killed(stub, spawn):
     (pid,) = nvml_children(parent.pid)
     node.show(four_gpus(gpu0="hang"))
     parent.stdin.write(b"\n")
-    time.sleep(0.3)  # into the call; were it not yet there, it must die all the same
+    time.sleep(0.3)  # lets the child enter the hanging call, though it must die either way
     parent.kill()
     wait_for(lambda: not is_running(pid))
 
@@ -270,7 +272,7 @@ def test_closing_cuts_short_a_sample_on_another_thread(stub, new_sampler):
     assert nvml_children(os.getpid()) == []
 
 
-def test_a_brief_look_reports_a_hang_at_once(stub):
+def test_a_one_shot_check_reports_a_hang_at_once(stub):
     stub(four_gpus(gpu1="hang"))
     (snapshot,) = sample_briefly(settings(nvml_deadline=2), 0)
     assert (snapshot.gpus[1].fault, readable(snapshot)) == ("hang", [0, 2, 3])

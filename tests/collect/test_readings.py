@@ -137,14 +137,14 @@ def test_mig_instances_have_their_own_memory_and_processes(stub, new_sampler):
     assert [instance.uuid for instance in sampler.sample().gpus[0].mig_instances] == ["MIG-c"]
 
 
-def test_unified_memory_is_marked_whether_or_not_nvml_gives_figures(stub, new_sampler):
+def test_unified_memory_is_marked_whether_or_not_nvml_gives_values(stub, new_sampler):
     stub(frame(gpu(0, held(PIDS[0]), memory_total=None), gpu(1, name="NVIDIA GB10"), gpu(2, name="NVIDIA GB100")))
     gpus = new_sampler().sample().gpus
     assert [one.unified_memory for one in gpus] == [True, True, False]
     assert (gpus[0].memory_total, gpus[0].memory_used, gpus[0].allocations[0].memory_used) == (None, None, GIB)
 
 
-def test_dear_readings_keep_their_cadence(stub):
+def test_costly_readings_are_taken_at_their_own_intervals(stub):
     node = stub(frame(gpu(0, sm_activity=50, temperature_celsius=40)))
     program = """
 import collections, json
@@ -182,7 +182,7 @@ def test_the_child_imports_nothing_of_the_agents():
     assert not {"msgspec", "logging", "gpuwatch.model", "gpuwatch.config"} & set(modules)
 
 
-def test_a_brief_look_gives_several_snapshots_with_their_processes(stub):
+def test_a_one_shot_check_gives_several_snapshots_with_their_processes(stub):
     process = {"pid": 7, "ppid": 6, "command": ["python", "train.py"], "env": {"RANK": "0"}}
     node = stub(frame(gpu(0, held(7)), processes=[process]))
     assert len(sample_briefly(settings(), 0)) == 1

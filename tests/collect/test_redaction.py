@@ -75,7 +75,7 @@ ORDINARY = [
 
 
 @pytest.mark.parametrize("line", SECRET_IN)
-def test_only_the_secret_goes_from_arguments_scripts_and_titles(line):
+def test_only_the_secret_is_redacted_from_arguments_scripts_and_titles(line):
     leaky, clean = line.replace("§", SECRET), line.replace("§§", "§").replace("§", REDACTED)
     assert redact_command(shlex.split(leaky)) == tuple(shlex.split(clean))
     assert redact_command(["bash", "-c", f"{leaky}; echo done"]) == ("bash", "-c", f"{clean}; echo done")
@@ -89,19 +89,19 @@ def test_ordinary_arguments_are_left_alone(line):
 
 
 @pytest.mark.parametrize("key", SHAPES, ids=lambda key: key[:4])
-def test_known_keys_go_wherever_they_stand(key):
+def test_known_keys_are_redacted_wherever_they_stand(key):
     assert redact_command(["run", key, f"--x={key}"]) == ("run", REDACTED, f"--x={REDACTED}")
 
 
 @pytest.mark.parametrize("password", ["two words", "a&b;c", "-dash3d!", "1234", "p@ss/w:rd", "it's"])
-def test_a_password_goes_whole_whatever_is_in_it(password):
+def test_a_password_is_redacted_whole_whatever_is_in_it(password):
     assert redact_command(["a", "--password", password, "b"]) == ("a", "--password", REDACTED, "b")
     assert redact_command(["a", f"--password={password}"]) == ("a", f"--password={REDACTED}")
     assert redact_command(["sh", "-c", f'PASSWORD="{password}" a']) == ("sh", "-c", f'PASSWORD="{REDACTED}" a')
 
 
 @pytest.mark.parametrize("password", ["p@ss", "a/b+c=", "a:b"])
-def test_a_urls_password_goes_whole(password):
+def test_a_urls_password_is_redacted_whole(password):
     assert redact_command([f"s3://user1:{password}@host/key"]) == (f"s3://user1:{REDACTED}@host/key",)
 
 

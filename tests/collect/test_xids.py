@@ -99,7 +99,7 @@ def test_a_lost_gpu_carries_the_xid_that_explains_it(rig, kernel):
     assert (read.fault, read.xids) == ("lost", (79,))
 
 
-def test_lines_from_user_space_or_about_other_devices_are_passed_over(rig, kernel):
+def test_lines_from_user_space_or_about_other_devices_are_ignored(rig, kernel):
     kernel(FAULT, priority=12)
     kernel(f"audit: comm={FAULT}")
     kernel(FAULT.replace("3b", "c1"))

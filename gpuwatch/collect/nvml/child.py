@@ -1,4 +1,4 @@
-"""The agent's hold on its NVML children."""
+"""Starts the NVML child processes, exchanges messages with them, and stops them."""
 
 import contextlib
 import os
@@ -13,9 +13,9 @@ import gpuwatch
 from gpuwatch.collect.nvml import protocol
 from gpuwatch.collect.nvml.protocol import BROKE, Message
 
-_DYING_TIME = 0.2  # for a killed child to go, before it counts as stuck
-# Without persistence mode, starting NVML wakes every GPU in turn.
-_START_DEADLINES = 6
+_EXIT_WAIT_SECONDS = 0.2  # a killed child that has not exited after this time counts as stuck
+# Starting NVML may take this many deadlines: without persistence mode, it wakes every GPU in turn.
+_START_DEADLINE_FACTOR = 6
 # -S leaves out `site`, with whatever the environment's .pth files would import; the parent's path stands in for it.
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from gpuwatch.collect.nvml.worker import main; main()"
 
@@ -41,23 +41,23 @@ class Child:
         self._readable = select.poll()
         self._readable.register(self._answers, select.POLLIN)
         self._buffer = bytearray()
-        self._heard = time.monotonic()
+        self._last_activity_at = time.monotonic()
         self._interrupted = False
         self.pid = self._process.pid
         self.started = False
         self.has_answered = False
         self.busy = False
-        self.touching: int | str | None = None
+        self.target: int | str | None = None  # what the child last said that it would query
         self.cpu_seconds = 0.0
 
-    def ask(self, **request: object) -> None:
+    def request(self, **arguments: object) -> None:
         self.busy = True
-        self._heard = time.monotonic()
-        with contextlib.suppress(BrokenPipeError):  # `listen` finds out
-            self._requests.write(protocol.pack(request))
+        self._last_activity_at = time.monotonic()
+        with contextlib.suppress(BrokenPipeError):  # `messages` reports the crash
+            self._requests.write(protocol.pack(arguments))
 
-    def listen(self, deadline: float, until: float) -> Iterator[Message]:
-        """Its messages up to DONE, FAILED or BROKE, or as many as come by `until`. Each is due within `deadline`."""
+    def messages(self, deadline: float, until: float) -> Iterator[Message]:
+        """Yields messages up to DONE, FAILED or BROKE, or those that come by `until`. Each is due within `deadline`."""
         while self.busy:
             message = protocol.unpack(self._buffer) or self._receive(deadline, until)
             if self._interrupted:
@@ -65,8 +65,8 @@ class Child:
             if message is None:
                 return
             match message:
-                case (protocol.TOUCHING, touching):
-                    self.touching = touching
+                case (protocol.TARGET, target):
+                    self.target = target
                     continue
                 case (protocol.STARTED, *_):
                     self.started = True
@@ -77,16 +77,16 @@ class Child:
 
     def _receive(self, deadline: float, until: float) -> Message | None:
         while True:
-            due = self._heard + deadline * (1 if self.started else _START_DEADLINES)
-            # In rollups: a child that is stuck in the driver does not close its pipe even when it is killed.
+            due = self._last_activity_at + deadline * (1 if self.started else _START_DEADLINE_FACTOR)
+            # Short polls let an interrupt be noticed: a child stuck in the driver keeps its pipe open even when killed.
             wait = max(min(due, until) - time.monotonic(), 0)
-            if not self._readable.poll(min(wait, _DYING_TIME) * 1000):
-                if wait > _DYING_TIME and not self._interrupted:
+            if not self._readable.poll(min(wait, _EXIT_WAIT_SECONDS) * 1000):
+                if wait > _EXIT_WAIT_SECONDS and not self._interrupted:
                     continue
                 return (BROKE, "hang") if time.monotonic() >= due else None
             if not (received := self._answers.read(1 << 16)):
                 return BROKE, "crash"
-            self._heard = time.monotonic()
+            self._last_activity_at = time.monotonic()
             self._buffer += received
             if message := protocol.unpack(self._buffer):
                 return message
@@ -114,7 +114,7 @@ class Children:
     """Every child, from its start until it is gone. One that is stuck inside the driver outlives SIGKILL."""
 
     def __init__(self) -> None:
-        self._living: list[Child] = []
+        self._running: list[Child] = []
         self._stuck: list[Child] = []
         self._past_cpu_seconds = 0.0
         self._interrupted = False
@@ -125,39 +125,39 @@ class Children:
 
     @property
     def cpu_seconds(self) -> float:
-        return self._past_cpu_seconds + sum(child.cpu_seconds for child in self._living)
+        return self._past_cpu_seconds + sum(child.cpu_seconds for child in self._running)
 
     def spawn(self) -> Child:
         if not self._interrupted:
-            self._living.append(Child())
-        if self._interrupted:  # perhaps only since the line above
+            self._running.append(Child())
+        if self._interrupted:  # another thread may have interrupted while the child was starting
             raise Interrupted
-        return self._living[-1]
+        return self._running[-1]
 
-    def bury(self, child: Child) -> None:
-        self._living.remove(child)
+    def stop(self, child: Child) -> None:
+        self._running.remove(child)
         self._past_cpu_seconds += child.cpu_seconds
         child.close()
-        if not child.is_gone(wait=_DYING_TIME):
+        if not child.is_gone(wait=_EXIT_WAIT_SECONDS):
             self._stuck.append(child)
 
     def reap(self) -> list[int | str | None]:
-        """What the children that are still stuck were touching."""
+        """Forgets the stuck children that have exited, and returns the targets of the rest."""
         self._stuck = [child for child in self._stuck if not child.is_gone()]
-        return [child.touching for child in self._stuck]
+        return [child.target for child in self._stuck]
 
-    def is_stuck_on(self, touching: int | str | None) -> bool:
-        """Nothing is tried again while a child is stuck on it, so each GPU holds at most one."""
-        return any(child.touching == touching for child in self._stuck)
+    def is_stuck_on(self, target: int | str | None) -> bool:
+        """A target is not tried again while a child is stuck on it, so each GPU has at most one stuck child."""
+        return any(child.target == target for child in self._stuck)
 
     def interrupt(self) -> None:
         """Safe from any thread. Kills them all, and makes whoever uses them raise Interrupted."""
         self._interrupted = True
-        for child in tuple(self._living):
+        for child in tuple(self._running):
             child.interrupt()
 
     def close(self) -> None:
         self.interrupt()
-        for child in tuple(self._living):
-            self.bury(child)
+        for child in tuple(self._running):
+            self.stop(child)
         self.reap()

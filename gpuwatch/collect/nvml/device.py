@@ -1,18 +1,19 @@
-"""One GPU's readings, each taken as seldom as its cost and its pace of change allow."""
+"""One GPU's readings, with the costly and slowly changing ones taken less often."""
 
 import re
 import struct
 from ctypes import byref, c_int, c_uint, c_void_p, create_string_buffer
 
 from gpuwatch.collect.nvml import codes
-from gpuwatch.collect.nvml.gpm import Activity
+from gpuwatch.collect.nvml.gpm import GpmReader
 from gpuwatch.collect.nvml.library import GpuFault, Handle, call, check
 from gpuwatch.collect.nvml.memory import read_memory
 from gpuwatch.collect.nvml.mig import read_instances
 from gpuwatch.collect.nvml.processes import ProcessUtilization, read_allocations
 from gpuwatch.collect.nvml.protocol import Fields
 
-_SLOW_PERIOD = 29.5  # every 30 s: a little early, so that a sample due at the same moment does not just miss it
+# This is just under 30 s, so that jitter does not put the readings off until the sample after.
+_SLOW_READINGS_INTERVAL_SECONDS = 29.5
 
 _SM_CLOCK, _MEMORY_CLOCK = 1, 2
 _CORRECTED, _UNCORRECTED, _SINCE_DRIVER_LOAD = 0, 1, 0
@@ -24,8 +25,8 @@ _PCI_INFO = struct.Struct("16xIII40x")  # domain, bus, device
 _SHARES_HOST_MEMORY = re.compile(r"\b(GB10|Thor|Orin)\b")  # these may report the host's memory as their own
 
 
-def open_device(index: int) -> "Device | None":
-    """None if this process may not use that GPU."""
+def open_device(index: int) -> "NvmlDevice | None":
+    """Returns None if this process may not use that GPU."""
     pointer = c_void_p()
     code = check(call("nvmlDeviceGetHandleByIndex_v2", index, byref(pointer)))
     if code in (codes.NO_PERMISSION, codes.OPERATING_SYSTEM):
@@ -33,32 +34,32 @@ def open_device(index: int) -> "Device | None":
     handle = Handle(pointer)
     if code or not (uuid := handle.text("nvmlDeviceGetUUID")):
         raise GpuFault("error")
-    return Device(index, uuid, handle)
+    return NvmlDevice(index, uuid, handle)
 
 
-class Device:
+class NvmlDevice:
     def __init__(self, index: int, uuid: str, handle: Handle) -> None:
         self.uuid = uuid
         self.handle = handle
         self._static = {"index": index, "uuid": uuid, **_read_static(handle)}
         self._slow: Fields = {}
         self._slow_due = 0.0
-        self._activity = Activity(handle)
+        self._gpm = GpmReader(handle)
         self._utilization = ProcessUtilization(handle)
 
     def check_health_next(self) -> None:
-        """After an Xid, the ECC and remap counters should not lag behind it."""
+        """Makes the next read include the slow readings, so that the ECC and remap counters do not lag an Xid."""
         self._slow_due = 0
 
     def read(self, now: float) -> Fields:
         if now >= self._slow_due:
-            self.handle.forget()
+            self.handle.forget_unsupported()
             self._slow = _read_slow(self.handle)
-            self._slow_due = now + _SLOW_PERIOD
-        fields = {**self._static, **self._slow, **self._read_occupants(), **_read_fast(self.handle)}
-        return {name: value for name, value in (fields | self._activity.read(now)).items() if value is not None}
+            self._slow_due = now + _SLOW_READINGS_INTERVAL_SECONDS
+        fields = {**self._static, **self._slow, **self._read_memory_and_processes(), **_read_fast(self.handle)}
+        return {name: value for name, value in (fields | self._gpm.read(now)).items() if value is not None}
 
-    def _read_occupants(self) -> Fields:
+    def _read_memory_and_processes(self) -> Fields:
         code, fields = read_memory(self.handle)
         partitioned = self._slow["mig_enabled"]
         instances, allocations = read_instances(self.handle) if partitioned else ([], None)
@@ -101,7 +102,7 @@ def _read_static(gpu: Handle) -> Fields:
 def _read_fast(gpu: Handle) -> Fields:
     rates = (c_uint * 2)()
     utilization = [None, None] if gpu.call("nvmlDeviceGetUtilizationRates", rates) else rates
-    versioned = (c_int * 3)(_TEMPERATURE_VERSION)  # then the sensor, and the answer
+    versioned = (c_int * 3)(_TEMPERATURE_VERSION)  # the struct is its version, the sensor and the result
     if gpu.call("nvmlDeviceGetTemperatureV", versioned):
         temperature = gpu.number("nvmlDeviceGetTemperature", 0)
     else:

@@ -4,9 +4,9 @@ from ctypes import Structure, byref, c_uint, c_ulonglong, c_void_p
 
 from gpuwatch.collect.nvml.library import Handle, call, function
 
-_XID = 0x8
+_XID_EVENT_TYPE = 0x8
 _UNKNOWN_XID = 999
-_MAX_EVENTS = 256  # in one sample, so that a storm cannot hold up the readings
+_MAX_EVENTS_PER_SAMPLE = 256  # so that a flood of events cannot delay the readings
 
 
 class _Event(Structure):
@@ -22,15 +22,15 @@ class XidEvents:
 
     def watch(self, gpu: Handle, uuid: str) -> None:
         if self._set and gpu.pointer.value not in self._uuids:
-            gpu.call("nvmlDeviceRegisterEvents", c_ulonglong(_XID), self._set)
+            gpu.call("nvmlDeviceRegisterEvents", c_ulonglong(_XID_EVENT_TYPE), self._set)
         self._uuids[gpu.pointer.value] = uuid
 
     def drain(self) -> list[tuple[str, int]]:
         found = []
         event = _Event()
-        for _ in range(_MAX_EVENTS if self._set and self._uuids else 0):
+        for _ in range(_MAX_EVENTS_PER_SAMPLE if self._set and self._uuids else 0):
             if call(self._wait, self._set, byref(event), 0):
                 break
-            if event.type == _XID and event.device in self._uuids and event.data != _UNKNOWN_XID:
+            if event.type == _XID_EVENT_TYPE and event.device in self._uuids and event.data != _UNKNOWN_XID:
                 found.append((self._uuids[event.device], event.data))
         return found

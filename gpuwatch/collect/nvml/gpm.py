@@ -7,8 +7,9 @@ from ctypes import Structure, byref, c_double, c_uint, c_void_p
 from gpuwatch.collect.nvml.library import Handle, call
 from gpuwatch.collect.nvml.protocol import Fields
 
-_PERIOD = 10
-_FIRST_PERIOD = 0.2  # a short look should have figures too, and NVML wants over 100 ms between two samples
+_INTERVAL_SECONDS = 10
+# The first interval is short so that a one-shot check gets values too. NVML needs over 100 ms between two samples.
+_FIRST_INTERVAL_SECONDS = 0.2
 _PERCENTAGES = {1: "graphics_activity", 2: "sm_activity", 3: "sm_occupancy", 5: "tensor_activity", 10: "dram_activity"}
 _RATES = {  # NVML gives MiB a second
     20: "pcie_tx_bytes_per_second",
@@ -17,7 +18,7 @@ _RATES = {  # NVML gives MiB a second
     61: "nvlink_tx_bytes_per_second",
 }
 _METRICS = [*_PERCENTAGES, *_RATES]
-_ROOM = 1024  # the driver's struct has a slot for every metric that it knows: 477 in release 620
+_METRIC_SLOTS = 1024  # the driver's struct has a slot for every metric that it knows: 477 in release 620
 
 
 class _Metric(Structure):
@@ -30,7 +31,7 @@ class _Request(Structure):
         ("count", c_uint),
         ("earlier", c_void_p),
         ("later", c_void_p),
-        ("metrics", _Metric * _ROOM),
+        ("metrics", _Metric * _METRIC_SLOTS),
     )
 
 
@@ -42,24 +43,26 @@ def _request() -> _Request:
     return request
 
 
-class Activity:
-    """One GPU's figures, which repeat between readings."""
+class GpmReader:
+    """Reads one GPU's metrics, and repeats the last values until the next reading is due."""
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
         self._samples: list[c_void_p] = []
         self._has_earlier = False
         self._due = 0.0
-        self._figures: Fields = {}
+        self._values: Fields = {}
 
     def read(self, now: float) -> Fields:
         if now >= self._due:
             sampled = self._sample()
-            self._figures = self._compare() if sampled and self._has_earlier else {}
-            # A little early, so that a sample due at the same moment does not just miss it.
-            self._due = now + (_FIRST_PERIOD if sampled and not self._has_earlier else 0.98 * _PERIOD)
+            self._values = self._compare() if sampled and self._has_earlier else {}
+            # The reading is due a little early, so that jitter does not put it off until the sample after.
+            self._due = now + (
+                _FIRST_INTERVAL_SECONDS if sampled and not self._has_earlier else 0.98 * _INTERVAL_SECONDS
+            )
             self._has_earlier = sampled
-        return self._figures
+        return self._values
 
     def _sample(self) -> bool:
         if not self._samples:
@@ -78,12 +81,12 @@ class Activity:
         request.earlier, request.later = self._samples
         if call("nvmlGpmMetricsGet", byref(request)):
             return {}
-        figures = {}
+        values = {}
         for metric in request.metrics[: len(_METRICS)]:
             if metric.code or not math.isfinite(metric.value) or metric.value < 0:
                 continue
             if metric.id in _RATES:
-                figures[_RATES[metric.id]] = round(metric.value * (1 << 20))
+                values[_RATES[metric.id]] = round(metric.value * (1 << 20))
             else:
-                figures[_PERCENTAGES[metric.id]] = round(min(metric.value, 100), 3)  # a light server shows as 0.08
-        return figures
+                values[_PERCENTAGES[metric.id]] = round(min(metric.value, 100), 3)  # light inference reads 0.08
+        return values

@@ -1,7 +1,7 @@
-"""The one door to NVML.
+"""The only module that calls into NVML.
 
-pynvml finds and loads the library, and hands out its functions. Its wrappers are passed over: they ask for a list's
-size before asking for the list, which doubles the cost of the dearest calls, and they differ between its releases.
+pynvml finds and loads the library, and hands out its functions. Its wrappers are not used: they ask for a list's
+size before asking for the list, which doubles the cost of the slowest calls, and they differ between its releases.
 """
 
 import functools
@@ -14,7 +14,7 @@ import pynvml
 from gpuwatch.collect.nvml import codes
 
 _FAULTS = {codes.GPU_IS_LOST: "lost", codes.GPU_NOT_FOUND: "lost", codes.RESET_REQUIRED: "reset_required"}
-_TEXT_SIZE = 96  # NVML's longest name, UUID or version
+_MAX_TEXT_BYTES = 96  # NVML's longest name, UUID or version
 _FILE_NAME = "libnvidia-ml.so."
 
 # The package named pynvml, up to 11.5, hides nvidia-ml-py's module and keeps the same code one level down.
@@ -29,7 +29,7 @@ class GpuFault(Exception):
 
 @functools.cache
 def function(name: str) -> Any:
-    """None if this driver lacks it."""
+    """Returns None if this driver lacks the function."""
     try:
         return _binding._nvmlGetFunctionPointer(name)
     except pynvml.NVMLError:
@@ -56,8 +56,8 @@ def error_name(code: int) -> str:
 
 
 def system_text(name: str) -> str | None:
-    text = create_string_buffer(_TEXT_SIZE)
-    return None if call(name, text, _TEXT_SIZE) else text.value.decode(errors="replace")
+    text = create_string_buffer(_MAX_TEXT_BYTES)
+    return None if call(name, text, _MAX_TEXT_BYTES) else text.value.decode(errors="replace")
 
 
 def cuda_version() -> str | None:
@@ -78,11 +78,11 @@ def loaded_file() -> str | None:
 
 
 def library_version() -> str | None:
-    """Known even when NVML will not start."""
+    """The version comes from the file's name where possible, so it is known even when NVML will not start."""
     suffix = (loaded_file() or "").rpartition(_FILE_NAME)[2]
     if "." in suffix:
         return suffix.split()[0]
-    return (system_text("nvmlSystemGetNVMLVersion") or "").partition(".")[2] or None  # behind CUDA's major version
+    return (system_text("nvmlSystemGetNVMLVersion") or "").partition(".")[2] or None  # drops CUDA's major version
 
 
 def installed_file(loaded: str | None) -> tuple[int, int] | None:
@@ -95,7 +95,7 @@ def installed_file(loaded: str | None) -> tuple[int, int] | None:
 
 
 def still_starts() -> bool:
-    """Starting twice only raises a count, unless the driver now refuses."""
+    """Whether NVML can still be initialized. A second nvmlInit only increments a reference count."""
     return call("nvmlInit_v2") == codes.SUCCESS and call("nvmlShutdown") == codes.SUCCESS
 
 
@@ -106,23 +106,23 @@ def check(code: int) -> int:
 
 
 class Handle:
-    """A GPU or MIG instance. A call that it does not support is answered from memory until `forget`."""
+    """A GPU or MIG instance. An unsupported call is not repeated until `forget_unsupported`."""
 
     def __init__(self, pointer: c_void_p) -> None:
         self.pointer = pointer
-        self._absent: dict[object, int] = {}
+        self._unsupported: dict[object, int] = {}
 
-    def forget(self) -> None:
+    def forget_unsupported(self) -> None:
         """What is supported changes with the MIG and ECC modes."""
-        self._absent.clear()
+        self._unsupported.clear()
 
     def call(self, name: str, *arguments: object, variant: tuple[int, ...] = ()) -> int:
         key = name, variant
-        if key in self._absent:
-            return self._absent[key]
+        if key in self._unsupported:
+            return self._unsupported[key]
         code = call(name, self.pointer, *variant, *arguments)
         if code in codes.ABSENT:
-            self._absent[key] = code
+            self._unsupported[key] = code
         return check(code)
 
     def number(self, name: str, *variant: int, wide: bool = False) -> int | None:
@@ -135,5 +135,5 @@ class Handle:
         return [None if failed else value.value for value in values]
 
     def text(self, name: str) -> str | None:
-        text = create_string_buffer(_TEXT_SIZE)
-        return None if self.call(name, text, _TEXT_SIZE) else text.value.decode(errors="replace") or None
+        text = create_string_buffer(_MAX_TEXT_BYTES)
+        return None if self.call(name, text, _MAX_TEXT_BYTES) else text.value.decode(errors="replace") or None

@@ -10,7 +10,7 @@ _VERSION_2 = 2 << 24 | 40  # NVML's versioned structs start with their version a
 
 
 def read_memory(handle: Handle) -> tuple[int, Fields]:
-    """NVML's return code, and the figures if it gave any."""
+    """NVML's return code, and the values if it gave any."""
     values = (c_ulonglong * 5)(_VERSION_2)
     if handle.call("nvmlDeviceGetMemoryInfo_v2", values) == SUCCESS:
         _, total, reserved, free, used = values

@@ -11,7 +11,7 @@ _MAX_INSTANCES = 64  # cards so far have 7
 
 
 def read_instances(gpu: Handle) -> tuple[list[Fields], dict[int, Fields] | None]:
-    """The instances, and the allocations of them all. Handles are found anew, as a new layout reuses them."""
+    """The instances, and the allocations of them all. Handles are not cached, since a new layout reuses them."""
     instances = []
     allocations: dict[int, Fields] = {}
     complete = True

@@ -1,4 +1,4 @@
-"""Tries what was set aside, and finds out whether a new process can still start NVML, in one short-lived child."""
+"""Uses a short-lived child to retry quarantined GPUs, and to check that a new process can still start NVML."""
 
 import math
 import time
@@ -9,7 +9,7 @@ from gpuwatch.collect.nvml.protocol import Message
 from gpuwatch.collect.nvml.quarantine import Quarantine, next_probe
 from gpuwatch.model.snapshot import DriverProblem
 
-_WAIT = 1  # a healthy probe ends well within this; a slower one is heard out over the next samples
+_PROBE_WAIT_SECONDS = 1  # a healthy probe ends well within this; later samples collect a slower one's result
 
 
 class Prober:
@@ -33,14 +33,17 @@ class Prober:
         self.problem, self._driver_changed, self._driver_due = None, False, math.inf
 
     def step(self, deadline: float, until: float, count: int, driver_version: str | None) -> bool:
-        """Whether something has come right that the reader, which knows of `count` GPUs, is too old to see."""
-        wait_until = min(until, time.monotonic() + _WAIT) if self._probe is None and self._start() else 0
+        """Returns whether the reader, which knows of `count` GPUs, must be restarted to see a recovery or change."""
+        just_started = self._probe is None and self._start()
+        wait_until = min(until, time.monotonic() + _PROBE_WAIT_SECONDS) if just_started else 0
         if (probe := self._probe) is None:
             return False
-        outcomes = [self._hear(probe, message, count, driver_version) for message in probe.listen(deadline, wait_until)]
+        outcomes = [
+            self._handle(probe, message, count, driver_version) for message in probe.messages(deadline, wait_until)
+        ]
         if not probe.busy:
             self._probe = None
-            self._children.bury(probe)
+            self._children.stop(probe)
         return any(outcomes)
 
     def _start(self) -> bool:
@@ -52,10 +55,10 @@ class Prober:
         except OSError:
             self._postpone()
             return False
-        self._probe.ask(only=due)
+        self._probe.request(only=due)
         return True
 
-    def _hear(self, probe: Child, message: Message, count: int, driver_version: str | None) -> bool:
+    def _handle(self, probe: Child, message: Message, count: int, driver_version: str | None) -> bool:
         match message:
             case (protocol.COUNTED, counted):
                 outdated = counted != count or self._driver_changed or self.problem is not None
@@ -66,9 +69,9 @@ class Prober:
                 return True
             case (protocol.FAULT, index, fault):
                 self._quarantine.failed(index, fault)
-            case (protocol.BROKE, how) if isinstance(probe.touching, int):
-                self._quarantine.failed(probe.touching, how)
-            case (protocol.BROKE, _):  # a bad GPU can take the driver's start down with it
+            case (protocol.BROKE, how) if isinstance(probe.target, int):
+                self._quarantine.failed(probe.target, how)
+            case (protocol.BROKE, _):  # a bad GPU can make NVML hang or crash as it starts
                 for index in self._quarantine.due():
                     self._quarantine.confirm(index)
                 self._postpone()

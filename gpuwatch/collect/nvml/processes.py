@@ -14,44 +14,44 @@ from gpuwatch.collect.nvml.protocol import Fields
 _LISTS = {"graphics": "Graphics", "compute": "Compute", "mps": "MPSCompute"}
 _NOT_AVAILABLE = (1 << 64) - 1
 _SAMPLE = struct.Struct("IQIIII")  # pid, microseconds, then SM, memory, encoder and decoder utilization
-_LARGEST_RECORD = 32
+_MAX_RECORD_BYTES = 32
 _MAX_RECORDS = 1 << 16
-_SECOND = 1_000_000  # sample times are Unix microseconds
+_MICROSECONDS_PER_SECOND = 1_000_000  # sample times are Unix microseconds
 
 
-class _Records:
-    """Room for NVML's answers, kept between calls so that one call is nearly always enough."""
+class _RecordBuffer:
+    """A buffer for NVML's lists, kept between calls so that one call is nearly always enough."""
 
     def __init__(self) -> None:
         self._grow(256)
 
-    def _grow(self, room: int) -> None:
-        self._room = room
-        self._buffer: Buffer = create_string_buffer(room * _LARGEST_RECORD)
+    def _grow(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._buffer: Buffer = create_string_buffer(capacity * _MAX_RECORD_BYTES)
 
     def fetch(self, handle: Handle, name: str, layout: struct.Struct, since: int | None = None) -> tuple[int, Any]:
         """NVML's return code, and the records as tuples."""
         while True:
-            count = c_uint(self._room)
+            count = c_uint(self._capacity)
             memset(self._buffer, 0, len(self._buffer))  # some drivers count records that they did not write
             if since is None:
                 code = handle.call(name, byref(count), self._buffer)
             else:
                 code = handle.call(name, self._buffer, byref(count), c_ulonglong(since))
-            if code != codes.INSUFFICIENT_SIZE or self._room >= _MAX_RECORDS:
-                size = 0 if code else min(count.value, self._room) * layout.size
+            if code != codes.INSUFFICIENT_SIZE or self._capacity >= _MAX_RECORDS:
+                size = 0 if code else min(count.value, self._capacity) * layout.size
                 return code, layout.iter_unpack(memoryview(self._buffer).cast("B")[:size])
-            self._grow(min(2 * max(count.value, self._room), _MAX_RECORDS))
+            self._grow(min(2 * max(count.value, self._capacity), _MAX_RECORDS))
 
 
-_records = _Records()
+_records = _RecordBuffer()
 
 
 @functools.cache
 def _list_call(kind: str) -> tuple[str, struct.Struct]:
     """The newest form of the call that the driver has, and its record, of which the pid and memory are read."""
     name = f"nvmlDeviceGet{_LISTS[kind]}RunningProcesses"
-    # Early 535 drivers added a field without renaming the call. They alone have the first of these and not the second.
+    # Early 535 drivers added a field without renaming the call. Only they have the first function but not the second.
     padded = function("nvmlDeviceGetConfComputeMemSizeInfo") and not function("nvmlDeviceGetRunningProcessDetailList")
     if function(name + "_v3"):
         return name + "_v3", struct.Struct("IQ16x" if padded else "IQ8x")
@@ -61,7 +61,7 @@ def _list_call(kind: str) -> tuple[str, struct.Struct]:
 
 
 def merge(allocations: dict[int, Fields], pid: int, **fields: Any) -> None:
-    """Each list gives a process's whole memory, so the figures are never summed."""
+    """Each list gives a process's whole memory, so the values are never summed."""
     earlier = allocations.get(pid, {}).get("memory_used")
     if earlier is not None and earlier > (fields["memory_used"] or 0):
         fields = {**allocations[pid], "kind": fields["kind"]}
@@ -69,7 +69,7 @@ def merge(allocations: dict[int, Fields], pid: int, **fields: Any) -> None:
 
 
 def read_allocations(handle: Handle) -> dict[int, Fields] | None:
-    """By pid. None unless every list that the GPU has could be read: part of them would pass for all."""
+    """Returns the allocations by pid, or None if any list failed, since a partial result would look complete."""
     allocations: dict[int, Fields] = {}
     for kind in _LISTS:
         code, records = _records.fetch(handle, *_list_call(kind))
@@ -90,20 +90,21 @@ class ProcessUtilization:
 
     def fill(self, allocations: dict[int, Fields]) -> None:
         now = time.time_ns() // 1000
-        since = self._since if 0 < self._since <= now else now - _SECOND  # the first call, or the clock stepped back
-        self._since = max(since, now - _SECOND)  # a sample may reach NVML's buffer a little after its time
-        if not allocations:  # this is the dearest of the frequent calls
+        a_second_ago = now - _MICROSECONDS_PER_SECOND
+        since = self._since if 0 < self._since <= now else a_second_ago  # the first call, or the clock stepped back
+        self._since = max(since, a_second_ago)  # a sample may reach NVML's buffer a little after its time
+        if not allocations:  # the call is skipped, since it is the slowest of those in every sample
             return
         code, samples = _records.fetch(self._handle, "nvmlDeviceGetProcessUtilization", _SAMPLE, since)
         if code not in (codes.SUCCESS, codes.NOT_FOUND):
             return
-        latest = time.time_ns() // 1000 + _SECOND
+        latest = time.time_ns() // 1000 + _MICROSECONDS_PER_SECOND
         busiest: dict[int, int] = {}
         for pid, stamp, sm, *_ in samples:
             if pid and since < stamp <= latest and sm <= 100:  # drivers pad the answer with garbage
                 busiest[pid] = max(sm, busiest.get(pid, 0))
                 self._since = max(self._since, stamp)
-        # Drivers 535 to 565 list a container's pids but sample the host's. Zeros would call every process idle.
+        # Drivers 535 to 565 list a container's pids but sample the host's. Zeros would mark every process as idle.
         if any(busiest.values()) and busiest.keys().isdisjoint(allocations):
             return
         for pid, allocation in allocations.items():

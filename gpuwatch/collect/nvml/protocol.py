@@ -1,7 +1,7 @@
-"""What the agent and its NVML child say to each other: tuples, each marshalled behind its length.
+"""The messages between the agent and its NVML child: marshalled tuples, each preceded by its length.
 
-The child says STARTED or FAILED once. It then answers each request (the arguments of `Worker.answer`) with COUNTED,
-a TOUCHING and an outcome for each GPU, and DONE. The last TOUCHING therefore says whom to blame for a silence.
+The child sends STARTED or FAILED once. It then answers each request (the arguments of `Worker.answer`) with COUNTED,
+a TARGET and an outcome for each GPU, and DONE. After a hang or crash, the last TARGET names the cause.
 """
 
 import marshal
@@ -12,14 +12,14 @@ STARTED = "started"  # driver version, CUDA version
 FAILED = "failed"  # NVML's code, its name or another explanation, the library's version; the child then exits
 COUNTED = "counted"  # the number of GPUs
 XIDS = "xids"  # [(uuid, code), ...]
-TOUCHING = "touching"  # a GPU's index, EVENTS, KERNEL_MODULE, or None for the driver as a whole
+TARGET = "target"  # a GPU's index, EVENTS, KERNEL_MODULE, or None for the driver as a whole
 READ = "read"  # index, the fields of a Gpu
 FAULT = "fault"  # index, the kind of fault
 DENIED = "denied"  # index: a device cgroup or file mode keeps this GPU from us
 DESCRIBED = "described"  # [the fields that name a Gpu, ...] from the kernel module, in NVML's order
-DRIVER_CHANGED = "driver_changed"  # a new process might find something else
+DRIVER_CHANGED = "driver_changed"  # a new process might load another library, or find other GPUs
 DONE = "done"  # the child's CPU seconds
-BROKE = "broke"  # "hang" or "crash": made up by the agent, for a child that fell silent or died
+BROKE = "broke"  # "hang" or "crash": the agent generates this for a child that timed out or died
 
 EVENTS = "events"
 KERNEL_MODULE = "kernel_module"

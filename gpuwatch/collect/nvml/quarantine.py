@@ -1,4 +1,4 @@
-"""The GPUs that are set aside, and when each is tried again."""
+"""The GPUs that the reader skips because they failed, and when each is probed again."""
 
 import logging
 import time
@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 log = logging.getLogger(__name__)
 
-_PROBE_PERIOD = 20
-_RELAPSE_WITHIN = 600  # a GPU that fails again this soon has had the benefit of the doubt
-_PLAIN_FAULTS = ("lost", "reset_required")  # NVML itself said so
+_PROBE_INTERVAL_SECONDS = 20
+_RELAPSE_WINDOW_SECONDS = 600  # a GPU that fails again this soon after recovering is faulty without a second probe
+_DEFINITE_FAULTS = ("lost", "reset_required")  # NVML reports these itself, so they need no confirmation
 
 
 def next_probe() -> float:
-    return time.monotonic() + _PROBE_PERIOD
+    return time.monotonic() + _PROBE_INTERVAL_SECONDS
 
 
 @dataclass
-class _Case:
+class _QuarantinedGpu:
     fault: str
     confirmed: bool
     probe_due: float
@@ -28,40 +28,40 @@ class Quarantine:
 
     def __init__(self, second_chance: bool) -> None:
         self._second_chance = second_chance
-        self._cases: dict[int, _Case] = {}
-        self._released: dict[int, float] = {}
+        self._gpus: dict[int, _QuarantinedGpu] = {}
+        self._released_at: dict[int, float] = {}
 
     def indices(self) -> Collection[int]:
-        return self._cases.keys()
+        return self._gpus.keys()
 
     def faults(self) -> dict[int, str | None]:
-        """By index; None until it is confirmed."""
-        return {index: case.fault if case.confirmed else None for index, case in self._cases.items()}
+        """Returns each GPU's fault by index, or None for a fault that is not yet confirmed."""
+        return {index: gpu.fault if gpu.confirmed else None for index, gpu in self._gpus.items()}
 
     def failed(self, index: int, fault: str) -> None:
         now = time.monotonic()
-        relapsed = index in self._released and now - self._released[index] < _RELAPSE_WITHIN
-        confirmed = index in self._cases or relapsed or fault in _PLAIN_FAULTS or not self._second_chance
+        relapsed = index in self._released_at and now - self._released_at[index] < _RELAPSE_WINDOW_SECONDS
+        confirmed = index in self._gpus or relapsed or fault in _DEFINITE_FAULTS or not self._second_chance
         if confirmed and self.faults().get(index) != fault:
-            log.info("GPU %d is set aside (%s), and is tried again every %d s", index, fault, _PROBE_PERIOD)
-        self._cases[index] = _Case(fault, confirmed, next_probe() if confirmed else now)
+            log.info("GPU %d is set aside (%s), and is tried again every %d s", index, fault, _PROBE_INTERVAL_SECONDS)
+        self._gpus[index] = _QuarantinedGpu(fault, confirmed, next_probe() if confirmed else now)
 
     def confirm(self, index: int) -> None:
-        if index in self._cases and not self._cases[index].confirmed:
-            self.failed(index, self._cases[index].fault)
+        if index in self._gpus and not self._gpus[index].confirmed:
+            self.failed(index, self._gpus[index].fault)
 
     def postpone(self) -> None:
-        for case in self._cases.values():
-            case.probe_due = next_probe()
+        for gpu in self._gpus.values():
+            gpu.probe_due = next_probe()
 
     def due(self) -> list[int]:
-        return [index for index, case in self._cases.items() if case.probe_due <= time.monotonic()]
+        return [index for index, gpu in self._gpus.items() if gpu.probe_due <= time.monotonic()]
 
     def release(self, index: int) -> None:
         if self.faults().get(index):
             log.info("GPU %d answers again", index)
-        self._cases.pop(index, None)
-        self._released[index] = time.monotonic()
+        self._gpus.pop(index, None)
+        self._released_at[index] = time.monotonic()
 
     def clear(self) -> None:
-        self._cases.clear()
+        self._gpus.clear()

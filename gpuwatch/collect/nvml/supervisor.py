@@ -1,7 +1,7 @@
 """Keeps readings coming whatever NVML does.
 
-One long-lived child, the reader, reads the healthy GPUs. When it falls silent or dies, the GPU that it last named is
-set aside and a new reader takes the rest. The prober then tries that GPU from children of its own.
+One long-lived child, the reader, reads the healthy GPUs. When it hangs or dies, the GPU that it last named is
+quarantined and a new reader takes the rest. The prober then tries that GPU from children of its own.
 """
 
 import time
@@ -19,10 +19,11 @@ from gpuwatch.collect.nvml.quarantine import Quarantine
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.snapshot import DriverProblem
 
-_DEADLINES_PER_READ = 2.5  # time to outwait two hung GPUs, and still read the others
-_DRIVER_CHECK_PERIOD = 10
-_EVENTS_PAUSE = 300  # after waiting for events has broken a reader; the kernel log still has the Xids
-_MAX_RETRY = 15  # between attempts to start NVML, each of which costs a new interpreter
+_MAX_DEADLINES_PER_READ = 2.5  # enough for two hung GPUs to time out, and for the others to be read
+_DRIVER_CHECK_INTERVAL_SECONDS = 10
+# If reading events hangs or crashes a reader, they are skipped for this long. The kernel log still has the Xids.
+_EVENTS_PAUSE_SECONDS = 300
+_MAX_RETRY_SECONDS = 15  # between attempts to start NVML, each of which costs a new interpreter
 
 
 @dataclass
@@ -50,7 +51,7 @@ class Supervisor:
         self._versions: tuple[str | None, str | None] = None, None
         self._problem: DriverProblem | None = None  # why there is no reader
         self._retry_at, self._retry_after = 0.0, 1.0
-        self._driver_check_due = time.monotonic() + _DRIVER_CHECK_PERIOD
+        self._driver_check_due = time.monotonic() + _DRIVER_CHECK_INTERVAL_SECONDS
         self._events_resume_at = 0.0
         self._asked_kernel_module = False
         # What the current read has gathered.
@@ -64,11 +65,11 @@ class Supervisor:
 
     def read(self, deadline: float) -> NvmlReading:
         """`deadline` is how long one GPU may take. This returns within a small multiple of it."""
-        until = time.monotonic() + deadline * _DEADLINES_PER_READ
+        until = time.monotonic() + deadline * _MAX_DEADLINES_PER_READ
         self._read, self._denied, self._xids = {}, set(), []
-        for touching in self.children.reap():
-            if isinstance(touching, int):  # a child that cannot even be killed is all the proof needed
-                self._quarantine.confirm(touching)
+        for target in self.children.reap():
+            if isinstance(target, int):  # a child that survives SIGKILL confirms the GPU's fault
+                self._quarantine.confirm(target)
         try:
             self._read_healthy(deadline, until)
             if self._problem is None:
@@ -96,26 +97,26 @@ class Supervisor:
 
     def _read_healthy(self, deadline: float, until: float) -> None:
         while time.monotonic() < until and (reader := self._reader or self._start_reader()):
-            left_over = reader.busy  # from a read that ran out of time
-            if not left_over:
-                self._ask(reader)
-            for message in reader.listen(deadline, until):
-                self._hear(reader, message)
-            if self._reader is reader and not left_over and not self._needs_kernel_module():
+            is_unfinished = reader.busy  # from a read that ran out of time
+            if not is_unfinished:
+                self._request_readings(reader)
+            for message in reader.messages(deadline, until):
+                self._handle(reader, message)
+            if self._reader is reader and not is_unfinished and not self._needs_kernel_module():
                 return
 
     def _needs_kernel_module(self) -> bool:
-        """To name a GPU that failed before NVML had. It is asked once, since that can hang too."""
+        """Whether a GPU failed before NVML gave its UUID. The module is asked only once, since that can hang too."""
         return not self._asked_kernel_module and not all(map(self._inventory.has_name, self._quarantine.indices()))
 
-    def _ask(self, reader: Child) -> None:
+    def _request_readings(self, reader: Child) -> None:
         now = time.monotonic()
-        check_driver = now >= self._driver_check_due and not self._quarantine.indices()  # else probes see to it
+        check_driver = now >= self._driver_check_due and not self._quarantine.indices()  # a probe checks it too
         if check_driver:
-            self._driver_check_due = now + _DRIVER_CHECK_PERIOD
+            self._driver_check_due = now + _DRIVER_CHECK_INTERVAL_SECONDS
         describe = self._needs_kernel_module()
         self._asked_kernel_module |= describe
-        reader.ask(
+        reader.request(
             skip=[*self._quarantine.indices(), *self._read],
             events=now >= self._events_resume_at and not self.children.is_stuck_on(protocol.EVENTS),
             describe=describe,
@@ -123,20 +124,20 @@ class Supervisor:
         )
 
     def _start_reader(self) -> Child | None:
-        if self.children.is_stuck_on(None):  # whatever holds a child that reached no GPU would hold the next one too
+        if self.children.is_stuck_on(None):  # a child is stuck in the driver itself, and so would the next one be
             self._problem = problems.HANG
         elif time.monotonic() >= self._retry_at:
             try:
                 self._reader = self.children.spawn()
             except OSError as error:
-                self._give_up(DriverProblem(reason="error", message=f"No process could start to read NVML: {error}."))
+                self._back_off(DriverProblem(reason="error", message=f"No process could start to read NVML: {error}."))
                 return None
             self._readers_started += 1
             self._reader_is_outdated = False
-            self._read.clear()  # it may number the GPUs differently
+            self._read.clear()  # the new reader may number the GPUs differently
         return self._reader
 
-    def _hear(self, reader: Child, message: Message) -> None:
+    def _handle(self, reader: Child, message: Message) -> None:
         match message:
             case (protocol.STARTED, driver_version, cuda_version):
                 self._versions = driver_version, cuda_version
@@ -146,19 +147,19 @@ class Supervisor:
                 self._xids += xids
             case (protocol.READ, index, fields):
                 self._read[index] = msgspec.convert(fields, Gpu)
-                self._inventory.saw(self._read[index])
+                self._inventory.record(self._read[index])
             case (protocol.DENIED, index):
                 self._denied.add(index)
             case (protocol.FAULT, index, fault):
                 self._quarantine.failed(index, fault)
             case (protocol.DESCRIBED, gpus):
-                self._inventory.described(gpus)
+                self._inventory.record_from_kernel_module(gpus)
             case (protocol.DRIVER_CHANGED,):
                 self._prober.suspect_driver()
             case (protocol.DONE, _):
                 self._retry_after = 1
             case (protocol.FAILED, code, explanation, library):
-                self._give_up(problems.start_failure(code, explanation, library, self._versions[0]))
+                self._back_off(problems.start_failure(code, explanation, library, self._versions[0]))
             case (protocol.BROKE, how):
                 self._reader_broke(reader, how)
 
@@ -168,24 +169,25 @@ class Supervisor:
         self._inventory.count = count
         self._problem = None
         if not count:
-            self._give_up(problems.NO_GPUS)
+            self._back_off(problems.NO_GPUS)
 
     def _reader_broke(self, reader: Child, how: str) -> None:
-        if isinstance(reader.touching, int):
-            self._quarantine.failed(reader.touching, how)
-        elif reader.touching == protocol.EVENTS:
-            self._events_resume_at = time.monotonic() + _EVENTS_PAUSE
-        elif reader.touching is None and (how == "hang" or not reader.has_answered):  # or it was killed while idle
-            self._give_up(problems.HANG if how == "hang" else problems.CRASH)
+        if isinstance(reader.target, int):
+            self._quarantine.failed(reader.target, how)
+        elif reader.target == protocol.EVENTS:
+            self._events_resume_at = time.monotonic() + _EVENTS_PAUSE_SECONDS
+        elif reader.target is None and (how == "hang" or not reader.has_answered):
+            # A reader that has answered and then dies with no target was killed while idle, and is simply replaced.
+            self._back_off(problems.HANG if how == "hang" else problems.CRASH)
         self._drop_reader()
 
-    def _give_up(self, problem: DriverProblem) -> None:
-        """Goes without a reader for a while."""
+    def _back_off(self, problem: DriverProblem) -> None:
+        """Stops the reader, and waits longer each time before starting another."""
         self._drop_reader()
         self._prober.reset()
         self._problem = problem
         self._retry_at = time.monotonic() + self._retry_after
-        self._retry_after = min(2 * self._retry_after, _MAX_RETRY)
+        self._retry_after = min(2 * self._retry_after, _MAX_RETRY_SECONDS)
         if problem is not problems.HANG:
             self._quarantine.clear()
             return
@@ -195,4 +197,4 @@ class Supervisor:
     def _drop_reader(self) -> None:
         if reader := self._reader:
             self._reader = None
-            self.children.bury(reader)
+            self.children.stop(reader)

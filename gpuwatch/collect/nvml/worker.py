@@ -10,38 +10,38 @@ from collections.abc import Collection
 from ctypes import byref, c_uint
 
 from gpuwatch.collect.nvml import codes, kernel_module, library, protocol
-from gpuwatch.collect.nvml.device import Device, open_device
+from gpuwatch.collect.nvml.device import NvmlDevice, open_device
 from gpuwatch.collect.nvml.events import XidEvents
 
-_REQUESTS = 0
+_REQUEST_DESCRIPTOR = 0
 
 
 class Worker:
     def __init__(self) -> None:
-        # The library may print, so the answers leave by a descriptor of their own.
+        # The library may print to stdout, so answers go out on a descriptor of their own.
         self._answers = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
-        self._devices: dict[int, Device] = {}
+        self._devices: dict[int, NvmlDevice] = {}
         self._count: int | None = None
         self._events: XidEvents | None = None
 
-    def say(self, *message: object) -> None:
-        """Goes out with the next announcement, so that the parent wakes once a GPU."""
+    def send(self, *message: object) -> None:
+        """Buffers the message until the next `send_now`, so that the parent wakes only once for each GPU."""
         self._answers.write(protocol.pack(*message))
 
-    def announce(self, *message: object) -> None:
-        self.say(*message)
+    def send_now(self, *message: object) -> None:
+        self.send(*message)
         self._answers.flush()
 
     def serve(self) -> None:
         if code := library.start():
-            self.announce(protocol.FAILED, code, library.error_name(code), library.library_version())
+            self.send_now(protocol.FAILED, code, library.error_name(code), library.library_version())
             return
         self._loaded = library.loaded_file()
         self._installation = self._read_installation()
-        self.announce(protocol.STARTED, library.system_text("nvmlSystemGetDriverVersion"), library.cuda_version())
+        self.send_now(protocol.STARTED, library.system_text("nvmlSystemGetDriverVersion"), library.cuda_version())
         buffer = bytearray()
-        while received := os.read(_REQUESTS, 4096):
+        while received := os.read(_REQUEST_DESCRIPTOR, 4096):
             buffer += received
             if request := protocol.unpack(buffer):
                 self.answer(**request[0])
@@ -56,33 +56,33 @@ class Worker:
     ) -> None:
         count = c_uint()
         if code := library.call("nvmlDeviceGetCount_v2", byref(count)):
-            self.announce(protocol.FAILED, code, library.error_name(code), None)
+            self.send_now(protocol.FAILED, code, library.error_name(code), None)
             return
         if count.value != self._count:  # an index may now mean another GPU
             self._count = count.value
             self._devices.clear()
-        self.say(protocol.COUNTED, count.value)
-        if events:  # before the GPUs, since the Xid that explains a hang must get out ahead of it
-            self.announce(protocol.TOUCHING, protocol.EVENTS)
+        self.send(protocol.COUNTED, count.value)
+        if events:  # events come first, so that the Xid that explains a hang is sent before the hang
+            self.send_now(protocol.TARGET, protocol.EVENTS)
             self._report_events()
         if describe:
-            self.announce(protocol.TOUCHING, protocol.KERNEL_MODULE)
-            self.say(protocol.DESCRIBED, kernel_module.describe_gpus())
+            self.send_now(protocol.TARGET, protocol.KERNEL_MODULE)
+            self.send(protocol.DESCRIBED, kernel_module.describe_gpus())
         for index in range(count.value):
             if index not in skip and (only is None or index in only):
-                self.announce(protocol.TOUCHING, index)
+                self.send_now(protocol.TARGET, index)
                 self._report_gpu(index)
         if check_driver:
-            self.announce(protocol.TOUCHING, None)
+            self.send_now(protocol.TARGET, None)
             if self._read_installation() != self._installation or not library.still_starts():
-                self.say(protocol.DRIVER_CHANGED)
-        self.say(protocol.TOUCHING, None)
-        self.announce(protocol.DONE, time.process_time())
+                self.send(protocol.DRIVER_CHANGED)
+        self.send(protocol.TARGET, None)
+        self.send_now(protocol.DONE, time.process_time())
 
     def _report_events(self) -> None:
         self._events = self._events or XidEvents()
         if xids := self._events.drain():
-            self.say(protocol.XIDS, xids)
+            self.send(protocol.XIDS, xids)
         for device in self._devices.values():
             if any(uuid == device.uuid for uuid, _ in xids):
                 device.check_health_next()
@@ -90,24 +90,24 @@ class Worker:
     def _report_gpu(self, index: int) -> None:
         try:
             if (device := self._devices.get(index) or open_device(index)) is None:
-                self.say(protocol.DENIED, index)
+                self.send(protocol.DENIED, index)
                 return
             self._devices[index] = device
             if self._events:
                 self._events.watch(device.handle, device.uuid)
-            self.say(protocol.READ, index, device.read(time.monotonic()))
+            self.send(protocol.READ, index, device.read(time.monotonic()))
         except library.GpuFault as fault:
-            self.say(protocol.FAULT, index, str(fault))
+            self.send(protocol.FAULT, index, str(fault))
 
     def _read_installation(self) -> object:
-        """This process keeps the library and the GPUs that it started with, whatever is installed or added later."""
+        """Identifies the installed library and GPUs. A running NVML does not notice when either changes."""
         return library.installed_file(self._loaded), kernel_module.gpu_folders()
 
 
 def _exit_with_parent() -> None:
     """The parent's end of the pipe closes however it dies. PR_SET_PDEATHSIG would follow one of its threads."""
     hang_up = select.poll()
-    hang_up.register(_REQUESTS, 0)
+    hang_up.register(_REQUEST_DESCRIPTOR, 0)
     hang_up.poll()
     os._exit(0)
 
@@ -120,5 +120,5 @@ def main() -> None:
     try:
         worker.serve()
     except Exception as error:  # a bug of ours, which must not be blamed on a GPU
-        worker.announce(protocol.FAILED, codes.UNKNOWN, repr(error), None)
+        worker.send_now(protocol.FAILED, codes.UNKNOWN, repr(error), None)
     os._exit(0)

@@ -43,7 +43,8 @@ class Exposition:
         That function validates and escapes every label of every series, which took most of a scrape's time. Label sets
         repeat within a body and from one body to the next, so here each is formatted once.
         """
-        previous, texts, lines = self._label_texts, {}, []
+        previous, self._label_texts, lines = self._label_texts, {}, []
+        texts = self._label_texts
         for family in (family for source in self.sources for family in source() if family.samples):
             name = family.name + ("_total" if family.type == "counter" else "")
             lines.append(f"# HELP {name} {_escape(family.documentation)}\n# TYPE {name} {family.type}\n")
@@ -52,7 +53,6 @@ class Exposition:
                 if (text := texts.get(labels)) is None:
                     text = texts[labels] = previous.get(labels) or _format_labels(sample.labels)
                 lines.append(f"{sample.name}{text} {_format_value(sample.value)}\n")
-        self._label_texts = texts
         return "".join(lines).encode()
 
 
