@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterable
 from functools import lru_cache
+from os.path import commonprefix
 from typing import NamedTuple
 
 # Twice the default of `hub.max_nodes`. A slip such as gpu[1-99999999] must not fill the memory.
@@ -25,6 +26,7 @@ class Pattern(NamedTuple):
 
     names: frozenset[str]
     regex: re.Pattern[str] | None  # for the terms that have wildcards or brackets
+    prefix: str  # every name that `regex` matches starts with it
 
     def matches(self, name: str) -> bool:
         return name in self.names or (self.regex is not None and self.regex.fullmatch(name) is not None)
@@ -34,8 +36,10 @@ class Pattern(NamedTuple):
 def compile_pattern(text: str, spaces_separate: bool = False) -> Pattern:
     """Any text is accepted, and matches at least itself. Ranges are not expanded, so they may be of any size."""
     terms = split_terms(text.lower(), spaces_separate)
-    regexes = [_term_regex(term) for term in terms if _WILDCARD.search(term)]
-    return Pattern(frozenset([text.lower(), *terms]), re.compile("|".join(regexes), re.DOTALL) if regexes else None)
+    wild = [term for term in terms if _WILDCARD.search(term)]
+    regex = re.compile("|".join(map(_term_regex, wild)), re.DOTALL) if wild else None
+    prefix = _WILDCARD.split(commonprefix(wild))[0]  # noqa: RUF071 (these are names, not paths)
+    return Pattern(frozenset([text.lower(), *terms]), regex, prefix)
 
 
 def node_matches(node: str, pattern: str) -> bool:

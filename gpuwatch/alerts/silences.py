@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -91,7 +92,7 @@ class Silence(Matcher, frozen=True, kw_only=True):
         names_of, pattern = super()._condition(field, text)
         if field == "node" and pattern.regex and "[" in text and not self.host_lists:
             either = f"{pattern.regex.pattern}|{fnmatch.translate(text.lower())}"
-            pattern = pattern._replace(regex=re.compile(either))
+            pattern = pattern._replace(regex=re.compile(either), prefix="")
         return names_of, pattern
 
 
@@ -101,6 +102,7 @@ class AlertIndex:
     def __init__(self, alerts: Iterable[Alert]) -> None:
         self._alerts = list(alerts)
         self._positions: dict[NamesOf, dict[str, set[int]]] = {}  # built for a field when a silence first uses it
+        self._sorted_names: dict[NamesOf, list[str]] = {}
 
     def covered_by(self, silence: Silence) -> list[Alert]:
         fitting = sorted((self._fitting(*condition) for condition in silence.conditions.values()), key=len)
@@ -113,7 +115,12 @@ class AlertIndex:
             for position, alert in enumerate(self._alerts):
                 for name in names_of(alert):
                     positions[name.lower()].add(position)
-        names = [*pattern.names, *(filter(pattern.regex.fullmatch, positions) if pattern.regex else ())]
+            self._sorted_names[names_of] = sorted(positions)
+        names = list(pattern.names)
+        if pattern.regex:
+            known, prefix = self._sorted_names[names_of], pattern.prefix
+            end = bisect_right(known, prefix, key=lambda name: name[: len(prefix)])
+            names += filter(pattern.regex.fullmatch, known[bisect_left(known, prefix) : end])
         found = [positions[name] for name in names if name in positions]
         return found[0] if len(found) == 1 else set().union(*found)
 

@@ -8,8 +8,10 @@ import msgspec
 import pytest
 from msgspec import structs
 
-from gpuwatch.alerts.silences import AlertIndex, Silence
+from gpuwatch.alerts.silences import AlertIndex, Silence, matcher_for
 from gpuwatch.model.job import Job
+from gpuwatch.model.schedulers import Container, SchedulerFacts
+from tests.placement.nodes import Node, busy, docker_cgroup
 from tests.support.alerts import make_alert, resolved, settings_from
 from tests.support.app import AS_ADMIN, local_app
 from tests.support.daemons import Daemon
@@ -147,6 +149,18 @@ def test_a_silence_outlasts_a_restart_where_no_scheduler_names_the_job(local, sc
     add(local, alert_id=first.id, alert_scope=scope)
     local.state.alerts.update("node1", [restarted, someone_elses, other_program])
     assert {alert["id"] for alert in silenced(local)} == {first.id, *([restarted.id] if holds else [])}
+
+
+@pytest.mark.parametrize("in_docker", [False, True])
+def test_the_jobs_that_an_agent_finds_before_and_after_a_restart_match_one_silence(in_docker):
+    containers = (Container(id="a" * 64, name="focused_turing"), Container(id="b" * 64, name="sad_bohr"))
+    node = Node(schedulers=SchedulerFacts(containers=containers))
+    cgroups = [{"cgroup": docker_cgroup(digit)} if in_docker else {} for digit in "ab"]
+    first = node.run("python train.py --seed 1", {0: busy(900)}, until=50, **cgroups[0])
+    second = node.run("python -u train.py --seed 2", {0: busy(900)}, since=60, **cgroups[1])
+    before, after = node.attributed(0).owners[first].job, node.attributed(100).owners[second].job
+    assert before.id != after.id
+    assert matcher_for(make_alert(job=before)).matches(make_alert(job=after))
 
 
 def stored_silence(**fields):
