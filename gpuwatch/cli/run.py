@@ -17,15 +17,15 @@ from gpuwatch.config.load import load_settings
 from gpuwatch.config.values import Size
 from gpuwatch.errors import UserError, user_input
 from gpuwatch.launch.acquire import NoneFree
-from gpuwatch.launch.choice import Need
 from gpuwatch.launch.run import Launch, run
+from gpuwatch.launch.selection import GpuRequest
 from gpuwatch.launch.signals import die_like_the_command
 from gpuwatch.launch.supervise import CannotStart
 from gpuwatch.model.finding import Finding
-from gpuwatch.model.kinds import LIVE_KINDS
+from gpuwatch.model.kinds import GPU_BLOCKING_KINDS, LIVE_KINDS
 from gpuwatch.text import MIB, printable
 
-_AGENT_SECONDS = 2
+_AGENT_TIMEOUT_SECONDS = 2
 _TRY_AGAIN_LATER = 75  # EX_TEMPFAIL
 _GUARDED_KINDS = [name for name, kind in LIVE_KINDS.items() if kind.found_by == "agent" and name != "monitor_blind"]
 
@@ -55,29 +55,31 @@ def command(
     The exit status is 75 if too few GPUs are free.
     """
     logging.getLogger().setLevel(logging.ERROR)  # warnings about other people's jobs do not belong in this one's log
-    need, kinds = Need(gpus, _size(memory)), _kinds(fail_on)
-    launch = Launch(command=arguments, need=need, wait=wait, fail_on=kinds, capture=not no_capture)
+    request, kinds = GpuRequest(gpus, _size(memory)), _kinds(fail_on)
+    launch = Launch(command=arguments, request=request, wait=wait, fail_on=kinds, capture=not no_capture)
     try:
-        status = run(launch, load_settings(config, need_secrets=False), _LocalAgent(config).alerts, _say, _tell)
+        status = run(
+            launch, load_settings(config, need_secrets=False), _LocalAgent(config).alerts, _print_line, _print_finding
+        )
     except (NoneFree, CannotStart) as error:
-        _say(str(error))
+        _print_line(str(error))
         status = error.status if isinstance(error, CannotStart) else _TRY_AGAIN_LATER
     if status < 0:
-        die_like_the_command(-status)  # which returns only in a container's first process
+        die_like_the_command(-status)  # this returns only in a container's first process
     raise SystemExit(128 - status if status < 0 else status)
 
 
-def _say(line: str) -> None:
+def _print_line(line: str) -> None:
     _write(printable(f"gpuwatch: {line}" if line[:1].strip() else line))
 
 
-def _tell(finding: Finding) -> None:
+def _print_finding(finding: Finding) -> None:
     text = "\n".join(finding_lines(finding, finding.kind, evidence=True))
     _write(text if os.isatty(2) else click.unstyle(text))
 
 
 def _write(text: str) -> None:
-    """Straight to the descriptor: a buffer that cannot be flushed at exit would change the exit status."""
+    """Bypasses sys.stderr, because a buffer that cannot be flushed at exit would change the exit status."""
     with contextlib.suppress(OSError):
         os.write(2, f"{text}\n".encode())
 
@@ -87,25 +89,26 @@ class _Alerts(msgspec.Struct):
 
 
 class _LocalAgent:
-    """One that is absent, slow or closed to this user is not asked again."""
+    """Asks the agent which GPUs its alerts rule out. One that is absent, slow or refuses is not asked again."""
 
     def __init__(self, config: Path | None) -> None:
         self._config = config
-        self._answers = True
+        self._responds = True
 
     def alerts(self) -> list[Finding]:
-        answers: list[_Alerts] = []
-        if self._answers:
+        answers: list[list[Finding]] = []
+        if self._responds:
             asking = threading.Thread(target=self._ask, args=[answers], daemon=True)
             asking.start()
-            asking.join(_AGENT_SECONDS)
-            self._answers = bool(answers)
-        return answers[0].alerts if answers else []
+            asking.join(_AGENT_TIMEOUT_SECONDS)
+            self._responds = bool(answers)
+        return answers[0] if answers else []
 
-    def _ask(self, answers: list[_Alerts]) -> None:
+    def _ask(self, answers: list[list[Finding]]) -> None:
         with contextlib.suppress(UserError, OSError, msgspec.DecodeError):
-            body = connect(None, config=self._config, roles=["agent"]).get("/api/v1/alerts", kind="hardware_fault")
-            answers.append(msgspec.json.decode(body, type=_Alerts))
+            agent = connect(None, config=self._config, roles=["agent"])
+            bodies = [agent.get("/api/v1/alerts", kind=kind) for kind in GPU_BLOCKING_KINDS]
+            answers.append([alert for body in bodies for alert in msgspec.json.decode(body, type=_Alerts).alerts])
 
 
 def _size(text: str | None) -> int | None:

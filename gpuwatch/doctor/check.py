@@ -1,4 +1,4 @@
-"""What a check is, and how the programs that it asks are run."""
+"""What a check is, and how the programs that it consults are run."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from msgspec import Struct
 
 # Only `failed` changes the exit status. A warning is something that may be meant, or may never matter.
 Status = Literal["ok", "info", "warning", "failed"]
-_MAX_OUTPUT = 1 << 20
+_MAX_OUTPUT_BYTES = 1 << 20
 
 
 class Check(Struct, frozen=True):
@@ -24,16 +24,16 @@ class Check(Struct, frozen=True):
 
 
 def best_of(alternatives: list[list[Check]]) -> list[Check]:
-    """For releases that are installed side by side, of which one that fits is enough."""
+    """Of several releases that are installed side by side, returns the checks of one that fits, if any does."""
     return min(alternatives, key=lambda checks: any(check.status == "failed" for check in checks), default=[])
 
 
-class Answer(Struct, frozen=True):
+class ProgramResult(Struct, frozen=True):
     output: str
     problem: str | None  # why the program did not end well; reads on from its name
 
 
-def ask(command: Sequence[str], seconds: float) -> Answer:
+def run_program(command: Sequence[str], seconds: float) -> ProgramResult:
     """Never hangs, whatever the program or its children do, and keeps what it printed before a failure."""
     with tempfile.TemporaryFile() as output:
         try:
@@ -41,19 +41,19 @@ def ask(command: Sequence[str], seconds: float) -> Answer:
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
             )
         except OSError as error:
-            return Answer("", f"cannot be run: {error.strerror}")
+            return ProgramResult("", f"cannot be run: {error.strerror}")
         try:
             problem = _describe(process.wait(seconds))
         except subprocess.TimeoutExpired:
             problem = f"did not answer within {seconds:g} s"
         finally:
             if process.returncode is None:
-                # Not waited for long: a process that is stuck in the driver cannot be killed.
+                # The wait is short, because a process that is stuck in the driver cannot be killed.
                 with contextlib.suppress(OSError, subprocess.TimeoutExpired):
                     os.killpg(process.pid, signal.SIGKILL)
                     process.wait(1)
         output.seek(0)
-        return Answer(output.read(_MAX_OUTPUT).decode(errors="replace"), problem)
+        return ProgramResult(output.read(_MAX_OUTPUT_BYTES).decode(errors="replace"), problem)
 
 
 def _describe(status: int) -> str | None:

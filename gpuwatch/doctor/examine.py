@@ -10,7 +10,6 @@ from gpuwatch.collect.policy_check import policy_problems
 from gpuwatch.collect.sampler import sample_briefly
 from gpuwatch.config.load import config_path, load_settings
 from gpuwatch.config.settings import Settings
-from gpuwatch.detect.clock import SteadyClock
 from gpuwatch.doctor import machine, toolkit
 from gpuwatch.doctor.check import Check
 from gpuwatch.doctor.fit import Machine
@@ -18,23 +17,20 @@ from gpuwatch.doctor.python import check_python
 from gpuwatch.errors import UserError
 from gpuwatch.knowledge.cards import find_card
 from gpuwatch.knowledge.versions import Version, parse_version
-from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.gpu import Gpu
+from gpuwatch.pipeline.one_shot import check_once
 
 
 class Examination(Struct, frozen=True):
     ok: bool
     checks: list[Check]
-    devices: list[machine.Numbered]
+    devices: list[machine.CudaDevice]
 
 
 def examine(config: Path | None, python: str | None, environ: Mapping[str, str]) -> Examination:
     settings, config_check = _load(config, environ)
     snapshot = sample_briefly(settings, 0)[0]
-    moment = SteadyClock().advance(snapshot)
-    attributed = AttributedSnapshot(
-        node=settings.agent.node_name, moment=moment, snapshot=snapshot, processes={}, owners={}
-    )
+    findings = check_once([snapshot], settings, ["hardware_fault", "driver_mismatch"]).findings
     visible = machine.read_numbering(snapshot.gpus, environ)
     libraries = toolkit.find_libraries(environ)
     target = Machine(_by_capability(visible.gpus or snapshot.gpus), toolkit.usable_cuda(snapshot, libraries))
@@ -42,7 +38,7 @@ def examine(config: Path | None, python: str | None, environ: Mapping[str, str])
     path = environ.get("PATH")
     python = python or shutil.which("python", path=path) or shutil.which("python3", path=path)
 
-    checks = list(machine.check_driver(attributed, settings))
+    checks = list(machine.check_driver(snapshot, findings))
     if snapshot.gpus:
         checks += [
             *machine.check_numbering(visible, snapshot.gpus, environ),

@@ -15,7 +15,7 @@ from gpuwatch.ownership.devices import name_gpus
 
 
 class Machine(Struct, frozen=True):
-    """What software has to fit."""
+    """The cards and the driver that installed software must support."""
 
     cards: dict[Version, list[Gpu]]  # those that CUDA programs would see, by compute capability
     driver_cuda: Version  # with a forward-compatibility package counted in; empty if unknown
@@ -60,10 +60,11 @@ def check_cudnn(title: str, version: Version, machine: Machine) -> list[Check]:
 def known_bugs(
     name: str, component: Component, version: Version, machine: Machine, on_any_card: bool = True
 ) -> Iterator[Check]:
-    """`on_any_card` includes the bugs that no card sets off, such as the compiler's."""
+    """`on_any_card` includes the bugs that do not depend on the card, such as the compiler's."""
     for bug in bugs_in(component, version):
-        struck = any(bug.affects_card(gpu.name, card) for card, gpus in machine.cards.items() for gpu in gpus)
-        if struck if bug.cards else on_any_card:
+        is_affected = any(bug.affects_card(gpu.name, card) for card, gpus in machine.cards.items() for gpu in gpus)
+        applies = is_affected if bug.cards else on_any_card
+        if applies:
             yield Check(name, "warning", bug.problem, bug.fix)
 
 

@@ -9,10 +9,8 @@ from msgspec import Struct
 from gpuwatch.collect.kmsg import KernelLog
 from gpuwatch.collect.leases import lease_folder
 from gpuwatch.config.settings import Settings
-from gpuwatch.detect.health.driver_mismatch import DriverMismatch
-from gpuwatch.detect.health.hardware_fault import HardwareFault
 from gpuwatch.doctor.check import Check
-from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.finding import Finding
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.devices import name_gpus
@@ -29,7 +27,7 @@ _DRIVER_FIXES = {
 }
 
 
-class Numbered(Struct, frozen=True):
+class CudaDevice(Struct, frozen=True):
     """A row of the table from CUDA's numbers to the physical GPUs."""
 
     cuda: int
@@ -39,23 +37,20 @@ class Numbered(Struct, frozen=True):
     pci_bus_id: str | None
 
 
-def check_driver(attributed: AttributedSnapshot, settings: Settings) -> Iterator[Check]:
-    snapshot = attributed.snapshot
+def check_driver(snapshot: Snapshot, findings: list[Finding]) -> Iterator[Check]:
     if problem := snapshot.driver_problem:
-        mismatches = DriverMismatch(settings).observe(attributed).conditions
-        fix = mismatches[0].finding.fix if mismatches else _DRIVER_FIXES.get(problem.reason, _READ_THE_LOG)
+        mismatch = next((finding for finding in findings if finding.kind == "driver_mismatch"), None)
+        fix = mismatch.fix if mismatch else _DRIVER_FIXES.get(problem.reason, _READ_THE_LOG)
         yield Check("driver", "failed", problem.message, fix)
     else:
         cuda = f", for CUDA up to {snapshot.cuda_version}" if snapshot.cuda_version else ""
         yield Check("driver", "ok", f"NVML answers; driver {snapshot.driver_version or 'of unknown version'}{cuda}")
     if snapshot.gpus:
-        yield from _check_cards(attributed, settings)
+        yield from _check_cards(snapshot.gpus, [finding for finding in findings if finding.kind == "hardware_fault"])
         yield from check_compute_mode(snapshot.gpus)
 
 
-def _check_cards(attributed: AttributedSnapshot, settings: Settings) -> Iterator[Check]:
-    gpus = attributed.snapshot.gpus
-    faults = [condition.finding for condition in HardwareFault(settings).observe(attributed).conditions]
+def _check_cards(gpus: tuple[Gpu, ...], faults: list[Finding]) -> Iterator[Check]:
     for fault in faults:
         yield Check("gpus", "info" if fault.severity == "info" else "failed", fault.summary, fault.fix)
     empty = [gpu for gpu in gpus if gpu.mig_enabled and not gpu.mig_instances]
@@ -86,13 +81,13 @@ def read_numbering(gpus: tuple[Gpu, ...], environ: Mapping[str, str]) -> Visible
     return read_visible_devices(environ.get(VISIBLE), gpus, environ.get("CUDA_DEVICE_ORDER"))
 
 
-def numbering_table(visible: VisibleDevices) -> list[Numbered]:
+def numbering_table(visible: VisibleDevices) -> list[CudaDevice]:
     return [_row(number, device) for number, device in enumerate(visible.devices)]
 
 
-def _row(number: int, device: Device) -> Numbered:
+def _row(number: int, device: Device) -> CudaDevice:
     gpu = device.gpu
-    return Numbered(number, gpu.index, device.mig_uuid or gpu.uuid, gpu.name, gpu.pci_bus_id)
+    return CudaDevice(number, gpu.index, device.mig_uuid or gpu.uuid, gpu.name, gpu.pci_bus_id)
 
 
 def check_numbering(visible: VisibleDevices, gpus: tuple[Gpu, ...], environ: Mapping[str, str]) -> Iterator[Check]:

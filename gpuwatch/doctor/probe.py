@@ -12,15 +12,15 @@ import runpy
 import sys
 from pathlib import Path
 
-MARK = "gpuwatch-probe "
+LINE_PREFIX = "gpuwatch-probe "
 
 
-def tell(**facts: object) -> None:
-    print("\n" + MARK + json.dumps(facts), flush=True)
+def print_facts(**facts: object) -> None:
+    print("\n" + LINE_PREFIX + json.dumps(facts), flush=True)
 
 
 def packages() -> "dict[str, str]":
-    """By the names of their metadata folders, which takes no import and works in every version of Python."""
+    """Reads the names of the metadata folders, which takes no import and works in every version of Python."""
     found: "dict[str, str]" = {}  # noqa: UP037
     for folder in sys.path:
         for path in Path(folder).glob("*-info"):
@@ -34,7 +34,7 @@ def packages() -> "dict[str, str]":
 
 
 def tensorflow(folder: str) -> "dict[str, object]":
-    """From the one small file that records the build, since the import takes long."""
+    """Reads the one small file that records the build, since the import takes long."""
     info = runpy.run_path(str(Path(folder, "python/platform/build_info.py"))).get("build_info", {})
     cuda = info.get("cuda_version") if info.get("is_cuda_build") else None
     # TensorFlow's compute_90 stands for machine code and PTX both.
@@ -59,15 +59,15 @@ def torch(folder: str) -> "dict[str, object]":
 
 def main() -> None:
     sys.path[:] = [folder for folder in sys.path if folder]  # a folder named torch in the current one is not PyTorch
-    tell(python=sys.version.split()[0], packages=packages())
+    print_facts(python=sys.version.split()[0], packages=packages())
     for name, describe in [("tensorflow", tensorflow), ("torch", torch)]:
         spec = importlib.util.find_spec(name)
         if spec and spec.origin and spec.submodule_search_locations:
-            tell(**{name: {"is_unfinished": True}})
+            print_facts(**{name: {"is_unfinished": True}})
             try:
-                tell(**{name: describe(next(iter(spec.submodule_search_locations)))})
+                print_facts(**{name: describe(next(iter(spec.submodule_search_locations)))})
             except Exception as error:
-                tell(**{name: {"error": f"{type(error).__name__}: {error}"}})
+                print_facts(**{name: {"error": f"{type(error).__name__}: {error}"}})
     os._exit(0)  # a framework's own exit handlers may hang
 
 

@@ -6,22 +6,26 @@ from pathlib import Path
 
 import msgspec
 
-from gpuwatch.doctor.check import Check, ask, best_of
+from gpuwatch.doctor.check import Check, best_of, run_program
 from gpuwatch.doctor.fit import Build, Machine, check_build, check_cudnn, known_bugs
-from gpuwatch.doctor.probe import MARK
+from gpuwatch.doctor.probe import LINE_PREFIX
 from gpuwatch.knowledge.cuda import ArchFit, code_fit
 from gpuwatch.knowledge.libraries import torch_wheel_for
 from gpuwatch.knowledge.versions import Version, dotted, parse_packed, parse_version
 from gpuwatch.text import listed, shortened
 
-_SECONDS = 60  # a first import of PyTorch from a network file system can take most of this
+_TIMEOUT_SECONDS = 60  # a first import of PyTorch from a network file system can take most of this
 # cupy-cuda12x, cupy-cuda102, mxnet-cu80, jax-cuda12-plugin, tensorrt-cu12
 _CUDA_IN_NAME = re.compile(r"(cupy|mxnet|jax|tensorrt)-cu(?:da)?(\d{2,3})(?:x|mkl|-plugin)?")
 _CUDA_IN_VERSION = {"jaxlib": re.compile(r"\+cuda(\d{2,3})"), "paddlepaddle-gpu": re.compile(r"\.post(\d{2,3})")}
 _LIBRARY_PATH_FIX = "Try without `LD_LIBRARY_PATH`, which may put other CUDA libraries first. Otherwise reinstall."
 _RUNTIMES = ("conda:cudatoolkit", "conda:cuda-cudart")
 _CUDNN = re.compile(r"nvidia-cudnn-cu\d+|conda:cudnn")
-_RIVALS = {"cupy": r"cupy(-cuda\w+)?", "onnxruntime": r"onnxruntime(-gpu)?", "cudnn": r"nvidia-cudnn-cu\d+"}
+_CONFLICTING_PACKAGES = {
+    "cupy": r"cupy(-cuda\w+)?",
+    "onnxruntime": r"onnxruntime(-gpu)?",
+    "cudnn": r"nvidia-cudnn-cu\d+",
+}
 
 
 class Framework(msgspec.Struct):
@@ -46,17 +50,17 @@ class Environment(msgspec.Struct):
     tensorflow: Framework | None = None
 
 
-def check_python(python: str | None, machine: Machine, nvcc: Version, seconds: float = _SECONDS) -> list[Check]:
+def check_python(python: str | None, machine: Machine, nvcc: Version, seconds: float = _TIMEOUT_SECONDS) -> list[Check]:
     if python is None:
         return [Check("python", "info", "no python on PATH; name the one that you train with by --python")]
-    answer = ask([python, "-c", Path(__file__).with_name("probe.py").read_text()], seconds)
-    found = _read(answer.output)
+    result = run_program([python, "-c", Path(__file__).with_name("probe.py").read_text()], seconds)
+    found = _read(result.output)
     if not found.python:
-        last_words = tuple(shortened(line, 200) for line in answer.output.strip().splitlines()[-1:])
-        summary = f"{python} {answer.problem or 'did not answer as Python does'}"
-        return [Check("python", "failed", summary, "Name a working Python 3.6 or newer with `--python`.", last_words)]
+        last_line = tuple(shortened(line, 200) for line in result.output.strip().splitlines()[-1:])
+        summary = f"{python} {result.problem or 'did not answer as Python does'}"
+        return [Check("python", "failed", summary, "Name a working Python 3.6 or newer with `--python`.", last_line)]
     checks = [
-        *_check_torch(found, answer.problem, machine, nvcc),
+        *_check_torch(found, result.problem, machine, nvcc),
         *_check_tensorflow(found, machine),
         *_check_packages(found.packages, machine),
         *_check_conflicts(found.packages, machine),
@@ -69,8 +73,8 @@ def _read(output: str) -> Environment:
     facts: dict[str, object] = {}
     try:
         for line in output.splitlines():
-            if line.startswith(MARK):
-                facts |= msgspec.json.decode(line.removeprefix(MARK), type=dict[str, object])
+            if line.startswith(LINE_PREFIX):
+                facts |= msgspec.json.decode(line.removeprefix(LINE_PREFIX), type=dict[str, object])
         return msgspec.convert(facts, Environment)
     except msgspec.DecodeError:
         return Environment()
@@ -156,20 +160,21 @@ def _cuda_of(name: str, version: str) -> Version:
     in_name = _CUDA_IN_NAME.fullmatch(name)
     in_version = _CUDA_IN_VERSION[name].search(version) if name in _CUDA_IN_VERSION else None
     digits = in_name[2] if in_name else in_version[1] if in_version else ""
-    return (int(digits),) if len(digits) == 2 and digits.startswith("1") else parse_packed(digits)  # 12, but 80 and 102
+    is_major_only = len(digits) == 2 and digits.startswith("1")  # 12 is CUDA 12, but 80 is 8.0 and 102 is 10.2
+    return (int(digits),) if is_major_only else parse_packed(digits)
 
 
 def _check_conflicts(packages: dict[str, str], machine: Machine) -> Iterator[Check]:
     """Packages that write over each other's files, or that must come from one release."""
-    for family, pattern in _RIVALS.items():
-        rivals = sorted(name for name in packages if re.fullmatch(pattern, name))
-        if len(rivals) > 1:
-            fix = f"Run `pip uninstall {' '.join(rivals)}`, then install the one that you need."
+    for family, pattern in _CONFLICTING_PACKAGES.items():
+        installed = sorted(name for name in packages if re.fullmatch(pattern, name))
+        if len(installed) > 1:
+            fix = f"Run `pip uninstall {' '.join(installed)}`, then install the one that you need."
             # Upgrading PyTorch to another CUDA leaves the old cuDNN's package behind, and the new one still works.
             yield Check(
                 family,
                 "warning" if family == "cudnn" else "failed",
-                f"{listed(rivals)} are installed over each other",
+                f"{listed(installed)} are installed over each other",
                 fix,
             )
     if jaxlib := packages.get("jaxlib"):

@@ -9,13 +9,13 @@ from pathlib import Path
 from msgspec import Struct
 
 from gpuwatch.detect.stack.advice import cuda_for_card
-from gpuwatch.doctor.check import Check, ask, best_of
+from gpuwatch.doctor.check import Check, best_of, run_program
 from gpuwatch.doctor.fit import Build, Machine, check_build, check_cudnn
 from gpuwatch.knowledge.cuda import arch_fit, cuda_of_driver
 from gpuwatch.knowledge.versions import Version, dotted, parse_version
 from gpuwatch.model.snapshot import Snapshot
 
-_SECONDS = 15  # toolkits often live on a network file system
+_TIMEOUT_SECONDS = 15  # toolkits often live on a network file system
 _DEFAULT_TOOLKIT = "/usr/local/cuda"
 
 
@@ -30,7 +30,7 @@ def find_libraries(environ: Mapping[str, str]) -> dict[str, SharedLibrary]:
     paths: list[Path] = []
     for folder in filter(None, environ.get("LD_LIBRARY_PATH", "").split(":")):
         paths += sorted(Path(folder).glob("libcud*.so.*"))
-    cache = ask([shutil.which("ldconfig") or "/sbin/ldconfig", "-p"], _SECONDS).output
+    cache = run_program([shutil.which("ldconfig") or "/sbin/ldconfig", "-p"], _TIMEOUT_SECONDS).output
     paths += map(Path, re.findall(r"libcud\S+ \(libc6,[^)]*\) => (.+)", cache))  # 32-bit ones have no comma
     found: dict[str, SharedLibrary] = {}
     for path in paths:
@@ -76,16 +76,16 @@ def _is_compat(libcuda: Path) -> bool:
 
 
 def check_nvcc(environ: Mapping[str, str], machine: Machine) -> tuple[Version, list[Check]]:
-    """Its version, if there is one, and the checks."""
+    """Returns nvcc's version, which is empty if there is no nvcc, and the checks."""
     homes = [environ.get("CUDA_HOME"), environ.get("CUDA_PATH"), _DEFAULT_TOOLKIT]
     folders = [environ.get("PATH", os.defpath), *(f"{home}/bin" for home in homes if home)]
     nvcc = shutil.which("nvcc", path=os.pathsep.join(folders))
     if nvcc is None:
         return (), [Check("nvcc", "info", "not found; it is needed only to compile CUDA code")]
-    answer = ask([nvcc, "--version"], _SECONDS)
-    match = re.search(r"release (\d+\.\d+)(?:, V([\d.]+))?", answer.output)
+    result = run_program([nvcc, "--version"], _TIMEOUT_SECONDS)
+    match = re.search(r"release (\d+\.\d+)(?:, V([\d.]+))?", result.output)
     if not match:
-        summary = f"{nvcc} {answer.problem or 'does not say its version'}"
+        summary = f"{nvcc} {result.problem or 'does not say its version'}"
         return (), [Check("nvcc", "failed", summary, "Reinstall the CUDA toolkit, or take it off `PATH`.")]
     version = parse_version(match[2] or match[1])
     title = f"CUDA {match[1]} at {nvcc}"

@@ -1,1 +1,1 @@
-"""gpuwatch run: takes free GPUs, runs a command on them, and says what became of it."""
+"""gpuwatch run: takes free GPUs, runs a command on them, and reports how it went."""

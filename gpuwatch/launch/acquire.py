@@ -1,41 +1,42 @@
-"""Looks at the node until it has a lease on enough GPUs."""
+"""Samples the node until it has a lease on enough GPUs."""
 
 import random
-import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from gpuwatch.collect.leases import lease_folder
 from gpuwatch.collect.sampler import Sampler
 from gpuwatch.config.settings import Settings
-from gpuwatch.detect.clock import SteadyClock
-from gpuwatch.detect.health.hardware_fault import HardwareFault
 from gpuwatch.errors import UserError
-from gpuwatch.launch.choice import Need, survey
 from gpuwatch.launch.grants import Limit, Slot, limits_of, slurm_gpus_variable
-from gpuwatch.launch.leasing import LEASE_VARIABLE, Claim, LeaseBook
-from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.launch.leasing import LEASE_VARIABLE, LeaseFolder, OwnLease
+from gpuwatch.launch.selection import GpuRequest, select_slots
 from gpuwatch.model.finding import Finding
+from gpuwatch.model.job import Job, Reservation
+from gpuwatch.model.kinds import GPU_BLOCKING_KINDS
+from gpuwatch.model.report import NodeReport
 from gpuwatch.model.snapshot import Snapshot
-from gpuwatch.ownership.resolve import Ownership
+from gpuwatch.pipeline.one_shot import OneShotCheck
 
 _POLL_SECONDS = 1.0
-_SETTLING_SECONDS = 2  # NVML averages utilization over up to a second
-_BACK_OFF_SECONDS = 0.05  # after two launchers reached for one GPU and both let go
+# NVML averages utilization over up to a second, so a card that was just vacated gets this long to read as empty.
+_SETTLING_SECONDS = 2
+# When two launchers claim one GPU at once, both let go, and each waits a random time of up to this before it retries.
+_MAX_BACK_OFF_SECONDS = 0.05
 
-# The alerts of the agent on this node, if there is one. Only it knows of the Xids that came before we looked.
+# Returns the alerts of the agent on this node, if there is one. Only the agent knows of Xids from before we started.
 AskAgent = Callable[[], Iterable[Finding]]
 
 
 class NoneFree(Exception):
-    """There are enough GPUs, but not now."""
+    """There are enough GPUs, but too few of them are free now."""
 
 
 class Acquired(Struct, frozen=True):
     slots: list[Slot]
-    claim: Claim
+    lease: OwnLease
     snapshot: Snapshot  # from just before the lease
 
 
@@ -43,13 +44,13 @@ def acquire(
     sampler: Sampler,
     settings: Settings,
     environ: Mapping[str, str],
-    need: Need,
+    request: GpuRequest,
     ask_agent: AskAgent,
     on_wait: Callable[[str], None] | None,
 ) -> Acquired:
-    """Waits for as long as it takes if there is an `on_wait`, which is told why once."""
-    book = LeaseBook(lease_folder(settings), environ.get(LEASE_VARIABLE))
-    ownership, clock, health = Ownership(settings.agent.node_name, settings), SteadyClock(), HardwareFault(settings)
+    """With an `on_wait`, it waits for as long as it takes, and calls that once with the reason."""
+    leases = LeaseFolder(lease_folder(settings), environ.get(LEASE_VARIABLE))
+    check = OneShotCheck(settings, GPU_BLOCKING_KINDS)
     is_waiting, settled_at = False, None
     while True:
         snapshot = sampler.sample()
@@ -58,42 +59,37 @@ def acquire(
                 problem = snapshot.driver_problem.message if snapshot.driver_problem else "There are no GPUs here."
                 raise UserError(f"{problem} `gpuwatch doctor` says more.")
         else:
-            attributed = ownership.attributed(snapshot, clock.advance(snapshot))
+            result = check.observe(snapshot)
+            findings = [*ask_agent(), *result.findings]
             limits = limits_of(snapshot.gpus, environ, settings.agent.node_name, settings)
-            if book.enclosing_uuids is not None:
-                limits.append(Limit("outside the lease that this runs in", book.enclosing_uuids))
-            evident = [condition.finding for condition in health.observe(attributed).conditions]
-            unfit = _held_for_others(attributed, environ) | _faults([*ask_agent(), *evident])
-            while (found := survey(attributed, need, limits, book.others(), unfit)).chosen:
-                if claim := book.claim([slot.uuid for slot in found.chosen]):
-                    return Acquired(found.chosen, claim, snapshot)
-                time.sleep(random.uniform(0, _BACK_OFF_SECONDS))
+            if leases.enclosing_uuids is not None:
+                limits.append(Limit("outside the lease that this runs in", leases.enclosing_uuids))
+            while True:
+                report = _with_others_reservations(result.report, leases, environ)
+                selection = select_slots(report, findings, request, limits)
+                if not selection.chosen:
+                    break
+                if lease := leases.claim([slot.uuid for slot in selection.chosen]):
+                    return Acquired(selection.chosen, lease, snapshot)
+                time.sleep(random.uniform(0, _MAX_BACK_OFF_SECONDS))
             if on_wait is None:
                 settled_at = settled_at or time.monotonic() + _SETTLING_SECONDS
-                if not found.may_be_settling() or time.monotonic() >= settled_at:
-                    raise NoneFree(f"cannot get {need} now ({found.explain()}); --wait waits for that")
+                if not selection.may_be_settling() or time.monotonic() >= settled_at:
+                    raise NoneFree(f"cannot get {request} now ({selection.explain()}); --wait waits for that")
             elif not is_waiting:
-                on_wait(f"waiting for {need} ({found.explain()})")
+                on_wait(f"waiting for {request} ({selection.explain()})")
                 is_waiting = True
         time.sleep(_POLL_SECONDS * random.uniform(0.5, 1.5))
 
 
-def _faults(findings: Iterable[Finding]) -> dict[str, str]:
-    return {
-        uuid: re.sub(r"^GPU \d+", "it", finding.summary).rstrip(".")
-        for finding in findings
-        if finding.kind == "hardware_fault" and finding.severity != "info"
-        for uuid in finding.gpu_uuids
-    }
-
-
-def _held_for_others(attributed: AttributedSnapshot, environ: Mapping[str, str]) -> dict[str, str]:
-    """GPUs that a scheduler gave to a job that has not touched them yet."""
-    if slurm_gpus_variable(environ) or "KUBERNETES_SERVICE_HOST" in environ:
-        return {}  # the scheduler has already told ours from theirs
-    return {
-        uuid: f"held for {held.job.kind} job {held.job.id}"
-        for held in attributed.reservations
-        if held.job.kind != "lease" and held.job.id != environ.get("SLURM_JOB_ID")
-        for uuid in held.gpu_uuids
-    }
+def _with_others_reservations(report: NodeReport, leases: LeaseFolder, environ: Mapping[str, str]) -> NodeReport:
+    """Leaves out the reservations that this launcher runs inside, and rereads the leases, which change quickly."""
+    others = [
+        Reservation(job=Job(kind="lease", id=str(held.record.pid)), user=held.user, gpu_uuids=held.record.uuids)
+        for held in leases.others()
+    ]
+    # Inside a scheduler's job, the limits already keep this launcher off the GPUs of other jobs.
+    if not slurm_gpus_variable(environ) and "KUBERNETES_SERVICE_HOST" not in environ:
+        own_job = environ.get("SLURM_JOB_ID")
+        others += [held for held in report.reservations if held.job.kind != "lease" and held.job.id != own_job]
+    return structs.replace(report, reservations=tuple(others))

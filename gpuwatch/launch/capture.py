@@ -1,4 +1,4 @@
-"""Gives the command an error stream that looks like the real one, and reads along through the keeper."""
+"""Gives the command an error stream that looks like the real one, and captures it through the stderr relay."""
 
 import contextlib
 import fcntl
@@ -14,7 +14,7 @@ from pathlib import Path
 from gpuwatch.launch.signals import signals_blocked
 
 STDIN, STDOUT, STDERR = 0, 1, 2
-# These drive the terminal through their error stream, or mix prompts into it.
+# These programs drive the terminal through their error stream, or mix prompts into it.
 _SHELL_OR_PROMPT = re.compile(r"(ba|da|z|k|c|tc|fi)?sh|i?python[\d.]*|julia|R")
 _FULL_SCREEN = {"tmux", "screen", "gdb", "cuda-gdb"}
 
@@ -36,10 +36,10 @@ class Capture:
         self.redirections = dict.fromkeys(streams, self._sink)
         self.follow_window_size()
         self._control, theirs = socket.socketpair()
-        # Deaf to signals, and outside the job: it must go on while the command handles them, or is suspended.
+        # The relay blocks signals and leaves the shell's job, so it runs while the command handles one or is stopped.
         with theirs, signals_blocked():
-            script = Path(__file__).with_name("keeper.py")
-            self._keeper = subprocess.Popen(
+            script = Path(__file__).with_name("stderr_relay.py")
+            self._relay = subprocess.Popen(
                 [sys.executable, "-I", "-S", script, str(theirs.fileno()), str(lease_descriptor)],
                 stdin=source,
                 stdout=STDERR,
@@ -56,7 +56,7 @@ class Capture:
 
     def follow_window_size(self) -> None:
         if self._terminal:
-            # Opened by name each time, because holding it open would hide from the keeper that its writers are gone.
+            # The terminal is opened each time, because the relay sees no end of file while we hold it open.
             with (
                 contextlib.suppress(OSError),
                 os.fdopen(os.open(self._terminal, os.O_WRONLY | os.O_NOCTTY), "wb") as ours,
@@ -74,7 +74,7 @@ class Capture:
 
 
 def _open_channel() -> tuple[int, int]:
-    """The end to read and the end to write: a terminal if the real stream is one, so that bars and colours stay."""
+    """Returns the read and write ends. They are a terminal if the real stream is one, which keeps bars and colours."""
     if not os.isatty(STDERR):
         return os.pipe()
     try:

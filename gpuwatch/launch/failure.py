@@ -11,7 +11,7 @@ from gpuwatch.collect import procfs
 from gpuwatch.errors import UserError
 from gpuwatch.launch.grants import Slot
 from gpuwatch.launch.summary import describe_numbers
-from gpuwatch.launch.watch import Seen
+from gpuwatch.launch.watch import Observations
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.text import counted
@@ -26,18 +26,19 @@ def host_oom_kills() -> int | None:
 
 
 def explain_failure(
-    status: int, output: str, slots: Sequence[Slot], seen: Seen, kills_before: int | None
+    status: int, output: str, slots: Sequence[Slot], seen: Observations, kills_before: int | None
 ) -> list[Finding]:
     """Never raises: the command's status must get through whatever happens here."""
     lines = [output.replace("\0", "").rstrip("\n")]
-    # As a shell would have said it. A bare "Killed" reads as a lack of RAM, which the kernel's count can rule out.
+    # The signal is added in a shell's words. `explain` takes "Killed" for a lack of RAM, so that word is left out
+    # when the kernel's count shows that it killed nothing.
     ram_sufficed = kills_before is not None and host_oom_kills() == kills_before
     if status < 0 and not (status == -signal.SIGKILL and ram_sufficed):
         lines.append(signal.strsignal(-status) or "")
     try:
         from gpuwatch.explain.diagnose import explain_text  # slow to load, and seldom needed
 
-        causes = explain_text("\n".join(lines), _its_own_cards(slots, seen), list(seen.pids))
+        causes = explain_text("\n".join(lines), _own_gpus_only(slots, seen), list(seen.pids))
     except UserError:  # the output was not text
         return []
     except Exception:
@@ -50,9 +51,9 @@ def explain_failure(
     return [replace(cause, fix=own_fix) if cause.kind == "invalid_ordinal" else cause for cause in causes]
 
 
-def _its_own_cards(slots: Sequence[Slot], seen: Seen) -> Snapshot:
-    """What is on the other GPUs cannot be why it failed. The leased ones come first, in CUDA's order."""
+def _own_gpus_only(slots: Sequence[Slot], seen: Observations) -> Snapshot:
+    """Leaves out the GPUs that cannot have caused the failure. The leased ones come first, in CUDA's order."""
     leased = {slot.gpu.uuid for slot in slots}
-    visited = {gpu.uuid for gpu in seen.before.gpus for a in gpu.allocations or () if a.pid in seen.pids}
-    gpus = [gpu for gpu in seen.before.gpus if gpu.uuid in leased | visited]
-    return replace(seen.before, gpus=tuple(sorted(gpus, key=lambda gpu: gpu.uuid not in leased)))
+    visited = {gpu.uuid for gpu in seen.last_active.gpus for a in gpu.allocations or () if a.pid in seen.pids}
+    gpus = [gpu for gpu in seen.last_active.gpus if gpu.uuid in leased | visited]
+    return replace(seen.last_active, gpus=tuple(sorted(gpus, key=lambda gpu: gpu.uuid not in leased)))

@@ -50,7 +50,7 @@ def slots_of(gpus: Sequence[Gpu]) -> list[Slot]:
 
 
 def limits_of(gpus: Sequence[Gpu], environ: Mapping[str, str], node: str, settings: Settings) -> list[Limit]:
-    """A device cgroup needs none: NVML shows only the GPUs that it lets through."""
+    """A device cgroup needs no limit here, since NVML shows only the GPUs that the cgroup allows."""
     return [
         *_from_visible_devices(gpus, environ),
         *_from_slurm(gpus, environ, settings),
@@ -87,7 +87,7 @@ def _from_visible_devices(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> It
 
 def _from_slurm(gpus: Sequence[Gpu], environ: Mapping[str, str], settings: Settings) -> Iterator[Limit]:
     name = slurm_gpus_variable(environ)
-    # Slurm sets both alike where it confines nothing, and then CUDA's reading is the one that its jobs live by.
+    # Where Slurm confines nothing it gives both variables one value, and the limit from CUDA's variable is enough.
     if name is None or environ[name] == environ.get(VISIBLE):
         return
     value = environ[name]
@@ -97,10 +97,11 @@ def _from_slurm(gpus: Sequence[Gpu], environ: Mapping[str, str], settings: Setti
         return
     positions = read_positions(value)
     if not positions or len(gpus) <= len(positions) or any(gpu.mig_instances for gpu in gpus):
-        return  # confined and renumbered, or counted in instances
+        return  # a cgroup has hidden the other GPUs and renumbered these, or the positions count MIG instances
     unlisted = [find_gpu(entry, gpus) for entry in settings.slurm.unlisted_gpus]
-    by_minor = settings.slurm.gpu_order == "minor"
-    counted = sorted((gpu for gpu in gpus if gpu not in unlisted), key=lambda gpu: (by_minor and gpu.minor) or 0)
+    counted = [gpu for gpu in gpus if gpu not in unlisted]
+    if settings.slurm.gpu_order == "minor":
+        counted.sort(key=lambda gpu: gpu.minor or 0)
     yield Limit(_outside(source), {gpu.uuid for position, gpu in enumerate(counted) if position in positions})
 
 
@@ -116,7 +117,7 @@ def _from_container(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> Iterator
 
 
 def _from_policy(gpus: Sequence[Gpu], environ: Mapping[str, str], node: str, settings: Settings) -> Iterator[Limit]:
-    """Asks the agent's own rules what they would say to this user on each GPU."""
+    """Excludes each GPU on which the site's policy would refuse this user."""
     policy, process = Policy(node, settings.policy, gpus), _this_process()
     kind = "slurm" if "SLURM_JOB_ID" in environ else "kubernetes" if "KUBERNETES_SERVICE_HOST" in environ else "lease"
     job = Job(kind=kind, id="")

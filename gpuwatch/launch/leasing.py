@@ -1,4 +1,4 @@
-"""Takes and gives back leases; collect/leases.py says what one is.
+"""Takes and releases leases, whose format collect/leases.py describes.
 
 There is no common lock, which a suspended or hostile launcher could hold for ever. A launcher publishes its claim and
 only then looks at the others'. Of two that overlap, the later one always sees the earlier, so at most one goes ahead.
@@ -19,12 +19,14 @@ from gpuwatch.collect.procfs import read_stat
 from gpuwatch.errors import UserError
 
 LEASE_VARIABLE = "GPUWATCH_LEASE"
-_LOWEST_DESCRIPTOR = 100  # out of the way of scripts that say `exec 3>log` or `exec 9>lock`
-_DRAFT = ".gpuwatch-draft-"
-_DRAFT_SECONDS = 3600  # a draft lives for a moment, so one this old was left by a launcher that was killed
+# The command inherits the lease's descriptor, which must not collide with a script's `exec 3>log` or `exec 9>lock`.
+_MIN_DESCRIPTOR = 100
+_DRAFT_PREFIX = ".gpuwatch-draft-"
+# A draft is renamed within a moment, so one this old was left by a launcher that was killed.
+_MAX_DRAFT_AGE_SECONDS = 3600
 
 
-class Claim:
+class OwnLease:
     """A lease of ours. It lasts until `close`, or until every process that has `descriptor` is gone."""
 
     def __init__(self, path: Path, descriptor: int) -> None:
@@ -32,14 +34,14 @@ class Claim:
         self.descriptor = descriptor
 
     def close(self) -> None:
-        # Unlocked outright, since processes that the command left behind share the descriptor.
+        # Closing alone would keep the lock, since processes that the command left behind share the descriptor.
         fcntl.flock(self.descriptor, fcntl.LOCK_UN)
         os.close(self.descriptor)
         with contextlib.suppress(OSError):
             self.path.unlink()
 
 
-class LeaseBook:
+class LeaseFolder:
     """The leases of this machine, as one launcher sees them."""
 
     def __init__(self, folder: Path, enclosing: str | None = None) -> None:
@@ -47,7 +49,7 @@ class LeaseBook:
         self._folder = folder
         try:
             _make_shared_folder(folder)
-            self._sweep()
+            self._remove_stale_files()
             mine = [held for held in held_leases(folder) if held.uid == os.geteuid()]
         except OSError as error:
             raise self._unusable(error) from None
@@ -62,8 +64,8 @@ class LeaseBook:
             raise self._unusable(error) from None
         return [held for held in leases if held.uid != os.geteuid() or held.record.pid not in self._inside]
 
-    def claim(self, uuids: Sequence[str]) -> Claim | None:
-        """None if someone else has, or is just taking, any of them."""
+    def claim(self, uuids: Sequence[str]) -> OwnLease | None:
+        """Returns None if another launcher holds any of these GPUs, or is taking one right now."""
         ticks = process.start_ticks if (process := read_stat(os.getpid())) else None
         try:
             claim = self._publish(
@@ -76,10 +78,10 @@ class LeaseBook:
             return None
         return claim
 
-    def _publish(self, record: LeaseRecord) -> Claim:
+    def _publish(self, record: LeaseRecord) -> OwnLease:
         """The file gets its public name only when it is complete and locked. No file of another user is opened."""
         name = secrets.token_hex(8)
-        draft, path = self._folder / (_DRAFT + name), self._folder / (PREFIX + name)
+        draft, path = self._folder / (_DRAFT_PREFIX + name), self._folder / (PREFIX + name)
         with contextlib.ExitStack() as undo:
             with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 undo.callback(draft.unlink)
@@ -89,16 +91,16 @@ class LeaseBook:
                 os.fchmod(file.fileno(), 0o644)
                 draft.rename(path)
                 undo.pop_all()
-                return Claim(path, fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, _LOWEST_DESCRIPTOR))
+                return OwnLease(path, fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, _MIN_DESCRIPTOR))
 
-    def _sweep(self) -> None:
+    def _remove_stale_files(self) -> None:
         """Removes this user's dead leases. Other users' do no harm, and are not ours to remove."""
         for path in self._folder.iterdir():
             with contextlib.suppress(OSError):
-                if not path.name.startswith((PREFIX, _DRAFT)) or path.lstat().st_uid != os.geteuid():
+                if not path.name.startswith((PREFIX, _DRAFT_PREFIX)) or path.lstat().st_uid != os.geteuid():
                     continue
-                if path.name.startswith(_DRAFT):
-                    is_dead = time.time() - path.lstat().st_mtime > _DRAFT_SECONDS
+                if path.name.startswith(_DRAFT_PREFIX):
+                    is_dead = time.time() - path.lstat().st_mtime > _MAX_DRAFT_AGE_SECONDS
                 else:
                     is_dead = is_abandoned(path)
                 if is_dead:
@@ -112,7 +114,7 @@ class LeaseBook:
 
 
 def _make_shared_folder(folder: Path) -> None:
-    # Made with its final mode at once: another user's launcher may be only a moment behind.
+    # The folder gets its final mode as it is made, since another user's launcher may be only a moment behind.
     umask = os.umask(0)
     try:
         with contextlib.suppress(FileExistsError):

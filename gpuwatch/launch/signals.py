@@ -2,8 +2,8 @@
 
 The command stays in our process group, so that the terminal, job control and pipelines work as they would without
 us. A signal for the whole group, such as Ctrl-C, thus reaches it directly; one for our pid alone must be passed on.
-Nothing in a signal says which it was. So an idle process waits in the group with every signal blocked: what is
-pending there was sent to the group.
+Nothing in a signal says which it was. So an idle process, the sentinel, waits in the group with every signal blocked.
+A signal that is pending there was sent to the group.
 """
 
 import contextlib
@@ -26,13 +26,13 @@ _PASSED_ON = (
     *(Signals.SIGALRM, Signals.SIGABRT, Signals.SIGXCPU, Signals.SIGURG, Signals.SIGWINCH, Signals.SIGCONT),
     *STOPS,
 )
-# systemd, Slurm and `timeout` signal processes one after another, so the witness may be a moment behind us.
-_SETTLE_SECONDS = 0.03
+# systemd, Slurm and `timeout` signal processes one after another, so the sentinel may be a moment behind us.
+_GROUP_DELIVERY_SECONDS = 0.03
 
 
 @contextlib.contextmanager
 def signals_blocked() -> Iterator[None]:
-    """A process that is started inside keeps them blocked."""
+    """A process that is started within this block inherits the blocked signals."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
     try:
         yield
@@ -40,7 +40,7 @@ def signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-class SignalRelay:
+class SignalForwarder:
     """Catches signals from the moment it is made until `close`. For the main thread only."""
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class SignalRelay:
         # What was ignored, as under nohup, stays ignored, and the command inherits that.
         caught = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
         self._handlers = {number: signal.signal(number, _only_wake) for number in [*caught, Signals.SIGCHLD]}
-        self._witness = _start_witness()
+        self._sentinel = _start_sentinel()
         self._sent_to_group: set[int] = set()
 
     def arrived(self) -> list[int]:
@@ -59,18 +59,18 @@ class SignalRelay:
             return []
 
     def wait(self) -> dict[int, bool]:
-        """Waits for a signal, or for a child to change. Each signal that came, and whether the group got it too."""
+        """Waits for a signal or a child's change. Maps each signal that came to whether the group got it too."""
         poller = select.poll()
         poller.register(self._arrivals, select.POLLIN)
         poller.poll()
         numbers = self.arrived()
         if not numbers:
             return {}
-        time.sleep(_SETTLE_SECONDS)
-        numbers = _without_overruled(numbers + self.arrived())
-        witnessed = self._ask_witness()
-        answer = {number: number in witnessed | self._sent_to_group for number in numbers}
-        self._sent_to_group = witnessed - set(numbers)  # these came just now, and are in the next batch
+        time.sleep(_GROUP_DELIVERY_SECONDS)
+        numbers = _without_superseded(numbers + self.arrived())
+        pending = self._pending_in_sentinel()
+        answer = {number: number in pending | self._sent_to_group for number in numbers}
+        self._sent_to_group = pending - set(numbers)  # these came just now, and are in the next batch
         return answer
 
     def close(self) -> None:
@@ -79,21 +79,21 @@ class SignalRelay:
         signal.set_wakeup_fd(-1)
         os.close(self._arrivals)
         os.close(self._wakeup)
-        _dismiss(self._witness)
+        _stop_sentinel(self._sentinel)
 
-    def _ask_witness(self) -> set[int]:
-        """A pending signal cannot be cleared from outside, so the witness is replaced."""
-        old = self._witness
-        with contextlib.suppress(OSError):  # out of processes: better a stale witness than a dead launcher
-            self._witness = _start_witness()
+    def _pending_in_sentinel(self) -> set[int]:
+        """A pending signal cannot be cleared from outside, so the sentinel is replaced."""
+        old = self._sentinel
+        with contextlib.suppress(OSError):  # if no process can be started, the old sentinel is kept
+            self._sentinel = _start_sentinel()
         try:
             match = re.search(r"ShdPnd:\s*(\w+)", Path(f"/proc/{old.pid}/status").read_text())
         except OSError:
             match = None
-        if old is not self._witness:
-            _dismiss(old)
-        pending = int(match[1], 16) if match else 0
-        return {number for number in _PASSED_ON if pending >> (number - 1) & 1}
+        if old is not self._sentinel:
+            _stop_sentinel(old)
+        mask = int(match[1], 16) if match else 0
+        return {number for number in _PASSED_ON if mask >> (number - 1) & 1}
 
 
 def stop_like_the_command(number: int) -> None:
@@ -116,20 +116,21 @@ def _only_wake(number: int, frame: object) -> None:
     """Python writes the signal's number to the wakeup pipe, which is all that is needed."""
 
 
-def _without_overruled(numbers: list[int]) -> list[int]:
+def _without_superseded(numbers: list[int]) -> list[int]:
     """Of several orders to stop and to continue, only the last one stands."""
     orders = [number for number in numbers if number in (*STOPS, Signals.SIGCONT)]
     return [number for number in numbers if number not in orders] + orders[-1:]
 
 
-def _start_witness() -> "subprocess.Popen[bytes]":
-    # It ends when its input does, so with us. Not named like us, or `pkill gpuwatch` would pass for a group's signal.
+def _start_sentinel() -> "subprocess.Popen[bytes]":
+    # The sentinel reads a pipe from us, so it ends when we do. It must not be named like us, or a signal that is sent
+    # to every process named gpuwatch would look like one for the group.
     cat = shutil.which("cat", path=os.defpath)
     command = [cat] if cat else [sys.executable, "-I", "-S", "-c", "import sys; sys.stdin.read()"]
     with signals_blocked():
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 
-def _dismiss(witness: "subprocess.Popen[bytes]") -> None:
-    with witness:
-        witness.kill()
+def _stop_sentinel(sentinel: "subprocess.Popen[bytes]") -> None:
+    with sentinel:
+        sentinel.kill()

@@ -1,4 +1,4 @@
-"""Starts the command, and stands in for it until it ends."""
+"""Starts the command, forwards signals to it, and waits for its end."""
 
 import contextlib
 import ctypes
@@ -12,14 +12,14 @@ from pathlib import Path
 from msgspec import Struct
 
 from gpuwatch.launch.capture import Capture
-from gpuwatch.launch.signals import STOPS, SignalRelay, stop_like_the_command
+from gpuwatch.launch.signals import STOPS, SignalForwarder, stop_like_the_command
 
 _PR_SET_CHILD_SUBREAPER = 36
 _WNOTHREAD = 0x20000000  # leaves alone the children of other threads, such as the sampler's
 
 
 class CannotStart(Exception):
-    """With the status that a shell would give: 127 for a command that is not there, 126 for one that will not run."""
+    """Carries a shell's status: 127 for a command that is not there, and 126 for one that will not run."""
 
     def __init__(self, name: str, error: OSError) -> None:
         missing = error.errno == errno.ENOENT
@@ -33,7 +33,7 @@ class Ending(Struct, frozen=True):
 
 
 def check_runnable(name: str) -> None:
-    """So that a typing mistake does not first wait hours for a GPU."""
+    """Fails early, so that a mistyped command does not first wait hours for a GPU."""
     if not shutil.which(name):
         exists = shutil.which(name, os.F_OK) or ("/" in name and os.access(name, os.F_OK))
         code = errno.EACCES if exists else errno.ENOENT
@@ -49,8 +49,8 @@ def supervise(
 ) -> Ending:
     # Orphans then stay our descendants, which is how the command's processes are told from everyone else's.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    with contextlib.closing(SignalRelay()) as relay:
-        early = relay.arrived()
+    with contextlib.closing(SignalForwarder()) as forwarder:
+        early = forwarder.arrived()
         pid = _spawn(command, environment, lease_descriptor, capture.redirections)
         capture.started(pid)
         on_start(pid)
@@ -60,8 +60,8 @@ def supervise(
             interrupted |= bool(arrived.keys() & {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
             _pass_on(arrived, pid, capture)
             if (status := _reap(pid)) is not None:
-                return Ending(status, interrupted or signal.SIGINT in relay.arrived())
-            arrived = relay.wait()
+                return Ending(status, interrupted or signal.SIGINT in forwarder.arrived())
+            arrived = forwarder.wait()
 
 
 def _spawn(command: Sequence[str], environment: Mapping[str, str], lease: int, redirections: dict[int, int]) -> int:

@@ -11,7 +11,7 @@ from msgspec import Struct
 from gpuwatch.collect.sampler import Sampler
 from gpuwatch.config.settings import Settings
 from gpuwatch.launch.grants import Slot
-from gpuwatch.launch.quick_look import QuickLook
+from gpuwatch.launch.short_lived import ShortLivedFindings
 from gpuwatch.model.finding import SEVERITY_RANK, Finding
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.tenants import ancestors_of
@@ -19,21 +19,22 @@ from gpuwatch.pipeline.node import Pipeline
 
 log = logging.getLogger(__name__)
 
-# Often at first, so that a short command is seen at all, and then no more often than the agent looks.
-_PACE = ((10, 0.2), (60, 0.5))  # (until this many seconds, seconds between samples)
-_GUARD_INTERVAL = 0.5  # a CI guard must not miss what a test does late in a long run
-_LAST_SAMPLE_SECONDS = 5
-_MAX_REMEMBERED = 4096  # pids
+# Samples are frequent at first, so that a short command is seen at all. After these they come at `agent.interval`.
+_EARLY_INTERVALS = ((10, 0.2), (60, 0.5))  # (until this many seconds, seconds between samples)
+# With --fail-on, samples stay frequent, so that what a test does late in a long run is not missed.
+_MAX_GUARD_INTERVAL_SECONDS = 0.5
+_LAST_SAMPLE_TIMEOUT_SECONDS = 5
+_MAX_REMEMBERED_PIDS = 4096
 
 
-class Seen(Struct):
-    before: Snapshot  # the last in which the command was on a GPU, or else the one from before its start
+class Observations(Struct):
+    last_active: Snapshot  # the last in which the command was on a GPU, or else the one from before its start
     latest: Snapshot
     pids: dict[int, None] = {}  # in the order in which they were last seen
     peaks: dict[str, int] = {}  # bytes, by the UUID of a GPU or MIG instance
     findings: dict[tuple[str, tuple[str, ...]], Finding] = {}
-    could_see: bool = False  # the latest sample showed the processes on all of the command's GPUs
-    broke_down: bool = False
+    gpus_readable: bool = False  # the latest sample showed the processes on all of the command's GPUs
+    watch_failed: bool = False
 
 
 class Watch:
@@ -43,11 +44,11 @@ class Watch:
         self._sampler = sampler
         self._slots = slots
         self._gpu_uuids = {slot.gpu.uuid for slot in slots}
-        self._slowest = _GUARD_INTERVAL if guarding else settings.agent.interval
+        self._max_interval = _MAX_GUARD_INTERVAL_SECONDS if guarding else settings.agent.interval
         self._pipeline = Pipeline(settings.agent.node_name, settings)
-        self._quick_look = QuickLook(settings.agent.node_name, settings)
-        self._there_before = {a.pid for gpu in snapshot.gpus for a in gpu.allocations or ()}
-        self._seen = Seen(snapshot, snapshot)
+        self._short_lived = ShortLivedFindings(settings)
+        self._pids_before_start = {a.pid for gpu in snapshot.gpus for a in gpu.allocations or ()}
+        self._seen = Observations(snapshot, snapshot)
         self._stopping = threading.Event()
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="watch", daemon=True)
@@ -56,13 +57,13 @@ class Watch:
         self._seen.pids[pid] = None
         self._thread.start()
 
-    def finish(self) -> Seen:
-        """After one more sample, which shows the Xid that killed the command, and what it left on the card."""
+    def finish(self) -> Observations:
+        """Takes one more sample first, which shows any Xid that killed the command, and what it left on the card."""
         self._stopping.set()
-        self._thread.join(_LAST_SAMPLE_SECONDS)
-        self._lock.acquire()  # for good: a sample that comes too late is not taken in
-        for finding in self._quick_look.findings():
-            self._note(finding)
+        self._thread.join(_LAST_SAMPLE_TIMEOUT_SECONDS)
+        self._lock.acquire()  # never released, so that a late sample cannot change what is returned
+        for finding in self._short_lived.findings():
+            self._record_finding(finding)
         return self._seen
 
     def _run(self) -> None:
@@ -72,29 +73,31 @@ class Watch:
                 is_last = self._stopping.is_set()
                 snapshot = self._sampler.sample()
                 with self._lock:
-                    self._take_in(snapshot)
-                pace = next((pause for until, pause in _PACE if time.monotonic() - started < until), self._slowest)
-                self._stopping.wait(min(pace, self._slowest))
+                    self._record_sample(snapshot)
+                elapsed = time.monotonic() - started
+                early = [interval for until, interval in _EARLY_INTERVALS if elapsed < until]
+                self._stopping.wait(min([*early, self._max_interval]))
         except Exception:
-            self._seen.broke_down = True
+            self._seen.watch_failed = True
             log.exception("watching the GPUs failed; the command goes on")
 
-    def _take_in(self, snapshot: Snapshot) -> None:
+    def _record_sample(self, snapshot: Snapshot) -> None:
         seen, ours = self._seen, self._our_pids(snapshot)
         seen.latest = snapshot
         readable = {gpu.uuid for gpu in snapshot.gpus if gpu.allocations is not None}
-        seen.could_see = readable >= self._gpu_uuids
+        seen.gpus_readable = readable >= self._gpu_uuids
         if ours:
-            seen.before = snapshot
-            seen.pids = dict.fromkeys([*(pid for pid in seen.pids if pid not in ours), *ours][-_MAX_REMEMBERED:])
+            seen.last_active = snapshot
+            gone = [pid for pid in seen.pids if pid not in ours]
+            seen.pids = dict.fromkeys([*gone, *ours][-_MAX_REMEMBERED_PIDS:])
         for uuid, size in self._memory(snapshot, ours).items():
             seen.peaks[uuid] = max(size, seen.peaks.get(uuid, 0))
         for finding in self._pipeline.step(snapshot).firing:
-            self._note(finding)
-        self._quick_look.observe(snapshot, ours)
+            self._record_finding(finding)
+        self._short_lived.observe(snapshot, ours)
 
-    def _note(self, finding: Finding) -> None:
-        """Each kind of finding on each GPU is kept as it was at its worst."""
+    def _record_finding(self, finding: Finding) -> None:
+        """Keeps the most severe finding of each kind on each GPU, if it concerns the command."""
         if finding.pids:
             is_ours = not self._seen.pids.keys().isdisjoint(finding.pids)
         else:
@@ -115,7 +118,7 @@ class Watch:
                         ours.add(allocation.pid)
                 # In a container NVML may give the host's pids. A newcomer on a leased GPU is then taken for ours.
                 elif snapshot.hidden_by.pid_namespace and (allocation.mig_uuid or gpu.uuid) in leased:
-                    ours |= {allocation.pid} - self._there_before
+                    ours |= {allocation.pid} - self._pids_before_start
         return ours
 
     def _memory(self, snapshot: Snapshot, ours: set[int]) -> dict[str, int]:

@@ -1,25 +1,93 @@
-"""Whether a GPU is there for the taking."""
+"""The one definition of a free GPU, for `status`, the dashboard, the API, `gpuwatch_gpu_free` and `run`."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
-from gpuwatch.model.gpu import Gpu, MigInstance
+from gpuwatch.model.contexts import is_context
+from gpuwatch.model.finding import Finding
+from gpuwatch.model.gpu import HELD_DOWN_BY_HARDWARE, Gpu, MigInstance
+from gpuwatch.model.kinds import traits_of
+from gpuwatch.model.report import NodeReport
+from gpuwatch.text import GIB, listed
 
-# A desktop or an old driver's reserve accounts for this much on a card that nobody is using.
-_BACKGROUND_BYTES = 1 << 30
+# Release 0.1.0's clients reject any other value, so a new reason must choose among these.
+GpuState = Literal["free", "in_use", "reserved", "faulty", "unknown"]
+
+# A desktop program or a monitoring daemon keeps less than this on a card. One that holds more is doing real work.
+_MAX_BACKGROUND_PROCESS_BYTES = GIB
+# An old driver counts its own reserve as used. Memory beyond this belongs to processes that are hidden from us.
+_MAX_UNLISTED_BYTES = GIB
+# An empty card reads a few percent now and then, such as when the driver wakes up.
+_MAX_EMPTY_UTILIZATION_PERCENT = 10
 
 
-def is_unused(gpu: Gpu, system_pids: Collection[int] = (), instance: MigInstance | None = None) -> bool:
-    """Nothing but the system's own processes is on the card, or on one MIG instance of it. Unknown is not unused."""
-    if gpu.fault or gpu.allocations is None or gpu.compute_mode == "prohibited":
-        return False
+class NotFree(NamedTuple):
+    state: GpuState
+    reason: str  # reads on from "GPU 3: "
+
+
+IN_USE_BY_UNKNOWN = NotFree("in_use", "in use")
+
+
+def why_not_free(
+    report: NodeReport, findings: Sequence[Finding], gpu: Gpu, instance: MigInstance | None = None
+) -> NotFree | None:
+    """None if a job could start on the GPU, or on that MIG instance of it, now. The first reason that applies wins."""
+    blocking = [f for f in findings if gpu.uuid in f.gpu_uuids and f.severity in traits_of(f.kind).blocks_gpu_at]
+    if fault := next((finding for finding in blocking if finding.kind == "hardware_fault"), None):
+        return _faulty(fault)
+    if gpu.fault or gpu.allocations is None:
+        return NotFree("faulty" if gpu.fault else "unknown", "cannot be read")
+    if gpu.compute_mode == "prohibited":
+        return NotFree("in_use", "its compute mode is prohibited")
     if gpu.mig_enabled and not gpu.mig_instances:
-        return False
-    allocations = [a for a in gpu.allocations if instance is None or a.mig_uuid in (instance.uuid, None)]
-    if any(allocation.pid not in system_pids for allocation in allocations):
-        return False
+        return NotFree("in_use", "MIG is on, with no instance")
+    if taken := _in_use(report, gpu, instance) or _reserved(report, gpu, instance):
+        return taken
+    if gpu.memory_total and gpu.memory_used is None and not gpu.unified_memory and not gpu.mig_instances:
+        return NotFree("unknown", "its memory use cannot be read")  # so a hidden process cannot be ruled out
+    # The rest keep new jobs away but let running ones go on, so a card that has a job still reads as in use.
+    if report.driver_problem:
+        return NotFree("faulty", "the driver cannot start new programs")
+    if (gpu.clock_event_reasons or 0) & HELD_DOWN_BY_HARDWARE:
+        return NotFree("faulty", "held down by heat or power")
+    return _faulty(blocking[0]) if blocking else None
+
+
+def _faulty(finding: Finding) -> NotFree:
+    reason = re.sub(r"^GPU \d+('s)?", lambda match: "its" if match[1] else "it", finding.summary)
+    return NotFree("faulty", reason.rstrip("."))
+
+
+def _in_use(report: NodeReport, gpu: Gpu, instance: MigInstance | None) -> NotFree | None:
+    allocations = [a for a in gpu.allocations or () if instance is None or a.mig_uuid in (instance.uuid, None)]
+    if pids := {allocation.pid for allocation in allocations} - _background_pids(report, gpu):
+        users = {process.user for process in report.processes if process.pid in pids and process.user}
+        return NotFree("in_use", f"in use by {listed(sorted(users), most=3)}") if users else IN_USE_BY_UNKNOWN
     if gpu.unified_memory:
-        return True
+        return None
     # Processes that are hidden from us still show in the memory and utilization of the card.
     unlisted = ((instance or gpu).memory_used or 0) - sum(allocation.memory_used or 0 for allocation in allocations)
-    hidden_work = instance is None and not allocations and (gpu.utilization or 0) > 10
-    return unlisted < _BACKGROUND_BYTES and not hidden_work
+    hidden_work = instance is None and not allocations and (gpu.utilization or 0) > _MAX_EMPTY_UTILIZATION_PERCENT
+    return IN_USE_BY_UNKNOWN if unlisted >= _MAX_UNLISTED_BYTES or hidden_work else None
+
+
+def _background_pids(report: NodeReport, gpu: Gpu) -> set[int]:
+    """The driver's daemons, the display server and its windows, none of which takes a card while it stays small."""
+    system = {process.pid for process in report.processes if process.system}
+    allocations = gpu.allocations or ()
+    has_desktop = any(a.pid in system and a.kind == "graphics" and is_context(a) for a in allocations)
+    background = (a for a in allocations if a.pid in system or (has_desktop and a.kind == "graphics"))
+    return {a.pid for a in background if (a.memory_used or 0) < _MAX_BACKGROUND_PROCESS_BYTES}
+
+
+def _reserved(report: NodeReport, gpu: Gpu, instance: MigInstance | None) -> NotFree | None:
+    uuids = {gpu.uuid, *(one.uuid for one in ([instance] if instance else gpu.mig_instances))}
+    for held in report.reservations:
+        if uuids.isdisjoint(held.mig_uuids or held.gpu_uuids):
+            continue
+        if held.job.kind == "lease":  # its id ends in the launcher's pid
+            return NotFree("reserved", f"leased by {held.user or 'someone'}, pid {held.job.id.rpartition(':')[2]}")
+        return NotFree("reserved", f"held for {held.job.kind} job {held.job.id}")
+    return None

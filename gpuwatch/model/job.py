@@ -66,3 +66,4 @@ class Reservation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     user: str | None
     gpu_uuids: tuple[str, ...]
     shared: bool = False  # it holds only a part of each: a shard, a time slice or a MIG instance
+    mig_uuids: tuple[str, ...] = ()  # the instances that it holds, where its source names them

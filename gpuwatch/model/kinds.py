@@ -21,24 +21,36 @@ class Kind(Struct, frozen=True, omit_defaults=True):
     gpu_cost: str | None = None
     # Heads a notification, where "TITLE on {place}" would read badly.
     heading: str | None = None
+    # A few samples are enough to find it, so a one-shot check reports it.
+    one_shot: bool = False
+    # The severities at which it keeps new jobs off its GPUs, so that they are not free.
+    blocks_gpu_at: tuple[str, ...] = ()
 
 
 KINDS = {
-    "stray_context": Kind("Stray context", priority=1, misplaced_label="Stray"),
-    "unassigned_gpu": Kind("GPU used without a grant", priority=3, misplaced_label="Not granted"),
+    "stray_context": Kind("Stray context", priority=1, misplaced_label="Stray", one_shot=True),
+    "unassigned_gpu": Kind("GPU used without a grant", priority=3, misplaced_label="Not granted", one_shot=True),
     "oom_risk": Kind("Memory about to run out", priority=10),
     "memory_leak": Kind("Memory leak", priority=2),
     "idle_holder": Kind("Idle process holds memory"),
     "idle_allocation": Kind("Granted GPU unused", gpu_cost="held and unused"),
-    "orphan_memory": Kind("Memory with no process"),
+    "orphan_memory": Kind("Memory with no process", one_shot=True),
     "stalled_job": Kind("Stalled job", priority=6, gpu_cost="held with no progress"),
-    "hardware_fault": Kind("Hardware fault", priority=8, about_machine=True, gpu_cost="at fault"),
+    "hardware_fault": Kind(
+        "Hardware fault",
+        priority=8,
+        about_machine=True,
+        gpu_cost="at fault",
+        one_shot=True,
+        blocks_gpu_at=("warning", "critical"),
+    ),
     "kernel_fault": Kind("Fault in a GPU program", priority=5),
-    "throttled": Kind("Clocks held down", about_machine=True, gpu_cost="slowed down"),
+    # The warning is for a software slowdown, which ends with the job that heated the card.
+    "throttled": Kind("Clocks held down", about_machine=True, gpu_cost="slowed down", blocks_gpu_at=("critical",)),
     "arch_unsupported": Kind("Software too old for the card"),
     "driver_too_old": Kind("Driver too old"),
-    "driver_mismatch": Kind("Driver and library differ", priority=7, about_machine=True),
-    "monitor_blind": Kind("gpuwatch cannot see", priority=4, about_machine=True),
+    "driver_mismatch": Kind("Driver and library differ", priority=7, about_machine=True, one_shot=True),
+    "monitor_blind": Kind("gpuwatch cannot see", priority=4, about_machine=True, one_shot=True),
     "node_down": Kind(
         "Node not reporting",
         "hub",
@@ -66,6 +78,7 @@ KINDS = {
 
 # The kinds that can be alerts.
 LIVE_KINDS = {name: kind for name, kind in KINDS.items() if kind.found_by != "explain"}
+GPU_BLOCKING_KINDS = [name for name, kind in KINDS.items() if kind.blocks_gpu_at]
 
 
 def traits_of(kind: str) -> Kind:

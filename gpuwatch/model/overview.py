@@ -1,9 +1,11 @@
 """The cluster's totals, and where its free GPUs are."""
 
 from collections.abc import Iterable, Sequence
+from typing import get_args
 
 from msgspec import Struct
 
+from gpuwatch.model.availability import GpuState
 from gpuwatch.model.summary import NodeSummary
 
 
@@ -44,12 +46,13 @@ class FreeNode(Struct, kw_only=True):
 
 def add_up(nodes: Sequence[NodeSummary]) -> Totals:
     gpus = [gpu for node in nodes for gpu in node.gpus]
-    by_state = dict.fromkeys(["free", "in_use", "reserved", "faulty", "unknown"], 0)
+    by_state = dict.fromkeys(get_args(GpuState), 0)
     for gpu in gpus:
         by_state[gpu.state] += 1
     measured = [gpu for gpu in gpus if gpu.memory_used is not None and gpu.memory_total]
     utilizations = [gpu.utilization for gpu in gpus if gpu.utilization is not None]
     powers = [gpu.power_watts for gpu in gpus if gpu.power_watts is not None]
+    misplaced = [tenant for gpu in gpus if gpu.severity for tenant in gpu.tenants if tenant.misplaced]
     return Totals(
         nodes=len(nodes),
         nodes_down=sum(not node.up for node in nodes),
@@ -57,7 +60,7 @@ def add_up(nodes: Sequence[NodeSummary]) -> Totals:
         gpus_by_state=by_state,
         memory_total=sum(gpu.memory_total or 0 for gpu in measured) if measured else None,
         memory_used=sum(gpu.memory_used or 0 for gpu in measured) if measured else None,
-        memory_misplaced=sum(t.memory_used or 0 for gpu in gpus if gpu.severity for t in gpu.tenants if t.misplaced),
+        memory_misplaced=sum(tenant.memory_used or 0 for tenant in misplaced),
         utilization=round(sum(utilizations) / len(utilizations), 1) if utilizations else None,
         power_watts=round(sum(powers), 1) if powers else None,
         users=len({user for gpu in gpus for user in gpu.users}),
@@ -65,7 +68,7 @@ def add_up(nodes: Sequence[NodeSummary]) -> Totals:
 
 
 def find_free(nodes: Iterable[NodeSummary], count: int = 1, memory: int = 0, model: str = "") -> list[FreeNode]:
-    """Nodes with at least `count` such GPUs, the tightest fit first, so that whole nodes stay whole."""
+    """Nodes with at least `count` such GPUs, the tightest fit first, so that small jobs leave empty nodes empty."""
     found = []
     for node in nodes:
         candidates = []

@@ -1,17 +1,14 @@
-"""Nodes and GPUs at a glance, as the API, the dashboard and `gpuwatch status` show them."""
+"""A summary of each node and GPU, as the API, the dashboard and `gpuwatch status` show it."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 from msgspec import Struct, structs
 
-from gpuwatch.model.availability import is_unused
+from gpuwatch.model.availability import GpuState, why_not_free
 from gpuwatch.model.finding import SEVERITY_RANK, Finding, Severity
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.kinds import traits_of
 from gpuwatch.model.report import NodeReport, ProcessReport
-
-GpuState = Literal["free", "in_use", "reserved", "faulty", "unknown"]
 
 
 class Tenant(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -28,7 +25,7 @@ class Tenant(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class FreeInstance(Struct, frozen=True, kw_only=True):
-    """A MIG instance that nothing uses."""
+    """A MIG instance that is free."""
 
     uuid: str
     profile: str | None
@@ -50,6 +47,7 @@ class GpuSummary(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False
     users: tuple[str, ...] = ()
     tenants: tuple[Tenant, ...] = ()  # largest first
     free_instances: tuple[FreeInstance, ...] = ()
+    not_free_reason: str | None = None  # left out for a card that is simply in use by `users`
 
 
 class NodeSummary(Struct, frozen=True, kw_only=True):
@@ -91,7 +89,7 @@ def summarize(report: NodeReport, findings: Sequence[Finding]) -> NodeSummary:
 
 
 def without_readings(node: NodeSummary) -> NodeSummary:
-    """A silent node keeps its cards' names. What they were doing is no longer known."""
+    """A node that is not reporting keeps its cards' names and sizes, and all else about them is unknown."""
     gpus = tuple(
         GpuSummary(
             index=gpu.index,
@@ -113,9 +111,8 @@ def _summarize_gpu(
 ) -> GpuSummary:
     misplaced = {pid for finding in findings if traits_of(finding.kind).misplaced_label for pid in finding.pids}
     tenants = [_tenant(a.pid, a.memory_used, processes.get(a.pid), a.pid in misplaced) for a in gpu.allocations or ()]
-    system_pids = {tenant.pid for tenant in tenants if tenant.system}
-    reserved = {uuid for reservation in report.reservations for uuid in reservation.gpu_uuids}
-    state = _state(gpu, system_pids, reserved, findings)
+    users = sorted({tenant.user for tenant in tenants if tenant.user and not tenant.system})
+    state, reason = why_not_free(report, findings, gpu) or ("free", None)
     total, used, free = gpu.memory_total, gpu.memory_used, gpu.memory_free
     if gpu.unified_memory and report.host_memory_total and report.host_memory_available is not None:
         total, free = report.host_memory_total, report.host_memory_available
@@ -132,13 +129,14 @@ def _summarize_gpu(
         power_watts=gpu.power_watts,
         temperature_celsius=gpu.temperature_celsius,
         severity=worst_severity(findings),
-        users=tuple(sorted({tenant.user for tenant in tenants if tenant.user and not tenant.system})),
+        users=tuple(users),
         tenants=tuple(sorted(tenants, key=lambda tenant: -(tenant.memory_used or 0))),
         free_instances=tuple(
             FreeInstance(uuid=instance.uuid, profile=instance.profile, memory_free=instance.memory_free)
             for instance in gpu.mig_instances
-            if state != "faulty" and not {gpu.uuid, instance.uuid} & reserved and is_unused(gpu, system_pids, instance)
+            if not why_not_free(report, findings, gpu, instance)
         ),
+        not_free_reason=None if state == "in_use" and users else reason,
     )
 
 
@@ -153,13 +151,3 @@ def _tenant(pid: int, memory_used: int | None, process: ProcessReport | None, mi
         misplaced=misplaced,
         system=bool(process and process.system),
     )
-
-
-def _state(gpu: Gpu, system_pids: set[int], reserved: set[str], findings: list[Finding]) -> GpuState:
-    if gpu.fault or any(finding.kind == "hardware_fault" and finding.severity != "info" for finding in findings):
-        return "faulty"
-    if gpu.allocations is None:
-        return "unknown"
-    if not is_unused(gpu, system_pids):
-        return "in_use"
-    return "reserved" if reserved & {gpu.uuid, *(instance.uuid for instance in gpu.mig_instances)} else "free"

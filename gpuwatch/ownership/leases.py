@@ -32,5 +32,8 @@ def lease_claims(node: str, snapshot: Snapshot, tenants: Sequence[Tenant], proce
             evidence = f"gpuwatch run leased it {name_gpus(uuids, snapshot.gpus)}"
             claims.grants |= {tenant.pid: Grant(source="lease", gpu_uuids=uuids, evidence=evidence) for tenant in own}
             shared = any(map(is_part_of_gpu, lease.gpu_uuids))
-            claims.reservations.append(Reservation(job=job, user=lease.user, gpu_uuids=uuids, shared=shared))
+            instances = tuple(uuid for uuid in lease.gpu_uuids if uuid.startswith("MIG-"))
+            claims.reservations.append(
+                Reservation(job=job, user=lease.user, gpu_uuids=uuids, shared=shared, mig_uuids=instances)
+            )
     return claims

@@ -46,7 +46,7 @@ def in_a_terminal(*arguments, env, until=None):
     return output.decode()
 
 
-def test_with_no_agent_it_looks_by_itself_and_shows_the_stray_and_the_free_gpus(node):
+def test_with_no_agent_it_checks_by_itself_and_shows_the_stray_and_the_free_gpus(node):
     done = run_gpuwatch("status", env=node.env | {"PYTHONIOENCODING": "latin-1"})
     assert done.returncode == 0, done.stderr
     for fact in ("No agent is running", "darknet", "410 MiB", "CUDA_VISIBLE_DEVICES=6,7", "GPU 4,5", "\\x1b[2Jwipe"):
@@ -90,16 +90,18 @@ def test_a_token_file_from_before_tokens_were_configured_does_not_shut_a_reader_
     assert (done.stdout, done.stderr) == ("No node has reported yet.\n", "")
 
 
-def test_a_url_where_nothing_answers_is_an_error_and_not_a_look_at_this_machine(node):
+def test_a_url_where_nothing_answers_is_an_error_and_not_a_check_of_this_machine(node):
     done = run_gpuwatch("status", "--url", f"127.0.0.1:{free_port()}", env=node.env)
     assert (done.returncode, done.stdout) == (2, "")
     assert "no agent or hub answers" in done.stderr
 
 
-def test_one_jobs_alerts_on_several_gpus_are_one_problem():
+def test_one_jobs_alerts_on_several_gpus_are_one_problem_and_a_symptom_is_none():
     *_, step = map(Pipeline("node-01", Settings()).step, list(recordings.read_recording(DARKNET)[1])[:20])
     (alert,) = msgspec.to_builtins(step.firing)
     alerts = [alert, alert | {"gpus": [1]}, alert | {"gpus": [2]}, alert | {"node": "node-02"}]
+    alerts.append(alert | {"id": "symptom", "kind": "idle_holder", "inhibited_by": alert["id"]})
     status = Status(source="hub", mode="live", now=0, notices=[], alerts=alerts, totals=add_up([]), nodes=[], free=[])
     assert render(status).count("Stray context") == 2
     assert render(status).count("likewise on 2 more GPUs") == 1
+    assert "Idle process" not in render(status)

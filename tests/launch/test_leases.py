@@ -9,7 +9,7 @@ import pytest
 
 from gpuwatch.collect.leases import PREFIX
 from gpuwatch.collect.procfs import read_stat
-from gpuwatch.launch.leasing import LeaseBook
+from gpuwatch.launch.leasing import LeaseFolder
 from tests.launch.rig import card, leases_in, uuid
 from tests.support.system import GPUWATCH, need_program, need_root, wait_for
 
@@ -47,7 +47,7 @@ def test_claims_that_race_never_both_succeed(tmp_path):
                 holders.pop()
                 claim.close()
 
-    threads = [threading.Thread(target=compete, args=[LeaseBook(tmp_path)]) for _ in range(3)]
+    threads = [threading.Thread(target=compete, args=[LeaseFolder(tmp_path)]) for _ in range(3)]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -116,7 +116,7 @@ def test_a_lease_counts_only_while_it_is_locked(tmp_path, plant):
     live = plant(honest_record(user="someone else", from_a_newer_version=1))
     (lease,) = leases_in(tmp_path)
     assert (lease.pid, lease.gpu_uuids, lease.user) == (os.getpid(), ("GPU-a",), live.owner())
-    LeaseBook(tmp_path)
+    LeaseFolder(tmp_path)
     assert (dead.exists(), live.exists()) == (False, True)
 
 
@@ -138,7 +138,7 @@ def test_rubbish_in_the_folder_neither_counts_nor_blocks_nor_is_written_to(tmp_p
     (tmp_path / f"{PREFIX}folder").mkdir()
     os.mkfifo(tmp_path / f"{PREFIX}fifo")
     assert leases_in(tmp_path) == ()
-    LeaseBook(tmp_path).claim(["GPU-a"]).close()
+    LeaseFolder(tmp_path).claim(["GPU-a"]).close()
     assert json.loads(target.read_text()) == honest_record()
 
 

@@ -1,4 +1,4 @@
-// One GPU at a glance: who is on it, and its memory as a bar split by process.
+// One GPU as a tile: who is on it, and its memory as a bar split by process.
 import { DASH, GIB, NOTABLE_SHARE, percent, size, sum } from "../lib/format.js";
 import { links } from "../lib/links.js";
 import { classes, html } from "../lib/ui.js";
@@ -6,13 +6,19 @@ import { Mark } from "./icons.js";
 
 /** @typedef {import("api").GpuSummary} GpuSummary */
 
-export const STATE_NAMES = {
+const STATE_NAMES = {
   free: "Free",
   in_use: "In use",
   reserved: "Reserved",
   faulty: "Faulty",
   unknown: "No data",
 };
+
+/** @param {GpuSummary} gpu */
+export function stateText({ state, not_free_reason: reason }) {
+  if (!reason) return STATE_NAMES[state];
+  return state === "in_use" ? reason[0].toUpperCase() + reason.slice(1) : `${STATE_NAMES[state]}: ${reason}`;
+}
 
 /** @param {{gpu: GpuSummary, me: string}} props */
 function MemoryBar({ gpu, me }) {
@@ -66,7 +72,7 @@ export function GpuTile({ node, gpu, me }) {
   return html`<a href=${links.gpu(node, gpu.index)} class=${classes("tile", gpu.state, gpu.severity, gpu.users?.includes(me) && "mine")}>
     <span class="tile-line">
       <span class="spoken">${node} GPU</span><span class="tile-index">${gpu.index}</span>
-      <span class="tile-name clip">${occupant(gpu)}</span>
+      <span class="tile-name clip" title=${gpu.not_free_reason && stateText(gpu)}>${occupant(gpu)}</span>
       ${gpu.severity && html`<${Mark} level=${gpu.severity} />`}
     </span>
     <${MemoryBar} gpu=${gpu} me=${me} />

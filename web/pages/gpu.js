@@ -7,7 +7,7 @@ import * as gpuCharts from "../charts/gpu.js";
 import { useHistory, useRange, zoomTo } from "../charts/range.js";
 import { HistorySection, charts } from "../charts/section.js";
 import { FiringSection } from "../components/firing.js";
-import { STATE_NAMES } from "../components/gpu-tile.js";
+import { stateText } from "../components/gpu-tile.js";
 import { Figures, PageHead, Section, dotted } from "../components/layout.js";
 import { PostMortemSection } from "../components/postmortems.js";
 import { Empty, Notice, loaded } from "../components/states.js";
@@ -85,7 +85,7 @@ function GpuDetail({ node, summary }) {
   const gpu = node.report?.gpus?.find(({ uuid }) => uuid === summary.uuid);
   const about = dotted(
     cardName(summary.name),
-    STATE_NAMES[summary.state],
+    stateText(summary),
     html`<span class="mono note">${summary.uuid}</span>`,
   );
   return html`

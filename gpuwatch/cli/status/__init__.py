@@ -13,12 +13,12 @@ from gpuwatch.cli.client import Refused, Unreachable, connect
 from gpuwatch.cli.options import config_option, json_option, url_option
 from gpuwatch.cli.status.remote import ask_daemon
 from gpuwatch.cli.status.render import render, render_free
-from gpuwatch.cli.status.view import Status, Wish
+from gpuwatch.cli.status.view import FreeQuery, Status
 from gpuwatch.config.values import Size
 from gpuwatch.errors import user_input
 from gpuwatch.text import printable
 
-_WATCH_SECONDS = 2
+_WATCH_INTERVAL_SECONDS = 2
 _HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 
 
@@ -43,13 +43,13 @@ def command(
 ) -> None:
     """Show what is wrong, and where the free GPUs are. With no agent running, it samples briefly by itself."""
     with user_input("--memory"):
-        wish = Wish(gpus or 1, Size.parse(memory or 0), model or "")
+        wanted = FreeQuery(gpus or 1, Size.parse(memory or 0), model or "")
 
     def show() -> str:
-        status = _look(url, config, user, wish)
+        status = _fetch_status(url, config, user, wanted)
         if as_json:
             return msgspec.json.encode(status).decode()
-        return render_free(status, wish) if gpus or memory or model else render(status, user)
+        return render_free(status, wanted) if gpus or memory or model else render(status, user)
 
     if watch:
         _watch(show, redraw=sys.stdout.isatty() and not as_json)
@@ -57,19 +57,19 @@ def command(
         click.echo(show())
 
 
-def _look(url: str | None, config: Path | None, user: str | None, wish: Wish) -> Status:
+def _fetch_status(url: str | None, config: Path | None, user: str | None, wanted: FreeQuery) -> Status:
     try:
-        return ask_daemon(connect(url, config=config), user, wish)
+        return ask_daemon(connect(url, config=config), user, wanted)
     except (Unreachable, Refused) as error:
         if url:
             raise
-        from gpuwatch.cli.status.local import look_by_itself
+        from gpuwatch.cli.status.local import check_locally
 
         why = "No agent is running"
         if isinstance(error, Refused):
             is_closed = error.status in (401, 403)
             why = "The agent here is closed to you" if is_closed else f"No agent could be asked ({error})"
-        return look_by_itself(config, user, wish, why)
+        return check_locally(config, user, wanted, why)
 
 
 def _watch(show: Callable[[], str], redraw: bool) -> None:
@@ -80,13 +80,13 @@ def _watch(show: Callable[[], str], redraw: bool) -> None:
             try:
                 text = show()
             except (Unreachable, Refused) as error:
-                # A restart or an overload passes, also behind a proxy. A wrong token or address does not.
+                # A restart or an overload (429, or a 5xx from a proxy) ends by itself, but a wrong token never does.
                 if isinstance(error, Refused) and error.status != 429 and error.status < 500:
                     raise
                 click.echo(f"gpuwatch: {printable(str(error))}", err=True)
             else:
                 click.echo(_screenful(text) if redraw else text, nl=not redraw)
-            time.sleep(_WATCH_SECONDS)
+            time.sleep(_WATCH_INTERVAL_SECONDS)
     except KeyboardInterrupt:
         click.echo()
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from gpuwatch.cli.client import Client, Refused
-from gpuwatch.cli.status.view import Status, Wish
+from gpuwatch.cli.status.view import FreeQuery, Status
 from gpuwatch.model.overview import FreeNode, Overview
 
 Answer = TypeVar("Answer")
@@ -27,7 +27,7 @@ class _Free(msgspec.Struct):
     nodes: list[FreeNode]
 
 
-def ask_daemon(client: Client, user: str | None, wish: Wish) -> Status:
+def ask_daemon(client: Client, user: str | None, wanted: FreeQuery) -> Status:
     def get(path: str, answer: type[Answer], **query: object) -> Answer:
         try:
             return msgspec.json.decode(client.get(f"/api/v1/{path}", **query), type=answer)
@@ -49,5 +49,5 @@ def ask_daemon(client: Client, user: str | None, wish: Wish) -> Status:
         alerts=[alert for page in pages for alert in page.alerts],
         totals=overview.totals,
         nodes=overview.nodes,
-        free=get("free-gpus", _Free, count=wish.gpus, memory=int(wish.memory), model=wish.model).nodes,
+        free=get("free-gpus", _Free, count=wanted.gpus, memory=int(wanted.memory), model=wanted.model).nodes,
     )

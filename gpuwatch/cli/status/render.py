@@ -8,26 +8,27 @@ from itertools import islice
 
 import msgspec
 
-from gpuwatch.cli.status.view import Status, Wish
+from gpuwatch.cli.status.view import FreeQuery, Status
 from gpuwatch.cli.terminal import SEVERITY_COLOURS, finding_lines, paragraph, styled
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.overview import FreeNode
 from gpuwatch.model.summary import GpuSummary, NodeSummary
 from gpuwatch.text import GIB, counted, format_duration, format_size, listed, printable, shortened
 
-_MAX_PROBLEMS = 12
+_MAX_PROBLEMS_SHOWN = 12
 _MAX_GPUS_AS_ROWS = 32
-_MAX_FREE_NODES = 10
+_MAX_FREE_NODES_SHOWN = 10
 _MARKS = {"free": ".", "in_use": "#", "reserved": "r", "faulty": "X", "unknown": "?"}
 _LEGEND = ". free   # in use   r reserved   ! alert   X faulty   ? unknown"
 
 
 def render(status: Status, user: str | None = None) -> str:
     as_rows = status.totals.gpus <= _MAX_GPUS_AS_ROWS
-    nodes = ["\n".join(_table(node, status.now)) for node in status.nodes] if as_rows else ["\n".join(_map(status))]
-    free = _free_lines(status.free[:_MAX_FREE_NODES], "Free: ") or ["No GPU is free."]
-    if len(status.free) > _MAX_FREE_NODES:
-        free.append(f"      and on {counted(len(status.free) - _MAX_FREE_NODES, 'more node')}")
+    blocks = [_table(node, status.now) for node in status.nodes] if as_rows else [_node_map(status)]
+    nodes = ["\n".join(block) for block in blocks]
+    free = _free_lines(status.free[:_MAX_FREE_NODES_SHOWN], "Free: ") or ["No GPU is free."]
+    if len(status.free) > _MAX_FREE_NODES_SHOWN:
+        free.append(f"      and on {counted(len(status.free) - _MAX_FREE_NODES_SHOWN, 'more node')}")
     closing = [_totals(status), *free] if status.totals.gpus else []
     if not status.nodes:
         closing = [f"{printable(user)} has nothing on any GPU." if user else "No node has reported yet."]
@@ -35,38 +36,40 @@ def render(status: Status, user: str | None = None) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def render_free(status: Status, wish: Wish) -> str:
-    what = counted(wish.gpus, f"free {printable(wish.model)} GPU" if wish.model else "free GPU")
-    what += f" with {format_size(wish.memory)}{' each' if wish.gpus > 1 else ''}" if wish.memory else ""
+def render_free(status: Status, wanted: FreeQuery) -> str:
+    what = counted(wanted.gpus, f"free {printable(wanted.model)} GPU" if wanted.model else "free GPU")
+    what += f" with {format_size(wanted.memory)}{' each' if wanted.gpus > 1 else ''}" if wanted.memory else ""
     answer = [f"{counted(len(status.free), 'node has', 'nodes have')} {what}:", *_free_lines(status.free, "  ")]
     return "\n\n".join([*_notes(status), "\n".join(answer) if status.free else f"No node has {what}."])
 
 
 def _notes(status: Status) -> list[str]:
-    mode = (
-        []
-        if status.mode == "live"
-        else [styled(f"{printable(status.mode).upper()}: this is not live data.", bold=True)]
-    )
+    warning = styled(f"{printable(status.mode).upper()}: this is not live data.", bold=True)
+    mode = [] if status.mode == "live" else [warning]
     return [*mode, *(styled(paragraph(notice, ""), dim=True) for notice in status.notices)]
 
 
 def _problems(status: Status) -> Iterator[str]:
-    if not status.alerts and any(gpu.state != "unknown" for node in status.nodes for gpu in node.gpus):
+    states = {gpu.state for node in status.nodes for gpu in node.gpus}
+    if not status.alerts and states - {"unknown"} and "faulty" not in states:
         yield styled("No problems found.", "green")
     # One job's alerts of one kind on a node, such as a stall on each of its GPUs, are one problem.
     problems = defaultdict(list)
+    listed_ids = {fields["id"] for fields in status.alerts}
     for fields in status.alerts:
-        problems[fields["node"], fields["kind"], fields["job"]["id"] if fields["job"] else fields["id"]].append(fields)
-    for fields, *alike in islice(problems.values(), _MAX_PROBLEMS):
+        # A symptom is not shown beside its cause. A stale alert stays, as the last news of a node that is down.
+        if fields.get("inhibited_by") not in listed_ids or fields.get("stale"):
+            job = fields["job"]["id"] if fields["job"] else fields["id"]
+            problems[fields["node"], fields["kind"], job].append(fields)
+    for fields, *alike in islice(problems.values(), _MAX_PROBLEMS_SHOWN):
         alert = msgspec.convert(fields, Alert)
         age = "" if status.source == "local" else f"for {format_duration(max(status.now - alert.started_at, 0))}"
         flags = [flag for flag in ("silenced", "stale") if fields.get(flag)]
         if alike:
             flags.append(f"and likewise on {counted(len(alike), 'more GPU')}")
         yield "\n".join(finding_lines(alert, ", ".join(filter(None, [alert.node, age, *flags]))))
-    if len(problems) > _MAX_PROBLEMS:
-        yield f"And {counted(len(problems) - _MAX_PROBLEMS, 'more problem')}; --json has them all."
+    if len(problems) > _MAX_PROBLEMS_SHOWN:
+        yield f"And {counted(len(problems) - _MAX_PROBLEMS_SHOWN, 'more problem')}; --json has them all."
 
 
 def _totals(status: Status) -> str:
@@ -80,9 +83,9 @@ def _totals(status: Status) -> str:
 def _free_lines(nodes: Sequence[FreeNode], label: str) -> list[str]:
     lines: list[str] = []
     for node in nodes:
-        sorts = Counter((gpu.name, gpu.memory_free and gpu.memory_free // GIB) for gpu in node.gpus)
+        counts = Counter((gpu.name, gpu.memory_free and gpu.memory_free // GIB) for gpu in node.gpus)
         cards = ", ".join(
-            f"{count} x {name or 'GPU'}" + (f" with {gib} GiB" if gib else "") for (name, gib), count in sorts.items()
+            f"{count} x {name or 'GPU'}" + (f" with {gib} GiB" if gib else "") for (name, gib), count in counts.items()
         )
         indices = sorted({gpu.index for gpu in node.gpus})
         where = f"{node.node} GPU {','.join(map(str, indices))}"
@@ -106,28 +109,29 @@ def _table(node: NodeSummary, now: float) -> Iterator[str]:
         memory = "-"
         if gpu.memory_used is not None and gpu.memory_total:
             memory = f"{gpu.memory_used / GIB:.1f} / {gpu.memory_total / GIB:.1f} GiB"
-        utilization, power, heat = (
+        utilization, power, temperature = (
             "-" if value is None else f"{value:.0f}{unit}"
             for value, unit in ((gpu.utilization, "%"), (gpu.power_watts, " W"), (gpu.temperature_celsius, " C"))
         )
-        row = f" {gpu.index:>3}  {memory:>17}  {utilization:>4}  {power:>5}  {heat:>4}  "
+        row = f" {gpu.index:>3}  {memory:>17}  {utilization:>4}  {power:>5}  {temperature:>4}  "
         room = max(shutil.get_terminal_size().columns - len(row) - 1, 20) if sys.stdout.isatty() else 1000
-        who = shortened(_who(gpu), room)
-        yield (
-            (_mark(gpu) if gpu.severity in ("warning", "critical") else " ")
-            + row
-            + (styled(who, "green") if gpu.state == "free" else who)
-        )
+        who = shortened(_occupants(gpu), room)
+        mark = _mark(gpu) if gpu.severity in ("warning", "critical") else " "
+        yield mark + row + (styled(who, "green") if gpu.state == "free" else who)
 
 
-def _who(gpu: GpuSummary) -> str:
+def _occupants(gpu: GpuSummary) -> str:
     tenants = []
     for tenant in sorted(gpu.tenants, key=lambda tenant: not tenant.misplaced):
         size = format_size(tenant.memory_used) if tenant.memory_used else ""
         if not tenant.system and tenant.memory_used != 0:
             tenants.append(" ".join(filter(None, [tenant.user, tenant.name, size, "(misplaced)" * tenant.misplaced])))
-    state = [] if gpu.state == "in_use" and tenants else [gpu.state.replace("_", " ")]
-    return printable(", ".join([*state, *tenants]))
+    state = gpu.state.replace("_", " ")
+    if gpu.not_free_reason:
+        state = gpu.not_free_reason if gpu.state == "in_use" else f"{state} ({gpu.not_free_reason})"
+    elif gpu.state == "in_use" and tenants:
+        state = ""
+    return printable(", ".join(filter(None, [state, *tenants])))
 
 
 def _mark(gpu: GpuSummary) -> str:
@@ -136,7 +140,7 @@ def _mark(gpu: GpuSummary) -> str:
     return styled(_MARKS[gpu.state], "green" if gpu.state == "free" else None)
 
 
-def _map(status: Status) -> Iterator[str]:
+def _node_map(status: Status) -> Iterator[str]:
     width = max(len(node.name) for node in status.nodes)
     for node in status.nodes:
         users = listed(sorted({user for gpu in node.gpus for user in gpu.users}), most=4)

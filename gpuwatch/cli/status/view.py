@@ -1,4 +1,4 @@
-"""What `gpuwatch status` has found out, wherever from. It is also its --json."""
+"""What `gpuwatch status` has found out, from a daemon or by itself. `--json` prints it."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from gpuwatch.model.overview import FreeNode, Totals
 from gpuwatch.model.summary import NodeSummary
 
 
-class Wish(NamedTuple):
+class FreeQuery(NamedTuple):
     """The free GPUs that someone is looking for."""
 
     gpus: int
@@ -17,7 +17,7 @@ class Wish(NamedTuple):
 
 
 class Status(Struct, kw_only=True):
-    source: str  # agent, hub, or local for its own brief look
+    source: str  # agent, hub, or local for its own one-shot check
     mode: str  # live, demo or replay
     now: float
     notices: list[str]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from math import inf
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.contexts import is_context
@@ -14,17 +14,21 @@ from gpuwatch.ownership.launchers import program_of
 from gpuwatch.ownership.policy import DISPLAY_SERVER, MPS_SERVER
 from gpuwatch.text import MIB
 
-SPARSEST_SAMPLING = 60  # working processes have gone 45 s without a sample
-# GPM's figures cover 10 s and are repeated for 10 s more, so they may be those of a process that left this long ago.
-_ACTIVITY_LINGERS = 24
-_REAL_GROWTH = 64 * MIB
-_MAKING_SECONDS = 4  # making a context runs kernels, whether or not the process has a use for it
-_CLOSE_WATCH_SECONDS = 15  # with samples further apart, a new context's first may well show real work
+# NVML has been seen to give no utilization sample for a working process for 45 s.
+MAX_SAMPLE_GAP_SECONDS = 60
+# GPM's readings cover 10 s and are repeated for 10 s more, so they may be those of a process that left this long ago.
+_MAX_GPM_LAG_SECONDS = 24
+# A context that grows by this much is loading something, and so is not idle.
+_MIN_GROWTH_BYTES = 64 * MIB
+# Creating a context runs kernels for a moment, whether or not the process has a use for it.
+_MAX_CREATION_SECONDS = 4
+# With samples further apart than this, a new context's first sample may well show real work.
+_MAX_INTERVAL_TO_SEE_CREATION_SECONDS = 15
 
 JobAndUser = tuple[str, str | None]  # several users may work in one container
 
 
-class Track(Struct):
+class ContextActivity(Struct):
     """One context's past. Every `_ago` is in observed seconds, and infinite for never."""
 
     peak: int = 0
@@ -32,15 +36,16 @@ class Track(Struct):
     worked_ago: float = inf  # NVML sampled it, or it had an active GPU to itself
     presumed_ago: float = inf  # it was the largest on a GPU whose activity no sample explained
     grew_ago: float = inf
-    seen_made: bool = False  # its age is its true one, give or take a few seconds
+    creation_seen: bool = field(default=False, name="seen_made")  # so `age` is right to within a few seconds
 
     @property
-    def worked_in_earnest(self) -> bool:
-        """Whether it showed any work that its making does not explain."""
-        return self.worked_ago <= self.age and not (self.seen_made and self.age - self.worked_ago <= _MAKING_SECONDS)
+    def worked_after_creation(self) -> bool:
+        """Whether it showed any work that its creation does not explain."""
+        only_at_creation = self.creation_seen and self.age - self.worked_ago <= _MAX_CREATION_SECONDS
+        return self.worked_ago <= self.age and not only_at_creation
 
 
-class GpuTrack(Struct):
+class GpuActivity(Struct):
     active_ago: float = inf
     sampled_ago: float = inf  # any process on it
     shared_ago: float = inf
@@ -54,12 +59,12 @@ class Context(Struct):
     allocation: Allocation
     process: Process
     owner: Owner
-    track: Track
+    activity: ContextActivity
     pid: int
     memory: int  # 0 if unknown
     family: Job
-    measured: bool = False  # having no sample means that it does no work
-    alone: bool = False  # apart from system processes
+    measured: bool = False  # NVML would sample any work of it, so the lack of a sample shows idleness
+    alone: bool = False  # no other process is on the GPU, apart from system processes
 
     @property
     def has_worked(self) -> bool:
@@ -67,18 +72,18 @@ class Context(Struct):
 
     @property
     def last_work(self) -> float:
-        return min(self.track.worked_ago, self.track.presumed_ago)
+        return min(self.activity.worked_ago, self.activity.presumed_ago)
 
     @property
     def quiet_for(self) -> float:
         """The seconds since it appeared, worked or took more memory."""
-        return min(self.track.age, self.track.worked_ago, self.track.grew_ago)
+        return min(self.activity.age, self.activity.worked_ago, self.activity.grew_ago)
 
 
 class Layout:
     """An attributed snapshot's contexts, indexed for the rules."""
 
-    def __init__(self, attributed: AttributedSnapshot, contexts: list[Context], gpus: dict[str, GpuTrack]) -> None:
+    def __init__(self, attributed: AttributedSnapshot, contexts: list[Context], gpus: dict[str, GpuActivity]) -> None:
         self.attributed = attributed
         self.contexts = [context for context in contexts if not context.owner.ignored]
         self._gpus = gpus
@@ -104,7 +109,7 @@ class Layout:
 
     def was_active(self, gpu: Gpu) -> bool | None:
         """Whether the GPU showed any activity lately. None if it does not report that."""
-        if self._gpus[gpu.uuid].active_ago <= SPARSEST_SAMPLING:
+        if self._gpus[gpu.uuid].active_ago <= MAX_SAMPLE_GAP_SECONDS:
             return True
         return None if gpu.utilization is None else False
 
@@ -115,8 +120,8 @@ class Layout:
 
 class Activity(Struct):
     observed: float = 0
-    contexts: dict[str, Track] = {}
-    gpus: dict[str, GpuTrack] = {}
+    contexts: dict[str, ContextActivity] = {}
+    gpus: dict[str, GpuActivity] = {}
 
     def observe(self, attributed: AttributedSnapshot) -> Layout:
         seconds = attributed.moment.observed
@@ -124,12 +129,12 @@ class Activity(Struct):
         contexts = []
         for gpu in attributed.snapshot.gpus:
             here = [self._context(attributed, gpu, a, seconds) for a in gpu.allocations or () if is_context(a)]
-            _attribute(gpu, here, self.gpus.setdefault(gpu.uuid, GpuTrack()), seconds)
+            _attribute(gpu, here, self.gpus.setdefault(gpu.uuid, GpuActivity()), seconds)
             contexts += here
-        # What is on a GPU that cannot be read now is kept for when it can.
+        # The contexts of a GPU that cannot be read now are remembered until it can be read again.
         read = {gpu.uuid for gpu in attributed.snapshot.gpus if gpu.allocations is not None}
-        unread = {key: track for key, track in self.contexts.items() if key.partition("|")[0] not in read}
-        self.contexts = unread | {context.key: context.track for context in contexts}
+        unread = {key: activity for key, activity in self.contexts.items() if key.partition("|")[0] not in read}
+        self.contexts = unread | {context.key: context.activity for context in contexts}
         return Layout(attributed, contexts, self.gpus)
 
     def _context(self, attributed: AttributedSnapshot, gpu: Gpu, allocation: Allocation, seconds: float) -> Context:
@@ -137,20 +142,20 @@ class Activity(Struct):
         # Whole seconds tell a reused pid apart, and are far quicker to format.
         key = f"{gpu.uuid}|{allocation.mig_uuid}|{process.pid}|{int(process.identity[1] or 0)}"
         memory = allocation.memory_used or 0
-        track = self.contexts.get(key)
-        if track is None:
-            track = Track(peak=memory, seen_made=0 < seconds <= _CLOSE_WATCH_SECONDS)
+        activity = self.contexts.get(key)
+        if activity is None:
+            activity = ContextActivity(peak=memory, creation_seen=0 < seconds <= _MAX_INTERVAL_TO_SEE_CREATION_SECONDS)
         else:
-            track.age += seconds
-            track.worked_ago += seconds
-            track.presumed_ago += seconds
-            track.grew_ago += seconds
-        if memory >= track.peak + _REAL_GROWTH:
-            track.peak, track.grew_ago = memory, 0
+            activity.age += seconds
+            activity.worked_ago += seconds
+            activity.presumed_ago += seconds
+            activity.grew_ago += seconds
+        if memory >= activity.peak + _MIN_GROWTH_BYTES:
+            activity.peak, activity.grew_ago = memory, 0
         if allocation.sm_utilization:
-            track.worked_ago = 0
+            activity.worked_ago = 0
         owner = attributed.owners[process.pid]
-        return Context(key, gpu, allocation, process, owner, track, process.pid, memory, owner.family or owner.job)
+        return Context(key, gpu, allocation, process, owner, activity, process.pid, memory, owner.family or owner.job)
 
 
 def is_busy(gpu: Gpu) -> bool:
@@ -162,8 +167,8 @@ def _belongs_to_a_user(context: Context) -> bool:
     return not owner.system and not (owner.ignored and program_of(context.process.command) == MPS_SERVER)
 
 
-def _attribute(gpu: Gpu, here: list[Context], track: GpuTrack, seconds: float) -> None:
-    """Credits the GPU's own activity to whoever it must belong to."""
+def _attribute(gpu: Gpu, here: list[Context], activity: GpuActivity, seconds: float) -> None:
+    """Credits the GPU's own utilization to the process that must have caused it."""
     users = list(filter(_belongs_to_a_user, here))
     system = [context for context in here if not _belongs_to_a_user(context)] if len(users) < len(here) else []
     # Under MPS, the server is sampled for the work of its clients.
@@ -171,15 +176,15 @@ def _attribute(gpu: Gpu, here: list[Context], track: GpuTrack, seconds: float) -
     shared = len(users) > 1 or (not under_mps and any(context.allocation.sm_utilization for context in system))
     sampled = any(context.allocation.sm_utilization for context in (users if under_mps else here))
     active = is_busy(gpu) or bool(gpu.sm_activity or gpu.memory_utilization)
-    track.active_ago = 0 if active or sampled else track.active_ago + seconds
-    track.sampled_ago = 0 if sampled else track.sampled_ago + seconds
-    track.shared_ago = 0 if shared else track.shared_ago + seconds
-    unexplained = track.active_ago <= SPARSEST_SAMPLING < track.sampled_ago
+    activity.active_ago = 0 if active or sampled else activity.active_ago + seconds
+    activity.sampled_ago = 0 if sampled else activity.sampled_ago + seconds
+    activity.shared_ago = 0 if shared else activity.shared_ago + seconds
+    unexplained = activity.active_ago <= MAX_SAMPLE_GAP_SECONDS < activity.sampled_ago
     for context in users:
         reported = context.allocation.sm_utilization is not None and context.allocation.kind != "mps"
         context.measured = reported and not under_mps and not unexplained
         context.alone = len(users) == 1
-    if len(users) == 1 and active and track.shared_ago > _ACTIVITY_LINGERS:
-        users[0].track.worked_ago = 0
+    if len(users) == 1 and active and activity.shared_ago > _MAX_GPM_LAG_SECONDS:
+        users[0].activity.worked_ago = 0
     elif users and is_busy(gpu) and unexplained:
-        max(users, key=lambda context: context.memory).track.presumed_ago = 0
+        max(users, key=lambda context: context.memory).activity.presumed_ago = 0

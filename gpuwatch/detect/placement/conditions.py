@@ -9,7 +9,7 @@ from gpuwatch.model.finding import Finding
 
 
 def holding(finding: Finding, attributed: AttributedSnapshot, settings: PlacementSettings) -> Condition:
-    """The detectors do their own waiting. Where one interval outlasts the wait to resolve, one sample is enough."""
+    """These detectors wait by themselves, so it fires at once. If samples are sparse, one clear sample resolves it."""
     sparse = attributed.moment.observed > settings.clear_after
     return Condition(finding, pending_for=0, clear_after=0 if sparse else float(settings.clear_after))
 

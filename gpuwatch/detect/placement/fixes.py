@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpuwatch.detect.placement.activity import Context
-from gpuwatch.detect.placement.footprint import Cause, Stray
+from gpuwatch.detect.placement.footprint import Pattern, Stray
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.job import Grant
@@ -16,21 +16,21 @@ _EGL = (
     "`MUJOCO_EGL_DEVICE_ID` for MuJoCo and dm_control, `EGL_DEVICE_ID` for pyrender, or the simulator's own option. "
     "If the number from nvidia-smi lands on another GPU, try the others."
 )
-_FIXED_CAUSES = {
-    Cause.COPY: (
+_FIXES_BY_PATTERN = {
+    Pattern.COPY: (
         'Load checkpoints with `torch.load(path, map_location="cpu")`: without it, every rank restores the tensors '
         "to the GPU that saved them. Call `torch.cuda.set_device(local_rank)` first, too."
     ),
-    Cause.HELPER: (
+    Pattern.HELPER: (
         "Keep CUDA out of the child processes: no `.cuda()`, `pin_memory()` or `torch.cuda` calls in the dataset, its "
         "transforms or at import. Return CPU tensors, and move them in the main process with "
         "`DataLoader(pin_memory=True)`."
     ),
-    Cause.LAUNCHER: (
+    Pattern.LAUNCHER: (
         "Keep CUDA out of the parent process: move its `.cuda()` and `torch.cuda` calls into the workers. "
         "`torch.cuda.is_available()` and `torch.cuda.device_count()` open no context."
     ),
-    Cause.PEER: (
+    Pattern.PEER: (
         "Nothing, if the ranks share memory through CUDA IPC. If not, find the call that touches every GPU, such as "
         "`torch.cuda.get_rng_state_all()`, or show each rank only its own GPU with `CUDA_VISIBLE_DEVICES`."
     ),
@@ -41,16 +41,16 @@ def stray_fix(stray: Stray, attributed: AttributedSnapshot) -> str:
     context = stray.context
     if context.allocation.kind == "graphics":
         return _EGL
-    if stray.cause in _FIXED_CAUSES:
-        return _FIXED_CAUSES[stray.cause]
-    if stray.cause is Cause.PREALLOCATED:
+    if stray.pattern in _FIXES_BY_PATTERN:
+        return _FIXES_BY_PATTERN[stray.pattern]
+    if stray.pattern is Pattern.PREALLOCATED:
         return (
             f"{_confine(stray, attributed)} To take memory only as it is needed, "
             "set `TF_FORCE_GPU_ALLOW_GROWTH=true` for "
             "TensorFlow or `XLA_PYTHON_CLIENT_PREALLOCATE=false` for JAX."
         )
-    if grant := _overstepped(stray):
-        return trespass_fix(context, grant)
+    if grant := _exceeded_grant(stray):
+        return unassigned_fix(context, grant)
     if stray.corroborated or context.owner.local_rank is not None:
         return _rank_fix(stray)
     if _framework(context) == "torch" and len(stray.homes) == 1:
@@ -58,8 +58,8 @@ def stray_fix(stray: Stray, attributed: AttributedSnapshot) -> str:
     return _confine(stray, attributed)
 
 
-def _overstepped(stray: Stray) -> Grant | None:
-    """A grant that should have hidden the GPU already, so that hiding it again would change nothing."""
+def _exceeded_grant(stray: Stray) -> Grant | None:
+    """The grant that should already have hidden this GPU, if any. Advice to hide it would then change nothing."""
     grant = stray.context.owner.grant
     if grant is None or grant.source in ("hint", "policy") or stray.context.gpu.uuid in grant.gpu_uuids:
         return None
@@ -67,7 +67,7 @@ def _overstepped(stray: Stray) -> Grant | None:
 
 
 def _framework(context: Context) -> str | None:
-    """From the libraries that it has mapped, or else a guess that Python means PyTorch."""
+    """Goes by the libraries that the process has mapped, or else guesses that Python means PyTorch."""
     libraries = " ".join(context.process.libraries or ())
     for name, marks in {"torch": ["libtorch"], "jax": ["jax", "xla_cuda"], "tensorflow": ["tensorflow"]}.items():
         if any(mark in libraries for mark in marks):
@@ -140,7 +140,7 @@ def _device_list(uuids: Sequence[str], context: Context, gpus: Sequence[Gpu]) ->
     return ",".join(indices[uuid] for uuid in uuids)
 
 
-def trespass_fix(context: Context, grant: Grant) -> str:
+def unassigned_fix(context: Context, grant: Grant) -> str:
     if grant.source == "policy":
         if not grant.gpu_uuids:
             return "Stop it, and submit it through the scheduler or ask the admin for a GPU."

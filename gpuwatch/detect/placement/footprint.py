@@ -1,7 +1,8 @@
-"""Which contexts their processes have no use for, judged by size, place and work.
+"""The stray rule: which contexts their processes have no use for, judged by size, place and work.
 
-With per-process utilization watched for a while, a context's own idleness is the evidence. Without it (MPS, MIG, old
-cards, a short look or a pasted table) only the shape of the footprint is left, and that must be far more telling.
+Where per-process utilization has been watched for a while, a context is "measured", and its own idleness is the
+evidence. Elsewhere (MPS, MIG, old cards, a one-shot check or a pasted table) only the sizes and places of the contexts
+are known, so the rule asks for a much clearer pattern. A process's "homes" are the contexts in which it works.
 """
 
 from collections import defaultdict
@@ -11,20 +12,23 @@ from enum import Enum
 from msgspec import Struct
 
 from gpuwatch.config.placement import PlacementSettings
-from gpuwatch.detect.placement.activity import SPARSEST_SAMPLING, Context, Layout
+from gpuwatch.detect.placement.activity import MAX_SAMPLE_GAP_SECONDS, Context, Layout, is_busy
+from gpuwatch.model.contexts import MAX_BARE_CONTEXT_BYTES, MAX_CONTEXT_BYTES
 from gpuwatch.ownership.tenants import ancestors_of
-from gpuwatch.text import GIB, MIB
 
-LARGEST_CONTEXT = 2 * GIB + 256 * MIB  # one with NCCL's buffers and every kernel loaded takes about 2 GiB
-_BARE_CONTEXT = GIB + 64 * MIB  # above this, it may as well be a small model
-_DWARFED = 3  # by shape alone, a process's real work is at least this many times its stray
-_MAX_OF_A_CARD = 0.7  # JAX takes 75% up front, TensorFlow nearly all, and a model that much before it spills over
-_START_UP_SECONDS = 15  # work that ends this early may have been a program's start-up, and no more
-# Work that only its GPU's utilization shows is seen at the moment of a sample or never, so it needs more time to recur.
-_IDLE_AFTER_START_UP = 90
+# Where idleness is not measured, a process's real work must be this many times the size of its stray.
+_MIN_HOME_TO_STRAY_RATIO = 3
+# A one-shot check also suspects cuda:0 at this lower ratio, since a small model is hardly larger than its context.
+_MIN_HOME_TO_SUSPECT_RATIO = 1.5
+# JAX takes 75% of a card up front, TensorFlow nearly all, and a split model that much before it uses the next card.
+_MIN_PREALLOCATED_FRACTION = 0.7
+# Work that ends this early in a context's life may have been only the program's start-up.
+_MAX_START_UP_SECONDS = 15
+# Occasional work is seen only if it coincides with a sample, so a context that worked at start-up gets longer to recur.
+_MIN_IDLE_AFTER_START_UP_SECONDS = 90
 
 
-class Cause(Enum):
+class Pattern(Enum):
     AWAY = "a small context away from where the process works"
     COPY = "a large copy on another rank's GPU"
     HELPER = "a context in a child that does no GPU work"
@@ -35,65 +39,67 @@ class Cause(Enum):
 
 class Stray(Struct, frozen=True):
     context: Context
-    cause: Cause
+    pattern: Pattern
     homes: list[Context]  # where the process, or the relative that it helps, works
-    measured: bool  # its idleness was watched, and is not inferred from the shape
+    measured: bool  # its idleness was watched, and is not inferred from sizes and places
     corroborated: bool = False  # by others of its family with the same footprint
-    doubtful: bool = False  # worth showing, and not worth sending
+    doubtful: bool = False  # only likely, so it is reported as `info`
 
 
-def alike(one: Context, other: Context, within: float = 0.05) -> bool:
+def similar_size(one: Context, other: Context, within: float = 0.05) -> bool:
     return abs(one.memory - other.memory) <= within * one.memory
 
 
 class Footprints:
-    def __init__(self, layout: Layout, settings: PlacementSettings, brief: bool = False) -> None:
-        """`brief` is for a look too short for waiting, or for the lack of a sample to mean anything."""
+    def __init__(self, layout: Layout, settings: PlacementSettings, one_shot: bool = False) -> None:
+        """With `one_shot` nothing is waited for, and the lack of a utilization sample does not show idleness."""
         self._layout = layout
         self._settings = settings
-        self._brief = brief
+        self._one_shot = one_shot
         self._main = {pid: max(contexts, key=lambda context: context.memory) for pid, contexts in layout.by_pid.items()}
-        self._kin: dict[tuple[str, str], list[Context]] = defaultdict(list)  # by family and GPU
+        self._by_family_and_gpu: dict[tuple[str, str], list[Context]] = defaultdict(list)  # by family and GPU
         self._members: dict[str, set[int]] = defaultdict(set)
         for context in layout.contexts:
-            self._kin[context.family.id, context.gpu.uuid].append(context)
+            self._by_family_and_gpu[context.family.id, context.gpu.uuid].append(context)
             self._members[context.family.id].add(context.pid)
         self._meshes: dict[str, bool] = {}
 
     def strays(self) -> Iterator[Stray]:
         for context in self._layout.contexts:
-            if self._seems_unused(context) and (stray := self._misplaced(context) or self._in_helper(context)):
+            if not self._seems_unused(context):
+                continue
+            if stray := self._misplaced(context) or self._in_helper(context) or self._suspected(context):
                 yield stray
 
     def _waited(self, context: Context, seconds: float) -> bool:
-        return self._brief or context.quiet_for >= seconds
+        return self._one_shot or context.quiet_for >= seconds
 
     def _is_measured(self, context: Context) -> bool:
-        return context.measured and not self._brief
+        return context.measured and not self._one_shot
 
     def _seems_unused(self, context: Context) -> bool:
-        track = context.track
+        activity = context.activity
         wait: float = self._settings.misplaced_after
-        if self._brief and track.worked_ago <= track.age:
+        if self._one_shot and activity.worked_ago <= activity.age:
             return False
-        if track.worked_in_earnest:
-            only_at_start = track.age - track.worked_ago <= _START_UP_SECONDS
-            wait = max(wait, _IDLE_AFTER_START_UP if only_at_start else self._settings.idle_after)
+        if activity.worked_after_creation:
+            only_at_start = activity.age - activity.worked_ago <= _MAX_START_UP_SECONDS
+            wait = max(wait, _MIN_IDLE_AFTER_START_UP_SECONDS if only_at_start else self._settings.idle_after)
         if not context.memory or not self._waited(context, wait):
             return False
         if context.allocation.kind == "graphics" and self._layout.drives_a_display(context.gpu):
-            return False  # a window
+            return False  # it is a window on the desktop
         if self._is_measured(context) or self._layout.was_active(context.gpu) is False:
             return True
-        # Nothing says whose the GPU's activity is, so someone far larger must be there to account for it.
+        # The GPU's activity cannot be attributed, so a far larger process must be there to account for it.
         neighbours = self._layout.by_gpu[context.gpu.uuid]
         unknown = self._layout.was_active(context.gpu) is None
         return unknown or any(other.memory >= 2 * context.memory for other in neighbours)
 
     def _awaits_its_sample(self, context: Context, equals: list[Context]) -> bool:
-        """Contexts of its size are at work, so they may be replicas, of which this one has yet to be sampled."""
-        is_replica = any(other.track.worked_in_earnest for other in equals)
-        return is_replica and not (self._is_measured(context) and self._waited(context, SPARSEST_SAMPLING))
+        """Whether contexts of the same size are at work, so that this may be a replica that NVML has yet to sample."""
+        is_replica = any(other.activity.worked_after_creation for other in equals)
+        return is_replica and not (self._is_measured(context) and self._waited(context, MAX_SAMPLE_GAP_SECONDS))
 
     def _works(self, context: Context) -> bool:
         """Where nothing is reported, holding memory is the only sign of work there is."""
@@ -106,62 +112,88 @@ class Footprints:
         if not own or context.gpu.uuid in context.owner.flagged_gpus:
             return None
         measured = self._is_measured(context)
-        kin = [other for other in self._kin[context.family.id, context.gpu.uuid] if other.pid != context.pid]
-        hosts = [other for other in kin if self._main[other.pid] is other and other.memory > context.memory]
-        twins = [other for other in kin if self._main[other.pid] is not other and alike(context, other)]
-        larger = [other for other in own if other.memory > context.memory * (1 if measured else 2)]
-        homes = [other for other in larger if self._works(other) or (twins and not measured)]
+        relatives = [
+            other for other in self._by_family_and_gpu[context.family.id, context.gpu.uuid] if other.pid != context.pid
+        ]
+        resident_ranks = [
+            other for other in relatives if self._main[other.pid] is other and other.memory > context.memory
+        ]
+        same_size = [
+            other for other in relatives if self._main[other.pid] is not other and similar_size(context, other)
+        ]
+        min_home_bytes = context.memory if measured else 2 * context.memory
+        larger = [other for other in own if other.memory > min_home_bytes]
+        homes = [other for other in larger if self._works(other) or (same_size and not measured)]
         if not homes:
             return self._preallocated(context, own)
-        if context.memory > LARGEST_CONTEXT:
-            # A second model is as large and as idle. Only a copy sits on the GPU that another rank works on.
-            is_copy = hosts and (measured or twins) and not any(other.has_worked for other in twins)
-            copy = Stray(context, Cause.COPY, homes, measured, corroborated=True)
+        if context.memory > MAX_CONTEXT_BYTES:
+            # A second model can be just as large and idle, but only a copy sits on the GPU that another rank works on.
+            is_copy = resident_ranks and (measured or same_size) and not any(other.has_worked for other in same_size)
+            copy = Stray(context, Pattern.COPY, homes, measured, corroborated=True)
             return copy if is_copy else self._preallocated(context, own)
-        if self._awaits_its_sample(context, [*twins, *(other for other in own if alike(context, other))]):
+        if self._awaits_its_sample(context, [*same_size, *(other for other in own if similar_size(context, other))]):
             return None
-        if hosts and self._is_mesh(context.family.id):
-            return Stray(context, Cause.PEER, homes, measured, corroborated=True, doubtful=True)
-        if twins or (hosts and measured):
-            return Stray(context, Cause.AWAY, homes, measured, corroborated=True)
-        return self._lone_context(context, homes, own) if measured else self._lone_shape(context, homes, own)
+        if resident_ranks and self._is_mesh(context.family.id):
+            return Stray(context, Pattern.PEER, homes, measured, corroborated=True, doubtful=True)
+        if same_size or (resident_ranks and measured):
+            return Stray(context, Pattern.AWAY, homes, measured, corroborated=True)
+        return self._lone_measured(context, homes, own) if measured else self._lone_unmeasured(context, homes, own)
 
-    def _lone_context(self, context: Context, homes: list[Context], own: list[Context]) -> Stray | None:
+    def _lone_measured(self, context: Context, homes: list[Context], own: list[Context]) -> Stray | None:
         if not _is_opened_by_default(context, own) and not context.owner.flagged_gpus:
             # A model is loaded one GPU after another, and its last, small part may seldom be sampled.
-            loading = any(other.track.grew_ago < SPARSEST_SAMPLING for other in own)
-            if loading and context.track.age < self._settings.idle_after:
+            loading = any(other.activity.grew_ago < MAX_SAMPLE_GAP_SECONDS for other in own)
+            if loading and context.activity.age < self._settings.idle_after:
                 return None
-            if _may_be_a_shard(context, homes, own) and not self._waited(context, SPARSEST_SAMPLING):
+            if _may_be_a_shard(context, homes, own) and not self._waited(context, MAX_SAMPLE_GAP_SECONDS):
                 return None
-        return Stray(context, Cause.AWAY, homes, measured=True)
+        return Stray(context, Pattern.AWAY, homes, measured=True)
 
-    def _lone_shape(self, context: Context, homes: list[Context], own: list[Context]) -> Stray | None:
-        if max(home.memory for home in homes) < _DWARFED * context.memory:
+    def _lone_unmeasured(self, context: Context, homes: list[Context], own: list[Context]) -> Stray | None:
+        if max(home.memory for home in homes) < _MIN_HOME_TO_STRAY_RATIO * context.memory:
             return None
-        # A GPU that was watched and never stirred settles it, whoever else is there.
-        if not self._brief and self._layout.was_active(context.gpu) is False:
-            stray = self._lone_context(context, homes, own)
-            return stray and Stray(context, Cause.AWAY, homes, measured=False)
-        if context.memory > _BARE_CONTEXT:
+        # If the whole GPU was watched and showed no activity, this context is idle, whoever else is there.
+        if not self._one_shot and self._layout.was_active(context.gpu) is False:
+            stray = self._lone_measured(context, homes, own)
+            return stray and Stray(context, Pattern.AWAY, homes, measured=False)
+        if context.memory > MAX_BARE_CONTEXT_BYTES:
             return None
         # Programs that list the GPUs as they start touch them all for a moment.
-        probing = self._brief and sum(alike(context, other) for other in own) > 1
+        probing = self._one_shot and sum(similar_size(context, other) for other in own) > 1
         doubtful = probing or not _is_default_device(context, own)
-        return Stray(context, Cause.AWAY, homes, measured=False, doubtful=doubtful)
+        return Stray(context, Pattern.AWAY, homes, measured=False, doubtful=doubtful)
+
+    def _suspected(self, context: Context) -> Stray | None:
+        """A one-shot check cannot watch a context on cuda:0 to see whether it idles, so it reports it as doubtful."""
+        own = [other for other in self._layout.by_pid[context.pid] if other.gpu is not context.gpu]
+        homes = [other for other in own if other.memory > context.memory and self._works(other)]
+        flagged = context.owner.flagged_gpus
+        if not self._one_shot or not homes or context.gpu.uuid in flagged or not _is_default_device(context, own):
+            return None
+        larger_bytes = _MIN_HOME_TO_SUSPECT_RATIO * context.memory
+        has_larger_home = len(own) == 1 and own[0].memory >= larger_bytes
+        if any(other.memory >= larger_bytes for other in self._layout.by_gpu[context.gpu.uuid]):
+            is_likely = has_larger_home and context.memory <= MAX_CONTEXT_BYTES  # it is on another rank's GPU
+        else:
+            # A model that is split over two GPUs takes adjacent ones, and the command line would name both.
+            skips_a_gpu = len(own) == 1 and own[0].gpu.index > context.gpu.index + 1
+            is_flagged_elsewhere = set(flagged) == {other.gpu.uuid for other in own}
+            is_bare = context.memory <= MAX_BARE_CONTEXT_BYTES and not is_busy(context.gpu)
+            is_likely = is_bare and (has_larger_home or skips_a_gpu or is_flagged_elsewhere)
+        return Stray(context, Pattern.AWAY, homes, measured=False, doubtful=True) if is_likely else None
 
     def _preallocated(self, context: Context, own: list[Context]) -> Stray | None:
-        homes = [other for other in own if other.has_worked and alike(context, other, within=0.02)]
+        homes = [other for other in own if other.has_worked and similar_size(context, other, within=0.02)]
         total = context.gpu.memory_total
-        if not homes or not total or context.memory < _MAX_OF_A_CARD * total or context.has_worked:
+        if not homes or not total or context.memory < _MIN_PREALLOCATED_FRACTION * total or context.has_worked:
             return None
         if self._layout.was_active(context.gpu) is not False:
             return None
-        doubtful = self._brief or context.quiet_for < self._settings.idle_after
-        return Stray(context, Cause.PREALLOCATED, homes, self._is_measured(context), doubtful=doubtful)
+        doubtful = self._one_shot or context.quiet_for < self._settings.idle_after
+        return Stray(context, Pattern.PREALLOCATED, homes, self._is_measured(context), doubtful=doubtful)
 
     def _is_mesh(self, family: str) -> bool:
-        """Whether the ranks reach onto each other's GPUs all round, as peer access makes them. Strays pile on one."""
+        """Whether nearly every rank's GPU has another rank's context, as with peer access. Strays gather on one GPU."""
         if family not in self._meshes:
             mains = [self._main[pid] for pid in self._members[family]]
             homes = {main.gpu.uuid for main in mains}
@@ -171,10 +203,10 @@ class Footprints:
 
     def _in_helper(self, context: Context) -> Stray | None:
         layout = self._layout
-        if context.memory > LARGEST_CONTEXT or context.allocation.kind == "graphics":
+        if context.memory > MAX_CONTEXT_BYTES or context.allocation.kind == "graphics":
             return None
         own = layout.by_pid[context.pid]
-        if any(other.has_worked or other.memory > LARGEST_CONTEXT for other in own if other is not context):
+        if any(other.has_worked or other.memory > MAX_CONTEXT_BYTES for other in own if other is not context):
             return None
         if len(self._members[context.family.id]) < 2 or (context.has_worked and context.last_work < context.quiet_for):
             return None
@@ -189,46 +221,49 @@ class Footprints:
         return parent if parent and parent.family == context.family else None
 
     def _helper_of(self, context: Context, parent: Context) -> Stray | None:
-        if not self._works(parent) or parent.memory <= context.memory * (1 if self._is_measured(context) else 2):
+        measured, bare = self._is_measured(context), context.memory <= MAX_BARE_CONTEXT_BYTES
+        min_parent_bytes = context.memory if measured else 2 * context.memory
+        if not self._works(parent) or parent.memory <= min_parent_bytes:
             return None
         if context.owner.local_rank not in (None, parent.owner.local_rank):
             return None  # Lightning's rank 0 is the parent of the other ranks, which may be waiting for it
         if context.alone and not _is_default_device(context, [parent]):
             return None  # it was sent to a GPU of its own
-        kin = self._kin[context.family.id, context.gpu.uuid]
-        twins = [other for other in kin if other.pid != context.pid and alike(context, other)]
-        if any(other.track.worked_ago < other.track.age - _START_UP_SECONDS for other in twins):
-            return None  # workers that take turns
-        if self._awaits_its_sample(context, twins):
+        relatives = self._by_family_and_gpu[context.family.id, context.gpu.uuid]
+        same_size = [other for other in relatives if other.pid != context.pid and similar_size(context, other)]
+        if any(other.activity.worked_ago < other.activity.age - _MAX_START_UP_SECONDS for other in same_size):
+            return None  # these are workers that take turns on the GPU
+        if self._awaits_its_sample(context, same_size):
             return None
-        measured, bare = self._is_measured(context), context.memory <= _BARE_CONTEXT
-        if not (bare or twins):
+        if not (bare or same_size):
             return None
-        doubtful = not measured and not (bare and twins)
-        return Stray(context, Cause.HELPER, [parent], measured, corroborated=bool(twins), doubtful=doubtful)
+        doubtful = not measured and not (bare and same_size)
+        return Stray(context, Pattern.HELPER, [parent], measured, corroborated=bool(same_size), doubtful=doubtful)
 
     def _launcher(self, context: Context) -> Stray | None:
         """A parent may do light work for its children, so its context matters only on a GPU that is not theirs."""
-        if context.memory > _BARE_CONTEXT or context.owner.local_rank is not None:
+        if context.memory > MAX_BARE_CONTEXT_BYTES or context.owner.local_rank is not None:
             return None
         relatives = [self._main[pid] for pid in sorted(self._members[context.family.id])]
         children = [main for main in relatives if main.process.ppid == context.pid and self._works(main)]
-        children = [child for child in children if child.memory >= _DWARFED * context.memory]
+        children = [child for child in children if child.memory >= _MIN_HOME_TO_STRAY_RATIO * context.memory]
         if not children:
             return None
         measured = self._is_measured(context)
         at_home = any(child.gpu is context.gpu for child in children)
-        return Stray(context, Cause.LAUNCHER, children, measured, doubtful=at_home or context.alone or not measured)
+        return Stray(context, Pattern.LAUNCHER, children, measured, doubtful=at_home or context.alone or not measured)
 
 
 def _may_be_a_shard(context: Context, homes: list[Context], own: list[Context]) -> bool:
-    """Whether it may be the end of a split model. The same size on several GPUs is a context on each."""
-    is_split = len(homes) > 1 or homes[0].memory >= _MAX_OF_A_CARD * (homes[0].gpu.memory_total or 0)
-    return is_split and context.memory > _BARE_CONTEXT and not any(alike(context, other) for other in own)
+    """Whether it may be the last part of a split model. Equal sizes on several GPUs are bare contexts instead."""
+    is_split = len(homes) > 1 or homes[0].memory >= _MIN_PREALLOCATED_FRACTION * (homes[0].gpu.memory_total or 0)
+    return (
+        is_split and context.memory > MAX_BARE_CONTEXT_BYTES and not any(similar_size(context, other) for other in own)
+    )
 
 
 def _is_opened_by_default(context: Context, own: list[Context]) -> bool:
-    """Unreadable variables may have made any GPU the process's first, and then the lowest is taken for it."""
+    """If the process's variables cannot be read, any GPU may be its cuda:0, and its lowest is assumed to be."""
     is_lowest = context.process.env is None and all(context.gpu.index < other.gpu.index for other in own)
     return is_lowest or _is_default_device(context, own)
 

@@ -35,13 +35,10 @@ class IdleAllocation(Detector[State]):
         earlier, state.empty_for = state.empty_for, {}
         evaluation = Evaluation()
         gpus = {gpu.uuid: gpu for gpu in attributed.snapshot.gpus}
-        unseen = (
-            {item.gpu.uuid for item in unaccounted(attributed) if is_hidden(item, attributed)}
-            if attributed.reservations
-            else ()
-        )
+        items = unaccounted(attributed.snapshot) if attributed.reservations else []
+        unseen = {item.gpu.uuid for item in items if is_hidden(item, attributed)}
         judged = set()
-        for held in filter(self._may_be_blamed, attributed.reservations):
+        for held in filter(self._is_not_ignored, attributed.reservations):
             for gpu in (gpus[uuid] for uuid in held.gpu_uuids):
                 if gpu.allocations is None or gpu.uuid in unseen:
                     continue
@@ -53,7 +50,7 @@ class IdleAllocation(Detector[State]):
                     evaluation.conditions.append(
                         holding(_finding(gpu, held, empty_for, attributed), attributed, settings)
                     )
-                elif empty_for >= state.observed:  # it may have been empty for long before our memory begins
+                elif empty_for >= state.observed:  # it may have been empty for long before the detector started
                     evaluation.unknown.add((KIND, gpu.uuid))
         for key in earlier.keys() - judged:
             uuid, kind, _ = key.split("|", 2)
@@ -63,19 +60,19 @@ class IdleAllocation(Detector[State]):
                 evaluation.unknown.add((KIND, uuid))
         return evaluation
 
-    def _may_be_blamed(self, held: Reservation) -> bool:
+    def _is_not_ignored(self, held: Reservation) -> bool:
         policy = self.settings.policy
         return held.user not in policy.ignore_users and held.job.namespace not in policy.ignore_namespaces
 
 
 def _is_used(gpu: Gpu, held: Reservation, attributed: AttributedSnapshot) -> bool:
-    """Jobs start work that does not look like theirs, as through Docker, so all but another job's counts."""
+    """A job's work may not look like its own, as when it runs through Docker, so any but another job's counts."""
     taken_by_another = False
     for owner in (attributed.owners[allocation.pid] for allocation in gpu.allocations or () if is_context(allocation)):
         if owner.job.id == held.job.id or (owner.job.kind != held.job.kind and not owner.system):
             return True
         taken_by_another |= not owner.system
-    return is_busy(gpu) and not taken_by_another and not held.shared  # programs too short to be listed
+    return is_busy(gpu) and not taken_by_another and not held.shared  # its programs end too soon to be listed
 
 
 def _finding(gpu: Gpu, held: Reservation, seconds: float, attributed: AttributedSnapshot) -> Finding:
@@ -87,7 +84,7 @@ def _finding(gpu: Gpu, held: Reservation, seconds: float, attributed: Attributed
     part = "a share of " if held.shared else ""
     return Finding(
         kind=KIND,
-        # One that works on GPUs that it was not given has its alert already.
+        # A job that works on GPUs that it was not given already has an unassigned_gpu alert.
         severity="info" if held.shared or used - set(held.gpu_uuids) else "warning",
         confidence="high",
         gpus=(gpu.index,),

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from gpuwatch.detect.base import Detector, subject
 from gpuwatch.detect.placement.activity import Activity, Context, Layout
 from gpuwatch.detect.placement.conditions import holding, unreadable
-from gpuwatch.detect.placement.neighbours import bystander, is_tight, neighbours_of, total_memory
+from gpuwatch.detect.placement.neighbours import bystander, is_nearly_full, neighbours_of, total_memory
 from gpuwatch.detect.placement.wording import sentence, sharing_evidence, who
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.evaluation import Evaluation
@@ -18,10 +18,11 @@ from gpuwatch.text import format_duration, format_size
 
 KIND = "idle_holder"
 # NVML misses light work. An idle PyTorch process uses 0.1% of a core, and a server with a request every 2 s 0.6%.
-_IDLE_CPU_SHARE = 0.003
-_CPU_WINDOWS = 3  # in each `idle_after`, so that a working process is seen to work well before it would be reported
-_MIN_CPU_SECONDS = 0.05  # the kernel counts in hundredths
-_MAX_REMEMBERED = 4096  # processes, while a GPU stays unreadable
+_MAX_IDLE_CPU_FRACTION = 0.003
+# CPU use is judged in several windows, so a working process is seen to work well before it would be reported.
+_CPU_WINDOWS_PER_IDLE_AFTER = 3
+_MIN_CPU_SECONDS = 0.05  # the kernel counts in hundredths of a second, so less than this is noise
+_MAX_REMEMBERED_PROCESSES = 4096  # bounds the state while a GPU stays unreadable
 
 _STATE_PHRASE = {
     "idle": "holds {held} and has been idle for {duration}",
@@ -40,7 +41,7 @@ class Holder(Struct):
     quiet: float = 0
     cpu_at_window_start: float | None = None
     window: float = 0
-    # It was there before this detector's memory begins, and has not stirred: it may have been idle for long.
+    # It was there when the detector started and has shown no activity since, so it may have been idle for long.
     inherited: bool = False
 
 
@@ -70,7 +71,7 @@ class IdleHolder(Detector[State]):
             if not judged or (holder.inherited and holder.quiet < settings.idle_after):
                 evaluation.unknown |= {(KIND, context.gpu.uuid) for context in contexts}
         if not attributed.snapshot.gpus or any(gpu.allocations is None for gpu in attributed.snapshot.gpus):
-            self.state.holders = dict([*earlier.items()][-_MAX_REMEMBERED:]) | self.state.holders
+            self.state.holders = dict([*earlier.items()][-_MAX_REMEMBERED_PROCESSES:]) | self.state.holders
 
         # A rank that waits, or a parent that only coordinates, is part of its family's work.
         at_work = {c.family.id for c in layout.contexts if holders[c.pid].quiet < settings.idle_after}
@@ -85,12 +86,12 @@ class IdleHolder(Detector[State]):
         return evaluation
 
     def _follow(self, holder: Holder, contexts: list[Context], layout: Layout, is_new: bool) -> bool:
-        """Counts how long the process has been quiet. False if nothing would show it working."""
+        """Counts how long the process has been quiet. Returns False if no reading would show it work."""
         seconds = 0 if is_new else layout.attributed.moment.observed
         cpu = contexts[0].process.cpu_seconds
-        stirred = self._used_cpu(holder, cpu, layout.attributed.moment.elapsed)
-        stirred |= any(context.track.worked_ago == 0 or context.track.grew_ago == 0 for context in contexts)
-        if stirred:
+        was_active = self._used_cpu(holder, cpu, layout.attributed.moment.elapsed)
+        was_active |= any(context.activity.worked_ago == 0 or context.activity.grew_ago == 0 for context in contexts)
+        if was_active:
             holder.quiet, holder.inherited = 0, False
             return True
         seen = all(context.measured or layout.was_active(context.gpu) is False for context in contexts)
@@ -104,9 +105,9 @@ class IdleHolder(Detector[State]):
         if cpu is None or holder.cpu_at_window_start is None:
             holder.cpu_at_window_start, holder.window = cpu, 0
             return False
-        length = self.settings.placement.idle_after / _CPU_WINDOWS
+        length = self.settings.placement.idle_after / _CPU_WINDOWS_PER_IDLE_AFTER
         holder.window += elapsed
-        allowance = max(_IDLE_CPU_SHARE * max(length, holder.window), _MIN_CPU_SECONDS)
+        allowance = max(_MAX_IDLE_CPU_FRACTION * max(length, holder.window), _MIN_CPU_SECONDS)
         used = cpu - holder.cpu_at_window_start > allowance
         if used or holder.window >= length:
             holder.cpu_at_window_start, holder.window = cpu, 0
@@ -122,7 +123,7 @@ class IdleHolder(Detector[State]):
         evidence = [f"It has done no GPU work and taken no more memory for {duration}.", *_STATE_EVIDENCE[situation]]
         if cpu_known:
             evidence.append(
-                f"It has used under {_IDLE_CPU_SHARE:.1%} of a CPU core, less than a server that is seldom asked."
+                f"It has used under {_MAX_IDLE_CPU_FRACTION:.1%} of a CPU core, less than a seldom used server."
             )
         neighbours = neighbours_of(contexts, layout)
         small = size is not None and size < self.settings.placement.idle_min_memory
@@ -135,7 +136,7 @@ class IdleHolder(Detector[State]):
             evidence=(*evidence, *sharing_evidence(contexts, neighbours)),
             fix=_fix(situation, contexts, layout),
             wasted_bytes=size,
-            at_risk=tuple(map(bystander, neighbours)) if is_tight(contexts) else (),
+            at_risk=tuple(map(bystander, neighbours)) if is_nearly_full(contexts) else (),
         )
 
 

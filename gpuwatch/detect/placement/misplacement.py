@@ -10,26 +10,29 @@ from gpuwatch.detect.base import Detector
 from gpuwatch.detect.placement import stray_context, unassigned_gpu
 from gpuwatch.detect.placement.activity import Activity, Context, Layout
 from gpuwatch.detect.placement.conditions import holding, unreadable
-from gpuwatch.detect.placement.footprint import LARGEST_CONTEXT, Footprints, Stray
-from gpuwatch.detect.placement.neighbours import is_tight, neighbours_of
-from gpuwatch.detect.placement.unassigned_gpu import Trespass
+from gpuwatch.detect.placement.footprint import Footprints, Stray
+from gpuwatch.detect.placement.neighbours import is_nearly_full, neighbours_of
+from gpuwatch.detect.placement.unassigned_gpu import UnassignedUse
 from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.contexts import MAX_CONTEXT_BYTES
 from gpuwatch.model.evaluation import Evaluation
 from gpuwatch.model.finding import Finding
 
-_SQUEEZE_REMEMBERED = 600  # a neighbour's memory rises and falls, and the severity must not follow each turn
+# A neighbour's memory rises and falls. It counts as at risk for this long after the card was nearly full, so that the
+# severity does not flap.
+_LOW_MEMORY_HOLD_SECONDS = 600
 
 
-class Case(Struct):
-    """What has been said about one job on one GPU."""
+class Reported(Struct):
+    """What has been reported about one job on one GPU."""
 
-    trespassing: bool = False
-    squeezed_at: float | None = None
+    as_unassigned: bool = field(default=False, name="trespassing")
+    low_memory_at: float | None = field(default=None, name="squeezed_at")
 
 
 class State(Struct):
     activity: Activity = field(default_factory=Activity)
-    cases: dict[str, Case] = {}
+    reports: dict[str, Reported] = field(default_factory=dict, name="cases")
 
 
 class Misplacement(Detector[State]):
@@ -40,15 +43,15 @@ class Misplacement(Detector[State]):
     def observe(self, attributed: AttributedSnapshot) -> Evaluation:
         settings = self.settings.placement
         layout = self.state.activity.observe(attributed)
-        earlier = dict(self.state.cases)
-        findings = list(misplacements(layout, settings, self.state.cases))
+        earlier = dict(self.state.reports)
+        findings = list(misplacements(layout, settings, self.state.reports))
         unknown = unreadable(attributed, self.kinds)
         if self.state.activity.observed < settings.misplaced_after:
             unknown |= {(kind, None) for kind in self.kinds}
         for context in layout.contexts:
-            key = _case_key(context)
-            if key in earlier and key not in self.state.cases and _lacks_facts(context, attributed):
-                self.state.cases[key] = earlier[key]
+            key = _job_on_gpu(context)
+            if key in earlier and key not in self.state.reports and _lacks_facts(context, attributed):
+                self.state.reports[key] = earlier[key]
                 unknown |= {(kind, context.gpu.uuid) for kind in self.kinds}
         return Evaluation([holding(finding, attributed, settings) for finding in findings], unknown)
 
@@ -61,47 +64,49 @@ def _lacks_facts(context: Context, attributed: AttributedSnapshot) -> bool:
 
 
 def misplacements(
-    layout: Layout, settings: PlacementSettings, cases: dict[str, Case], brief: bool = False
+    layout: Layout, settings: PlacementSettings, reports: dict[str, Reported], one_shot: bool = False
 ) -> Iterator[Finding]:
-    """One finding for each job and GPU. `cases` carries what must last from one attributed snapshot to the next."""
+    """One finding for each job and GPU. `reports` carries what must last from one snapshot to the next."""
     strays: dict[str, list[Stray]] = defaultdict(list)
-    for stray in Footprints(layout, settings, brief).strays():
-        strays[_case_key(stray.context)].append(stray)
-    trespasses: dict[str, list[Trespass]] = defaultdict(list)
-    for trespass in unassigned_gpu.trespasses(layout, settings, brief):
-        trespasses[_case_key(trespass.context)].append(trespass)
-    for key in cases.keys() - strays.keys() - trespasses.keys():
-        del cases[key]
-    for key in sorted(strays.keys() | trespasses.keys()):
-        case = cases.setdefault(key, Case())
+    for stray in Footprints(layout, settings, one_shot).strays():
+        strays[_job_on_gpu(stray.context)].append(stray)
+    unassigned_uses: dict[str, list[UnassignedUse]] = defaultdict(list)
+    for use in unassigned_gpu.unassigned_uses(layout, settings, one_shot):
+        unassigned_uses[_job_on_gpu(use.context)].append(use)
+    for key in reports.keys() - strays.keys() - unassigned_uses.keys():
+        del reports[key]
+    for key in sorted(strays.keys() | unassigned_uses.keys()):
+        reported = reports.setdefault(key, Reported())
         idle = [stray for stray in strays[key] if not stray.doubtful] or strays[key]
-        outside = [trespass for trespass in trespasses[key] if not trespass.doubtful] or trespasses[key]
-        case.trespassing = _trespass_says_more(case, idle, outside)
-        if case.trespassing or not idle:
-            victims = _victims(case, [trespass.context for trespass in outside], layout)
-            yield unassigned_gpu.trespass_finding(outside, victims, layout)
+        outside = [use for use in unassigned_uses[key] if not use.doubtful] or unassigned_uses[key]
+        reported.as_unassigned = _is_unassigned_use(reported, idle, outside)
+        if reported.as_unassigned or not idle:
+            at_risk = _jobs_at_risk(reported, [use.context for use in outside], layout)
+            yield unassigned_gpu.unassigned_finding(outside, at_risk, layout)
         else:
-            yield stray_context.stray_finding(idle, _victims(case, [stray.context for stray in idle], layout), layout)
+            yield stray_context.stray_finding(
+                idle, _jobs_at_risk(reported, [stray.context for stray in idle], layout), layout
+            )
 
 
-def _case_key(context: Context) -> str:
+def _job_on_gpu(context: Context) -> str:
     return f"{context.gpu.uuid}|{context.owner.job.kind}:{context.owner.job.id}"
 
 
-def _trespass_says_more(case: Case, idle: list[Stray], outside: list[Trespass]) -> bool:
-    """An idle context outside the grant is a stray. Once the job has been told that it trespasses, that stands."""
+def _is_unassigned_use(reported: Reported, idle: list[Stray], outside: list[UnassignedUse]) -> bool:
+    """An idle context outside the grant is a stray. Once reported as unassigned_gpu, it keeps that kind."""
     if not outside or outside[0].doubtful:
         return False
     surely_idle = {stray.context.pid for stray in idle if not stray.doubtful}
-    return case.trespassing or any(trespass.context.pid not in surely_idle for trespass in outside)
+    return reported.as_unassigned or any(use.context.pid not in surely_idle for use in outside)
 
 
-def _victims(case: Case, contexts: list[Context], layout: Layout) -> list[list[Context]]:
-    now, tight = layout.attributed.moment.now, is_tight(contexts)
-    if not tight and (case.squeezed_at is None or now - case.squeezed_at > _SQUEEZE_REMEMBERED):
+def _jobs_at_risk(reported: Reported, contexts: list[Context], layout: Layout) -> list[list[Context]]:
+    now, nearly_full = layout.attributed.moment.now, is_nearly_full(contexts)
+    if not nearly_full and (reported.low_memory_at is None or now - reported.low_memory_at > _LOW_MEMORY_HOLD_SECONDS):
         return []
     neighbours = neighbours_of(contexts, layout)
-    jobs = [job for job in neighbours if any(other.has_worked or other.memory > LARGEST_CONTEXT for other in job)]
-    if jobs and tight:
-        case.squeezed_at = now
+    jobs = [job for job in neighbours if any(other.has_worked or other.memory > MAX_CONTEXT_BYTES for other in job)]
+    if jobs and nearly_full:
+        reported.low_memory_at = now
     return jobs

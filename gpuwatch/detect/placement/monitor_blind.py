@@ -29,7 +29,7 @@ _LISTS_FIX = "Run the agent as root. For MIG in a container, make it privileged,
 _ENVIRONMENTS_FIX = "Run the agent as root, or with `CAP_SYS_PTRACE` and `CAP_DAC_READ_SEARCH`."
 
 
-class Blindness(Struct, frozen=True):
+class BlindSpot(Struct, frozen=True):
     summary: str
     evidence: str
     fix: str
@@ -40,8 +40,8 @@ class State(Struct):
     seen_gpus: set[int] = set()  # by index
     observed: float = 0
     seconds: dict[str, float] = {}  # for how long each reason has held
-    # The reasons that have been reported. Each stands until its cause is gone, though hidden jobs come and go.
-    standing: dict[str, Blindness] = {}
+    # The reasons that have been reported. Each is kept until its cause is gone, even while no hidden job is running.
+    standing: dict[str, BlindSpot] = {}
 
 
 class MonitorBlind(Detector[State]):
@@ -60,7 +60,7 @@ class MonitorBlind(Detector[State]):
             "namespace": hidden_by.pid_namespace,
             "hidepid": hidden_by.hidepid,
             "environments": hidden_by.environments,
-            "unexplained": "unexplained" in state.standing and bool(unaccounted(attributed)),
+            "unexplained": "unexplained" in state.standing and bool(unaccounted(attributed.snapshot)),
         }
         state.standing = {reason: kept for reason, kept in state.standing.items() if causes.get(reason)}
         state.standing |= {
@@ -72,17 +72,17 @@ class MonitorBlind(Detector[State]):
         return Evaluation([holding(_finding(list(state.standing.values())), attributed, settings)])
 
 
-def _reasons(attributed: AttributedSnapshot, seen_gpus: set[int]) -> Iterator[tuple[str, Blindness]]:
+def _reasons(attributed: AttributedSnapshot, seen_gpus: set[int]) -> Iterator[tuple[str, BlindSpot]]:
     snapshot, problem = attributed.snapshot, attributed.snapshot.driver_problem
     if problem and (problem.reason == "no_permission" or (seen_gpus and problem.reason in ("error", "no_library"))):
-        yield "driver", Blindness("gpuwatch cannot read this node's GPUs.", problem.message, _ACCESS_FIX)
-    # One that was never open to it belongs to another job or container, and is none of its business.
+        yield "driver", BlindSpot("gpuwatch cannot read this node's GPUs.", problem.message, _ACCESS_FIX)
+    # A GPU that the agent could never open belongs to another job or container, so only lost access is reported.
     elif withdrawn := sorted(seen_gpus.intersection(snapshot.denied_gpus)):
         summary = f"gpuwatch may no longer open {named('GPU', withdrawn)}."
-        yield "denied", Blindness(summary, "A file mode or a device cgroup forbids it.", _ACCESS_FIX)
+        yield "denied", BlindSpot(summary, "A file mode or a device cgroup forbids it.", _ACCESS_FIX)
     if unlisted := [gpu.uuid for gpu in snapshot.gpus if gpu.allocations is None and not gpu.fault]:
         summary = f"gpuwatch cannot list the processes on {name_gpus(unlisted, snapshot.gpus)}."
-        yield "lists", Blindness(summary, "The driver refuses to say which processes are there.", _LISTS_FIX)
+        yield "lists", BlindSpot(summary, "The driver refuses to say which processes are there.", _LISTS_FIX)
     yield from _hidden_processes(attributed)
     visible = (
         attributed.processes[pid]
@@ -92,11 +92,11 @@ def _reasons(attributed: AttributedSnapshot, seen_gpus: set[int]) -> Iterator[tu
     if snapshot.hidden_by.environments and (closed := sum(process.env is None for process in visible)):
         summary = "gpuwatch may not read other users' environments, so it knows less about which GPUs they were given."
         evidence = f"The environment of {counted(closed, 'GPU process', 'GPU processes')} could not be read."
-        yield "environments", Blindness(summary, evidence, _ENVIRONMENTS_FIX, "info")
+        yield "environments", BlindSpot(summary, evidence, _ENVIRONMENTS_FIX, "info")
 
 
-def _hidden_processes(attributed: AttributedSnapshot) -> Iterator[tuple[str, Blindness]]:
-    items = unaccounted(attributed)
+def _hidden_processes(attributed: AttributedSnapshot) -> Iterator[tuple[str, BlindSpot]]:
+    items = unaccounted(attributed.snapshot)
     if not any(is_hidden(item, attributed) for item in items):
         return
     where = name_gpus([item.gpu.uuid for item in items], attributed.snapshot.gpus)
@@ -104,15 +104,15 @@ def _hidden_processes(attributed: AttributedSnapshot) -> Iterator[tuple[str, Bli
     evidence = f"Processes that it cannot see {f'hold {format_size(size)}' if size else 'are'} on {where}."
     consequence = "so it cannot tell whose the GPUs' processes are."
     if attributed.snapshot.hidden_by.pid_namespace:
-        yield "namespace", Blindness(f"gpuwatch runs in its own PID namespace, {consequence}", evidence, _NAMESPACE_FIX)
+        yield "namespace", BlindSpot(f"gpuwatch runs in its own PID namespace, {consequence}", evidence, _NAMESPACE_FIX)
     elif attributed.snapshot.hidden_by.hidepid:
-        yield "hidepid", Blindness(f"/proc hides other users from gpuwatch, {consequence}", evidence, _HIDEPID_FIX)
+        yield "hidepid", BlindSpot(f"/proc hides other users from gpuwatch, {consequence}", evidence, _HIDEPID_FIX)
     else:
         fix = f"{_NAMESPACE_FIX} If /proc is mounted with `hidepid`, run it as root."
-        yield "unexplained", Blindness(f"Processes are hidden from gpuwatch, {consequence}", evidence, fix)
+        yield "unexplained", BlindSpot(f"Processes are hidden from gpuwatch, {consequence}", evidence, fix)
 
 
-def _finding(reasons: list[Blindness]) -> Finding:
+def _finding(reasons: list[BlindSpot]) -> Finding:
     reasons.sort(key=lambda reason: reason.severity == "info")
     evidence = [reason.evidence for reason in reasons]
     fix = " ".join(dict.fromkeys(reason.fix for reason in reasons))

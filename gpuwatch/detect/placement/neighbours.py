@@ -7,9 +7,10 @@ from gpuwatch.model.finding import Bystander
 from gpuwatch.text import GIB
 
 # A card is nearly full with less than this free: one evaluation step or one longer batch may not fit.
-_MIN_HEADROOM = GIB
-_MIN_HEADROOM_SHARE = 0.03
-_AMPLE_HEADROOM_SHARE = 0.1
+_MIN_HEADROOM_BYTES = GIB
+_MIN_HEADROOM_FRACTION = 0.03
+# With this much free, a card is never nearly full, however small it is or however much is misplaced on it.
+_AMPLE_HEADROOM_ABOVE_FRACTION = 0.1
 
 
 def total_memory(contexts: Iterable[Context]) -> int | None:
@@ -40,10 +41,10 @@ def headroom(context: Context) -> tuple[int, int] | None:
     return None if device.memory_used is None else (device.memory_total - device.memory_used, device.memory_total)
 
 
-def is_tight(contexts: Sequence[Context]) -> bool:
+def is_nearly_full(contexts: Sequence[Context]) -> bool:
     """Whether the card is so full that what these contexts hold matters to the others on it."""
     if (room := headroom(contexts[0])) is None:
         return False
     free, total = room
-    wanted = max(_MIN_HEADROOM, _MIN_HEADROOM_SHARE * total, total_memory(contexts) or 0)
-    return free < min(wanted, _AMPLE_HEADROOM_SHARE * total)
+    wanted = max(_MIN_HEADROOM_BYTES, _MIN_HEADROOM_FRACTION * total, total_memory(contexts) or 0)
+    return free < min(wanted, _AMPLE_HEADROOM_ABOVE_FRACTION * total)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gpuwatch.detect.base import Detector
 from gpuwatch.detect.placement.activity import is_busy
@@ -15,13 +15,17 @@ from gpuwatch.model.finding import Bystander, Confidence, Finding
 from gpuwatch.text import MIB, format_duration, format_size, listed
 
 KIND = "orphan_memory"
-_STILL_GROWING = 256 * MIB  # what the dead leave behind does not grow
-_HIDDEN_REMEMBERED = 300  # a hidden process gives itself away only now and then
+# Memory that dead processes left behind does not grow, so growth by this much starts the wait again.
+_MAX_ORPHAN_GROWTH_BYTES = 256 * MIB
+# A hidden process shows activity only now and then, so one sign of it rules out orphans for this long.
+_HIDDEN_HOLD_SECONDS = 300
 # The kernel manages these cards' memory, and may keep files cached in it.
 _KERNEL_MANAGED = re.compile(r"\bG[HB][23]00\b")
 
 
-class Watch(Struct):
+class Episode(Struct):
+    """A time during which one GPU has memory that no live process accounts for."""
+
     size: int
     seconds: float = 0
     hidden_at: float | None = None
@@ -29,7 +33,7 @@ class Watch(Struct):
 
 
 class State(Struct):
-    watches: dict[str, Watch] = {}  # by GPU
+    episodes: dict[str, Episode] = field(default_factory=dict, name="watches")  # by GPU
 
 
 class OrphanMemory(Detector[State]):
@@ -39,39 +43,40 @@ class OrphanMemory(Detector[State]):
 
     def observe(self, attributed: AttributedSnapshot) -> Evaluation:
         settings, now = self.settings.placement, attributed.moment.now
-        items = unaccounted(attributed)
+        items = unaccounted(attributed.snapshot)
         unread = {gpu.uuid for gpu in attributed.snapshot.gpus if unlisted_memory(gpu) is None}
         evaluation = Evaluation(unknown={(KIND, uuid) for uuid in unread})
-        earlier = self.state.watches
-        self.state.watches = {uuid: watch for uuid, watch in earlier.items() if uuid in unread}
+        earlier = self.state.episodes
+        self.state.episodes = {uuid: episode for uuid, episode in earlier.items() if uuid in unread}
         for item in items:
-            watch = earlier.get(item.gpu.uuid)
-            if watch and (watch.reported or item.size < watch.size + _STILL_GROWING):
-                watch.seconds += attributed.moment.observed
+            episode = earlier.get(item.gpu.uuid)
+            if episode and (episode.reported or item.size < episode.size + _MAX_ORPHAN_GROWTH_BYTES):
+                episode.seconds += attributed.moment.observed
             else:
-                watch = Watch(item.size, hidden_at=watch.hidden_at if watch else None)
-            self.state.watches[item.gpu.uuid] = watch
+                episode = Episode(item.size, hidden_at=episode.hidden_at if episode else None)
+            self.state.episodes[item.gpu.uuid] = episode
             if is_hidden(item, attributed):
-                watch.hidden_at = now
-            hidden = watch.hidden_at is not None and now - watch.hidden_at <= _HIDDEN_REMEMBERED
-            if hidden or not item.size or watch.seconds < settings.orphan_after:
+                episode.hidden_at = now
+            hidden = episode.hidden_at is not None and now - episode.hidden_at <= _HIDDEN_HOLD_SECONDS
+            if hidden or not item.size or episode.seconds < settings.orphan_after:
                 evaluation.unknown.add((KIND, item.gpu.uuid))
             else:
-                watch.reported = True
+                episode.reported = True
                 evaluation.conditions.append(
-                    holding(_finding(item, attributed, "high", watch.seconds), attributed, settings)
+                    holding(_finding(item, attributed, "high", episode.seconds), attributed, settings)
                 )
         return evaluation
 
 
-def orphans_at_a_glance(scenes: Sequence[AttributedSnapshot]) -> Iterator[Finding]:
-    """Only an idle GPU that lists no process at all: on any other, memory may be changing hands as it is read."""
-    looks = [{item.gpu.uuid: (item, attributed) for item in unaccounted(attributed)} for attributed in scenes]
-    for uuid, (item, attributed) in looks[-1].items():
-        seen = [look[uuid] for look in looks if uuid in look]
-        still = len(seen) == len(looks) and not any(is_busy(other.gpu) or is_hidden(other, at) for other, at in seen)
-        if still and item.unlisted and not item.gpu.allocations:
-            yield _finding(item, attributed, "medium")
+def one_shot_orphans(samples: Sequence[AttributedSnapshot]) -> Iterator[Finding]:
+    """Reports only an idle GPU that lists no process, since on any other memory may be allocated as it is read."""
+    is_steady: dict[str, list[bool]] = {}  # by GPU, for each sample in which it had unaccounted memory
+    for attributed in samples:
+        for item in unaccounted(attributed.snapshot):
+            is_steady.setdefault(item.gpu.uuid, []).append(not is_busy(item.gpu) and not is_hidden(item, attributed))
+    for item in unaccounted(samples[-1].snapshot):
+        if sum(is_steady[item.gpu.uuid]) == len(samples) and item.unlisted and not item.gpu.allocations:
+            yield _finding(item, samples[-1], "medium")
 
 
 def _finding(item: Unaccounted, attributed: AttributedSnapshot, confidence: Confidence, seconds: float = 0) -> Finding:

@@ -5,56 +5,58 @@ from collections.abc import Sequence
 from gpuwatch.detect.base import subject
 from gpuwatch.detect.placement.activity import Context, Layout
 from gpuwatch.detect.placement.fixes import stray_fix
-from gpuwatch.detect.placement.footprint import Cause, Stray
+from gpuwatch.detect.placement.footprint import Pattern, Stray
 from gpuwatch.detect.placement.neighbours import bystander, neighbours_of
-from gpuwatch.detect.placement.wording import gpus_of, sentence, sharing_evidence, squeeze_clause, who
+from gpuwatch.detect.placement.wording import gpus_of, low_memory_clause, sentence, sharing_evidence, who
 from gpuwatch.model.finding import Confidence, Finding
 from gpuwatch.text import counted, format_duration, format_size
 
 KIND = "stray_context"
 
 _EXPLANATIONS = {
-    Cause.AWAY: "That is the size of a CUDA context, which one call on a GPU is enough to open.",
-    Cause.COPY: "That is more than a context, and it is on another rank's GPU, as a checkpoint's tensors would be.",
-    Cause.HELPER: "That is the size of a CUDA context, in a child that works on no GPU, such as a data loader.",
-    Cause.LAUNCHER: "That is the size of a CUDA context, in a parent that leaves the GPU work to its children.",
-    Cause.PEER: "Every rank has a context on another's GPU, which is normal where they share memory.",
-    Cause.PREALLOCATED: "It took the same share of each card, as TensorFlow and JAX do unless told not to.",
+    Pattern.AWAY: "That is the size of a CUDA context, which one call on a GPU is enough to open.",
+    Pattern.COPY: "That is more than a context, and it is on another rank's GPU, as a checkpoint's tensors would be.",
+    Pattern.HELPER: "That is the size of a CUDA context, in a child that works on no GPU, such as a data loader.",
+    Pattern.LAUNCHER: "That is the size of a CUDA context, in a parent that leaves the GPU work to its children.",
+    Pattern.PEER: "Every rank has a context on another's GPU, which is normal where they share memory.",
+    Pattern.PREALLOCATED: "It took the same share of each card, as TensorFlow and JAX do unless told not to.",
 }
 _GRAPHICS = "That is a graphics context, which a renderer opens on a GPU of its own choosing."
-_RELATIVES = (Cause.HELPER, Cause.LAUNCHER)  # their `homes` are another process's
+_HOME_IN_RELATIVE = (Pattern.HELPER, Pattern.LAUNCHER)  # these strays' `homes` are a parent's or a child's
 
 
-def stray_finding(strays: Sequence[Stray], victims: Sequence[Sequence[Context]], layout: Layout) -> Finding:
-    """`strays` are one job's on one GPU, and `victims` the jobs that they squeeze."""
+def stray_finding(strays: Sequence[Stray], at_risk: Sequence[Sequence[Context]], layout: Layout) -> Finding:
+    """`strays` are one job's on one GPU, and `at_risk` the jobs that they leave short of memory."""
     contexts = [stray.context for stray in strays]
     first = max(strays, key=lambda stray: stray.context.memory)
     gpu, wasted = first.context.gpu, sum(context.memory for context in contexts)
-    victims = () if first.doubtful else victims
+    at_risk = () if first.doubtful else at_risk
     summary = f"{who(contexts)} holds {format_size(wasted)} on GPU {gpu.index}{_unused(first, strays)}"
-    if victims:
-        summary += f", {squeeze_clause(contexts, victims)}"
-    by_cause = {first.cause: first} | {stray.cause: stray for stray in strays if stray.cause is not first.cause}
+    if at_risk:
+        summary += f", {low_memory_clause(contexts, at_risk)}"
+    by_pattern = {first.pattern: first} | {
+        stray.pattern: stray for stray in strays if stray.pattern is not first.pattern
+    }
     return Finding(
         kind=KIND,
-        severity="info" if first.doubtful else "critical" if victims else "warning",
+        severity="info" if first.doubtful else "critical" if at_risk else "warning",
         confidence=_confidence(first),
         **subject(layout.attributed, [gpu], [context.pid for context in contexts]),
         summary=sentence(summary),
         evidence=(*_evidence(first, contexts), *sharing_evidence(contexts, neighbours_of(contexts, layout))),
-        fix=" ".join(dict.fromkeys(stray_fix(stray, layout.attributed) for stray in by_cause.values())),
+        fix=" ".join(dict.fromkeys(stray_fix(stray, layout.attributed) for stray in by_pattern.values())),
         wasted_bytes=wasted,
-        at_risk=tuple(map(bystander, victims)),
+        at_risk=tuple(map(bystander, at_risk)),
     )
 
 
 def _unused(stray: Stray, strays: Sequence[Stray]) -> str:
     count, homes = len(strays), [home for other in strays for home in other.homes]
-    if len({other.cause in _RELATIVES for other in strays}) > 1:
+    if len({other.pattern in _HOME_IN_RELATIVE for other in strays}) > 1:
         return f" in {count} processes that do no work there"
-    if stray.cause is Cause.HELPER:
+    if stray.pattern is Pattern.HELPER:
         return f" in {counted(count, 'helper process', 'helper processes')} with no GPU work to do"
-    if stray.cause is Cause.LAUNCHER:
+    if stray.pattern is Pattern.LAUNCHER:
         return f" though only its children work, on {gpus_of(homes)}"
     return f" though {'it works' if count == 1 else f'these {count} processes work'} on {gpus_of(homes)}"
 
@@ -69,11 +71,11 @@ def _confidence(stray: Stray) -> Confidence:
 def _evidence(stray: Stray, contexts: list[Context]) -> list[str]:
     context, index = stray.context, stray.context.gpu.index
     size, home_size = format_size(context.memory), format_size(sum(home.memory for home in stray.homes))
-    relative = {Cause.HELPER: f"its parent, pid {stray.homes[0].pid}, holds ", Cause.LAUNCHER: "its children hold "}
+    relative = {Pattern.HELPER: f"its parent, pid {stray.homes[0].pid}, holds ", Pattern.LAUNCHER: "its children hold "}
     lines = [
-        f"Pid {context.pid} holds {size} on GPU {index}, and {relative.get(stray.cause, '')}{home_size} on "
+        f"Pid {context.pid} holds {size} on GPU {index}, and {relative.get(stray.pattern, '')}{home_size} on "
         f"{gpus_of(stray.homes)}.",
-        _GRAPHICS if context.allocation.kind == "graphics" else _EXPLANATIONS[stray.cause],
+        _GRAPHICS if context.allocation.kind == "graphics" else _EXPLANATIONS[stray.pattern],
     ]
     if len(contexts) > 1:
         smallest = format_size(min(other.memory for other in contexts))

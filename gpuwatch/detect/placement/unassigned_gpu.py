@@ -7,16 +7,17 @@ from msgspec import Struct
 from gpuwatch.config.placement import PlacementSettings
 from gpuwatch.detect.base import subject
 from gpuwatch.detect.placement.activity import Context, Layout
-from gpuwatch.detect.placement.fixes import trespass_fix
+from gpuwatch.detect.placement.fixes import unassigned_fix
 from gpuwatch.detect.placement.neighbours import bystander, neighbours_of, total_memory
-from gpuwatch.detect.placement.wording import job_label, sentence, sharing_evidence, squeeze_clause, who
+from gpuwatch.detect.placement.wording import job_label, low_memory_clause, sentence, sharing_evidence, who
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.job import Grant, Reservation
 from gpuwatch.ownership.devices import name_gpus
 from gpuwatch.text import format_size, listed
 
 KIND = "unassigned_gpu"
-_STILL_WORKING = 300  # long enough that a neighbour's pause to evaluate does not change the severity
+# A neighbour that pauses for this long, as to evaluate its model, still counts as working, so the severity holds.
+_MAX_WORK_PAUSE_SECONDS = 300
 _GRANTORS = {
     "slurm": "Slurm gave it",
     "kubernetes": "Kubernetes gave it",
@@ -26,25 +27,25 @@ _GRANTORS = {
 }
 
 
-class Trespass(Struct, frozen=True):
+class UnassignedUse(Struct, frozen=True):
     context: Context
     grant: Grant
-    doubtful: bool  # worth showing, and not worth sending
+    doubtful: bool  # it may be harmless, so it is reported as `info`
 
 
-def trespasses(layout: Layout, settings: PlacementSettings, brief: bool = False) -> Iterator[Trespass]:
+def unassigned_uses(layout: Layout, settings: PlacementSettings, one_shot: bool = False) -> Iterator[UnassignedUse]:
     holders = {uuid: held for held in layout.attributed.reservations if not held.shared for uuid in held.gpu_uuids}
     for context in layout.contexts:
-        if not brief and context.track.age < settings.misplaced_after:
+        if not one_shot and context.activity.age < settings.misplaced_after:
             continue
         grant, holder = context.owner.grant, holders.get(context.gpu.uuid)
         if grant and grant.source != "hint" and context.gpu.uuid not in grant.gpu_uuids:
             if not _is_window(context, grant, layout):
-                yield Trespass(context, grant, doubtful=_may_be_deliberate(context, grant, layout))
-        elif holder and _intrudes(context, holder):
+                yield UnassignedUse(context, grant, doubtful=_may_be_deliberate(context, grant, layout))
+        elif holder and _uses_others_reservation(context, holder):
             label = job_label(holder.job) or f"a lease of {holder.user}"
             evidence = f"GPU {context.gpu.index} is held for {label}, and this process is not part of that"
-            yield Trespass(context, Grant(source="policy", gpu_uuids=(), evidence=evidence), doubtful=True)
+            yield UnassignedUse(context, Grant(source="policy", gpu_uuids=(), evidence=evidence), doubtful=True)
 
 
 def _is_window(context: Context, grant: Grant, layout: Layout) -> bool:
@@ -65,25 +66,29 @@ def _may_be_deliberate(context: Context, grant: Grant, layout: Layout) -> bool:
 def _is_other_user_at_work(job: Sequence[Context], context: Context) -> bool:
     users = job[0].owner.user, context.owner.user
     # Where activity cannot be told apart by process, either may be the one that works.
-    working = any(other.last_work <= _STILL_WORKING or (not other.measured and context.has_worked) for other in job)
+    working = any(
+        other.last_work <= _MAX_WORK_PAUSE_SECONDS or (not other.measured and context.has_worked) for other in job
+    )
     return None not in users and users[0] != users[1] and working
 
 
-def _intrudes(context: Context, holder: Reservation) -> bool:
-    """Nobody gave it anything, and the GPU is someone else's. Only the site's policy can make that an offence."""
+def _uses_others_reservation(context: Context, holder: Reservation) -> bool:
+    """Whether a process with no grant is on another user's GPU. That is only `info`, unless the policy forbids it."""
     owner = context.owner
     granted = owner.grant and owner.grant.source not in ("environment", "hint")
     known = owner.user and holder.user and owner.user != holder.user and owner.job.id != holder.job.id
     return bool(known and not granted and context.allocation.kind != "graphics")
 
 
-def trespass_finding(found: Sequence[Trespass], victims: Sequence[Sequence[Context]], layout: Layout) -> Finding:
-    """`found` are one job's on one GPU, and `victims` the jobs that they squeeze."""
-    contexts = [trespass.context for trespass in found]
+def unassigned_finding(found: Sequence[UnassignedUse], at_risk: Sequence[Sequence[Context]], layout: Layout) -> Finding:
+    """`found` are one job's on one GPU, and `at_risk` the jobs that they leave short of memory."""
+    contexts = [use.context for use in found]
     first, grant, doubtful = contexts[0], found[0].grant, found[0].doubtful
     neighbours = neighbours_of(contexts, layout)
-    victims = () if doubtful else victims
-    disturbed = [] if doubtful else [job for job in neighbours if any(c.last_work <= _STILL_WORKING for c in job)]
+    at_risk = () if doubtful else at_risk
+    disturbed = (
+        [] if doubtful else [job for job in neighbours if any(c.last_work <= _MAX_WORK_PAUSE_SECONDS for c in job)]
+    )
     size = total_memory(contexts)
     verb = "renders on" if first.allocation.kind == "graphics" else "uses"
     summary = f"{who(contexts)} {verb} GPU {first.gpu.index}{f' ({format_size(size)})' if size else ''}"
@@ -91,31 +96,31 @@ def trespass_finding(found: Sequence[Trespass], victims: Sequence[Sequence[Conte
         summary += f" though {_GRANTORS[grant.source]} {name_gpus(grant.gpu_uuids, layout.attributed.snapshot.gpus)}"
     else:
         summary += ", which is held for another job" if doubtful else " against the site's policy"
-    if victims:
-        summary += f", {squeeze_clause(contexts, victims)}"
+    if at_risk:
+        summary += f", {low_memory_clause(contexts, at_risk)}"
     elif disturbed:
         summary += f", and competes there with {listed(map(who, disturbed), most=2)}"
     return Finding(
         kind=KIND,
-        severity="info" if doubtful else "critical" if victims else "warning",
+        severity="info" if doubtful else "critical" if at_risk else "warning",
         confidence="medium" if doubtful or grant.source == "environment" else "high",
         **subject(layout.attributed, [first.gpu], [context.pid for context in contexts]),
         summary=sentence(summary),
         evidence=(*_evidence(found[0], layout), *sharing_evidence(contexts, neighbours)),
-        fix=trespass_fix(first, grant),
+        fix=unassigned_fix(first, grant),
         wasted_bytes=size,
-        at_risk=tuple(map(bystander, victims or disturbed)),
+        at_risk=tuple(map(bystander, at_risk or disturbed)),
     )
 
 
-def _evidence(trespass: Trespass, layout: Layout) -> Iterator[str]:
-    context, grant = trespass.context, trespass.grant
+def _evidence(use: UnassignedUse, layout: Layout) -> Iterator[str]:
+    context, grant = use.context, use.grant
     yield f"{grant.evidence}."
     state = "works on" if context.has_worked else "has a context on"
     yield f"Pid {context.pid} {state} GPU {context.gpu.index}."
     if context.allocation.kind == "graphics":
         yield "It is a graphics context, and EGL ignores CUDA_VISIBLE_DEVICES."
-    elif grant.source == "environment" and trespass.doubtful:
+    elif grant.source == "environment" and use.doubtful:
         yield "Programs often set the variable themselves, and no other user is working there."
     for held in layout.attributed.reservations if grant.source != "policy" else ():
         if context.gpu.uuid in held.gpu_uuids and (label := job_label(held.job)):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpuwatch.detect.placement.activity import Context
-from gpuwatch.detect.placement.neighbours import headroom, is_tight, total_memory
+from gpuwatch.detect.placement.neighbours import headroom, is_nearly_full, total_memory
 from gpuwatch.model.job import Job
 from gpuwatch.ownership.devices import name_gpus
 from gpuwatch.ownership.launchers import program_of, worker_title
@@ -33,7 +33,7 @@ def who(contexts: Sequence[Context]) -> str:
 
 
 def sentence(text: str) -> str:
-    """`a process` is the only name that may be capitalised: programs' names are as they are."""
+    """Ends the text with a full stop. Only `a process` is capitalised, since a program's name must stay as it is."""
     return ("A" + text[1:] if text.startswith("a process ") else text) + "."
 
 
@@ -55,9 +55,9 @@ def sharing_evidence(contexts: Sequence[Context], neighbours: Sequence[Sequence[
     return lines
 
 
-def squeeze_clause(contexts: Sequence[Context], victims: Sequence[Sequence[Context]]) -> str:
-    names = listed(map(who, victims), most=2)
+def low_memory_clause(contexts: Sequence[Context], at_risk: Sequence[Sequence[Context]]) -> str:
+    names = listed(map(who, at_risk), most=2)
     room = headroom(contexts[0])
-    if room and is_tight(contexts):
+    if room and is_nearly_full(contexts):
         return f"leaving {names} only {format_size(room[0])} to spare"
     return f"beside {names}, which lately had almost no memory to spare"

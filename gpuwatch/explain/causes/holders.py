@@ -1,49 +1,54 @@
-"""Memory that a table shows held for nothing: by the dead, by the idle, or on a GPU that was not granted."""
+"""Memory that a table shows held by dead or idle processes, or on a GPU that was not granted."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from gpuwatch.detect.placement.unaccounted import unaccounted
 from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.page import Quote
 from gpuwatch.explain.readers.table import Table
-from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.gpu import Gpu
+from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.text import GIB, format_size, named
 
-AT_REST = 5  # percent; a desktop stirs the card a little
-# One look cannot see that power is flat, so it must be lower than the live rule asks.
-SPINNING_POWER = 0.3
-IDLE_HOURS = 12
-MIN_IDLE_MEMORY = GIB
+# A desktop alone makes a card read a few percent.
+_MAX_IDLE_UTILIZATION_PERCENT = 5
+# One table cannot show that the power draw is flat, so the draw must be lower than the live rule asks.
+_MAX_SPINNING_POWER_FRACTION = 0.3
+# A process that reads 0% after running this long has more likely been forgotten than caught between two steps.
+_MIN_FORGOTTEN_HOURS = 12
+_MIN_IDLE_HOLDER_BYTES = GIB
 # Rows of `ps`: for a process that is stopped, and for one that is a notebook's kernel or has run for days.
 _STOPPED = r"[^\n|]{0,160}?\bT[sl+]{0,3} "
 _FORGOTTEN = r"[^\n|]{0,160}?(?:ipykernel|\b\d{1,3}-\d\d:\d\d:\d\d|\b[A-Z][a-z]{2}\d\d\b)"
 
 
 def is_spinning(gpu: Gpu) -> bool:
-    return gpu.utilization == 100 and 0 < (gpu.power_watts or 0) <= SPINNING_POWER * (gpu.power_limit_watts or 0)
+    max_power = _MAX_SPINNING_POWER_FRACTION * (gpu.power_limit_watts or 0)
+    return gpu.utilization == 100 and 0 < (gpu.power_watts or 0) <= max_power
 
 
-def holder_causes(facts: Facts, table: Table, attributed: AttributedSnapshot) -> Iterator[Cause]:
-    yield from _orphans(facts, table, attributed)
+def holder_causes(facts: Facts, table: Table, snapshot: Snapshot, stray_pids: Collection[int]) -> Iterator[Cause]:
+    yield from _orphans(facts, table, snapshot)
     yield from _idle(facts, table)
-    yield from _off_limits(facts, table)
+    # A process that is already reported as a stray is not reported again for its grant.
+    yield from (cause for cause in _outside_grant(facts, table) if cause.pids[0] not in stray_pids)
 
 
-def _orphans(facts: Facts, table: Table, attributed: AttributedSnapshot) -> Iterator[Cause]:
-    if attributed.snapshot.hidden_by.pid_namespace:
+def _orphans(facts: Facts, table: Table, snapshot: Snapshot) -> Iterator[Cause]:
+    if snapshot.hidden_by.pid_namespace:
         return
     sizes, dead = {}, set[int]()
     shows_others = any(a.kind != "graphics" for gpu in table.snapshot.gpus for a in gpu.allocations or ())
-    for item in unaccounted(attributed):
+    for item in unaccounted(snapshot):
         gpu = item.gpu
-        # On a working card, memory may change hands between the two halves of the table.
-        at_rest = (gpu.utilization is not None and gpu.utilization <= AT_REST) or facts.signs.first("job_is_gone")
-        # But a list that shows other cards' processes would show this one's, and a dead job's kernel may spin on.
-        is_deserted = not gpu.allocations and (shows_others or is_spinning(gpu))
-        if item.unseen or ((at_rest or is_deserted) and item.unlisted > (gpu.memory_used or 0) / 2):
+        # On a working card, memory may be allocated or freed between the printing of the table's two halves.
+        is_idle = gpu.utilization is not None and gpu.utilization <= _MAX_IDLE_UTILIZATION_PERCENT
+        # A list that shows other cards' processes would show this one's, and a dead job's kernel may go on spinning.
+        has_no_process = not gpu.allocations and (shows_others or is_spinning(gpu))
+        is_mostly_unlisted = item.unlisted > (gpu.memory_used or 0) / 2
+        if item.unseen or (is_mostly_unlisted and (is_idle or has_no_process or facts.signs.first("job_is_gone"))):
             sizes[gpu.index] = item.size
             dead.update(allocation.pid for allocation in item.unseen)
     if sizes:
@@ -62,12 +67,12 @@ def _orphans(facts: Facts, table: Table, attributed: AttributedSnapshot) -> Iter
 
 
 def _idle(facts: Facts, table: Table) -> Iterator[Cause]:
-    """One zero proves nothing, so something else in the text must say that it has been so for long."""
+    """One reading of 0% proves nothing, so something else in the text must show that the process has long been idle."""
     idle = [gpu for gpu in table.snapshot.gpus if not gpu.utilization]
     working = {a.pid for gpu in table.snapshot.gpus if gpu.utilization for a in gpu.allocations or ()}
     for gpu in idle:
         for held in gpu.allocations or ():
-            if held.kind == "graphics" or held.pid in working or (held.memory_used or 0) < MIN_IDLE_MEMORY:
+            if held.kind == "graphics" or held.pid in working or (held.memory_used or 0) < _MIN_IDLE_HOLDER_BYTES:
                 continue
             row = table.process_rows.get((gpu.index, held.pid))
             stopped = _ps_row(facts, held.pid, _STOPPED)
@@ -91,14 +96,14 @@ def _ps_row(facts: Facts, pid: int, rest: str) -> Quote | None:
 
 
 def _long_idle(facts: Facts, table: Table, pid: int, row: Quote | None) -> Quote | None:
-    if table.run_hours.get(pid, 0) >= IDLE_HOURS or (row and "ipykernel" in row.text):
+    if table.run_hours.get(pid, 0) >= _MIN_FORGOTTEN_HOURS or (row and "ipykernel" in row.text):
         return row
     if listed := _ps_row(facts, pid, _FORGOTTEN):
         return listed
     return sign.quote if (sign := facts.signs.first("left_running")) else None
 
 
-def _off_limits(facts: Facts, table: Table) -> Iterator[Cause]:
+def _outside_grant(facts: Facts, table: Table) -> Iterator[Cause]:
     """The job was confined to some GPUs, they are empty, and the node's only compute process is elsewhere."""
     granted, gpus = facts.launch.visible_numbers, table.snapshot.gpus
     using = {(gpu.index, a.pid) for gpu in gpus for a in gpu.allocations or () if a.kind != "graphics"}

@@ -1,4 +1,4 @@
-"""Out of GPU memory, where the error has no figures: what else the text says about the card decides."""
+"""Explains an out-of-memory error that gives no sizes, from what else the text says about the card."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,8 +9,10 @@ from gpuwatch.explain.readers.table import Table
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.text import GIB, format_size, named
 
-NEARLY_FULL = 0.85
-SMALL_CARD = 4 * GIB
+# A request that would take the card above this is taken not to fit, since contexts and workspaces need room too.
+_NEARLY_FULL_ABOVE_FRACTION = 0.85
+# Most models outgrow a card of this size, so the card itself is then the likeliest cause.
+_MAX_SMALL_CARD_BYTES = 4 * GIB
 _MAY_BE_ITSELF = "If the table was taken while the job still ran, and that process is the job, it is simply too big."
 _WHILE_LOADING = "It failed while the model was being copied to the card, so fewer or smaller inputs cannot help."
 
@@ -47,7 +49,8 @@ def crowded_out(facts: Facts, quotes: Sequence[Quote], ordinal: int | None, requ
         own = sum(a.memory_used or 0 for a in gpu.allocations or () if a.pid in facts.own_pids)
         others = [a.pid for a in gpu.allocations or () if a.pid not in facts.own_pids and a.kind != "graphics"]
         taken = gpu.memory_used - own
-        if taken > gpu.memory_total / 2 and (taken + own + requested > NEARLY_FULL * gpu.memory_total or not requested):
+        would_not_fit = not requested or gpu.memory_used + requested > _NEARLY_FULL_ABOVE_FRACTION * gpu.memory_total
+        if taken > gpu.memory_total / 2 and would_not_fit:
             who = named("process", others, "processes") if others else "something else"
             return Cause(
                 kind="oom_neighbour",
@@ -68,10 +71,10 @@ def crowded_out(facts: Facts, quotes: Sequence[Quote], ordinal: int | None, requ
 def unexplained_shortage(facts: Facts) -> Iterator[Cause]:
     signs = facts.signs
     error = signs.first("out_of_memory")
-    starved = signs.first(
+    indirect_error = signs.first(
         "library_would_not_start", "no_room_for_libraries", "no_convolution_algorithm", "pool_refused"
     )
-    if not (sign := error or starved) or signs.first("pinned_memory", "no_room_for_cache", "vllm_startup"):
+    if not (sign := error or indirect_error) or signs.first("pinned_memory", "no_room_for_cache", "vllm_startup"):
         return
     total = max(card_sizes(facts, None), default=None)
     at_start = signs.first("free_at_start")
@@ -87,10 +90,10 @@ def unexplained_shortage(facts: Facts) -> Iterator[Cause]:
             replaces=["oom_preallocation"],
         )
     elif error and not signs.first("no_room_for_libraries", "pool_refused"):
-        yield _bare(facts, error.quote, total)
+        yield _without_sizes(facts, error.quote, total)
 
 
-def _bare(facts: Facts, error: Quote, total: int | None) -> Cause:
+def _without_sizes(facts: Facts, error: Quote, total: int | None) -> Cause:
     signs = facts.signs
     if opening := signs.first("opening_the_card"):
         return Cause(
@@ -103,12 +106,12 @@ def _bare(facts: Facts, error: Quote, total: int | None) -> Cause:
     if signs.first("pytorch") and (pool := next(iter(signs.reading("pool", "pool_figures")), None)):
         summary = f"TensorFlow or JAX claimed {format_size(pool.number('pool') or 0)}, which left PyTorch no room."
         return Cause(kind="oom_preallocation", weight="error", summary=summary, quotes=[error, pool.quote])
-    if total and (total <= SMALL_CARD or facts.looks):
+    if total and (total <= _MAX_SMALL_CARD_BYTES or facts.looks):
         return _too_small(facts, error, total)
     if signs.first("jax") and not signs.first("takes_as_needed", "pytorch"):
         summary = "Memory ran out outside JAX's pool, which takes three quarters of the card at start-up."
         return Cause(kind="oom_preallocation", weight="error", summary=summary, quotes=[error], maybe=["oom_neighbour"])
-    # PyTorch prints figures when a tensor does not fit. Without them, it failed while setting up its context.
+    # PyTorch prints sizes when a tensor does not fit. Without them, it failed while setting up its context.
     if signs.first("torch_raw_shortage"):
         return Cause(
             kind="oom_neighbour",
@@ -122,7 +125,7 @@ def _bare(facts: Facts, error: Quote, total: int | None) -> Cause:
         kind="oom_capacity",
         weight="error",
         confidence="low",
-        summary="The GPU ran out of memory, and the message has no figures to say who held it.",
+        summary="The GPU ran out of memory, and the message gives no sizes to say who held it.",
         quotes=[error],
         maybe=["oom_neighbour"],
     )

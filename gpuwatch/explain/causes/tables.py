@@ -1,53 +1,91 @@
 """What the live detectors say about a pasted table."""
 
-import re
 from collections.abc import Iterator
-from typing import Any
 
 from msgspec import structs
 
 from gpuwatch.config.settings import Settings
-from gpuwatch.detect.base import Detector
-from gpuwatch.detect.health.stalled_job import StalledJob
-from gpuwatch.detect.health.throttled import Throttled
-from gpuwatch.detect.placement.glance import glance
 from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.causes.holders import holder_causes, is_spinning
-from gpuwatch.explain.causes.strays import BARE_CONTEXT, stray_causes
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.readers.table import Table
-from gpuwatch.model.attributed import AttributedSnapshot, Moment
+from gpuwatch.explain.table_processes import completed_snapshot, with_guessed_parents, with_guessed_pids
+from gpuwatch.model.contexts import MAX_BARE_CONTEXT_BYTES
 from gpuwatch.model.finding import Finding
-from gpuwatch.model.process import Process
-from gpuwatch.model.snapshot import Snapshot, Visibility
-from gpuwatch.ownership.resolve import Ownership
-from gpuwatch.text import listed
+from gpuwatch.model.snapshot import Snapshot
+from gpuwatch.pipeline.one_shot import check_once
+from gpuwatch.text import counted, format_size, listed, named
 
-MAX_JUDGED = 3  # from each end of the text
-ALIKE = 1.25  # the ranks of one job hold about as much memory as each other
+# A log of `nvidia-smi -l` holds thousands of tables, of which the first and the last few are enough.
+_MAX_TABLES_FROM_EACH_END = 3
+# The ranks of one job hold about as much memory as each other.
+_MAX_RANK_MEMORY_RATIO = 1.25
 _SETTINGS = Settings()
-# What the tools print for the name of a process that has gone.
-_GONE = re.compile(r"-|Unknown Error|\[?Not Found\]?|No Such Process|Zombie Process|.*<defunct>", re.IGNORECASE)
 
 
 def table_causes(facts: Facts) -> Iterator[Cause]:
-    told: set[tuple[str, tuple[int, ...]]] = set()
-    for table in facts.tables[:MAX_JUDGED] + facts.tables[MAX_JUDGED:][-MAX_JUDGED:]:
-        attributed = _attributed(_snapshot(facts, table))
-        # A table is mostly taken between steps or after the run, so that a zero in it says nothing about work.
-        by_shape = tuple(structs.replace(gpu, utilization=gpu.utilization or None) for gpu in attributed.snapshot.gpus)
-        misplaced = glance([_attributed(structs.replace(attributed.snapshot, gpus=by_shape))], _SETTINGS)
-        found = [finding for finding in misplaced if finding.kind != "orphan_memory"] + _if_it_lasted(
-            Throttled, attributed
-        )
-        # The live rules only mention ranks that reach onto each other's GPUs. Here they are what is asked about.
-        causes = [_as_cause(table, one) for one in found if one.severity != "info" or len(one.pids) > 1]
-        if not any(cause.kind == "stray_context" for cause in causes):
-            causes += stray_causes(facts, table)
-        for cause in [*causes, *_stalled(facts, table, attributed), *holder_causes(facts, table, attributed)]:
-            if (cause.kind, cause.gpus) not in told:
-                told.add((cause.kind, cause.gpus))
+    reported: set[tuple[str, tuple[int, ...]]] = set()
+    first, rest = facts.tables[:_MAX_TABLES_FROM_EACH_END], facts.tables[_MAX_TABLES_FROM_EACH_END:]
+    wait = max(_SETTINGS.health.stall_after, _SETTINGS.health.throttle_after)
+    for table in first + rest[-_MAX_TABLES_FROM_EACH_END:]:
+        snapshot = completed_snapshot(facts, table)
+        lasting = check_once([snapshot], _SETTINGS, ["throttled", "stalled_job"], lasted=wait).findings
+        misplaced = _misplaced(table, snapshot)
+        causes = [
+            *misplaced,
+            *(_as_cause(table, finding) for finding in lasting if finding.kind == "throttled"),
+            *_stalled(facts, table, [finding for finding in lasting if finding.kind == "stalled_job"]),
+            *holder_causes(facts, table, snapshot, {pid for cause in misplaced for pid in cause.pids}),
+        ]
+        for cause in causes:
+            if (cause.kind, cause.gpus) not in reported:
+                reported.add((cause.kind, cause.gpus))
                 yield _with_results(facts, table, cause) if cause.kind == "stray_context" else cause
+
+
+def _misplaced(table: Table, snapshot: Snapshot) -> list[Cause]:
+    """A table is pasted because someone is asking about it, so a stray that is only likely is reported too."""
+    findings = _strays(snapshot)
+    clearest = [finding for finding in findings if finding.severity != "info" or len(finding.pids) > 1]
+    if not clearest:
+        guessed = [structs.replace(one, confidence="low") for one in _strays(with_guessed_parents(snapshot))]
+        clearest = _merged_by_process(guessed)
+    return [_as_cause(table, finding) for finding in clearest] or list(_strays_by_user(table))
+
+
+def _strays(snapshot: Snapshot) -> list[Finding]:
+    # A table is mostly taken between steps or after the run, so a utilization of zero says nothing about work.
+    gpus = tuple(structs.replace(gpu, utilization=gpu.utilization or None) for gpu in snapshot.gpus)
+    return check_once([structs.replace(snapshot, gpus=gpus)], _SETTINGS, ["stray_context"]).findings
+
+
+def _merged_by_process(strays: list[Finding]) -> list[Finding]:
+    """A process that has opened every card is reported once, with all of them."""
+    groups: dict[tuple[int, ...], list[Finding]] = {}
+    for stray in strays:
+        groups.setdefault(stray.pids, []).append(stray)
+    merged = []
+    for first, *others in groups.values():
+        gpus = tuple(sorted(index for stray in (first, *others) for index in stray.gpus))
+        wasted = sum(stray.wasted_bytes or 0 for stray in (first, *others))
+        on_one = f"{format_size(first.wasted_bytes or 0)} on GPU {first.gpus[0]}"
+        summary = first.summary.replace(on_one, f"{format_size(wasted)} on {named('GPU', gpus)}")
+        merged.append(structs.replace(first, gpus=gpus, wasted_bytes=wasted, summary=summary))
+    return merged
+
+
+def _strays_by_user(table: Table) -> Iterator[Cause]:
+    """The finding's own wording is not used, since it would name pids that were made up."""
+    for stray in _strays(with_guessed_pids(table)) if table.by_user else ():
+        if stray.severity != "info" and len(stray.pids) > 1:
+            yield Cause(
+                kind=stray.kind,
+                weight="state",
+                summary=f"{listed(stray.users)} holds {format_size(stray.wasted_bytes or 0)} on GPU {stray.gpus[0]} in "
+                f"{counted(len(stray.pids), 'context')}, one for each rank that works on another GPU.",
+                quotes=[table.gpu_rows.get(index) for index in (*stray.gpus, *table.by_user)],
+                gpus=stray.gpus,
+            )
 
 
 def _with_results(facts: Facts, table: Table, stray: Cause) -> Cause:
@@ -59,49 +97,6 @@ def _with_results(facts: Facts, table: Table, stray: Cause) -> Cause:
         for shortage in facts.shortages
     )
     return structs.replace(stray, underlies=["oom_neighbour", "oom_capacity"] if in_the_way else ["oom_neighbour"])
-
-
-def _snapshot(facts: Facts, table: Table) -> Snapshot:
-    """The table, with what the rest of the text knows of its processes."""
-    processes = [process for process in table.snapshot.processes if not _is_gone(facts, process)]
-    # A desktop whose display server is not listed is one that cannot be seen, as from WSL.
-    shows_desktop = any(a.kind == "graphics" for gpu in table.snapshot.gpus for a in gpu.allocations or ())
-    hidden = bool(facts.signs.first("container")) or (table.drives_display and not shows_desktop)
-    return structs.replace(
-        table.snapshot,
-        processes=tuple(_as_typed(facts, process, table) for process in processes),
-        hidden_by=Visibility(pid_namespace=hidden and not processes),
-    )
-
-
-def _is_gone(facts: Facts, process: Process) -> bool:
-    told = (re.search(rf"\b{process.pid}\b", sign.quote.text) for sign in facts.signs.named("job_is_gone"))
-    return bool(_GONE.fullmatch(" ".join(process.command or ()))) or any(told)
-
-
-def _as_typed(facts: Facts, process: Process, table: Table) -> Process:
-    """Tables cut a command down to its program. The pasted command line has the flags that choose GPUs."""
-    asked = facts.launch.asked
-    if not asked or not asked.quote or not process.command or facts.launch.visible:
-        return process
-    words = asked.quote.text.removesuffix("&").split()
-    held = {index for index, pid in table.process_rows if pid == process.pid}
-    if process.command[0] in words and held >= set(asked.value.devices):
-        return structs.replace(process, command=tuple(words[words.index(process.command[0]) :]))
-    return process
-
-
-def _attributed(snapshot: Snapshot) -> AttributedSnapshot:
-    return Ownership("pasted", _SETTINGS).attributed(snapshot, Moment(0))
-
-
-def _if_it_lasted(detector_type: type[Detector[Any]], attributed: AttributedSnapshot) -> list[Finding]:
-    """What a detector that waits would say if the cards stayed as they are."""
-    wait = max(_SETTINGS.health.stall_after, _SETTINGS.health.throttle_after)
-    detector = detector_type(_SETTINGS)
-    detector.observe(attributed)
-    evaluation = detector.observe(structs.replace(attributed, moment=Moment(wait, elapsed=wait)))
-    return [condition.finding for condition in evaluation.conditions]
 
 
 def _as_cause(table: Table, finding: Finding) -> Cause:
@@ -124,17 +119,22 @@ def _as_cause(table: Table, finding: Finding) -> Cause:
     )
 
 
-def _stalled(facts: Facts, table: Table, attributed: AttributedSnapshot) -> Iterator[Cause]:
-    spinning = sorted({index for finding in _if_it_lasted(StalledJob, attributed) for index in finding.gpus})
+def _stalled(facts: Facts, table: Table, stalls: list[Finding]) -> Iterator[Cause]:
+    spinning = sorted({index for finding in stalls for index in finding.gpus})
+    if not spinning:
+        return
     gpus = [gpu for gpu in table.snapshot.gpus if gpu.index in spinning]
     others = [gpu for gpu in table.snapshot.gpus if gpu.index not in spinning]
     hang = facts.signs.first("hangs", "collective_timeout")
     idle = [gpu for gpu in others if gpu.utilization == 0 and gpu.allocations]
-    late = [gpu for gpu in idle if gpus and 1 / ALIKE < (gpu.memory_used or 0) / (gpus[0].memory_used or 1) < ALIKE]
+    rank_memory = gpus[0].memory_used or 1
+    low, high = rank_memory / _MAX_RANK_MEMORY_RATIO, rank_memory * _MAX_RANK_MEMORY_RATIO
+    late = [gpu for gpu in idle if low < (gpu.memory_used or 0) < high]
     all_wait = len(gpus) + len(late) > 1 and not any(gpu.utilization for gpu in others)
     # A job that hangs in its first collective has loaded next to nothing.
-    never_began = all(gpu.utilization == 100 and (gpu.memory_used or 0) <= BARE_CONTEXT for gpu in gpus)
-    if not gpus or not (hang or (all_wait and (never_began or all(map(is_spinning, gpus))))):
+    never_began = all(gpu.utilization == 100 and (gpu.memory_used or 0) <= MAX_BARE_CONTEXT_BYTES for gpu in gpus)
+    looks_hung = all_wait and (never_began or all(map(is_spinning, gpus)))
+    if not hang and not looks_hung:
         return
     power = f"{gpus[0].power_watts or 0:.0f} W of {gpus[0].power_limit_watts or 0:.0f} W"
     which = f"GPU {spinning[0]} reads" if len(gpus) == 1 else f"GPUs {listed(spinning)} read"

@@ -5,12 +5,17 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
+from msgspec.structs import replace
+
 from gpuwatch.config.settings import Settings
-from gpuwatch.launch import failure
+from gpuwatch.launch import failure, summary
 from gpuwatch.launch.grants import Slot
-from gpuwatch.launch.quick_look import QuickLook
-from gpuwatch.launch.watch import Seen
+from gpuwatch.launch.short_lived import ShortLivedFindings
+from gpuwatch.launch.watch import Observations
+from gpuwatch.model.finding import node_finding
 from gpuwatch.model.gpu import Allocation, Gpu
+from gpuwatch.model.job import Job
 from gpuwatch.model.process import Process
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.text import GIB
@@ -26,7 +31,7 @@ def work(pid, size=20 * GIB):
     return {"pid": pid, "memory_used": size, "sm_utilization": 90}
 
 
-def let_it_look(launcher, samples=5):
+def wait_for_samples(launcher, samples=5):
     """The NVML child writes a message for each GPU and two more in each sample, so its writes count the samples."""
     children = subprocess.check_output(["ps", "-o", "pid=,args=", "-ww", "--ppid", str(launcher.pid)], text=True)
     (reader,) = (line.split()[0] for line in children.splitlines() if "nvml.worker" in line)
@@ -43,7 +48,7 @@ def play(rig, *arguments, frames, then="true"):
     launcher, pid, _ = rig.hold(*arguments, then=then)
     for frame in frames(pid):
         rig.show(*frame)
-        let_it_look(launcher)
+        wait_for_samples(launcher)
     stderr = launcher.communicate("\n", timeout=60)[1]
     return launcher.returncode, stderr
 
@@ -76,6 +81,37 @@ def test_work_outside_the_lease_is_told_and_the_commands_own_status_wins(rig):
     assert (status, stderr.splitlines()[-1]) == (7, "gpuwatch: --fail-on: found unassigned_gpu")
 
 
+def test_a_context_outside_the_lease_is_reported_once_as_it_goes_from_idle_to_working(rig):
+    def frames(pid):
+        idle = {"pid": pid, "memory_used": CONTEXT, "sm_utilization": 0}
+        return [[card(0, [work(pid)]), card(1, [there])] for there in (idle, idle, work(pid))]
+
+    rig.env["GPUWATCH_PLACEMENT_MISPLACED_AFTER"] = "1"
+    status, stderr = play(rig, "--fail-on", "stray_context,unassigned_gpu", frames=frames)
+    assert (status, stderr.splitlines()[-1]) == (1, "gpuwatch: --fail-on: found unassigned_gpu")
+    assert "stray_context" not in stderr
+
+
+@pytest.mark.parametrize(
+    ("watched", "fail_on", "reported"),
+    [
+        ("stray_context:warning unassigned_gpu:warning", [], ["unassigned_gpu"]),
+        ("stray_context:critical unassigned_gpu:warning", [], ["stray_context"]),
+        ("stray_context:warning unassigned_gpu:info", ["unassigned_gpu"], ["stray_context"]),
+        ("stray_context:warning unassigned_gpu:warning", ["stray_context"], ["stray_context"]),
+        ("memory_leak:warning oom_risk:critical", [], ["oom_risk"]),
+        ("memory_leak:warning oom_risk:critical", ["memory_leak", "oom_risk"], ["oom_risk"]),
+        ("memory_leak:warning oom_risk:critical", ["memory_leak"], ["oom_risk", "memory_leak"]),
+        ("stalled_job:warning kernel_fault:warning hardware_fault:critical", [], ["hardware_fault"]),
+        ("throttled:warning stray_context:warning", [], ["stray_context", "throttled"]),
+    ],
+)
+def test_a_symptom_is_reported_beside_its_cause_only_if_the_guard_needs_it(watched, fail_on, reported):
+    about = {"gpu_uuids": (uuid(0),), "job": Job(kind="lease", id="node:7")}
+    findings = [replace(node_finding(*one.split(":"), "", [], ""), **about) for one in watched.split()]
+    assert [finding.kind for finding in summary.findings_to_report(findings, fail_on)] == reported
+
+
 def test_a_library_that_is_really_mapped_is_judged_against_the_driver(rig, tmp_path):
     (tmp_path / "libcudart.so.13").write_bytes(b"stands in for the library")
     script = (
@@ -84,7 +120,7 @@ def test_a_library_that_is_really_mapped_is_judged_against_the_driver(rig, tmp_p
     rig.show(card(0), card(1))
     launcher = rig.start("--fail-on", "driver_too_old", *python(script), cwd=tmp_path)
     rig.show(card(0, [{"pid": int(launcher.stdout.readline()), "memory_used": CONTEXT}]), card(1))
-    let_it_look(launcher, samples=2)
+    wait_for_samples(launcher, samples=2)
     assert "has loaded CUDA 13, but the driver supports only CUDA 12.2" in launcher.communicate("\n", timeout=60)[1]
     assert launcher.returncode == 1
 
@@ -112,7 +148,9 @@ def test_a_failure_is_not_blamed_on_a_card_that_the_command_was_not_given():
     full = Gpu(index=0, uuid=uuid(0), memory_total=80 * GIB, memory_used=79 * GIB, allocations=(Allocation(pid=9),))
     ours = Gpu(index=1, uuid=uuid(1), memory_total=40 * GIB, memory_used=0, allocations=())
     snapshot = Snapshot(time=0, gpus=(full, ours), processes=())
-    cause, *_ = failure.explain_failure(1, OUT_OF_MEMORY, [Slot(ours)], Seen(snapshot, snapshot, {50: None}), None)
+    cause, *_ = failure.explain_failure(
+        1, OUT_OF_MEMORY, [Slot(ours)], Observations(snapshot, snapshot, {50: None}), None
+    )
     assert (cause.kind, cause.pids, "40 GiB" in cause.summary) == ("oom_capacity", (), True)
 
 
@@ -127,7 +165,10 @@ def test_a_kill_is_blamed_on_host_memory_only_if_the_kernel_killed_something(mon
     monkeypatch.setattr(failure, "host_oom_kills", lambda: 5)
 
     def causes(kills_before):
-        return [one.kind for one in failure.explain_failure(-9, "epoch 3", [], Seen(snapshot, snapshot), kills_before)]
+        return [
+            one.kind
+            for one in failure.explain_failure(-9, "epoch 3", [], Observations(snapshot, snapshot), kills_before)
+        ]
 
     assert (causes(4), causes(5)) == (["oom_host"], [])
 
@@ -143,7 +184,7 @@ def test_an_orphan_is_named_with_its_memory_and_keeps_no_lease(rig):
     orphan = int(launcher.stdout.readline())
     try:
         rig.show(card(0, [work(orphan)]), card(1))
-        let_it_look(launcher, samples=1)
+        wait_for_samples(launcher, samples=1)
         launcher.stdin.close()
         launcher.wait(60)
         assert rig.leases() == ()
@@ -167,8 +208,8 @@ def test_an_agent_counts_the_lease_and_warns_off_a_card_that_it_saw_fail(rig, tm
         assert (alert["job"]["kind"], alert["gpus"]) == ("lease", [2])
 
 
-def quick_look_at(*sizes_on_gpu_0):
-    look = QuickLook("node", Settings())
+def short_lived_kinds(*sizes_on_gpu_0):
+    short_lived = ShortLivedFindings(Settings())
     for time, size in enumerate(sizes_on_gpu_0):
         there = Allocation(pid=50, memory_used=size, sm_utilization=0)
         home = Allocation(pid=50, memory_used=20 * GIB, sm_utilization=90)
@@ -183,11 +224,11 @@ def quick_look_at(*sizes_on_gpu_0):
             for n, a in enumerate([there, home])
         )
         processes = (Process(pid=50, user="user1", command=("train",), env={}),) if size else ()
-        look.observe(Snapshot(time=time / 5, gpus=gpus, processes=processes), {50} if size else ())
-    return [finding.kind for finding in look.findings()]
+        short_lived.observe(Snapshot(time=time / 5, gpus=gpus, processes=processes), {50} if size else ())
+    return [finding.kind for finding in short_lived.findings()]
 
 
 def test_a_start_or_an_exit_is_not_taken_for_a_stray():
-    assert quick_look_at(*[CONTEXT] * 20, *[20 * GIB] * 5) == []
-    assert quick_look_at(*[20 * GIB] * 20, CONTEXT, 0) == []
-    assert quick_look_at(CONTEXT, 0, 0) == ["stray_context"]
+    assert short_lived_kinds(*[CONTEXT] * 20, *[20 * GIB] * 5) == []
+    assert short_lived_kinds(*[20 * GIB] * 20, CONTEXT, 0) == []
+    assert short_lived_kinds(CONTEXT, 0, 0) == ["stray_context"]

@@ -5,20 +5,19 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from gpuwatch.collect.leases import HeldLease, LeaseRecord
 from gpuwatch.config.leases import LeaseSettings
 from gpuwatch.config.placement import PolicySettings, Reserved, SlurmSettings
 from gpuwatch.config.settings import Settings
 from gpuwatch.errors import UserError
 from gpuwatch.launch import acquire
-from gpuwatch.launch.choice import Need, survey
 from gpuwatch.launch.confinement import confine_to
 from gpuwatch.launch.grants import Slot, limits_of
-from gpuwatch.model.attributed import Moment
+from gpuwatch.launch.selection import GpuRequest, select_slots
 from gpuwatch.model.gpu import Allocation, Gpu, MigInstance
+from gpuwatch.model.lease import Lease
 from gpuwatch.model.process import Process
 from gpuwatch.model.snapshot import Snapshot
-from gpuwatch.ownership.resolve import Ownership
+from gpuwatch.pipeline.one_shot import check_once
 from gpuwatch.text import GIB
 from tests.launch.rig import card, uuid
 
@@ -54,26 +53,25 @@ def with_mig(index, *used):
 FOUR = [gpu(index) for index in range(4)]
 
 
-def look(gpus, count=1, memory=None, env=None, leased=(), **sections):
+def select(gpus, count=1, memory=None, env=None, leased=(), **sections):
     settings = Settings(**sections)
-    attributed = Ownership("node", settings).attributed(
-        Snapshot(time=0, gpus=tuple(gpus), processes=PROCESSES), Moment(0)
-    )
-    leases = [HeldLease("file", 0, LeaseRecord(pid=7, uuids=leased))]
-    return survey(
-        attributed, Need(count, memory and memory * GIB), limits_of(gpus, env or {}, "node", settings), leases, {}
+    leases = (Lease(pid=7, gpu_uuids=leased),)
+    report = check_once([Snapshot(time=0, gpus=tuple(gpus), processes=PROCESSES, leases=leases)], settings).report
+    return select_slots(
+        report, [], GpuRequest(count, memory and memory * GIB), limits_of(gpus, env or {}, "node", settings)
     )
 
 
 def chosen(*arguments, **options):
-    return [slot.instance.uuid if slot.instance else slot.gpu.index for slot in look(*arguments, **options).chosen]
+    return [slot.instance.uuid if slot.instance else slot.gpu.index for slot in select(*arguments, **options).chosen]
 
 
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
         ({"allocations": (Allocation(pid=10, memory_used=GIB // 2),)}, "in use by user1"),
-        ({"memory_used": 30 * GIB}, "in use"),
+        ({"memory_used": 30 * GIB, "memory_free": 50 * GIB}, "in use"),
+        ({"memory_used": 300 * GIB}, "its memory use cannot be read"),
         ({"allocations": None}, "cannot be read"),
         ({"fault": "lost"}, "cannot be read"),
         ({"compute_mode": "prohibited"}, "its compute mode is prohibited"),
@@ -83,7 +81,7 @@ def chosen(*arguments, **options):
 )
 def test_a_gpu_that_is_busy_or_unfit_is_passed_over(changes, reason):
     assert chosen([gpu(0, **changes), gpu(1)]) == [1]
-    found = look([gpu(0, **changes), gpu(1)], 2)
+    found = select([gpu(0, **changes), gpu(1)], 2)
     assert (found.chosen, found.explain()) == ([], f"GPU 0: {reason}")
 
 
@@ -104,7 +102,7 @@ def test_memory_picks_the_smallest_card_that_fits_and_otherwise_the_largest():
     assert chosen(cards) == [1]
     assert chosen(cards, memory=20) == [2]
     assert chosen(cards, 2) == [2, 3]
-    assert look([gpu(0, 24, memory_free=23 * GIB)], memory=24).explain() == "GPU 0: only 23 GiB free"
+    assert select([gpu(0, 24, memory_free=23 * GIB)], memory=24).explain() == "GPU 0: only 23 GiB free"
 
 
 @pytest.mark.parametrize(
@@ -126,7 +124,7 @@ def test_memory_picks_the_smallest_card_that_fits_and_otherwise_the_largest():
 def test_it_keeps_within_what_was_granted(env, granted):
     assert chosen(FOUR, len(granted), env=env) == granted
     with pytest.raises(UserError, match="could ever serve"):
-        look(FOUR, len(granted) + 1, env=env)
+        select(FOUR, len(granted) + 1, env=env)
 
 
 def test_slurm_may_count_by_device_file():
@@ -137,13 +135,13 @@ def test_slurm_may_count_by_device_file():
 @pytest.mark.parametrize("value", ["", "-1", "NoDevFiles", "9", "0,0"])
 def test_a_variable_that_hides_every_gpu_is_not_overridden(value):
     with pytest.raises(UserError, match="leaves no GPU, because"):
-        look(FOUR, env={"CUDA_VISIBLE_DEVICES": value})
+        select(FOUR, env={"CUDA_VISIBLE_DEVICES": value})
 
 
 def test_a_number_that_could_mean_two_cards_is_not_guessed_at():
     cards, env = [gpu(0, 8), gpu(1, 80)], {"CUDA_VISIBLE_DEVICES": "0"}
     with pytest.raises(UserError, match="CUDA_DEVICE_ORDER=PCI_BUS_ID"):
-        look(cards, env=env)
+        select(cards, env=env)
     assert chosen(cards, env=env | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}) == [0]
 
 
@@ -151,9 +149,9 @@ def test_the_sites_policy_is_obeyed():
     rules = (Reserved(gpus=(0, 1), users=("user2",)), Reserved(gpus=(2,), users=(ME,)))
     assert chosen(FOUR, 2, policy=PolicySettings(reserved=rules)) == [2, 3]
     with pytest.raises(UserError, match="reserves GPU 0 for user2"):
-        look(FOUR, 3, policy=PolicySettings(reserved=rules))
+        select(FOUR, 3, policy=PolicySettings(reserved=rules))
     with pytest.raises(UserError, match="through the scheduler"):
-        look(FOUR, policy=PolicySettings(require_scheduler=True))
+        select(FOUR, policy=PolicySettings(require_scheduler=True))
     assert chosen(FOUR, env={"SLURM_JOB_ID": "5"}, policy=PolicySettings(require_scheduler=True)) == [0]
 
 
@@ -163,7 +161,7 @@ def test_mig_instances_are_leased_one_by_one():
     assert chosen(cards, env={"CUDA_VISIBLE_DEVICES": "MIG-00,MIG-03"}) == ["MIG-03"]
     assert chosen(cards, leased=(uuid(0),)) == []
     with pytest.raises(UserError, match="only one MIG instance"):
-        look(cards, 2)
+        select(cards, 2)
 
 
 def test_gpus_are_named_by_number_only_where_cuda_counts_as_nvml_does(tmp_path):
@@ -187,8 +185,8 @@ def test_a_card_whose_last_process_has_just_ended_gets_a_moment_to_settle(tmp_pa
             SimpleNamespace(sample=snapshots.__next__),
             Settings(leases=LeaseSettings(dir=str(tmp_path))),
         )
-        got = acquire.acquire(sampler, settings, {}, Need(), list, None)
-        got.claim.close()
+        got = acquire.acquire(sampler, settings, {}, GpuRequest(), list, None)
+        got.lease.close()
         return got.slots
 
     monkeypatch.setattr(acquire, "_POLL_SECONDS", 0)

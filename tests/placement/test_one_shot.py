@@ -5,9 +5,8 @@ import pytest
 from benchmarks.score import read_labels
 from gpuwatch.collect.recordings import read_recording
 from gpuwatch.config.settings import Settings
-from gpuwatch.detect.placement.glance import glance
-from gpuwatch.model.attributed import Moment
-from gpuwatch.ownership.resolve import Ownership
+from gpuwatch.detect.placement import ONE_SHOT_KINDS
+from gpuwatch.pipeline.one_shot import check_once
 from tests.placement.nodes import Node, gist, idle
 from tests.support.system import RECORDINGS
 
@@ -26,7 +25,7 @@ def table(rows, utilization=None, command="python"):
 
 
 def loud(node):
-    return [finding for finding in glance([node.attributed()], Settings()) if finding.severity != "info"]
+    return [finding for finding in check_once([node.snapshot()], Settings()).findings if finding.severity != "info"]
 
 
 @pytest.mark.parametrize(
@@ -79,15 +78,38 @@ def test_memory_with_no_process_is_orphaned_unless_a_busy_node_lists_none_at_all
 @pytest.mark.parametrize("label", read_labels(RECORDINGS / "placement"), ids=lambda label: label["file"])
 def test_any_two_samples_of_a_recording_accuse_only_the_guilty(label):
     snapshots = list(read_recording(RECORDINGS / "placement" / label["file"])[1])[:20]
-    ownership = Ownership("node-01", Settings())
-    scenes = [ownership.attributed(snapshot, Moment(2 * n, 2)) for n, snapshot in enumerate(snapshots)]
     guilty = {(gpu, pid) for want in label["expect"] for gpu in want["gpus"] for pid in want["pids"] or [None]}
     accused = set()
-    for pair in pairwise(scenes):
-        findings = [finding for finding in glance(pair, Settings()) if finding.severity != "info"]
+    for pair in pairwise(snapshots):
+        findings = [
+            finding for finding in check_once(pair, Settings(), ONE_SHOT_KINDS).findings if finding.severity != "info"
+        ]
         accused |= {(*finding.gpus, pid) for finding in findings for pid in finding.pids or [None]}
     assert accused == (set() if label["file"] in NEEDS_WATCHING else guilty)
 
 
-def test_no_scenes_give_no_findings():
-    assert glance([], Settings()) == []
+@pytest.mark.parametrize(
+    ("rows", "command", "is_suspected"),
+    [
+        pytest.param([{0: 10321}, {0: 1251, 1: 10305}], "python", True, id="on another rank's GPU"),
+        pytest.param([{0: 500, 1: 900}], "python", True, id="a small model"),
+        pytest.param([{0: 416, 3: 522}], "python", True, id="GPUs that are not adjacent"),
+        pytest.param([{0: 416, 1: 522}], "python a.py --device cuda:1", True, id="asked for another GPU"),
+        pytest.param([{0: 416, 1: 522}], "python", False, id="a small split model"),
+        pytest.param([{0: 1500, 1: 9000}], "python", False, id="larger than a bare context"),
+        pytest.param([{0: 900, 1: 500}], "python", False, id="not on cuda:0"),
+    ],
+)
+def test_a_likely_stray_on_the_default_device_is_only_info(rows, command, is_suspected):
+    node, pids = table(rows, command=command)
+    findings = check_once([node.snapshot()], Settings()).findings
+    assert list(map(gist, findings)) == ([("stray_context", "info", [0], pids[-1:])] if is_suspected else [])
+    assert node.changes() == []
+
+
+def test_a_symptom_is_not_reported_beside_its_cause():
+    node, _ = table([], {})
+    node.unlisted[0] = 11_409
+    assert [finding.kind for finding in loud(node)] == ["orphan_memory"]
+    node.cards[0]["row_remap_failed"] = True
+    assert [finding.kind for finding in loud(node)] == ["hardware_fault"]

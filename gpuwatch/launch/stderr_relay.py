@@ -1,10 +1,10 @@
-"""The small process that outlives `gpuwatch run` for the command's sake. It is run as a script, without packages.
+"""The stderr relay: a small process that can outlive `gpuwatch run`. It is run as a script, without packages.
 
-It copies the command's error output from standard input to standard output, and remembers its start and its end. If
+It copies the command's error output from standard input to standard output, and captures its start and its end. If
 `gpuwatch run` is killed, the output still flows, and the lease is held for as long as the command lives, even if the
 command closed the descriptors that it inherited.
 
-Over the control socket it is sent the command's pid on one line. Any later byte asks for what it remembers.
+Over the control socket it is sent the command's pid on one line. Any later byte asks for what it captured.
 """
 
 import errno
@@ -12,10 +12,11 @@ import os
 import select
 import sys
 
-KEPT_START = 64 * 1024  # where programs print their versions and cards
-KEPT_END = 512 * 1024  # room for the tracebacks of every rank
-_CHUNK = 64 * 1024
-_LAST_CHUNKS = 256  # more than a pipe or a terminal holds, but a process left behind may write for ever
+KEPT_START_BYTES = 64 * 1024  # where programs print their versions and cards
+KEPT_END_BYTES = 512 * 1024  # room for the tracebacks of every rank
+_CHUNK_BYTES = 64 * 1024
+# This empties any pipe or terminal, and still ends if a process that was left behind writes for ever.
+_MAX_FINAL_CHUNKS = 256
 _POLL_SECONDS = 0.1
 _SOURCE, _TARGET = 0, 1
 
@@ -30,31 +31,31 @@ class _Relay:
     def copy(self) -> bool:
         """Whether there was anything to copy."""
         try:
-            data = os.read(_SOURCE, _CHUNK)
+            data = os.read(_SOURCE, _CHUNK_BYTES)
         except BlockingIOError:
             return False
-        except OSError:  # a terminal's way to say that its last writer is gone
+        except OSError:  # a terminal raises EIO, instead of giving end of file, once its last writer is gone
             data = b""
-        self._remember(data)
+        self._capture(data)
         if not data or not _write_all(_TARGET, data):
-            # Closed, so that the command's next write fails as it would have without us.
+            # Both ends are closed, so that the command's next write fails as it would have without us.
             os.close(_SOURCE)
             os.close(_TARGET)
             self.is_open = False
         return self.is_open
 
-    def remembered(self) -> bytes:
-        for _ in range(_LAST_CHUNKS):
+    def captured(self) -> bytes:
+        for _ in range(_MAX_FINAL_CHUNKS):
             if not self.is_open or not self.copy():
                 break
         return bytes(self._start + (b"\n" if self._has_gap else b"") + self._end)
 
-    def _remember(self, data: bytes) -> None:
-        room = KEPT_START - len(self._start)
+    def _capture(self, data: bytes) -> None:
+        room = KEPT_START_BYTES - len(self._start)
         self._start += data[:room]
         self._end += data[room:]
-        if len(self._end) > KEPT_END:
-            del self._end[:-KEPT_END]
+        if len(self._end) > KEPT_END_BYTES:
+            del self._end[:-KEPT_END_BYTES]
             self._has_gap = True
 
 
@@ -92,21 +93,21 @@ def _ready(descriptors: list[int], seconds: float | None = None) -> list[int]:
     return [descriptor for descriptor, _ in poller.poll(None if seconds is None else seconds * 1000)]
 
 
-def keep(control: int, lease: int) -> None:
-    relay, told = _Relay(), b""
-    while not told.partition(b"\n")[2]:
+def main(control: int, lease: int) -> None:
+    relay, received = _Relay(), b""
+    while not received.partition(b"\n")[2]:
         ready = _ready([control, _SOURCE] if relay.is_open else [control])
         if _SOURCE in ready:
             relay.copy()
         if control in ready:
             if not (more := _receive(control)):
                 break
-            told += more
-    pid, _, asked = told.partition(b"\n")
-    if asked:
-        _write_all(control, relay.remembered())
+            received += more
+    pid, _, wants_output = received.partition(b"\n")
+    if wants_output:
+        _write_all(control, relay.captured())
     os.close(control)
-    while pid and not asked and _is_alive(int(pid)):
+    while pid and not wants_output and _is_alive(int(pid)):
         if _ready([_SOURCE] if relay.is_open else [], _POLL_SECONDS):
             relay.copy()
     os.close(lease)
@@ -116,4 +117,4 @@ def keep(control: int, lease: int) -> None:
 
 
 if __name__ == "__main__":
-    keep(int(sys.argv[1]), int(sys.argv[2]))
+    main(int(sys.argv[1]), int(sys.argv[2]))
