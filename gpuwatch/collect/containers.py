@@ -12,7 +12,7 @@ from gpuwatch.config.placement import ContainerSettings
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import Container
 from gpuwatch.ownership.cgroups import read_cgroup
-from gpuwatch.ownership.complaints import complain
+from gpuwatch.ownership.log_once import warn_once
 
 _ROOTLESS = re.compile(r"/user-([0-9]{1,10})\.slice/")
 _VALID_NAME = re.compile(r"/?([a-zA-Z0-9][\w.-]{0,252})", re.ASCII)
@@ -61,7 +61,7 @@ class ContainerSource:
                 if found := _from_docker(container_id, docker_dir) or _from_podman(container_id, podman_dir):
                     return found
             except (OSError, ValueError) as error:
-                complain(f"cannot read the containers in {docker_dir} or {podman_dir}: {reason(error)}")
+                warn_once(f"cannot read the containers in {docker_dir} or {podman_dir}: {reason(error)}")
         return None
 
     def _folders(self, cgroup: str) -> Iterator[tuple[Path, Path]]:

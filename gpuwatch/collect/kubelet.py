@@ -15,7 +15,7 @@ from gpuwatch.config.placement import KubernetesSettings
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import Pod, PodContainer
 from gpuwatch.ownership.cgroups import read_cgroup
-from gpuwatch.ownership.complaints import complain
+from gpuwatch.ownership.log_once import warn_once
 
 _POD_FOLDER = re.compile(r"([^_]+)_([^_]+)_([0-9a-f-]+)")  # namespace, name, UID
 _CONTAINER_LOG = re.compile(r"([^_]+)_([^_]+)_(.+)-([0-9a-f]{64})\.log")  # pod, namespace, container, id
@@ -97,7 +97,7 @@ class KubeletSource:
         try:
             return list_pods(self._socket) if _exists(self._socket) else None
         except (OSError, ValueError) as error:
-            complain(f"the kubelet's pod-resources API failed ({error}), so its checkpoint file is used")
+            warn_once(f"the kubelet's pod-resources API failed ({error}), so its checkpoint file is used")
             return None
 
     def _read_checkpoint(self) -> dict[str, Devices] | None:
@@ -107,7 +107,7 @@ class KubeletSource:
         except FileNotFoundError:
             return None
         except (OSError, ValueError) as error:
-            complain(f"cannot read the kubelet's checkpoint {self._checkpoint}: {reason(error)}")
+            warn_once(f"cannot read the kubelet's checkpoint {self._checkpoint}: {reason(error)}")
             return None
         pods: dict[str, Devices] = defaultdict(dict)
         for entry in data.pod_device_entries or ():
@@ -153,5 +153,5 @@ def _matching_names(folder: Path, pattern: re.Pattern[str]) -> list[re.Match[str
     except FileNotFoundError:
         return []
     except OSError as error:
-        complain(f"cannot list {folder}, so pods go without names: {reason(error)}")
+        warn_once(f"cannot list {folder}, so pods go without names: {reason(error)}")
         return []

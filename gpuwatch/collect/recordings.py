@@ -16,7 +16,7 @@ from gpuwatch.collect.lenient import convert_leniently
 from gpuwatch.errors import UserError
 from gpuwatch.model.recording import FORMAT, VERSION, Header
 from gpuwatch.model.snapshot import Snapshot
-from gpuwatch.ownership.complaints import complain
+from gpuwatch.ownership.log_once import warn_once
 from gpuwatch.text import listed
 
 log = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ def _warn_of_unknown_kinds(path: Path, snapshot: Snapshot) -> None:
     kinds = {allocation.kind for gpu in snapshot.gpus for allocation in gpu.allocations or ()}
     for kind in kinds.difference(_ALLOCATION_KINDS):
         known = listed(_ALLOCATION_KINDS)
-        complain(f"{path}: the kind {kind!r} is none of {known}, so those allocations count as compute")
+        warn_once(f"{path}: the kind {kind!r} is none of {known}, so those allocations count as compute")
 
 
 def _decode(line: bytes) -> Snapshot | Header:

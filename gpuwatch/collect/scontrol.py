@@ -22,7 +22,9 @@ def read_job(reply: str, job_id: str, node: str, runs_here: bool) -> SlurmJob:
         raise ValueError(f"it does not describe job {job_id}")
     array = [_field(ids, "ArrayJobId"), _field(ids, "ArrayTaskId")]
     lines = _NODE_LINE.findall(body.partition("\n   Command=")[0]) if state in _HOLDS_ITS_NODES else []
-    ours = [line for line in lines if node_matches(node, line[0])] or (lines if runs_here and len(lines) == 1 else [])
+    ours = [line for line in lines if node_matches(node, line[0])]
+    if not ours and runs_here and len(lines) == 1:  # Slurm knows this node by another name
+        ours = lines
     return SlurmJob(
         id=job_id,
         name=name.strip() or None,

@@ -16,8 +16,8 @@ from gpuwatch.config.placement import SlurmSettings
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import SlurmJob
 from gpuwatch.ownership.cgroups import read_cgroup
-from gpuwatch.ownership.complaints import complain
 from gpuwatch.ownership.launchers import step_daemon_job
+from gpuwatch.ownership.log_once import warn_once
 from gpuwatch.ownership.slurm import job_in_variable
 
 _DEADLINE_SECONDS = 20
@@ -81,7 +81,7 @@ class SlurmSource:
         except OSError as error:
             problem = error.strerror or str(error)
         if problem and "Invalid job id" not in problem:
-            complain(f"scontrol failed, so Slurm's jobs are known only from their processes: {problem}")
+            warn_once(f"scontrol failed, so Slurm's jobs are known only from their processes: {problem}")
             self._retry_at = time.monotonic() + _RETRY_SECONDS
             return
         self._answers[job_id] = SlurmJob(id=job_id)
@@ -90,7 +90,7 @@ class SlurmSource:
             try:
                 self._answers[job_id] = read_job(done.stdout, job_id, node, runs_here)
             except ValueError as error:
-                complain(f"cannot read scontrol's reply: {error}")
+                warn_once(f"cannot read scontrol's reply: {error}")
 
 
 def _step_daemon(pid: int) -> tuple[str, str | None] | None:

@@ -1,1 +1,1 @@
-"""Whose process is it, and which GPUs was it given. No I/O and no clock."""
+"""Works out each GPU process's user, job and granted GPUs. This package does no I/O and reads no clock."""

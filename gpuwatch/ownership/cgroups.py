@@ -5,16 +5,18 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from gpuwatch.ownership.complaints import complain
+from gpuwatch.ownership.log_once import warn_once
 
-# Paths are relative to the reader's cgroup namespace, so no pattern may count on how a path starts.
+# Paths are relative to the reader's cgroup namespace, so no pattern may rely on how a path starts.
 _SLURM_JOB = re.compile(r"/job_([0-9]{1,12})(?=/|$)")
 _SLURM_SLUID = re.compile(r"/(s[0-9A-HJKMNP-TV-Z]{13})(?=/|$)")
 _SLURM_MARK = re.compile(r"slurm|/step_|/uid_[0-9]")
 _POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{32})(?![0-9a-f])")
 _CONTAINER = re.compile(r"(?<![0-9a-zA-Z])([0-9a-f]{64})(?![0-9a-zA-Z])")
 _RUNTIME = re.compile(r"docker|libpod|crio|cri-containerd|kubepods")
-_PROMISES_A_NAME = re.compile(r"/job_[^/]*/step_|/docker-[^/]*\.scope|/libpod-(?!conmon)[^/]*\.scope|-pod[^/]*\.slice")
+_LOOKS_LIKE_JOB_OR_CONTAINER = re.compile(
+    r"/job_[^/]*/step_|/docker-[^/]*\.scope|/libpod-(?!conmon)[^/]*\.scope|-pod[^/]*\.slice"
+)
 
 
 class Cgroup(Struct, frozen=True, kw_only=True):
@@ -31,7 +33,7 @@ class Cgroup(Struct, frozen=True, kw_only=True):
 
 @lru_cache(maxsize=2048)
 def read_cgroup(path: str | None) -> Cgroup | None:
-    """None for a path that names no job, pod or container."""
+    """Returns None for a path that names no job, pod or container."""
     if not path:
         return None
     in_slurm = _SLURM_MARK.search(path)
@@ -40,15 +42,16 @@ def read_cgroup(path: str | None) -> Cgroup | None:
     # Podman's monitor has the container's id in its path, but runs outside the container.
     ids = () if "libpod-conmon-" in path else tuple(dict.fromkeys(_CONTAINER.findall(path)))
     if not (job or sluid or pod or ids):
-        if _PROMISES_A_NAME.search(path):
-            complain(f"cannot tell which job or container the cgroup {path} belongs to")
+        if _LOOKS_LIKE_JOB_OR_CONTAINER.search(path):
+            warn_once(f"cannot tell which job or container the cgroup {path} belongs to")
         return None
+    container_runtime = _runtime(path) if ids else None
     return Cgroup(
         slurm_job=job[1] if job else None,
         sluid=sluid[1] if sluid else None,
         pod_uid=pod[1].replace("_", "-") if pod else None,
         container_ids=ids,
-        runtime="kubernetes" if pod else _runtime(path) if ids else None,
+        runtime="kubernetes" if pod else container_runtime,
     )
 
 

@@ -6,31 +6,31 @@ from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.job import Grant, Job
 from gpuwatch.model.schedulers import Container
 from gpuwatch.model.snapshot import Snapshot
-from gpuwatch.ownership.complaints import complain
 from gpuwatch.ownership.devices import Uuids, find_uuids, name_gpus
 from gpuwatch.ownership.launchers import program_of, run_across_nodes
+from gpuwatch.ownership.log_once import warn_once
 from gpuwatch.ownership.tenants import Claims, Tenant
 
 VARIABLE = "NVIDIA_VISIBLE_DEVICES"
 # `void` is also what CDI sets in containers that do have GPUs, and images come with `all`.
 _NAMES_NO_GPUS = ("", "all", "void", "none", "/var/run/nvidia-container-devices")
-_SHORT_ID = 12  # as `docker ps` shows it
+_SHORT_ID_CHARS = 12  # as `docker ps` shows it
 
 
 def container_claims(snapshot: Snapshot, tenants: Sequence[Tenant]) -> Claims:
     known = {container.id: container for container in snapshot.schedulers.containers}
     claims = Claims()
-    # The first process speaks for its container, so that all of its processes get the same job.
+    # A container's program is that of its oldest process, so that all its processes get the same job.
     programs = {t.cgroup.container_id: program_of(t.process.command) for t in reversed(tenants) if t.process.command}
     for tenant in tenants:
         container_id, runtime = tenant.cgroup.container_id, tenant.cgroup.runtime
         if not container_id or not runtime:
             continue
         container = known.get(container_id) or Container(id=container_id)
-        name = container.name or container_id[:_SHORT_ID]
+        name = container.name or container_id[:_SHORT_ID_CHARS]
         claims.jobs[tenant.pid] = Job(
             kind=runtime,
-            id=container_id[:_SHORT_ID],
+            id=container_id[:_SHORT_ID_CHARS],
             name=container.name or program_of(tenant.process.command),
             container=name,
             program=programs.get(container_id) if container.name else None,
@@ -50,10 +50,10 @@ def injected_gpus(tenant: Tenant, gpus: Sequence[Gpu]) -> Uuids | None:
     if value in _NAMES_NO_GPUS or value.endswith("=all") or tenant.beside_collector:
         return None
     if len(tenant.cgroup.container_ids) > 1 and not value.startswith(("GPU-", "MIG-")):
-        return None  # a container inside another counts only the outer one's GPUs
+        return None  # in a nested container, numbers index the outer container's GPUs and not the node's
     uuids = find_uuids(value.strip(",").split(","), gpus)
     if uuids is None:
-        complain(f"{VARIABLE}={value} does not name GPUs of this node")
+        warn_once(f"{VARIABLE}={value} does not name GPUs of this node")
     return uuids
 
 

@@ -15,14 +15,15 @@ Uuids = tuple[str, ...]
 
 
 def has_numbering_shifted(gpus: Sequence[Gpu]) -> bool:
-    """Whether a card is missing from the row, or has dropped out of its place, so that counting along it misleads."""
+    """Whether a GPU is missing or out of PCI order after a fault, so that a number may name another GPU."""
     indices = sorted(gpu.index for gpu in gpus)
     buses = [gpu.pci_bus_id for gpu in sorted(gpus, key=lambda gpu: gpu.index) if gpu.pci_bus_id]
-    return indices != list(range(len(gpus))) or (any(gpu.fault for gpu in gpus) and buses != sorted(buses))
+    has_gap = indices != list(range(len(gpus)))
+    return has_gap or (any(gpu.fault for gpu in gpus) and buses != sorted(buses))
 
 
 def find_gpu(name: int | str, gpus: Sequence[Gpu]) -> Gpu | None:
-    """By NVML index, UUID or its prefix, device file, or the name of one of its MIG instances or replicas."""
+    """Finds a GPU by NVML index, UUID or its prefix, device file, or the name of a MIG instance or replica of it."""
     text = _REPLICA.sub("", str(name).strip().rpartition("=")[2])  # CDI writes nvidia.com/gpu=0
     if index := _INDEX.fullmatch(text):
         return next((gpu for gpu in gpus if gpu.index == int(index[1])), None)
@@ -33,7 +34,7 @@ def find_gpu(name: int | str, gpus: Sequence[Gpu]) -> Gpu | None:
 
 
 def find_uuids(names: Iterable[int | str], gpus: Sequence[Gpu]) -> Uuids | None:
-    """None if any name is unknown: a grant that is read in part would accuse its holder of the rest."""
+    """Returns None if any name is unknown, since a partial grant would make the other GPUs look unassigned."""
     found = [find_gpu(name, gpus) for name in names]
     return tuple(dict.fromkeys(gpu.uuid for gpu in found if gpu)) if all(found) else None
 
@@ -42,9 +43,9 @@ def is_part_of_gpu(name: str) -> bool:
     return name.startswith("MIG-") or ":" in name or "/gi" in name or "/vgpu" in name
 
 
-def best_fit(readings: Iterable[Uuids], in_use: Collection[str]) -> Uuids | None:
-    """Of several possible readings of a grant, the first that explains the most of what is in use."""
-    return max(readings, key=lambda uuids: sum(uuid in in_use for uuid in uuids), default=None)
+def best_fit(candidates: Iterable[Uuids], in_use: Collection[str]) -> Uuids | None:
+    """Of several interpretations of a grant, returns the first that covers the most GPUs in use."""
+    return max(candidates, key=lambda uuids: sum(uuid in in_use for uuid in uuids), default=None)
 
 
 def name_gpus(uuids: Collection[str], gpus: Sequence[Gpu]) -> str:

@@ -6,10 +6,10 @@ from msgspec import Struct
 
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.job import Grant
-from gpuwatch.ownership.complaints import complain
 from gpuwatch.ownership.devices import Uuids, best_fit, find_uuids, name_gpus
 from gpuwatch.ownership.hints import device_flag
 from gpuwatch.ownership.launchers import local_rank, worker_title
+from gpuwatch.ownership.log_once import warn_once
 from gpuwatch.ownership.tenants import Tenant
 from gpuwatch.ownership.visible_devices import cuda_orders, read_in_order
 from gpuwatch.text import shortened
@@ -24,11 +24,11 @@ class Intent(Struct, frozen=True):
     grant: Grant | None = None
 
 
-def read_intent(tenant: Tenant, gpus: Sequence[Gpu], exposures: Sequence[Sequence[Gpu]]) -> Intent:
-    """`exposures` are the sets of GPUs that its container or cgroup may be showing it; none if that is unknown."""
+def read_intent(tenant: Tenant, gpus: Sequence[Gpu], exposed_sets: Sequence[Sequence[Gpu]]) -> Intent:
+    """`exposed_sets` are the sets of GPUs that its container or cgroup may expose, and empty if that is unknown."""
     value = tenant.env.get(VARIABLE)
     # Ray sets the variable after the start, where /proc cannot see it.
-    visible = None if worker_title(tenant.process.command) == "ray" else _visible(tenant, value, gpus, exposures)
+    visible = None if worker_title(tenant.process.command) == "ray" else _visible(tenant, value, gpus, exposed_sets)
     if visible is None:
         return Intent()
     flagged = _flagged(tenant, visible, gpus)
@@ -39,24 +39,24 @@ def read_intent(tenant: Tenant, gpus: Sequence[Gpu], exposures: Sequence[Sequenc
 
 
 def _visible(
-    tenant: Tenant, value: str | None, gpus: Sequence[Gpu], exposures: Sequence[Sequence[Gpu]]
+    tenant: Tenant, value: str | None, gpus: Sequence[Gpu], exposed_sets: Sequence[Sequence[Gpu]]
 ) -> Uuids | None:
     if value is not None and value.strip() in _MEANS_NO_GPU:
         return ()
     if value and value.lstrip().startswith("MIG-"):  # newer drivers honour more than the first
         return find_uuids(value.strip(", ").split(","), gpus)
     if value and value.lstrip().startswith("GPU-"):
-        exposures = [gpus]
+        exposed_sets = [gpus]
     elif "mps" in tenant.kinds or "CUDA_MPS_PIPE_DIRECTORY" in tenant.env or any(gpu.mig_instances for gpu in gpus):
-        return None  # numbers count what the MPS daemon or MIG shows, which we cannot see
+        return None  # numbers then index the MPS daemon's or MIG's devices, whose order is unknown
     # CUDA skips a card that has fallen off the bus, but only in processes that started after the fall.
-    working = ([gpu for gpu in exposed if not gpu.fault] for exposed in exposures)
-    choices = [*exposures, *working] if any(gpu.fault for gpu in gpus) else exposures
+    working = ([gpu for gpu in exposed if not gpu.fault] for exposed in exposed_sets)
+    choices = [*exposed_sets, *working] if any(gpu.fault for gpu in gpus) else exposed_sets
     order = tenant.env.get("CUDA_DEVICE_ORDER")
-    readings = [read_in_order(value, ordered) for exposed in choices for ordered in cuda_orders(exposed, order)]
-    usable = [tuple(gpu.uuid for gpu in reading.gpus) for reading in readings if reading.devices]
-    if readings and not usable and value is not None:
-        complain(f"{VARIABLE}={value} says nothing about a process's GPUs, because {readings[0].problem}")
+    candidates = [read_in_order(value, ordered) for exposed in choices for ordered in cuda_orders(exposed, order)]
+    usable = [tuple(gpu.uuid for gpu in candidate.gpus) for candidate in candidates if candidate.devices]
+    if candidates and not usable and value is not None:
+        warn_once(f"{VARIABLE}={value} says nothing about a process's GPUs, because {candidates[0].problem}")
     return best_fit(usable, tenant.gpu_uuids)
 
 
@@ -64,15 +64,15 @@ def _flagged(tenant: Tenant, visible: Uuids, gpus: Sequence[Gpu]) -> Uuids:
     flag = device_flag(tenant.process.command)
     if flag is None:
         return ()
-    # Many programs copy their flag into the variable, and then it counts the whole node.
+    # Many programs copy their flag into CUDA_VISIBLE_DEVICES, and then its numbers index all the node's GPUs.
     numberings = [visible, tuple(gpu.uuid for gpu in gpus)]
-    readings = [tuple(uuids[n] for n in flag.ordinals) for uuids in numberings if max(flag.ordinals) < len(uuids)]
-    flagged = best_fit(readings, tenant.gpu_uuids) or ()
+    candidates = [tuple(uuids[n] for n in flag.ordinals) for uuids in numberings if max(flag.ordinals) < len(uuids)]
+    flagged = best_fit(candidates, tenant.gpu_uuids) or ()
     return flagged if set(flagged) & set(tenant.gpu_uuids) else ()
 
 
 def _hint(tenant: Tenant, visible: Uuids, flagged: Uuids, gpus: Sequence[Gpu]) -> Grant | None:
-    """A hint is a convention, so it counts only where the process bears it out."""
+    """A flag or rank selects a GPU only by convention, so it counts only if the process is really on that GPU."""
     if flagged and (flag := device_flag(tenant.process.command)):
         evidence = f"Its command says {flag.text}, which means {name_gpus(flagged, gpus)}"
         return Grant(source="hint", gpu_uuids=flagged, evidence=evidence)

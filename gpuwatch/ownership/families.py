@@ -11,12 +11,12 @@ from gpuwatch.model.process import Process
 from gpuwatch.ownership import launchers
 from gpuwatch.ownership.tenants import Tenant, ancestors_of
 
-LONE = "process"  # the kind of a job that no launcher started: one process, perhaps with children
-_STARTED_TOGETHER_SECONDS = 30
-_NAME_A_RUN = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "PMIX_NAMESPACE", "OMPI_COMM_WORLD_SIZE", "SLURM_JOB_ID")
+PLAIN_PROCESS = "process"  # the kind of a job that no launcher started: one process, perhaps with children
+_MAX_SIBLING_START_GAP_SECONDS = 30
+_RUN_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "PMIX_NAMESPACE", "OMPI_COMM_WORLD_SIZE", "SLURM_JOB_ID")
 
 
-class _Family(Struct):
+class _ProcessFamily(Struct):
     kind: str
     leader: Process  # its pid names the job
     members: list[Tenant]
@@ -29,34 +29,36 @@ def job_id(node: str, leader: Process) -> str:
 
 
 def find_families(
-    node: str, tenants: Sequence[Tenant], processes: Mapping[int, Process], remembered: Mapping[str, Job]
+    node: str, tenants: Sequence[Tenant], processes: Mapping[int, Process], previous_jobs: Mapping[str, Job]
 ) -> dict[str, Job]:
-    """Each tenant's family, by its key. `remembered` is the last answer: a family outlives its launcher."""
+    """Returns each process's family by its key. With `previous_jobs`, a family keeps its id if its launcher dies."""
     computing = {tenant.pid for tenant in tenants if tenant.kinds - {"graphics"}}
-    by_leader: dict[int, _Family] = {}
+    by_leader: dict[int, _ProcessFamily] = {}
     for tenant in tenants:
-        kind, leader = _climb(tenant.process, processes, computing)
-        family = by_leader.setdefault(leader.pid, _Family(kind, leader, []))
+        kind, leader = _find_leader(tenant.process, processes, computing)
+        family = by_leader.setdefault(leader.pid, _ProcessFamily(kind, leader, []))
         family.members.append(tenant)
-        if family.kind == LONE:
+        if family.kind == PLAIN_PROCESS:
             family.kind = kind
     jobs = {}
     for family in _join_siblings(_join_ranks(list(by_leader.values())), processes):
-        job = _known_job(family, remembered) or _new_job(node, family)
+        job = _known_job(family, previous_jobs) or _new_job(node, family)
         for member in family.members:
-            earlier = remembered.get(member.key)
-            jobs[member.key] = earlier if earlier and earlier.kind != LONE else job
+            earlier = previous_jobs.get(member.key)
+            jobs[member.key] = earlier if earlier and earlier.kind != PLAIN_PROCESS else job
     return jobs
 
 
-def _known_job(family: _Family, remembered: Mapping[str, Job]) -> Job | None:
-    known = [(member, remembered[member.key]) for member in family.members if member.key in remembered]
-    # A job with no name was made before its process could be read.
-    lasting = (job for member, job in known if job.kind != LONE or (member.pid == family.leader.pid and job.name))
-    return next(lasting, None)
+def _known_job(family: _ProcessFamily, previous_jobs: Mapping[str, Job]) -> Job | None:
+    known = [(member, previous_jobs[member.key]) for member in family.members if member.key in previous_jobs]
+    # A plain process's job is kept only if it has a name. Without one, it was made before the process could be read.
+    for member, job in known:
+        if job.kind != PLAIN_PROCESS or (member.pid == family.leader.pid and job.name):
+            return job
+    return None
 
 
-def _new_job(node: str, family: _Family) -> Job:
+def _new_job(node: str, family: _ProcessFamily) -> Job:
     first = family.members[0].process
     # A worker's own title, such as `python -c from multiprocessing...`, says less than its launcher's.
     named = family.leader if launchers.worker_title(first.command) and family.leader.command else first
@@ -64,25 +66,27 @@ def _new_job(node: str, family: _Family) -> Job:
     return Job(kind=family.kind, id=job_id(node, family.leader), name=name, group=launchers.run_across_nodes(first))
 
 
-def _climb(process: Process, processes: Mapping[int, Process], computing: set[int]) -> tuple[str, Process]:
+def _find_leader(process: Process, processes: Mapping[int, Process], computing: set[int]) -> tuple[str, Process]:
     """The highest ancestor that the process belongs with, and the kind of launcher on the way there."""
-    kind, leader = launchers.worker_kind(process) or LONE, process
-    line = [process, *ancestors_of(process, processes)]
-    for position, child in enumerate(line):
-        above = line[position + 1 :]
+    kind, leader = launchers.worker_kind(process) or PLAIN_PROCESS, process
+    lineage = [process, *ancestors_of(process, processes)]
+    for position, child in enumerate(lineage):
+        above = lineage[position + 1 :]
         if not above:
-            # The snapshot does not show the parent, but only a launcher gives a process a worker's marks.
+            # The snapshot does not show the parent, but only a launcher gives a process a worker's title or variables.
             if (child.ppid or 0) > 1 and launchers.worker_kind(child):
                 leader = Process(pid=child.ppid or 0)
             break
-        tie = _tie(child, above, computing)
-        if tie is None:
+        link = _link_kind(child, above, computing)
+        if link is None:
             break
-        kind, leader = kind if tie == LONE else tie, above[0]
+        leader = above[0]
+        if link != PLAIN_PROCESS:
+            kind = link
     return kind, leader
 
 
-def _tie(child: Process, ancestors: list[Process], computing: set[int]) -> str | None:
+def _link_kind(child: Process, ancestors: list[Process], computing: set[int]) -> str | None:
     """The kind of launcher that binds a child to its parent; None if nothing does."""
     parent = ancestors[0]
     if parent.command and launchers.step_daemon_job(" ".join(parent.command)):
@@ -97,48 +101,49 @@ def _tie(child: Process, ancestors: list[Process], computing: set[int]) -> str |
     if parent.pid == 1 or launchers.hosts_sessions(parent):
         return None
     forked = parent.command is not None and parent.command == child.command
-    return launchers.worker_kind(child) or (LONE if forked or parent.pid in computing else None)
+    return launchers.worker_kind(child) or (PLAIN_PROCESS if forked or parent.pid in computing else None)
 
 
-def _join_ranks(families: list[_Family]) -> list[_Family]:
-    """Ranks with no launcher in common, as when a shell loop started them, whose variables name the same run."""
-    meetings: dict[Hashable, list[tuple[int, _Family]]] = defaultdict(list)
+def _join_ranks(families: list[_ProcessFamily]) -> list[_ProcessFamily]:
+    """Joins ranks whose variables name the same run but that share no launcher, as when a shell loop started them."""
+    runs: dict[Hashable, list[tuple[int, _ProcessFamily]]] = defaultdict(list)
     joined = []
     for family in families:
         ranks = {launchers.local_rank(member.process, "SLURM_LOCALID") for member in family.members}
         first = family.members[0]
         has_launcher = family.leader.command is not None and family.leader.pid != first.pid
         if not has_launcher and len(ranks) == 1 and (rank := ranks.pop()) is not None:
-            run = first.user, first.cgroup, _kind_of_program(first.process), *map(first.env.get, _NAME_A_RUN)
-            meetings[run].append((rank, family))
+            run = first.user, first.cgroup, _kind_of_program(first.process), *map(first.env.get, _RUN_VARIABLES)
+            runs[run].append((rank, family))
         else:
             joined.append(family)
-    for meeting in meetings.values():
-        parts = [family for _, family in meeting]
-        if len({rank for rank, _ in meeting}) == len(parts) > 1:
-            parts = [_merged("srun" if parts[0].kind == LONE else parts[0].kind, parts[0].leader, parts)]
+    for members in runs.values():
+        parts = [family for _, family in members]
+        ranks_are_distinct = len({rank for rank, _ in members}) == len(parts)
+        if len(parts) > 1 and ranks_are_distinct:
+            parts = [_merged("srun" if parts[0].kind == PLAIN_PROCESS else parts[0].kind, parts[0].leader, parts)]
         joined += parts
     return joined
 
 
-def _join_siblings(families: list[_Family], processes: Mapping[int, Process]) -> list[_Family]:
-    """Workers of a launcher that we do not know: one program, started together, and reaching onto each other's GPUs."""
-    broods: dict[Hashable, list[list[_Family]]] = defaultdict(list)
+def _join_siblings(families: list[_ProcessFamily], processes: Mapping[int, Process]) -> list[_ProcessFamily]:
+    """Joins the workers of an unknown launcher: one program, started together, with contexts on each other's GPUs."""
+    batches_by_parent: dict[Hashable, list[list[_ProcessFamily]]] = defaultdict(list)
     joined = []
     for family in families:
-        eldest = family.members[0]
-        process, parent = eldest.process, processes.get(eldest.process.ppid or 0)
+        oldest = family.members[0]
+        process, parent = oldest.process, processes.get(oldest.process.ppid or 0)
         unrelated = process.ppid in (0, 1) or (parent and launchers.hosts_sessions(parent))
-        if family.kind != LONE or family.leader.pid != process.pid or unrelated:
+        if family.kind != PLAIN_PROCESS or family.leader.pid != process.pid or unrelated:
             joined.append(family)
             continue
-        batches = broods[process.ppid, eldest.user, eldest.cgroup, _kind_of_program(process)]
+        batches = batches_by_parent[process.ppid, oldest.user, oldest.cgroup, _kind_of_program(process)]
         previous = batches[-1][-1].leader.start_time if batches else None
-        if not batches or (process.start_time or 0) - (previous or 0) > _STARTED_TOGETHER_SECONDS:
+        if not batches or (process.start_time or 0) - (previous or 0) > _MAX_SIBLING_START_GAP_SECONDS:
             batches.append([])
         batches[-1].append(family)
-    for batch in (batch for batches in broods.values() for batch in batches):
-        ranks = _shaped_like_ranks(batch)
+    for batch in (batch for batches in batches_by_parent.values() for batch in batches):
+        ranks = _likely_ranks(batch)
         leaders = {family.leader.pid for family in ranks}
         joined += [family for family in batch if family.leader.pid not in leaders]
         if ranks:
@@ -146,23 +151,24 @@ def _join_siblings(families: list[_Family], processes: Mapping[int, Process]) ->
     return joined
 
 
-def _shaped_like_ranks(batch: list[_Family]) -> list[_Family]:
-    footprints = [set(family.members[0].gpu_uuids) for family in batch]
-    users = Counter(uuid for footprint in footprints for uuid in footprint)
+def _likely_ranks(batch: list[_ProcessFamily]) -> list[_ProcessFamily]:
+    gpu_sets = [set(family.members[0].gpu_uuids) for family in batch]
+    process_counts = Counter(uuid for gpus in gpu_sets for uuid in gpus)
     if batch[0].leader.ppid is not None:
-        return batch if any(len(gpus) > 1 and any(users[uuid] > 1 for uuid in gpus) for gpus in footprints) else []
-    # A pasted table shows no parents and calls everything python, so the shape alone must be convincing: several
+        spanning = [gpus for gpus in gpu_sets if len(gpus) > 1]
+        return batch if any(process_counts[uuid] > 1 for gpus in spanning for uuid in gpus) else []
+    # A pasted table shows no parents and calls everything python, so the placement alone must be convincing: several
     # processes that each have a GPU to themselves and share another, or that are all on the same GPUs.
-    reaching = [gpus for gpus in footprints if {users[uuid] > 1 for uuid in gpus} == {True, False}]
-    reaching = reaching or [gpus for gpus in footprints if len(gpus) > 1]
-    shared = {uuid for gpus in reaching for uuid in gpus if sum(uuid in other for other in reaching) > 1}
-    return [family for family, gpus in zip(batch, footprints, strict=True) if gpus & shared]
+    candidates = [gpus for gpus in gpu_sets if {process_counts[uuid] > 1 for uuid in gpus} == {True, False}]
+    candidates = candidates or [gpus for gpus in gpu_sets if len(gpus) > 1]
+    shared = {uuid for gpus in candidates for uuid in gpus if sum(uuid in other for other in candidates) > 1}
+    return [family for family, gpus in zip(batch, gpu_sets, strict=True) if gpus & shared]
 
 
 def _kind_of_program(process: Process) -> str:
-    """Workers often put their number in their title."""
+    """The program's name without digits, since workers often put their number in their title."""
     return re.sub("[0-9]+", "", launchers.program_of(process.command))
 
 
-def _merged(kind: str, leader: Process, families: list[_Family]) -> _Family:
-    return _Family(kind, leader, [member for family in families for member in family.members])
+def _merged(kind: str, leader: Process, families: list[_ProcessFamily]) -> _ProcessFamily:
+    return _ProcessFamily(kind, leader, [member for family in families for member in family.members])

@@ -4,7 +4,7 @@ import re
 
 from msgspec import Struct
 
-from gpuwatch.ownership.complaints import complain
+from gpuwatch.ownership.log_once import warn_once
 
 _RESOURCE = re.compile(r"(?:gres[:/])?([\w-]+)((?::[^,()]*)?)(?:\(([^()]*)\))?(?:,|$)")
 _RANGE = re.compile(r"([0-9]{1,3})(?:-([0-9]{1,3}))?")
@@ -17,16 +17,16 @@ class SlurmGpus(Struct, frozen=True):
 
 
 def read_positions(text: str) -> frozenset[int] | None:
-    """`0-1,3`. None if it is anything else."""
+    """Parses a list such as `0-1,3`, and returns None for anything else."""
     ranges = [_RANGE.fullmatch(part.strip()) for part in text.split(",")]
     spans = [range(int(match[1]), int(match[2] or match[1]) + 1) for match in ranges if match]
     return frozenset(n for span in spans for n in span) if all(ranges) and all(spans) else None
 
 
 def read_gres(text: str) -> SlurmGpus | None:
-    """`gpu:h100:3(IDX:0-1,3)` or `shard:2(0/4,2/4)`, among other resources. None if the GPUs cannot be told."""
+    """Finds `gpu:h100:3(IDX:0-1,3)` or `shard:2(0/4,2/4)` among a job's resources. None means unknown GPUs."""
     if _RESOURCE.sub("", text) and text != "(null)":
-        complain(f"cannot read Slurm's GRES={text}")
+        warn_once(f"cannot read Slurm's GRES={text}")
         return None
     positions: set[int] = set()
     shared = False
@@ -36,7 +36,7 @@ def read_gres(text: str) -> SlurmGpus | None:
         found = _positions_in(detail, whole=name == "gpu")
         if found is None:
             if name == "gpu" and not detail.startswith("CNT:"):  # a count with no devices is a valid reply
-                complain(f"cannot read Slurm's GRES={text}")
+                warn_once(f"cannot read Slurm's GRES={text}")
             return None
         positions |= found
         shared |= name != "gpu"

@@ -31,7 +31,7 @@ class DeviceFlag(Struct, frozen=True):
 
 @lru_cache(maxsize=2048)
 def device_flag(command: tuple[str, ...] | None) -> DeviceFlag | None:
-    """All that the command names must be in one flag: with two, which is for what cannot be told."""
+    """Returns None unless exactly one flag names GPUs, since the roles of two such flags cannot be known."""
     words = [word.strip() for word in (command or ())[1:]]
     flags = []
     for position, word in enumerate(words):

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from gpuwatch.model.job import Grant, Job, Reservation
 from gpuwatch.model.schedulers import Pod
 from gpuwatch.model.snapshot import Snapshot
-from gpuwatch.ownership.complaints import complain
 from gpuwatch.ownership.containers import injected_gpus
 from gpuwatch.ownership.devices import Uuids, find_uuids, is_part_of_gpu, name_gpus
 from gpuwatch.ownership.launchers import run_across_nodes
+from gpuwatch.ownership.log_once import warn_once
 from gpuwatch.ownership.tenants import Claims, Tenant
 
 
@@ -25,7 +25,7 @@ def kubernetes_claims(snapshot: Snapshot, tenants: Sequence[Tenant]) -> Claims:
         pod = pod or _named_by_host(tenant, pods) or Pod(uid=cgroup.pod_uid or cgroup.container_id)
         claims.jobs[tenant.pid] = job = _job(pod, tenant)
         uuids = _gpus_of(pod, snapshot)
-        # Schedulers that share GPUs out themselves bypass the kubelet, and name the GPU in the variable.
+        # GPU-sharing schedulers bypass the kubelet, and name the GPU in NVIDIA_VISIBLE_DEVICES instead.
         if uuids or (uuids == () and injected_gpus(tenant, snapshot.gpus) is None):
             evidence = f"Kubernetes gave pod {job.id} {name_gpus(uuids, snapshot.gpus)}"
             claims.grants[tenant.pid] = Grant(source="kubernetes", gpu_uuids=uuids, evidence=evidence)
@@ -68,5 +68,5 @@ def _gpus_of(pod: Pod, snapshot: Snapshot) -> Uuids | None:
     names = [name for container in pod.containers for name in container.device_ids or ()]
     uuids = find_uuids(names, snapshot.gpus)
     if uuids is None and snapshot.gpus:
-        complain(f"the kubelet gave a pod devices that this node does not show: {', '.join(names)}")
+        warn_once(f"the kubelet gave a pod devices that this node does not show: {', '.join(names)}")
     return uuids

@@ -27,7 +27,7 @@ _WORKERS = {
     "spawn": re.compile(r"--multiprocessing-fork|multiprocessing\.(spawn|forkserver)|\bpopen_loky_posix"),
 }
 _SHELL = re.compile(r"-?(ba|da|z|k|c|tc|fi|a)?sh")
-# What starts unrelated programs, one after another.
+# These programs start unrelated ones, so their children are not one job.
 _SESSION_HOST = re.compile(
     r"(tmux|screen|SCREEN|sshd|sshd-session|mosh-server|dropbear|login|su|sudo|init|systemd|tini|dumb-init|docker-init"
     r"|supervisord|runsv|s6-supervise|cron|crond|CRON|atd|conmon|containerd-shim\S*|jupyter\S*|code|code-server"
@@ -85,7 +85,7 @@ def is_shell(process: Process) -> bool:
 
 
 def hosts_sessions(process: Process) -> bool:
-    """Whether having this parent in common says nothing about two processes."""
+    """Whether this is a shell, terminal or service manager, whose children need not be related."""
     title = process.command[0] if process.command else ""
     names = (program_of(process.command), title.partition(" ")[0])  # sshd: user1@pts/0 is no path
     return is_shell(process) or any(map(_SESSION_HOST.fullmatch, names))

@@ -32,7 +32,7 @@ def reserved_on(node: str, settings: PolicySettings) -> list[Reserved]:
 
 
 def is_system(tenant: Tenant) -> bool:
-    """Some drivers list only the MPS server, with its clients' memory and work, and then the GPU is taken."""
+    """An MPS server with a context is no system process: some drivers list it in place of its clients."""
     name = program_of(tenant.process.command)
     if name == MPS_SERVER:
         return not tenant.gpu_uuids
@@ -62,16 +62,16 @@ class Policy:
         return any(fnmatchcase(text, pattern) for pattern in settings.ignore_programs for text in texts)
 
     def refusal(self, tenant: Tenant, job: Job) -> Grant | None:
-        """What the policy leaves to a process that breaks it. A process that we cannot see breaks nothing."""
+        """If the process breaks the policy, returns the GPUs that it may use. An unreadable process breaks nothing."""
         process = tenant.process
-        barred = {uuid for uuid in self._rules if self._admits(uuid, process) is False}
-        if trespassed := barred.intersection(tenant.gpu_uuids):
-            rules = [rule for uuid in sorted(trespassed) for rule in self._rules[uuid]]
+        forbidden = {uuid for uuid in self._rules if self._admits(uuid, process) is False}
+        if violated := forbidden.intersection(tenant.gpu_uuids):
+            rules = [rule for uuid in sorted(violated) for rule in self._rules[uuid]]
             people = [name for rule in rules for name in (*rule.users, *(f"group {group}" for group in rule.groups))]
             evidence = (
-                f"The site's policy reserves {name_gpus(trespassed, self._gpus)} for {listed(dict.fromkeys(people))}"
+                f"The site's policy reserves {name_gpus(violated, self._gpus)} for {listed(dict.fromkeys(people))}"
             )
-            allowed = tuple(gpu.uuid for gpu in self._gpus if gpu.uuid not in barred)
+            allowed = tuple(gpu.uuid for gpu in self._gpus if gpu.uuid not in forbidden)
             return Grant(source="policy", gpu_uuids=allowed, evidence=evidence)
         # Without cgroups, only its variables would show that it is a Slurm job.
         seen = process.cgroup is not None or process.env is not None
@@ -90,10 +90,11 @@ class Policy:
         return Grant(source="policy", gpu_uuids=own, evidence=evidence)
 
     def _admits(self, uuid: str, process: Process) -> bool | None:
-        """None if who the process is, or which groups it is in, is unknown."""
+        """Whether the process may use this reserved GPU, or None if its user or groups are unknown."""
         rules = self._rules[uuid]
         groups = {group for rule in rules for group in rule.groups}
         names = {process.user, str(process.uid)}
         if any(names.intersection(rule.users) for rule in rules) or groups.intersection(process.groups or ()):
             return True
-        return None if process.user is None or (groups and process.groups is None) else False
+        is_unknown = process.user is None or (groups and process.groups is None)
+        return None if is_unknown else False

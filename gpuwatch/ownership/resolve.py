@@ -25,11 +25,11 @@ from gpuwatch.ownership.tenants import Claims, Tenant, tenants_of
 
 log = logging.getLogger(__name__)
 
-_MAX_REMEMBERED = 4096  # processes, while a GPU stays unreadable
+_MAX_KNOWN_PROCESSES = 4096  # ended processes are not forgotten while a GPU is unreadable, so this bounds them
 
 
-class _Memory(msgspec.Struct):
-    """What one snapshot may no longer show, for each live process by its key."""
+class _KnownJobs(msgspec.Struct):
+    """Each live process's job by its key, for when a later snapshot no longer shows it."""
 
     families: dict[str, Job] = {}  # a launcher may die
     pods: dict[str, Job] = {}  # the kubelet may stop answering
@@ -45,13 +45,13 @@ class Ownership:
         self._owners: dict[int, Owner] = {}
         self._reservations: tuple[Reservation, ...] = ()
         try:
-            self._memory = msgspec.msgpack.decode(saved, type=_Memory) if saved else _Memory()
+            self._known = msgspec.msgpack.decode(saved, type=_KnownJobs) if saved else _KnownJobs()
         except msgspec.DecodeError as error:
             log.warning("jobs are worked out afresh: the saved ones cannot be read (%s)", error)
-            self._memory = _Memory()
+            self._known = _KnownJobs()
 
     def save(self) -> bytes:
-        return msgspec.msgpack.encode(self._memory)
+        return msgspec.msgpack.encode(self._known)
 
     def attributed(self, snapshot: Snapshot, moment: Moment) -> AttributedSnapshot:
         processes = {process.pid: process for process in snapshot.processes}
@@ -70,11 +70,11 @@ class Ownership:
 
     def _resolve(self, snapshot: Snapshot, processes: Mapping[int, Process]) -> None:
         tenants = tenants_of(snapshot, processes)
-        families = find_families(self._node, tenants, processes, self._memory.families)
+        families = find_families(self._node, tenants, processes, self._known.families)
         pods = kubernetes_claims(snapshot, tenants)
         for tenant in tenants:
             if tenant.pid in pods.jobs and not pods.jobs[tenant.pid].pod:
-                pods.jobs[tenant.pid] = self._memory.pods.get(tenant.key, pods.jobs[tenant.pid])
+                pods.jobs[tenant.pid] = self._known.pods.get(tenant.key, pods.jobs[tenant.pid])
         sources = [
             self._slurm.claims(snapshot, tenants, processes),
             pods,
@@ -84,20 +84,22 @@ class Ownership:
         policy = Policy(self._node, self._settings.policy, snapshot.gpus)
         self._owners = {t.pid: _owner(t, families[t.key], sources, policy, snapshot.gpus) for t in tenants}
         self._reservations = tuple(reservation for source in sources for reservation in source.reservations)
-        if has_numbering_shifted(snapshot.gpus):  # the numbers in grants would name the neighbours' cards
+        if has_numbering_shifted(snapshot.gpus):  # the numbers in grants would then name the wrong GPUs
             self._owners = {pid: _without_numbers(owner) for pid, owner in self._owners.items()}
             self._reservations = tuple(each for each in self._reservations if each.job.kind != "slurm")
 
-        seen = _Memory(families, {tenant.key: pods.jobs[tenant.pid] for tenant in tenants if tenant.pid in pods.jobs})
-        # While a GPU cannot be read, its processes are unseen and not gone.
+        seen = _KnownJobs(
+            families, {tenant.key: pods.jobs[tenant.pid] for tenant in tenants if tenant.pid in pods.jobs}
+        )
+        # The processes of an unreadable GPU may still be running, so their jobs are kept.
         unread = not snapshot.gpus or any(gpu.allocations is None for gpu in snapshot.gpus)
-        if unread and len(self._memory.families) < _MAX_REMEMBERED:
-            seen = _Memory(self._memory.families | seen.families, self._memory.pods | seen.pods)
-        self._memory = seen
+        if unread and len(self._known.families) < _MAX_KNOWN_PROCESSES:
+            seen = _KnownJobs(self._known.families | seen.families, self._known.pods | seen.pods)
+        self._known = seen
 
 
 def _what_ownership_depends_on(snapshot: Snapshot) -> object:
-    """From one sample to the next this seldom changes, and then the last answer stands."""
+    """These inputs seldom change between samples, and while they do not, the last result is reused."""
     processes = [
         (p.pid, p.start_ticks or p.start_time, p.ppid, p.user, p.groups, p.command, p.env, p.cgroup)
         for p in snapshot.processes
@@ -106,8 +108,8 @@ def _what_ownership_depends_on(snapshot: Snapshot) -> object:
         (gpu.uuid, gpu.index, gpu.minor, gpu.name, gpu.fault, [instance.uuid for instance in gpu.mig_instances])
         for gpu in snapshot.gpus
     ]
-    places = [gpu.allocations and [(a.pid, a.kind, is_context(a)) for a in gpu.allocations] for gpu in snapshot.gpus]
-    return processes, gpus, places, snapshot.schedulers, snapshot.leases
+    contexts = [gpu.allocations and [(a.pid, a.kind, is_context(a)) for a in gpu.allocations] for gpu in snapshot.gpus]
+    return processes, gpus, contexts, snapshot.schedulers, snapshot.leases
 
 
 def _owner(tenant: Tenant, family: Job, sources: Sequence[Claims], policy: Policy, gpus: Sequence[Gpu]) -> Owner:
@@ -116,7 +118,7 @@ def _owner(tenant: Tenant, family: Job, sources: Sequence[Claims], policy: Polic
     if job.kind == "slurm" and len(jobs) > 1:
         job = msgspec.structs.replace(job, container=jobs[1].container)
     given = next((source.grants[tenant.pid] for source in sources if tenant.pid in source.grants), None)
-    intent = read_intent(tenant, gpus, _exposures(tenant, job, given, gpus))
+    intent = read_intent(tenant, gpus, _exposed_sets(tenant, job, given, gpus))
     ignored = policy.ignores(tenant.process, job)
     grant = policy.refusal(tenant, job) or given or policy.reserved_for(tenant) or intent.grant
     return Owner(
@@ -137,8 +139,8 @@ def _without_numbers(owner: Owner) -> Owner:
     return msgspec.structs.replace(owner, grant=owner.grant if by_uuid else None, visible_gpus=(), flagged_gpus=())
 
 
-def _exposures(tenant: Tenant, job: Job, given: Grant | None, gpus: Sequence[Gpu]) -> list[Sequence[Gpu]]:
-    """The sets of GPUs that the process may be able to open, which are what its own numbers count."""
+def _exposed_sets(tenant: Tenant, job: Job, given: Grant | None, gpus: Sequence[Gpu]) -> list[Sequence[Gpu]]:
+    """The sets of GPUs that the process may be able to open. Its device numbers index one of these sets."""
     # Enroot and Apptainer honour the container variable, and leave no mark on the cgroup.
     uuids = given.gpu_uuids if given else injected_gpus(tenant, gpus)
     if uuids:

@@ -9,10 +9,10 @@ from gpuwatch.model.job import Grant, Job, Reservation
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import SlurmJob
 from gpuwatch.model.snapshot import Snapshot
-from gpuwatch.ownership.complaints import complain
 from gpuwatch.ownership.devices import Uuids, find_gpu, find_uuids, has_numbering_shifted, name_gpus
 from gpuwatch.ownership.gres import read_gres, read_positions
 from gpuwatch.ownership.launchers import program_of, step_daemon_job
+from gpuwatch.ownership.log_once import warn_once
 from gpuwatch.ownership.tenants import Claims, Tenant, ancestors_of
 
 _STEP_GPUS, _JOB_GPUS = "SLURM_STEP_GPUS", "SLURM_JOB_GPUS"
@@ -21,8 +21,8 @@ _STEP_GPUS, _JOB_GPUS = "SLURM_STEP_GPUS", "SLURM_JOB_GPUS"
 class Slurm:
     def __init__(self, settings: SlurmSettings) -> None:
         self._settings = settings
-        self._manages_gpus = False  # where it does not, a job with no GPU in its GRES may use any
-        self._likeliest = 0  # the numbering that last explained a job when the others did not
+        self._manages_gpus = False  # if Slurm does not, a job with no GPU in its GRES may use any
+        self._preferred_numbering = 0  # the index of the numbering that last matched all of a job's GPUs
 
     def claims(self, snapshot: Snapshot, tenants: Sequence[Tenant], processes: Mapping[int, Process]) -> Claims:
         answers = {answer.id: answer for answer in snapshot.schedulers.slurm_jobs}
@@ -32,7 +32,8 @@ class Slurm:
             if job_id := _job_id(tenant, by_sluid, processes):
                 members[job_id].append(tenant)
         for answer in answers.values():
-            self._manages_gpus |= bool(answer.gres and (given := read_gres(answer.gres)) and given.positions)
+            if answer.gres and (given := read_gres(answer.gres)) and given.positions:
+                self._manages_gpus = True
         claims = Claims()
         numberings = self._numberings(snapshot.gpus)
         # Jobs with processes come first, since they show which numbering Slurm uses.
@@ -57,7 +58,7 @@ class Slurm:
         elif any(gpu.mig_instances for gpu in gpus):  # Slurm counts each instance, so only UUIDs can be trusted
             held = allowed = self._from_variables(members, ["CUDA_VISIBLE_DEVICES"], gpus, [], in_use)
         elif given:
-            held = allowed = self._place(given.positions, numberings, in_use)
+            held = allowed = self._to_uuids(given.positions, numberings, in_use)
         else:
             # A step inherits SLURM_JOB_GPUS from the batch script, which may have run on another node.
             allowed = self._from_variables(members, [_STEP_GPUS, _JOB_GPUS], gpus, numberings, in_use)
@@ -88,19 +89,20 @@ class Slurm:
             orders += [[gpu for gpu in order if gpu.name != model] for model in models for order in orders]
         return list(dict.fromkeys(tuple(gpu.uuid for gpu in order) for order in orders))
 
-    def _place(self, positions: frozenset[int], numberings: list[Uuids], in_use: set[str]) -> Uuids | None:
-        """The job gets the benefit of the doubt: the numbering that best explains where it runs."""
-        readings = {
+    def _to_uuids(self, positions: frozenset[int], numberings: list[Uuids], in_use: set[str]) -> Uuids | None:
+        """Maps Slurm's GPU numbers to UUIDs by the numbering that best matches the GPUs that the job uses."""
+        candidates = {
             choice: tuple(uuids[position] for position in sorted(positions))
             for choice, uuids in enumerate(numberings)
             if max(positions) < len(uuids)
         }
-        if not readings:
+        if not candidates:
             return None
-        best = max(readings, key=lambda choice: (len(in_use.intersection(readings[choice])), choice == self._likeliest))
-        if in_use and in_use.issubset(readings[best]):
-            self._likeliest = best
-        return readings[best]
+        matched = {choice: len(in_use.intersection(uuids)) for choice, uuids in candidates.items()}
+        best = max(candidates, key=lambda choice: (matched[choice], choice == self._preferred_numbering))
+        if in_use and in_use.issubset(candidates[best]):
+            self._preferred_numbering = best
+        return candidates[best]
 
     def _from_variables(
         self, members: list[Tenant], names: list[str], gpus: Sequence[Gpu], numberings: list[Uuids], in_use: set[str]
@@ -115,10 +117,10 @@ class Slurm:
             return find_uuids(listing.split(","), gpus)
         positions = read_positions(listing)
         if positions is None:
-            complain(f"cannot read the GPUs in {' '.join(map('='.join, sorted(values)))}")
+            warn_once(f"cannot read the GPUs in {' '.join(map('='.join, sorted(values)))}")
             return None
         self._manages_gpus = True
-        return self._place(positions, numberings, in_use)
+        return self._to_uuids(positions, numberings, in_use)
 
 
 def _job_id(tenant: Tenant, by_sluid: Mapping[str, str], processes: Mapping[int, Process]) -> str | None:
@@ -127,7 +129,8 @@ def _job_id(tenant: Tenant, by_sluid: Mapping[str, str], processes: Mapping[int,
     if job_id := cgroup.slurm_job or by_sluid.get(cgroup.sluid or ""):
         return job_id
     titles = (" ".join(ancestor.command or ()) for ancestor in ancestors_of(tenant.process, processes))
-    return next(filter(None, map(step_daemon_job, titles)), None) or job_in_variable(tenant.process) or cgroup.sluid
+    from_ancestor = next(filter(None, map(step_daemon_job, titles)), None)
+    return from_ancestor or job_in_variable(tenant.process) or cgroup.sluid
 
 
 def job_in_variable(process: Process) -> str | None:

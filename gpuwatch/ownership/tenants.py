@@ -10,16 +10,16 @@ from gpuwatch.model.process import Process
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.cgroups import Cgroup, read_cgroup
 
-_DEEPEST_ANCESTRY = 32  # also ends the loop that a reused pid can make
+_MAX_ANCESTORS = 32  # the limit also ends the cycle that a reused pid can cause
 _NO_CGROUP = Cgroup()
 
 
 class Tenant(Struct):
     process: Process  # with only its pid, if /proc does not show it
     cgroup: Cgroup
-    gpu_uuids: list[str]  # where it has a context
-    kinds: set[str]  # of those contexts
-    beside_collector: bool = False  # it is in the very container or job that the collector runs in
+    gpu_uuids: list[str]  # the GPUs on which it has a context
+    kinds: set[str]  # the kinds of those contexts
+    beside_collector: bool = False  # whether it is in the same container or job as the collector
 
     @property
     def pid(self) -> int:
@@ -48,27 +48,27 @@ class Claims(Struct):
 
 
 def tenants_of(snapshot: Snapshot, processes: Mapping[int, Process]) -> list[Tenant]:
-    """Oldest first."""
+    """Returns the processes that NVML lists on any GPU, oldest first."""
     own = read_cgroup(snapshot.schedulers.own_cgroup)
-    tenants: dict[int, Tenant] = {}
+    by_pid: dict[int, Tenant] = {}
     for gpu in snapshot.gpus:
         for allocation in gpu.allocations or ():
-            if allocation.pid not in tenants:
+            if allocation.pid not in by_pid:
                 process = processes.get(allocation.pid) or Process(pid=allocation.pid)
                 cgroup = read_cgroup(process.cgroup) or _NO_CGROUP
                 beside_collector = cgroup == own
-                tenants[process.pid] = Tenant(
-                    process, _NO_CGROUP if beside_collector else cgroup, [], set(), beside_collector
-                )
+                if beside_collector:  # the collector's own container or job does not count as a job
+                    cgroup = _NO_CGROUP
+                by_pid[process.pid] = Tenant(process, cgroup, [], set(), beside_collector)
             if is_context(allocation):
-                tenants[allocation.pid].gpu_uuids.append(gpu.uuid)
-                tenants[allocation.pid].kinds.add(allocation.kind)
-    return sorted(tenants.values(), key=lambda tenant: (tenant.process.start_time or 0, tenant.pid))
+                by_pid[allocation.pid].gpu_uuids.append(gpu.uuid)
+                by_pid[allocation.pid].kinds.add(allocation.kind)
+    return sorted(by_pid.values(), key=lambda each: (each.process.start_time or 0, each.pid))
 
 
 def ancestors_of(process: Process, processes: Mapping[int, Process]) -> Iterator[Process]:
-    """Nearest first, as far as the snapshot shows them."""
-    for _ in range(_DEEPEST_ANCESTRY):
+    """Yields the ancestors that the snapshot shows, nearest first."""
+    for _ in range(_MAX_ANCESTORS):
         parent = processes.get(process.ppid or 0)
         if parent is None or parent.pid == process.pid:
             return

@@ -24,7 +24,7 @@ class Device(Struct, frozen=True):
 
 class VisibleDevices(Struct, frozen=True):
     devices: tuple[Device, ...]  # `devices[n]` is what the program calls cuda:n
-    # Why CUDA stopped before the end of the value, or took nothing from it. It reads on from "because".
+    # Why CUDA stopped before the end of the value, or took nothing from it. The text follows the word "because".
     problem: str | None = None
     invalid: bool = False  # CUDA fails with "invalid device ordinal" (101), and not with "no device" (100)
     # False when the value counts GPUs on a node with mixed models, so that `devices` rests on a guess at their speed.
@@ -65,7 +65,7 @@ def read_visible_devices(value: str | None, gpus: Sequence[Gpu], device_order: s
 
 
 def read_in_order(value: str | None, ordered: Sequence[Gpu]) -> VisibleDevices:
-    """The same, for GPUs that are in CUDA's order already."""
+    """Like `read_visible_devices`, for GPUs that are in CUDA's order already."""
     if value is None:
         return VisibleDevices(tuple(map(Device, ordered)))
     if not value.strip():

@@ -16,31 +16,31 @@ from gpuwatch.model.summary import NodeSummary, summarize, without_readings, wor
 
 @dataclass(frozen=True)
 class LiveNode:
-    """Replaced whole at each report, so that a request sees one moment without taking a lock."""
+    """A node's state. Each report replaces the whole object, so a request gets a consistent view without a lock."""
 
     name: str
-    report: NodeReport | None  # None while it is silent
+    report: NodeReport | None  # None while the node is not reporting
     firing: Sequence[Alert] = ()
     last_seen: float | None = None
     clock_skew: float | None = None
-    remembered: NodeSummary | None = None  # what stands in for a report
+    last_summary: NodeSummary | None = None  # shown while there is no report
 
     @cached_property
     def summary(self) -> NodeSummary:
         if self.report is None:
-            return self.remembered or NodeSummary(name=self.name, up=False, last_seen=None)
+            return self.last_summary or NodeSummary(name=self.name, up=False, last_seen=None)
         summary = summarize(self.report, self.firing)
         return structs.replace(summary, last_seen=self.last_seen, clock_skew_seconds=self.clock_skew)
 
     @cached_property
     def compact_json(self) -> Raw:
-        """The summary as a large overview gives it, already encoded: that answer holds every node's."""
+        """The short summary for a large overview. It is cached as JSON, since that response holds every node's."""
         gpus = [structs.replace(g, tenants=(), power_watts=None, temperature_celsius=None) for g in self.summary.gpus]
         return Raw(json.encode(structs.replace(self.summary, gpus=tuple(gpus))))
 
     @cached_property
-    def tenancies(self) -> set[tuple[str | None, Job]]:
-        """Who is here, with a process or a reservation."""
+    def user_jobs(self) -> set[tuple[str | None, Job]]:
+        """The pairs of user and job that have a process or a reservation on this node."""
         if self.report is None:
             return set()
         running = {(process.user, process.job) for process in self.report.processes}
@@ -49,7 +49,7 @@ class LiveNode:
     @cached_property
     def search_text(self) -> str:
         words = {self.name, *self.summary.alert_kinds, *(gpu.name or "" for gpu in self.summary.gpus)}
-        for user, job in self.tenancies:
+        for user, job in self.user_jobs:
             words |= {user or "", *job.search_words}
         words |= {process.name for process in self.report.processes} if self.report else set()
         return "\n".join(words).lower()
@@ -59,11 +59,11 @@ def silent_node(last: NodeSummary, firing: Sequence[Alert], up: bool) -> LiveNod
     """A node whose readings are unknown, with what is still known from its last summary."""
     kinds = tuple(sorted({alert.kind for alert in firing}))
     summary = structs.replace(without_readings(last), up=up, severity=worst_severity(firing), alert_kinds=kinds)
-    return LiveNode(last.name, None, remembered=summary)
+    return LiveNode(last.name, None, last_summary=summary)
 
 
 def natural_order(name: str) -> str:
-    """node-2 comes before node-10."""
+    """A sort key that puts node-2 before node-10."""
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(8), name) + " " + name
 
 

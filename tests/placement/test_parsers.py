@@ -8,10 +8,10 @@ from gpuwatch.collect.scontrol import read_job
 from gpuwatch.model.gpu import Gpu, MigInstance
 from gpuwatch.model.schedulers import SlurmJob
 from gpuwatch.ownership.cgroups import Cgroup, read_cgroup
-from gpuwatch.ownership.complaints import complain
 from gpuwatch.ownership.devices import find_gpu
 from gpuwatch.ownership.gres import SlurmGpus, read_gres, read_positions
 from gpuwatch.ownership.hints import device_flag
+from gpuwatch.ownership.log_once import warn_once
 from gpuwatch.ownership.visible_devices import read_visible_devices
 from tests.placement.nodes import Node, pod_uid, uuid
 
@@ -136,7 +136,7 @@ def test_a_cgroup_names_only_what_is_in_its_path(path):
 
 
 def test_bad_input_is_unknown_and_logged_once(caplog):
-    complain.cache_clear()
+    warn_once.cache_clear()
     read_cgroup.cache_clear()
     for _ in range(3):
         assert read_cgroup("/slurm/uid_1/job_x\x1b/step_0") is None

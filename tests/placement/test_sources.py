@@ -22,14 +22,14 @@ from gpuwatch.config.placement import ContainerSettings, KubernetesSettings, Slu
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import Container, SlurmJob
-from gpuwatch.ownership.complaints import complain
+from gpuwatch.ownership.log_once import warn_once
 from tests.placement.nodes import Node, busy, docker_cgroup, pod_cgroup, pod_uid, slurm_cgroup, uuid
 from tests.support.system import wait_for
 
 
 @pytest.fixture(autouse=True)
-def fresh_complaints():
-    complain.cache_clear()
+def forget_logged_warnings():
+    warn_once.cache_clear()
 
 
 class Kubelet:

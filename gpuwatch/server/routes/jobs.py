@@ -13,7 +13,7 @@ from gpuwatch.server.cluster import Cluster
 from gpuwatch.server.routing import PageQuery, Routes, page_of
 
 routes = Routes()
-Wanted = Callable[[str | None, Job], bool]
+JobFilter = Callable[[str | None, Job], bool]
 
 
 class Placement(Struct, kw_only=True):
@@ -66,7 +66,7 @@ class UserDetail(Struct):
     jobs: list[RunningJob]
 
 
-def _jobs_on(report: NodeReport, wanted: Wanted) -> Iterator[RunningJob]:
+def _jobs_on(report: NodeReport, wanted: JobFilter) -> Iterator[RunningJob]:
     members = defaultdict(list)
     granted: dict[tuple[str | None, Job], set[str]] = defaultdict(set)
     for process in report.processes:
@@ -91,9 +91,10 @@ def _jobs_on(report: NodeReport, wanted: Wanted) -> Iterator[RunningJob]:
 def _placements(report: NodeReport, pids: set[int], granted: set[str] | None) -> Iterator[Placement]:
     for gpu in report.gpus:
         own = [allocation for allocation in gpu.allocations or () if allocation.pid in pids]
-        is_granted = None if granted is None else bool(granted & {gpu.uuid, *(i.uuid for i in gpu.mig_instances)})
+        uuids = {gpu.uuid, *(instance.uuid for instance in gpu.mig_instances)}
+        is_granted = None if granted is None else bool(granted & uuids)
         memory = [allocation.memory_used for allocation in own if allocation.memory_used is not None]
-        work = [allocation.sm_utilization for allocation in own if allocation.sm_utilization is not None]
+        utilizations = [allocation.sm_utilization for allocation in own if allocation.sm_utilization is not None]
         if own or is_granted:
             yield Placement(
                 node=report.node,
@@ -104,15 +105,15 @@ def _placements(report: NodeReport, pids: set[int], granted: set[str] | None) ->
                 granted=is_granted,
                 pids=[allocation.pid for allocation in own],
                 memory_used=sum(memory) if memory else None,
-                sm_utilization=min(sum(work), 100) if work else None,
+                sm_utilization=min(sum(utilizations), 100) if utilizations else None,
             )
 
 
-def _running(cluster: Cluster, wanted: Wanted) -> list[RunningJob]:
-    """By id, each with its placements on every node."""
+def _running(cluster: Cluster, wanted: JobFilter) -> list[RunningJob]:
+    """Returns the wanted jobs sorted by id, each with its placements on every node."""
     jobs: dict[str, RunningJob] = {}
     for node in cluster.nodes():
-        if node.report and any(wanted(user, job) for user, job in node.tenancies):
+        if node.report and any(wanted(user, job) for user, job in node.user_jobs):
             for part in _jobs_on(node.report, wanted):
                 whole = jobs.setdefault(part.job.id, part)
                 if whole is not part:
@@ -131,7 +132,7 @@ def list_jobs(cluster: Cluster, query: JobQuery) -> JobList:
         job.id
         for node in cluster.nodes()
         if query.node in ("", node.name)
-        for user, job in node.tenancies
+        for user, job in node.user_jobs
         if query.id in ("", job.id, job.array_id)
         if query.user in ("", user) and _has_text(query.q, [user, *job.search_words])
     }
@@ -152,16 +153,14 @@ def get_job(cluster: Cluster, job_id: str) -> RunningJob:
 @routes.get("/api/v1/users")
 def list_users(cluster: Cluster, query: PageQuery) -> UserList:
     """Users who have a job on a GPU."""
-    places = defaultdict(set)
+    job_ids, node_names = defaultdict(set), defaultdict(set)
     for node in cluster.nodes():
-        for user, job in node.tenancies:
+        for user, job in node.user_jobs:
             if user:
-                places[user].add((job.id, node.name))
-    names, cursor = page_of(sorted(places), query, str)
-    users = [
-        UserSummary(name=name, jobs=len({j for j, _ in places[name]}), nodes=len({n for _, n in places[name]}))
-        for name in names
-    ]
+                job_ids[user].add(job.id)
+                node_names[user].add(node.name)
+    names, cursor = page_of(sorted(job_ids), query, str)
+    users = [UserSummary(name=name, jobs=len(job_ids[name]), nodes=len(node_names[name])) for name in names]
     return UserList(users, cursor)
 
 

@@ -60,13 +60,14 @@ class FreeList(Struct):
 
 def _matches(node: LiveNode, query: NodeFilter) -> bool:
     summary = node.summary
+    has_alert = bool(summary.severity) if query.alert == "any" else query.alert in summary.alert_kinds
     return (
         query.up in (None, summary.up)
         and query.node.lower() in node.name.lower()
-        and (not query.alert or query.alert in summary.alert_kinds or (query.alert == "any" and bool(summary.severity)))
+        and (not query.alert or has_alert)
         and (not query.model or any(query.model.lower() in (gpu.name or "").lower() for gpu in summary.gpus))
-        and (not query.user or any(user == query.user for user, _ in node.tenancies))
-        and (not query.job or any(query.job in job.names for _, job in node.tenancies))
+        and (not query.user or any(user == query.user for user, _ in node.user_jobs))
+        and (not query.job or any(query.job in job.names for _, job in node.user_jobs))
         and all(word in node.search_text for word in query.q.lower().split())
     )
 
@@ -74,14 +75,14 @@ def _matches(node: LiveNode, query: NodeFilter) -> bool:
 @routes.get("/api/v1/overview")
 def get_overview(cluster: Cluster, clock: Clock, query: NodeFilter) -> Overview:
     """Totals, and every matching node's GPUs, in one answer."""
-    everyone = cluster.nodes()
-    nodes = [node for node in everyone if _matches(node, query)]
+    all_nodes = cluster.nodes()
+    nodes = [node for node in all_nodes if _matches(node, query)]
     totals = add_up([node.summary for node in nodes])
     compact = totals.gpus > _MAX_GPUS_IN_DETAIL
     return Overview(
         now=clock(),
         totals=totals,
-        models=sorted({gpu.name for node in everyone for gpu in node.summary.gpus if gpu.name}),
+        models=sorted({gpu.name for node in all_nodes for gpu in node.summary.gpus if gpu.name}),
         compact=compact,
         nodes=[cast(NodeSummary, node.compact_json) if compact else node.summary for node in nodes],
     )

@@ -26,8 +26,8 @@ class Session(Struct, kw_only=True):
     is_admin: bool
     logged_in: bool  # with a cookie, so that logging out makes sense
     not_ready: str | None  # why the data cannot be relied on
-    notices: list[str]  # troubles of the daemon itself
-    hub: str | None  # the URL that an agent pushes to. Its silences do not hold there
+    notices: list[str]  # problems of the daemon itself
+    hub: str | None  # the URL that an agent pushes to. The agent's silences do not apply there
     titles: dict[str, str]  # of the kinds of finding
     kinds: dict[str, Kind]  # with all their traits
 

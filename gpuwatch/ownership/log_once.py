@@ -9,5 +9,5 @@ log = logging.getLogger(__name__)
 
 
 @lru_cache(maxsize=1024)
-def complain(message: str) -> None:
+def warn_once(message: str) -> None:
     log.warning("%s", printable(shortened(message, 400)))
