@@ -178,7 +178,7 @@ def test_a_dead_pid_that_the_driver_still_lists_is_orphan_memory():
         pytest.param({}, 600, 9000, id="the driver's reserve"),
         pytest.param({}, lambda time: 9000 * (time < 100), 9000, id="a slow exit"),
         pytest.param({}, lambda time: 2000 + 30 * time, 9000, id="still growing"),
-        pytest.param({}, 9000, None, id="no figure for the process"),
+        pytest.param({}, 9000, None, id="no size for the process"),
         pytest.param({"unified_memory": True}, 9000, 9000, id="the host's own memory"),
         pytest.param({"name": "NVIDIA GH200 480GB"}, 9000, 9000, id="files cached by the kernel"),
         pytest.param({"mig_instances": (MigInstance(uuid="MIG-a"),)}, 9000, 9000, id="MIG"),

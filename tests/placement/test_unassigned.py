@@ -20,7 +20,7 @@ def pod(device_ids):
 
 
 def beside_another_user(options, facts=None):
-    """A witness makes even a wrong reading of the process's own variable loud."""
+    """Another user's job on the GPU turns even a wrong reading of the process's own variable into a warning."""
     node = Node(schedulers=facts or SchedulerFacts())
     node.run("python serve.py", {2: busy(6000)}, user="user2")
     return node, node.run(**{"command": "python a.py", "uses": {2: busy(9000)}} | options)

@@ -168,7 +168,7 @@ class Footprints:
         own = [other for other in self._layout.by_pid[context.pid] if other.gpu is not context.gpu]
         homes = [other for other in own if other.memory > context.memory and self._works(other)]
         flagged = context.owner.flagged_gpus
-        if not self._one_shot or not homes or context.gpu.uuid in flagged or not _is_default_device(context, own):
+        if not self._one_shot or not homes or context.gpu.uuid in flagged or not _is_opened_by_default(context, own):
             return None
         larger_bytes = _MIN_HOME_TO_SUSPECT_RATIO * context.memory
         has_larger_home = len(own) == 1 and own[0].memory >= larger_bytes
