@@ -15,9 +15,9 @@ from gpuwatch.ownership.cgroups import Cgroup
 from gpuwatch.ownership.containers import VARIABLE as INJECTED
 from gpuwatch.ownership.devices import find_gpu
 from gpuwatch.ownership.environment import VARIABLE as VISIBLE
+from gpuwatch.ownership.gpu_processes import GpuProcess
 from gpuwatch.ownership.gres import read_positions
 from gpuwatch.ownership.policy import Policy
-from gpuwatch.ownership.tenants import Tenant
 from gpuwatch.ownership.visible_devices import cuda_orders, read_in_order
 from gpuwatch.text import shortened
 
@@ -124,7 +124,7 @@ def _from_policy(gpus: Sequence[Gpu], environ: Mapping[str, str], node: str, set
     if policy.ignores(process, job):
         return
     for gpu in gpus:
-        refusal = policy.refusal(Tenant(process, Cgroup(), [gpu.uuid], {"compute"}), job)
+        refusal = policy.refusal(GpuProcess(process, Cgroup(), [gpu.uuid], {"compute"}), job)
         if refusal and gpu.uuid not in refusal.gpu_uuids:
             yield Limit(refusal.evidence, {other.uuid for other in gpus if other is not gpu})
 

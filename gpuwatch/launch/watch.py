@@ -14,7 +14,7 @@ from gpuwatch.launch.grants import Slot
 from gpuwatch.launch.short_lived import ShortLivedFindings
 from gpuwatch.model.finding import SEVERITY_RANK, Finding
 from gpuwatch.model.snapshot import Snapshot
-from gpuwatch.ownership.tenants import ancestors_of
+from gpuwatch.ownership.gpu_processes import ancestors_of
 from gpuwatch.pipeline.node import Pipeline
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from msgspec import Struct
 from gpuwatch.model.job import Job
 from gpuwatch.model.process import Process
 from gpuwatch.ownership import launchers
-from gpuwatch.ownership.tenants import Tenant, ancestors_of
+from gpuwatch.ownership.gpu_processes import GpuProcess, ancestors_of
 
 PLAIN_PROCESS = "process"  # the kind of a job that no launcher started: one process, perhaps with children
 _MAX_SIBLING_START_GAP_SECONDS = 30
@@ -19,7 +19,7 @@ _RUN_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "PMIX_NAMESPACE", 
 class _ProcessFamily(Struct):
     kind: str
     leader: Process  # its pid names the job
-    members: list[Tenant]
+    members: list[GpuProcess]
 
 
 def job_id(node: str, leader: Process) -> str:
@@ -29,15 +29,15 @@ def job_id(node: str, leader: Process) -> str:
 
 
 def find_families(
-    node: str, tenants: Sequence[Tenant], processes: Mapping[int, Process], previous_jobs: Mapping[str, Job]
+    node: str, gpu_processes: Sequence[GpuProcess], processes: Mapping[int, Process], previous_jobs: Mapping[str, Job]
 ) -> dict[str, Job]:
     """Returns each process's family by its key. With `previous_jobs`, a family keeps its id if its launcher dies."""
-    computing = {tenant.pid for tenant in tenants if tenant.kinds - {"graphics"}}
+    computing = {each.pid for each in gpu_processes if each.kinds - {"graphics"}}
     by_leader: dict[int, _ProcessFamily] = {}
-    for tenant in tenants:
-        kind, leader = _find_leader(tenant.process, processes, computing)
+    for gpu_process in gpu_processes:
+        kind, leader = _find_leader(gpu_process.process, processes, computing)
         family = by_leader.setdefault(leader.pid, _ProcessFamily(kind, leader, []))
-        family.members.append(tenant)
+        family.members.append(gpu_process)
         if family.kind == PLAIN_PROCESS:
             family.kind = kind
     jobs = {}

@@ -10,8 +10,8 @@ from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.job import Grant, Job
 from gpuwatch.model.process import Process
 from gpuwatch.ownership.devices import find_gpu, name_gpus
+from gpuwatch.ownership.gpu_processes import GpuProcess
 from gpuwatch.ownership.launchers import program_of
-from gpuwatch.ownership.tenants import Tenant
 from gpuwatch.patterns import node_matches
 from gpuwatch.text import listed
 
@@ -31,11 +31,11 @@ def reserved_on(node: str, settings: PolicySettings) -> list[Reserved]:
     return [rule for rule in settings.reserved if not rule.nodes or node_matches(node, ",".join(rule.nodes))]
 
 
-def is_system(tenant: Tenant) -> bool:
+def is_system(gpu_process: GpuProcess) -> bool:
     """An MPS server with a context is no system process: some drivers list it in place of its clients."""
-    name = program_of(tenant.process.command)
+    name = program_of(gpu_process.process.command)
     if name == MPS_SERVER:
-        return not tenant.gpu_uuids
+        return not gpu_process.gpu_uuids
     return _is_service(name)
 
 
@@ -61,11 +61,11 @@ class Policy:
         texts = (name, " ".join(process.command)) if process.command else ()
         return any(fnmatchcase(text, pattern) for pattern in settings.ignore_programs for text in texts)
 
-    def refusal(self, tenant: Tenant, job: Job) -> Grant | None:
+    def refusal(self, gpu_process: GpuProcess, job: Job) -> Grant | None:
         """If the process breaks the policy, returns the GPUs that it may use. An unreadable process breaks nothing."""
-        process = tenant.process
+        process = gpu_process.process
         forbidden = {uuid for uuid in self._rules if self._admits(uuid, process) is False}
-        if violated := forbidden.intersection(tenant.gpu_uuids):
+        if violated := forbidden.intersection(gpu_process.gpu_uuids):
             rules = [rule for uuid in sorted(violated) for rule in self._rules[uuid]]
             people = [name for rule in rules for name in (*rule.users, *(f"group {group}" for group in rule.groups))]
             evidence = (
@@ -75,18 +75,23 @@ class Policy:
             return Grant(source="policy", gpu_uuids=allowed, evidence=evidence)
         # Without cgroups, only its variables would show that it is a Slurm job.
         seen = process.cgroup is not None or process.env is not None
-        if self._settings.require_scheduler and job.kind not in SCHEDULERS and seen and not tenant.beside_collector:
+        if (
+            self._settings.require_scheduler
+            and job.kind not in SCHEDULERS
+            and seen
+            and not gpu_process.beside_collector
+        ):
             evidence = "The site's policy is that GPU work comes through the scheduler"
-            own = self.reserved_for(tenant)
+            own = self.reserved_for(gpu_process)
             return Grant(source="policy", gpu_uuids=own.gpu_uuids if own else (), evidence=evidence)
         return None
 
-    def reserved_for(self, tenant: Tenant) -> Grant | None:
+    def reserved_for(self, gpu_process: GpuProcess) -> Grant | None:
         """The user's reserved GPUs, if the process keeps to them. A reservation does not bar the other GPUs."""
-        own = tuple(uuid for uuid in self._rules if self._admits(uuid, tenant.process))
-        if not own or not set(own).issuperset(tenant.gpu_uuids):
+        own = tuple(uuid for uuid in self._rules if self._admits(uuid, gpu_process.process))
+        if not own or not set(own).issuperset(gpu_process.gpu_uuids):
             return None
-        evidence = f"The site's policy lets {tenant.process.user} use {name_gpus(own, self._gpus)}"
+        evidence = f"The site's policy lets {gpu_process.process.user} use {name_gpus(own, self._gpus)}"
         return Grant(source="policy", gpu_uuids=own, evidence=evidence)
 
     def _admits(self, uuid: str, process: Process) -> bool | None:

@@ -16,12 +16,12 @@ from gpuwatch.ownership.containers import container_claims, injected_gpus, sees_
 from gpuwatch.ownership.devices import has_numbering_shifted
 from gpuwatch.ownership.environment import read_intent
 from gpuwatch.ownership.families import find_families
+from gpuwatch.ownership.gpu_processes import Claims, GpuProcess, find_gpu_processes
 from gpuwatch.ownership.kubernetes import kubernetes_claims
 from gpuwatch.ownership.launchers import local_rank
 from gpuwatch.ownership.leases import lease_claims
 from gpuwatch.ownership.policy import Policy, is_system
 from gpuwatch.ownership.slurm import Slurm
-from gpuwatch.ownership.tenants import Claims, Tenant, tenants_of
 
 log = logging.getLogger(__name__)
 
@@ -69,28 +69,30 @@ class Ownership:
         )
 
     def _resolve(self, snapshot: Snapshot, processes: Mapping[int, Process]) -> None:
-        tenants = tenants_of(snapshot, processes)
-        families = find_families(self._node, tenants, processes, self._known.families)
-        pods = kubernetes_claims(snapshot, tenants)
-        for tenant in tenants:
-            if tenant.pid in pods.jobs and not pods.jobs[tenant.pid].pod:
-                pods.jobs[tenant.pid] = self._known.pods.get(tenant.key, pods.jobs[tenant.pid])
+        gpu_processes = find_gpu_processes(snapshot, processes)
+        families = find_families(self._node, gpu_processes, processes, self._known.families)
+        pods = kubernetes_claims(snapshot, gpu_processes)
+        pod_jobs = {}
+        for each in gpu_processes:
+            if job := pods.jobs.get(each.pid):
+                # While the kubelet does not name the pod, the process keeps the job that it had.
+                pod_jobs[each.key] = pods.jobs[each.pid] = job if job.pod else self._known.pods.get(each.key, job)
         sources = [
-            self._slurm.claims(snapshot, tenants, processes),
+            self._slurm.claims(snapshot, gpu_processes, processes),
             pods,
-            container_claims(snapshot, tenants),
-            lease_claims(self._node, snapshot, tenants, processes),
+            container_claims(snapshot, gpu_processes),
+            lease_claims(self._node, snapshot, gpu_processes, processes),
         ]
         policy = Policy(self._node, self._settings.policy, snapshot.gpus)
-        self._owners = {t.pid: _owner(t, families[t.key], sources, policy, snapshot.gpus) for t in tenants}
+        self._owners = {
+            each.pid: _owner(each, families[each.key], sources, policy, snapshot.gpus) for each in gpu_processes
+        }
         self._reservations = tuple(reservation for source in sources for reservation in source.reservations)
         if has_numbering_shifted(snapshot.gpus):  # the numbers in grants would then name the wrong GPUs
             self._owners = {pid: _without_numbers(owner) for pid, owner in self._owners.items()}
             self._reservations = tuple(each for each in self._reservations if each.job.kind != "slurm")
 
-        seen = _KnownJobs(
-            families, {tenant.key: pods.jobs[tenant.pid] for tenant in tenants if tenant.pid in pods.jobs}
-        )
+        seen = _KnownJobs(families, pod_jobs)
         # The processes of an unreadable GPU may still be running, so their jobs are kept.
         unread = not snapshot.gpus or any(gpu.allocations is None for gpu in snapshot.gpus)
         if unread and len(self._known.families) < _MAX_KNOWN_PROCESSES:
@@ -112,23 +114,25 @@ def _what_ownership_depends_on(snapshot: Snapshot) -> object:
     return processes, gpus, contexts, snapshot.schedulers, snapshot.leases
 
 
-def _owner(tenant: Tenant, family: Job, sources: Sequence[Claims], policy: Policy, gpus: Sequence[Gpu]) -> Owner:
-    jobs = [source.jobs[tenant.pid] for source in sources if tenant.pid in source.jobs]
+def _owner(
+    gpu_process: GpuProcess, family: Job, sources: Sequence[Claims], policy: Policy, gpus: Sequence[Gpu]
+) -> Owner:
+    jobs = [source.jobs[gpu_process.pid] for source in sources if gpu_process.pid in source.jobs]
     job = jobs[0] if jobs else family
     if job.kind == "slurm" and len(jobs) > 1:
         job = msgspec.structs.replace(job, container=jobs[1].container)
-    given = next((source.grants[tenant.pid] for source in sources if tenant.pid in source.grants), None)
-    intent = read_intent(tenant, gpus, _exposed_sets(tenant, job, given, gpus))
-    ignored = policy.ignores(tenant.process, job)
-    grant = policy.refusal(tenant, job) or given or policy.reserved_for(tenant) or intent.grant
+    given = next((source.grants[gpu_process.pid] for source in sources if gpu_process.pid in source.grants), None)
+    intent = read_intent(gpu_process, gpus, _exposed_sets(gpu_process, job, given, gpus))
+    ignored = policy.ignores(gpu_process.process, job)
+    grant = policy.refusal(gpu_process, job) or given or policy.reserved_for(gpu_process) or intent.grant
     return Owner(
-        user=tenant.user,
+        user=gpu_process.user,
         job=job,
         grant=None if ignored else grant,
         ignored=ignored,
-        system=is_system(tenant),
+        system=is_system(gpu_process),
         family=family,
-        local_rank=local_rank(tenant.process),
+        local_rank=local_rank(gpu_process.process),
         visible_gpus=intent.visible,
         flagged_gpus=intent.flagged,
     )
@@ -139,11 +143,11 @@ def _without_numbers(owner: Owner) -> Owner:
     return msgspec.structs.replace(owner, grant=owner.grant if by_uuid else None, visible_gpus=(), flagged_gpus=())
 
 
-def _exposed_sets(tenant: Tenant, job: Job, given: Grant | None, gpus: Sequence[Gpu]) -> list[Sequence[Gpu]]:
+def _exposed_sets(gpu_process: GpuProcess, job: Job, given: Grant | None, gpus: Sequence[Gpu]) -> list[Sequence[Gpu]]:
     """The sets of GPUs that the process may be able to open. Its device numbers index one of these sets."""
     # Enroot and Apptainer honour the container variable, and leave no mark on the cgroup.
-    uuids = given.gpu_uuids if given else injected_gpus(tenant, gpus)
+    uuids = given.gpu_uuids if given else injected_gpus(gpu_process, gpus)
     if uuids:
         return [[gpu for gpu in gpus if gpu.uuid in uuids], gpus]
-    confined = job.kind == "slurm" or tenant.cgroup.runtime or "NVIDIA_VISIBLE_DEVICES" in tenant.env
-    return [gpus] if not confined or sees_whole_node(tenant) or tenant.beside_collector else []
+    confined = job.kind == "slurm" or gpu_process.cgroup.runtime or "NVIDIA_VISIBLE_DEVICES" in gpu_process.env
+    return [gpus] if not confined or sees_whole_node(gpu_process) or gpu_process.beside_collector else []

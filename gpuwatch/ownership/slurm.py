@@ -10,10 +10,10 @@ from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import SlurmJob
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.devices import Uuids, find_gpu, find_uuids, has_numbering_shifted, name_gpus
+from gpuwatch.ownership.gpu_processes import Claims, GpuProcess, ancestors_of
 from gpuwatch.ownership.gres import read_gres, read_positions
 from gpuwatch.ownership.launchers import program_of, step_daemon_job
 from gpuwatch.ownership.log_once import warn_once
-from gpuwatch.ownership.tenants import Claims, Tenant, ancestors_of
 
 _STEP_GPUS, _JOB_GPUS = "SLURM_STEP_GPUS", "SLURM_JOB_GPUS"
 
@@ -24,13 +24,15 @@ class Slurm:
         self._manages_gpus = False  # if Slurm does not, a job with no GPU in its GRES may use any
         self._preferred_numbering = 0  # the index of the numbering that last matched all of a job's GPUs
 
-    def claims(self, snapshot: Snapshot, tenants: Sequence[Tenant], processes: Mapping[int, Process]) -> Claims:
+    def claims(
+        self, snapshot: Snapshot, gpu_processes: Sequence[GpuProcess], processes: Mapping[int, Process]
+    ) -> Claims:
         answers = {answer.id: answer for answer in snapshot.schedulers.slurm_jobs}
         by_sluid = {answer.sluid: answer.id for answer in answers.values() if answer.sluid}
-        members: dict[str, list[Tenant]] = defaultdict(list)
-        for tenant in tenants:
-            if job_id := _job_id(tenant, by_sluid, processes):
-                members[job_id].append(tenant)
+        members: dict[str, list[GpuProcess]] = defaultdict(list)
+        for gpu_process in gpu_processes:
+            if job_id := _job_id(gpu_process, by_sluid, processes):
+                members[job_id].append(gpu_process)
         for answer in answers.values():
             if answer.gres and (given := read_gres(answer.gres)) and given.positions:
                 self._manages_gpus = True
@@ -43,7 +45,7 @@ class Slurm:
         return claims
 
     def _claim(
-        self, claims: Claims, answer: SlurmJob, members: list[Tenant], gpus: Sequence[Gpu], numberings: list[Uuids]
+        self, claims: Claims, answer: SlurmJob, members: list[GpuProcess], gpus: Sequence[Gpu], numberings: list[Uuids]
     ) -> None:
         job = _job(answer, members)
         claims.jobs |= {member.pid: job for member in members}
@@ -105,7 +107,12 @@ class Slurm:
         return candidates[best]
 
     def _from_variables(
-        self, members: list[Tenant], names: list[str], gpus: Sequence[Gpu], numberings: list[Uuids], in_use: set[str]
+        self,
+        members: list[GpuProcess],
+        names: list[str],
+        gpus: Sequence[Gpu],
+        numberings: list[Uuids],
+        in_use: set[str],
     ) -> Uuids | None:
         if any(member.env.get("CUDA_VISIBLE_DEVICES") == "NoDevFiles" for member in members):
             return ()
@@ -123,14 +130,14 @@ class Slurm:
         return self._to_uuids(positions, numberings, in_use)
 
 
-def _job_id(tenant: Tenant, by_sluid: Mapping[str, str], processes: Mapping[int, Process]) -> str | None:
+def _job_id(gpu_process: GpuProcess, by_sluid: Mapping[str, str], processes: Mapping[int, Process]) -> str | None:
     """The cgroup comes first, since a process can set any variable."""
-    cgroup = tenant.cgroup
+    cgroup = gpu_process.cgroup
     if job_id := cgroup.slurm_job or by_sluid.get(cgroup.sluid or ""):
         return job_id
-    titles = (" ".join(ancestor.command or ()) for ancestor in ancestors_of(tenant.process, processes))
+    titles = (" ".join(ancestor.command or ()) for ancestor in ancestors_of(gpu_process.process, processes))
     from_ancestor = next(filter(None, map(step_daemon_job, titles)), None)
-    return from_ancestor or job_in_variable(tenant.process) or cgroup.sluid
+    return from_ancestor or job_in_variable(gpu_process.process) or cgroup.sluid
 
 
 def job_in_variable(process: Process) -> str | None:
@@ -138,7 +145,7 @@ def job_in_variable(process: Process) -> str | None:
     return value if value.isascii() and value.isdigit() and len(value) <= 12 else None
 
 
-def _job(answer: SlurmJob, members: list[Tenant]) -> Job:
+def _job(answer: SlurmJob, members: list[GpuProcess]) -> Job:
     env = next((member.env for member in members if member.env.get("SLURM_JOB_ID") == answer.id), {})
     array = [env.get("SLURM_ARRAY_JOB_ID"), env.get("SLURM_ARRAY_TASK_ID")]
     program = next((program_of(member.process.command) for member in members if member.process.command), None)

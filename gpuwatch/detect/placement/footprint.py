@@ -14,7 +14,7 @@ from msgspec import Struct
 from gpuwatch.config.placement import PlacementSettings
 from gpuwatch.detect.placement.activity import MAX_SAMPLE_GAP_SECONDS, Context, Layout, is_busy
 from gpuwatch.model.contexts import MAX_BARE_CONTEXT_BYTES, MAX_CONTEXT_BYTES
-from gpuwatch.ownership.tenants import ancestors_of
+from gpuwatch.ownership.gpu_processes import ancestors_of
 
 # Where idleness is not measured, a process's real work must be this many times the size of its stray.
 _MIN_HOME_TO_STRAY_RATIO = 3

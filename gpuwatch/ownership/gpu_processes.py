@@ -14,7 +14,7 @@ _MAX_ANCESTORS = 32  # the limit also ends the cycle that a reused pid can cause
 _NO_CGROUP = Cgroup()
 
 
-class Tenant(Struct):
+class GpuProcess(Struct):
     process: Process  # with only its pid, if /proc does not show it
     cgroup: Cgroup
     gpu_uuids: list[str]  # the GPUs on which it has a context
@@ -47,10 +47,10 @@ class Claims(Struct):
     reservations: list[Reservation] = []
 
 
-def tenants_of(snapshot: Snapshot, processes: Mapping[int, Process]) -> list[Tenant]:
+def find_gpu_processes(snapshot: Snapshot, processes: Mapping[int, Process]) -> list[GpuProcess]:
     """Returns the processes that NVML lists on any GPU, oldest first."""
     own = read_cgroup(snapshot.schedulers.own_cgroup)
-    by_pid: dict[int, Tenant] = {}
+    by_pid: dict[int, GpuProcess] = {}
     for gpu in snapshot.gpus:
         for allocation in gpu.allocations or ():
             if allocation.pid not in by_pid:
@@ -59,7 +59,7 @@ def tenants_of(snapshot: Snapshot, processes: Mapping[int, Process]) -> list[Ten
                 beside_collector = cgroup == own
                 if beside_collector:  # the collector's own container or job does not count as a job
                     cgroup = _NO_CGROUP
-                by_pid[process.pid] = Tenant(process, cgroup, [], set(), beside_collector)
+                by_pid[process.pid] = GpuProcess(process, cgroup, [], set(), beside_collector)
             if is_context(allocation):
                 by_pid[allocation.pid].gpu_uuids.append(gpu.uuid)
                 by_pid[allocation.pid].kinds.add(allocation.kind)
