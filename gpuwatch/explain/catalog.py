@@ -23,7 +23,7 @@ class Message(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     says: tuple[str, ...]  # see phrases.py
     kind: str | None = None
     weight: Weight = "error"
-    summary: str = ""  # may use the `{figures}` that every wording reads
+    summary: str = ""  # may use the `{fields}` that every wording captures
     fix: str = ""  # if the kind's own advice is not the best
     maybe: tuple[str, ...] = ()  # other kinds that could be behind it
     needs: tuple[str, ...] = ()  # it counts only if one of these messages is also in the text

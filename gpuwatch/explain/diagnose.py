@@ -13,10 +13,10 @@ from gpuwatch.explain.causes.releases import release_causes
 from gpuwatch.explain.causes.stack import stack_causes
 from gpuwatch.explain.causes.stated import stated_causes
 from gpuwatch.explain.causes.tables import table_causes
+from gpuwatch.explain.document import Document
 from gpuwatch.explain.facts import read_facts
 from gpuwatch.explain.intake.decoding import BLOCK, utf8_blocks
 from gpuwatch.explain.intake.prefilter import select_excerpts
-from gpuwatch.explain.page import Page
 from gpuwatch.explain.ranking import ranked
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.snapshot import Snapshot
@@ -46,5 +46,5 @@ def explain_text(text: str, seen: Snapshot | None = None, pids: Collection[int] 
 
 
 def _explain(blocks: Iterable[bytes], seen: Snapshot | None, pids: Collection[int]) -> list[Finding]:
-    facts = read_facts(Page(select_excerpts(blocks, list(phrases()))), seen, pids)
+    facts = read_facts(Document(select_excerpts(blocks, list(phrases()))), seen, pids)
     return ranked((cause for rule in RULES for cause in rule(facts)), seen)

@@ -2,7 +2,7 @@
 
     Tried to allocate {requested} (GPU {gpu}; * {cached|reserved}
 
-Case and spacing do not matter, and a line may break anywhere. `{name}` reads a figure, `{a|b}` is either
+Case and spacing do not matter, and a line may break anywhere. `{name}` captures a value, `{a|b}` is either
 wording, `~` skips a few words and `*` a line or two, and `^` and `$` tie the phrase to the start and end of a line.
 No part is unbounded, so matching takes linear time.
 """
@@ -15,7 +15,7 @@ from string import ascii_letters
 
 from gpuwatch.text import GIB, MIB
 
-Figure = int | str
+Capture = int | str
 
 _NUMBER = r"-?\d(?:\n?[\d,]){0,26}(?:\n?\.(?:\n?\d){1,12})?(?:e\+?\d\d?)?"
 _SIZE = _NUMBER + r"(?:\s?(?:[kmgtpe](?:\n?i)?\n?b(?:ytes)?|bytes?|[kmgtb](?![a-z]{2})))?"
@@ -125,21 +125,21 @@ def _breakable(word: str) -> str:
     return r"\n?".join(map(re.escape, word)).replace(r"\n?:", r"\s?:")
 
 
-def figures_of(match: re.Match[str], text: str) -> dict[str, Figure]:
+def captures_of(match: re.Match[str], text: str) -> dict[str, Capture]:
     """What a match in `text.lower()` read: sizes in bytes, counts as integers, the rest as written."""
-    figures: dict[str, Figure] = {}
+    captures: dict[str, Capture] = {}
     for name in match.groupdict():
         kind, written = FIELDS[name], text[match.start(name) : match.end(name)].replace("\n", "")
         if kind in ("mib", "gib"):
-            figures[name.rpartition("_")[0]] = int(float(written.replace(",", "")) * (MIB if kind == "mib" else GIB))
+            captures[name.rpartition("_")[0]] = int(float(written.replace(",", "")) * (MIB if kind == "mib" else GIB))
         elif kind == "size":
-            figures[name] = parse_size(written)
+            captures[name] = parse_size(written)
         elif kind == "arch":
             digits = int(re.sub(r"\D", "", written))
-            figures[name] = digits // 10 if digits >= 200 else digits  # darknet writes 8.6 as 860
+            captures[name] = digits // 10 if digits >= 200 else digits  # darknet writes 8.6 as 860
         else:
-            figures[name] = int(written) if kind in ("integer", "packed") else written.rstrip(".:")
-    return figures
+            captures[name] = int(written) if kind in ("integer", "packed") else written.rstrip(".:")
+    return captures
 
 
 def parse_size(written: str) -> int:

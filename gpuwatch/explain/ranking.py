@@ -6,7 +6,7 @@ from msgspec import structs
 
 from gpuwatch.explain.catalog import advice
 from gpuwatch.explain.causes.cause import Cause
-from gpuwatch.explain.page import Quote
+from gpuwatch.explain.document import Quote
 from gpuwatch.model.finding import Confidence, Finding
 from gpuwatch.model.snapshot import Snapshot
 

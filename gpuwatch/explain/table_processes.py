@@ -24,7 +24,7 @@ def completed_snapshot(facts: Facts, table: Table) -> Snapshot:
     processes = [process for process in table.snapshot.processes if not _is_gone(facts, process)]
     # If a card drives a display and no display server is listed, processes are hidden, as they are from WSL.
     shows_desktop = any(a.kind == "graphics" for gpu in table.snapshot.gpus for a in gpu.allocations or ())
-    hidden = bool(facts.signs.first("container")) or (table.drives_display and not shows_desktop)
+    hidden = bool(facts.hits.first("container")) or (table.drives_display and not shows_desktop)
     return structs.replace(
         table.snapshot,
         processes=tuple(_with_typed_command(facts, process, table) for process in processes),
@@ -33,7 +33,7 @@ def completed_snapshot(facts: Facts, table: Table) -> Snapshot:
 
 
 def _is_gone(facts: Facts, process: Process) -> bool:
-    mentions = (re.search(rf"\b{process.pid}\b", sign.quote.text) for sign in facts.signs.named("job_is_gone"))
+    mentions = (re.search(rf"\b{process.pid}\b", hit.quote.text) for hit in facts.hits.named("job_is_gone"))
     return bool(_GONE.fullmatch(" ".join(process.command or ()))) or any(mentions)
 
 

@@ -21,6 +21,8 @@ class Kind(Struct, frozen=True, omit_defaults=True):
     gpu_cost: str | None = None
     # Heads a notification, where "TITLE on {place}" would read badly.
     heading: str | None = None
+    # The charts of its GPU that show the cause, on the alert's page. With none, that page shows the memory chart.
+    charts: tuple[Literal["memory", "stray", "activity", "power", "clock", "temperature"], ...] = ()
     # A few samples are enough to find it, so a one-shot check reports it.
     one_shot: bool = False
     # The severities at which it keeps new jobs off its GPUs, so that they are not free.
@@ -28,14 +30,16 @@ class Kind(Struct, frozen=True, omit_defaults=True):
 
 
 KINDS = {
-    "stray_context": Kind("Stray context", priority=1, misplaced_label="Stray", one_shot=True),
+    "stray_context": Kind(
+        "Stray context", priority=1, misplaced_label="Stray", one_shot=True, charts=("memory", "stray")
+    ),
     "unassigned_gpu": Kind("GPU used without a grant", priority=3, misplaced_label="Not granted", one_shot=True),
     "oom_risk": Kind("Memory about to run out", priority=10),
     "memory_leak": Kind("Memory leak", priority=2),
-    "idle_holder": Kind("Idle process holds memory"),
-    "idle_allocation": Kind("Granted GPU unused", gpu_cost="held and unused"),
+    "idle_holder": Kind("Idle process holds memory", charts=("activity", "memory")),
+    "idle_allocation": Kind("Granted GPU unused", gpu_cost="held and unused", charts=("activity",)),
     "orphan_memory": Kind("Memory with no process", one_shot=True),
-    "stalled_job": Kind("Stalled job", priority=6, gpu_cost="held with no progress"),
+    "stalled_job": Kind("Stalled job", priority=6, gpu_cost="held with no progress", charts=("activity", "power")),
     "hardware_fault": Kind(
         "Hardware fault",
         priority=8,
@@ -43,10 +47,17 @@ KINDS = {
         gpu_cost="at fault",
         one_shot=True,
         blocks_gpu_at=("warning", "critical"),
+        charts=("power", "temperature"),
     ),
     "kernel_fault": Kind("Fault in a GPU program", priority=5),
     # The warning is for a software slowdown, which ends with the job that heated the card.
-    "throttled": Kind("Clocks held down", about_machine=True, gpu_cost="slowed down", blocks_gpu_at=("critical",)),
+    "throttled": Kind(
+        "Clocks held down",
+        about_machine=True,
+        gpu_cost="slowed down",
+        blocks_gpu_at=("critical",),
+        charts=("clock", "temperature"),
+    ),
     "arch_unsupported": Kind("Software too old for the card"),
     "driver_too_old": Kind("Driver too old"),
     "driver_mismatch": Kind("Driver and library differ", priority=7, about_machine=True, one_shot=True),

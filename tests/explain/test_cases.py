@@ -7,10 +7,10 @@ import pytest
 
 from benchmarks.score import CASES, read_labels, score_incident
 from gpuwatch.explain.diagnose import explain_stream, explain_text
+from gpuwatch.explain.document import Document
 from gpuwatch.explain.intake.decoding import utf8_blocks
 from gpuwatch.explain.intake.prefilter import select_excerpts
-from gpuwatch.explain.page import Page
-from tests.explain.disguises import DISGUISES
+from tests.explain.variants import VARIANTS
 
 LABELS = {
     CASES / folder / label["file"]: label
@@ -24,7 +24,7 @@ def answer(findings):
 
 
 def cleaned(data):
-    return Page(select_excerpts(utf8_blocks(io.BytesIO(data)), [])).text
+    return Document(select_excerpts(utf8_blocks(io.BytesIO(data)), [])).text
 
 
 @cache
@@ -42,17 +42,17 @@ def test_the_first_finding_is_the_labelled_cause(path):
     assert score_incident(path.read_text(encoding="utf-8"), LABELS[path]).faults == []
 
 
-@pytest.mark.parametrize("name", DISGUISES)
-def test_disguised_text_gets_the_same_answer(name):
+@pytest.mark.parametrize("name", VARIANTS)
+def test_each_variant_of_a_text_gets_the_same_answer(name):
     differences = {}
     for path in LABELS:
-        data = DISGUISES[name](path.read_text(encoding="utf-8"))
+        data = VARIANTS[name](path.read_text(encoding="utf-8"))
         # Only the rule for Xids reads more than the cleaned text: the times in the prefixes.
         if cleaned(data) == clean_text(path) and "Xid" not in clean_text(path):
             continue
-        disguised = answer(explain_stream(io.BytesIO(data)))
-        if disguised != clean_answer(path):
-            differences[path.name] = disguised
+        changed = answer(explain_stream(io.BytesIO(data)))
+        if changed != clean_answer(path):
+            differences[path.name] = changed
     assert differences == {}
 
 

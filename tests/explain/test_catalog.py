@@ -9,7 +9,7 @@ import pytest
 import gpuwatch.explain
 from gpuwatch.explain.catalog import advice, messages, phrases, phrases_of
 from gpuwatch.explain.diagnose import explain_text
-from gpuwatch.explain.phrases import FIELDS, Phrase, figures_of
+from gpuwatch.explain.phrases import FIELDS, Phrase, captures_of
 from gpuwatch.model.kinds import KINDS, LIVE_KINDS
 
 EXAMPLES = {"driver": "535.104", "release": "12.1", "arch": "86", "packed": "121", "library": "libcudnn.so.9"}
@@ -85,7 +85,7 @@ def test_every_name_in_the_data_exists():
 
 def test_every_message_that_the_rules_name_exists():
     source = "".join(path.read_text() for path in Path(gpuwatch.explain.__file__).parent.rglob("*.py"))
-    calls = re.findall(r"signs\.(?:first|named)\(([^()]*)\)", source)
+    calls = re.findall(r"hits\.(?:first|named)\(([^()]*)\)", source)
     assert {name for call in calls for name in re.findall(r'"(\w+)"', call)} <= messages().keys()
 
 
@@ -96,4 +96,4 @@ def test_every_message_that_the_rules_name_exists():
 def test_sizes_are_read_in_bytes(written, size):
     text = f"Tried {written} twice"
     [match] = Phrase("tried {requested}").matches(text.lower())
-    assert figures_of(match, text) == {"requested": size}
+    assert captures_of(match, text) == {"requested": size}

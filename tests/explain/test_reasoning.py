@@ -40,7 +40,7 @@ def card_with(**held):
 
 
 @pytest.mark.parametrize(
-    ("figures", "kind"),
+    ("sizes", "kind"),
     [
         ({"requested": 2, "live": 78, "unused": 0.5}, "oom_capacity"),
         ({"requested": 0.2, "live": 78, "unused": 1.4}, "oom_capacity"),
@@ -52,8 +52,8 @@ def card_with(**held):
         ({"requested": 4, "live": 20, "unused": 40, "others": 18}, "oom_fragmentation"),
     ],
 )
-def test_the_figures_decide_and_not_the_advice_that_comes_with_them(figures, kind):
-    assert kinds(shortage(**figures)) == [kind]
+def test_the_sizes_decide_and_not_the_advice_that_comes_with_them(sizes, kind):
+    assert kinds(shortage(**sizes)) == [kind]
 
 
 def test_the_arithmetic_is_shown():

@@ -76,7 +76,7 @@ export function GpuTile({ node, gpu, me }) {
       ${gpu.severity && html`<${Mark} level=${gpu.severity} />`}
     </span>
     <${MemoryBar} gpu=${gpu} me=${me} />
-    <span class="tile-line tile-figures">
+    <span class="tile-line tile-stats">
       <span class="clip" title="${size(gpu.memory_used)} of ${size(gpu.memory_total)} used">${memoryText(gpu)}</span>
       ${gpu.state === "in_use" && html`<span title="Utilization">${percent(gpu.utilization)}</span>`}
     </span>

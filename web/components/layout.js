@@ -39,15 +39,15 @@ export function Section({ title, note, actions, children }) {
   </section>`;
 }
 
-/** @typedef {{label: string, value: Children, note?: Children, tone?: string | false}} Figure */
+/** @typedef {{label: string, value: Children, note?: Children, tone?: string | false}} Stat */
 
-/** @param {{figures: Figure[]}} props */
-export function Figures({ figures }) {
-  return html`<dl class="figures panel">
-    ${figures.map(
+/** @param {{stats: Stat[]}} props */
+export function Stats({ stats }) {
+  return html`<dl class="stats panel">
+    ${stats.map(
       ({ label, value, note, tone }) => html`<div key=${label}>
         <dt>${label}</dt>
-        <dd class=${classes("figure", tone)}>${value}</dd>
+        <dd class=${classes("stat", tone)}>${value}</dd>
         ${note && html`<dd class="note">${note}</dd>`}
       </div>`,
     )}

@@ -11,6 +11,9 @@ const traitsOf = (kind) => session.get()?.kinds[kind] ?? { title: sentenceCase(k
 /** @param {string} kind */
 export const titleOf = (kind) => traitsOf(kind).title;
 
+/** @param {string} kind */
+export const chartsOf = (kind) => traitsOf(kind).charts ?? ["memory"];
+
 /** @param {{kind: string}} finding */
 export const isMisplaced = ({ kind }) => Boolean(traitsOf(kind).misplaced_label);
 

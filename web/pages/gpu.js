@@ -8,7 +8,7 @@ import { useHistory, useRange, zoomTo } from "../charts/range.js";
 import { HistorySection, charts } from "../charts/section.js";
 import { FiringSection } from "../components/firing.js";
 import { stateText } from "../components/gpu-tile.js";
-import { Figures, PageHead, Section, dotted } from "../components/layout.js";
+import { Stats, PageHead, Section, dotted } from "../components/layout.js";
 import { PostMortemSection } from "../components/postmortems.js";
 import { Empty, Notice, loaded } from "../components/states.js";
 import { Table } from "../components/table.js";
@@ -41,8 +41,8 @@ function GpuHistory({ node, uuid }) {
 
 /** @param {{summary: GpuSummary, gpu: import("api").Gpu}} props */
 function Readings({ summary, gpu }) {
-  /** @type {import("../components/layout.js").Figure[]} */
-  const figures = [
+  /** @type {import("../components/layout.js").Stat[]} */
+  const stats = [
     {
       label: gpu.unified_memory ? "Unified memory" : "Memory",
       value: size(summary.memory_used),
@@ -69,7 +69,7 @@ function Readings({ summary, gpu }) {
       note: gpu.max_sm_clock_mhz && `of ${megahertz(gpu.max_sm_clock_mhz)}`,
     },
   ];
-  return html`<${Figures} figures=${figures} />`;
+  return html`<${Stats} stats=${stats} />`;
 }
 
 /** @type {import("../components/table.js").Column<import("api").MigInstance>[]} */

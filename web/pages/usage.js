@@ -6,12 +6,12 @@ import { usePoll } from "../lib/poll.js";
 import { here, route } from "../lib/router.js";
 import { html } from "../lib/ui.js";
 import { Icon } from "../components/icons.js";
-import { Choice, Figures, PageHead, Section, dotted } from "../components/layout.js";
+import { Choice, Stats, PageHead, Section, dotted } from "../components/layout.js";
 import { JobLink, User } from "../components/names.js";
 import { Pager } from "../components/pager.js";
 import { Empty, loaded } from "../components/states.js";
 import { Table } from "../components/table.js";
-import { usageFigures } from "./owner/parts.js";
+import { usageStats } from "./owner/parts.js";
 
 /** @typedef {import("api").UsageRow} Row */
 /** @typedef {import("api").UsageReport} Report */
@@ -92,7 +92,7 @@ function table(report) {
 
 /** @param {Report} report */
 const totals = ({ total, since, recorded_since: recordedSince, no_data_hours: missing }) => [
-  ...usageFigures(total),
+  ...usageStats(total),
   { label: "Utilization", value: percent(total.mean_utilization), note: "mean while held" },
   { label: "Energy", value: total.energy_kwh == null ? DASH : `${decimal(total.energy_kwh)} kWh`, note: "while held" },
   // Before the records begin everything is missing, which the heading already says.
@@ -133,7 +133,7 @@ export function UsagePage() {
       <${Choice} label="Period" name="since" value=${since} options=${PERIODS.map((name) => [name, name])} clear=${["until", "cursor"]} />
       <a class="button" download href=${apiUrl("usage", { ...asked, format: "csv" })}><${Icon} name="download" />Export CSV</a>
     <//>
-    ${data && html`<${Figures} figures=${totals(data)} />`}
+    ${data && html`<${Stats} stats=${totals(data)} />`}
     <${Section} title="GPU-hours" actions=${grouping}>${loaded(polled, table)}<//>
   `;
 }

@@ -14,7 +14,7 @@ from gpuwatch.text import MIB
 class Squeeze(Struct, frozen=True):
     victim: Track
     peak: RecurringPeak
-    newcomers: list[tuple[Track, int]]  # with what each has taken since the last peak, the most first
+    newcomers: list[tuple[Track, int]]  # each with the MiB that it has taken since the last peak, largest first
     short_by: float
 
 
@@ -44,6 +44,6 @@ def _could_squeeze(track: Track, victim: Track, attributed: AttributedSnapshot) 
 
 
 def _taken_since(track: Track, peak: RecurringPeak) -> int:
-    """Beyond the most that it held before: two jobs whose peaks have always taken turns are no news."""
+    """Its size above its earlier maximum, so that two jobs whose peaks have always alternated raise nothing."""
     before = track.history.extremes(-math.inf, peak.last_at + 1)
     return max(0, track.size - (before.high if before else 0))

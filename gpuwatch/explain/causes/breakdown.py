@@ -9,7 +9,7 @@ from gpuwatch.text import GIB, MIB, counted, format_size, named
 
 # What a process holds outside its allocator. Before CUDA 11.7 loaded kernels lazily, PyTorch's took over 1 GiB.
 USUAL_CONTEXT = 1200 * MIB
-LARGEST_CONTEXT = 2 * GIB
+MAX_CONTEXT = 2 * GIB
 _MIN_CONTEXT = 200 * MIB
 # Shares of the card. Below them, a desktop's memory or the allocator's ordinary slack would be blamed for a job
 # that is simply too big.
@@ -48,7 +48,7 @@ class MemoryBreakdown:
     """total = live + unused + outside (the allocator, but in this process) + others + free"""
 
     def __init__(self, shortage: Shortage, facts: Facts) -> None:
-        self.shortage, self.signs = shortage, facts.signs
+        self.shortage, self.hits = shortage, facts.hits
         self.requested, self.total = shortage.requested or 0, shortage.total or 0
         self.free, self.live = shortage.free or 0, shortage.allocated or 0
         self.unused = max(0, shortage.unused or (shortage.reserved or 0) - self.live)
@@ -62,14 +62,14 @@ class MemoryBreakdown:
         fitting = [(held, pid) for pid, held in self.holders if held >= reserved]
         unlisted = taken - sum(held for _, held in self.holders)
         must_be_listed = unlisted < reserved + _MIN_CONTEXT
-        if not own and fitting and (min(fitting)[0] < reserved + LARGEST_CONTEXT or must_be_listed):
+        if not own and fitting and (min(fitting)[0] < reserved + MAX_CONTEXT or must_be_listed):
             own, pid = min(fitting)
             self.holders.remove((pid, own))
         self.knows_own = own is not None
         self.outside = max(0, own - reserved if own else min(USUAL_CONTEXT, taken - reserved))
         self.others = max(0, taken - reserved - self.outside)
         if (
-            self.signs.first("jax", "tensorflow")
+            self.hits.first("jax", "tensorflow")
             and not own
             and self.others + self.outside >= MIN_PREALLOCATED_FRACTION * self.total
         ):
@@ -91,7 +91,7 @@ class MemoryBreakdown:
             (self.unused, max(MIN_FRAGMENTED_FRACTION * room, min(self.requested, 2 * shortfall)), self._fragmented),
             (
                 self.outside,
-                max(MIN_UNLISTED_NEIGHBOUR_FRACTION * self.total + LARGEST_CONTEXT, shortfall),
+                max(MIN_UNLISTED_NEIGHBOUR_FRACTION * self.total + MAX_CONTEXT, shortfall),
                 self._preallocated,
             ),
         ]
@@ -132,7 +132,7 @@ class MemoryBreakdown:
             "oom_fragmentation",
             f"{format_size(self.unused)} is reserved but unused, in pieces that cannot take the "
             f"{format_size(self.requested)} that was asked for.",
-            fix=_ALREADY_EXPANDABLE if self.signs.first("expandable_segments") else "",
+            fix=_ALREADY_EXPANDABLE if self.hits.first("expandable_segments") else "",
         )
 
     def _preallocated(self) -> Cause:
@@ -140,13 +140,13 @@ class MemoryBreakdown:
             "oom_preallocation",
             f"This process holds {format_size(self.outside)} outside PyTorch, as it does when JAX or TensorFlow is "
             "loaded beside it and claims its share of the card.",
-            weight="proof" if self.signs.first("jax", "tensorflow") else "error",
+            weight="proof" if self.hits.first("jax", "tensorflow") else "error",
         )
 
     def _neighbour(self) -> Cause:
         count, pids = len(self.holders), sorted({pid for pid, _ in self.holders})
         who = f"{named('Process', pids, 'Processes')} {'holds' if len(pids) == 1 else 'hold'}"
-        are_ranks = count > 1 and len({held for _, held in self.holders}) == 1 and self.others < count * LARGEST_CONTEXT
+        are_ranks = count > 1 and len({held for _, held in self.holders}) == 1 and self.others < count * MAX_CONTEXT
         return self._explained(
             "oom_neighbour",
             f"{who if count else 'Something else holds about'} {format_size(self.others)} of the card's "

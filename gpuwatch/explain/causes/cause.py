@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from gpuwatch.explain.catalog import Weight
-from gpuwatch.explain.page import Quote
+from gpuwatch.explain.document import Quote
 from gpuwatch.model.finding import Confidence, Finding, Severity
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.causes.occupancy import target_of
 from gpuwatch.explain.facts import Facts
-from gpuwatch.explain.readers.signs import Sign
-from gpuwatch.explain.readers.stack import Stated
+from gpuwatch.explain.readers.hits import Hit
+from gpuwatch.explain.readers.stack import Quoted
 from gpuwatch.explain.readers.table import MAX_GPUS
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.ownership.visible_devices import VisibleDevices, read_in_order
@@ -15,7 +15,7 @@ from gpuwatch.text import counted, listed, named
 
 def device_causes(facts: Facts) -> Iterator[Cause]:
     visible = _visible(facts)
-    error = facts.signs.first("invalid_ordinal", "no_device", "unknown_at_start")
+    error = facts.hits.first("invalid_ordinal", "no_device", "unknown_at_start")
     if error and visible and not visible.devices and facts.launch.visible:
         value = facts.launch.visible.value or '""'
         yield Cause(
@@ -27,24 +27,24 @@ def device_causes(facts: Facts) -> Iterator[Cause]:
             else "Set `CUDA_VISIBLE_DEVICES` to numbers that `nvidia-smi -L` lists, which start at 0, or unset it.",
             replaces=[] if visible.invalid else ["invalid_ordinal"],
         )
-    elif error := facts.signs.first("invalid_ordinal"):
+    elif error := facts.hits.first("invalid_ordinal"):
         yield from _renumbered(facts, error) or _out_of_range(facts, error, visible)
     yield from _busy(facts)
     yield from _duplicate_gpu(facts, visible)
 
 
-def _installed(facts: Facts) -> Stated[int] | None:
+def _installed(facts: Facts) -> Quoted[int] | None:
     """How many GPUs the machine has."""
-    if counts := [sign for sign in facts.signs.named("device_count") if sign.number("count")]:
-        return Stated(counts[0].number("count") or 0, counts[0].quote)
-    for table in facts.looks:
-        if table is facts.witnessed and table.snapshot.gpus and not facts.launch.visible:
-            return Stated(len(table.snapshot.gpus), None)
+    if counts := [hit for hit in facts.hits.named("device_count") if hit.number("count")]:
+        return Quoted(counts[0].number("count") or 0, counts[0].quote)
+    for table in facts.all_tables:
+        if table is facts.observed and table.snapshot.gpus and not facts.launch.visible:
+            return Quoted(len(table.snapshot.gpus), None)
         if table.gpu_rows:
             last = table.snapshot.gpus[-1].index
-            return Stated(last + 1, table.name_rows.get(last))
-    listing = facts.signs.named("device_listing")
-    return Stated((listing[-1].number("gpu") or 0) + 1, listing[-1].quote) if listing else None
+            return Quoted(last + 1, table.name_rows.get(last))
+    listing = facts.hits.named("device_listing")
+    return Quoted((listing[-1].number("gpu") or 0) + 1, listing[-1].quote) if listing else None
 
 
 def _visible(facts: Facts) -> VisibleDevices | None:
@@ -56,10 +56,10 @@ def _visible(facts: Facts) -> VisibleDevices | None:
     return read_in_order(facts.launch.visible.value, [Gpu(index=index, uuid=str(index)) for index in range(count)])
 
 
-def _renumbered(facts: Facts, error: Sign) -> list[Cause]:
+def _renumbered(facts: Facts, error: Hit) -> list[Cause]:
     """The program was given nvidia-smi's GPU numbers, but CUDA renumbers the visible GPUs from 0."""
     launch, numbers = facts.launch, facts.launch.visible_numbers
-    in_code = next((sign for sign in facts.signs.reading("ordinal") if sign.number("ordinal")), None)
+    in_code = next((hit for hit in facts.hits.reading("ordinal") if hit.number("ordinal")), None)
     from_code = (in_code.number("ordinal") or 0,) if in_code else ()
     wanted = launch.asked.value.devices if launch.asked else from_code
     if not launch.visible or not numbers or not wanted:
@@ -89,21 +89,21 @@ def _renumbered(facts: Facts, error: Sign) -> list[Cause]:
     ]
 
 
-def _seen_count(facts: Facts, visible: VisibleDevices | None) -> Stated[int] | None:
-    if reported := facts.signs.reading("count", "invalid_ordinal", "ordinal_figures"):
-        return Stated(reported[0].number("count") or 0, reported[0].quote)
+def _seen_count(facts: Facts, visible: VisibleDevices | None) -> Quoted[int] | None:
+    if reported := facts.hits.reading("count", "invalid_ordinal", "ordinal_values"):
+        return Quoted(reported[0].number("count") or 0, reported[0].quote)
     if visible and facts.launch.visible:
-        return Stated(len(visible.devices), facts.launch.visible.quote)
+        return Quoted(len(visible.devices), facts.launch.visible.quote)
     return _installed(facts)
 
 
-def _out_of_range(facts: Facts, error: Sign, visible: VisibleDevices | None) -> Iterator[Cause]:
+def _out_of_range(facts: Facts, error: Hit, visible: VisibleDevices | None) -> Iterator[Cause]:
     launch, count = facts.launch, _seen_count(facts, visible)
     if not count or not count.value:
         return
     sees = f"the job sees only {counted(count.value, 'GPU')}"
-    asked = [Stated(sign.number("ordinal") or 0, sign.quote) for sign in facts.signs.reading("ordinal")]
-    asked += [Stated(max(launch.asked.value.devices), launch.asked.quote)] if launch.asked else []
+    asked = [Quoted(hit.number("ordinal") or 0, hit.quote) for hit in facts.hits.reading("ordinal")]
+    asked += [Quoted(max(launch.asked.value.devices), launch.asked.quote)] if launch.asked else []
     if launch.ranks and launch.ranks.value > count.value:
         yield Cause(
             kind="invalid_ordinal",
@@ -125,12 +125,12 @@ def _out_of_range(facts: Facts, error: Sign, visible: VisibleDevices | None) -> 
 
 
 def _busy(facts: Facts) -> Iterator[Cause]:
-    if not (error := facts.signs.first("device_busy", "exclusive_refusal", "no_device", "invalid_ordinal")):
+    if not (error := facts.hits.first("device_busy", "exclusive_refusal", "no_device", "invalid_ordinal")):
         yield from _busy_as_shortage(facts)
         return
     # The driver's own API calls a GPU that is taken an invalid device.
     refused = error.name in ("device_busy", "exclusive_refusal") or "CUDA_ERROR_INVALID_DEVICE" in error.quote.text
-    for table in facts.looks:
+    for table in facts.all_tables:
         gpu = target_of(facts, table, None)
         if (
             gpu
@@ -157,16 +157,16 @@ def _busy(facts: Facts) -> Iterator[Cause]:
                 pids=pids,
             )
             return
-    if refused and (mode := facts.signs.first("exclusive_mode")):
+    if refused and (mode := facts.hits.first("exclusive_mode")):
         summary = "The GPU's compute mode admits one process at most, and this one was not the first."
         yield Cause(kind="device_busy", summary=summary, quotes=[error.quote, mode.quote], replaces=["invalid_ordinal"])
 
 
 def _busy_as_shortage(facts: Facts) -> Iterator[Cause]:
     """Some drivers refuse a second process as out of memory."""
-    if facts.shortages or not (error := facts.signs.first("out_of_memory")):
+    if facts.shortages or not (error := facts.hits.first("out_of_memory")):
         return
-    for table in facts.looks[:1]:
+    for table in facts.all_tables[:1]:
         gpu = target_of(facts, table, None)
         if not gpu or gpu.compute_mode != "exclusive_process" or (gpu.memory_used or 0) > (gpu.memory_total or 0) / 2:
             return
@@ -183,14 +183,14 @@ def _busy_as_shortage(facts: Facts) -> Iterator[Cause]:
 
 
 def _duplicate_gpu(facts: Facts, visible: VisibleDevices | None) -> Iterator[Cause]:
-    pairs, ranks, count = facts.signs.named("duplicate_figures"), facts.launch.ranks, _seen_count(facts, visible)
-    error = facts.signs.first("duplicate_gpu", "nccl_invalid_usage")
+    pairs, ranks, count = facts.hits.named("duplicate_values"), facts.launch.ranks, _seen_count(facts, visible)
+    error = facts.hits.first("duplicate_gpu", "nccl_invalid_usage")
     too_many = ranks and count and ranks.value > count.value > 0
     if not error or not (pairs or too_many):
         return
-    bus = pairs[0].figures["device"] if pairs else None
+    bus = pairs[0].captures["device"] if pairs else None
     sharing = sorted(
-        {int(pair.figures[end]) for pair in pairs if pair.figures["device"] == bus for end in ("rank", "peer")}
+        {int(pair.captures[end]) for pair in pairs if pair.captures["device"] == bus for end in ("rank", "peer")}
     )
     yield Cause(
         kind="duplicate_gpu",

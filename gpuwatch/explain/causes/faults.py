@@ -23,19 +23,19 @@ def fault_causes(facts: Facts) -> Iterator[Cause]:
 
 
 def _xids(facts: Facts) -> Iterator[Cause]:
-    events = [(sign, xid(sign.number("code") or 0, sign.quote.text)) for sign in facts.signs.named("xid")]
-    if facts.witnessed:
-        yield from _observed_xids(facts.witnessed)
+    events = [(hit, xid(hit.number("code") or 0, hit.quote.text)) for hit in facts.hits.named("xid")]
+    if facts.observed:
+        yield from _observed_xids(facts.observed)
     if not events:
         return
-    latest = facts.page.prefix_at(events[-1][0].quote.position)
+    latest = facts.document.prefix_at(events[-1][0].quote.position)
     recent = [
         event
         for event in events
-        if seconds_between(facts.page.prefix_at(event[0].quote.position), latest) < SAME_INCIDENT_SECONDS
+        if seconds_between(facts.document.prefix_at(event[0].quote.position), latest) < SAME_INCIDENT_SECONDS
     ]
     # Report the most serious recent Xid: the card's before a program's, and the earliest among equals.
-    sign, lead = max(
+    hit, lead = max(
         recent,
         key=lambda event: (event[1].severity != "info", event[1].blame == "card", SEVERITY_RANK[event[1].severity]),
     )
@@ -43,7 +43,7 @@ def _xids(facts: Facts) -> Iterator[Cause]:
         return
     related = {event.code: other for other, event in reversed(recent) if event.code != lead.code}
     older = sorted({event.code for _, event in events} - {event.code for _, event in recent})
-    bus = str(sign.figures.get("bus", "")).removeprefix("PCI:")
+    bus = str(hit.captures.get("bus", "")).removeprefix("PCI:")
     blame = (
         "The card is at fault"
         if lead.blame == "card"
@@ -55,7 +55,7 @@ def _xids(facts: Facts) -> Iterator[Cause]:
         confidence=lead.confidence,
         severity="warning" if lead.severity == "info" else lead.severity,
         summary=f"{blame}: {f'the GPU at {bus}' if bus else 'a GPU'} reported Xid {lead.code}, {lead.meaning}.",
-        quotes=[sign.quote, *(other.quote for other in related.values())],
+        quotes=[hit.quote, *(other.quote for other in related.values())],
         reasoning=[f"Left out, as more than an hour older: {named('Xid', older)}."] if older else [],
         fix=lead.action(f"{bus}.0" if bus else None),
     )

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 
 from gpuwatch.detect.placement.unaccounted import unaccounted
 from gpuwatch.explain.causes.cause import Cause
+from gpuwatch.explain.document import Quote
 from gpuwatch.explain.facts import Facts
-from gpuwatch.explain.page import Quote
 from gpuwatch.explain.readers.table import Table
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.snapshot import Snapshot
@@ -48,7 +48,7 @@ def _orphans(facts: Facts, table: Table, snapshot: Snapshot) -> Iterator[Cause]:
         # A list that shows other cards' processes would show this one's, and a dead job's kernel may go on spinning.
         has_no_process = not gpu.allocations and (shows_others or is_spinning(gpu))
         is_mostly_unlisted = item.unlisted > (gpu.memory_used or 0) / 2
-        if item.unseen or (is_mostly_unlisted and (is_idle or has_no_process or facts.signs.first("job_is_gone"))):
+        if item.unseen or (is_mostly_unlisted and (is_idle or has_no_process or facts.hits.first("job_is_gone"))):
             sizes[gpu.index] = item.size
             dead.update(allocation.pid for allocation in item.unseen)
     if sizes:
@@ -91,8 +91,8 @@ def _idle(facts: Facts, table: Table) -> Iterator[Cause]:
 
 def _ps_row(facts: Facts, pid: int, rest: str) -> Quote | None:
     # The digit before the pid is ruled out after it, since a pattern that opens with plain text is far faster.
-    match = re.search(rf"{pid}(?<!\d{pid})\b{rest}", facts.page.text)
-    return facts.page.quote(*match.span()) if match else None
+    match = re.search(rf"{pid}(?<!\d{pid})\b{rest}", facts.document.text)
+    return facts.document.quote(*match.span()) if match else None
 
 
 def _long_idle(facts: Facts, table: Table, pid: int, row: Quote | None) -> Quote | None:
@@ -100,7 +100,7 @@ def _long_idle(facts: Facts, table: Table, pid: int, row: Quote | None) -> Quote
         return row
     if listed := _ps_row(facts, pid, _FORGOTTEN):
         return listed
-    return sign.quote if (sign := facts.signs.first("left_running")) else None
+    return hit.quote if (hit := facts.hits.first("left_running")) else None
 
 
 def _outside_grant(facts: Facts, table: Table) -> Iterator[Cause]:

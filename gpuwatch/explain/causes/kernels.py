@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.facts import Facts
-from gpuwatch.explain.readers.signs import Sign
+from gpuwatch.explain.readers.hits import Hit
 from gpuwatch.text import counted, format_duration, listed, named
 
 MAX_THREADS = 1024
@@ -22,17 +22,17 @@ _TUNE_AGAIN = (
 
 
 def kernel_causes(facts: Facts) -> Iterator[Cause]:
-    if error := facts.signs.first("out_of_resources", "invalid_configuration", "invalid_launch_value"):
+    if error := facts.hits.first("out_of_resources", "invalid_configuration", "invalid_launch_value"):
         yield from _launch(facts, error)
-    if error := facts.signs.first("collective_timeout"):
+    if error := facts.hits.first("collective_timeout"):
         yield from _collective(facts, error)
 
 
-def _launch(facts: Facts, error: Sign) -> Iterator[Cause]:
-    by_field = {name: sign for sign in facts.signs.named("launch_figures") for name in sign.figures}
+def _launch(facts: Facts, error: Hit) -> Iterator[Cause]:
+    by_field = {name: hit for hit in facts.hits.named("launch_values") for name in hit.captures}
     block = by_field.get("x") or by_field.get("threads")
-    threads = math.prod(map(int, block.figures.values())) if block else 0
-    tuned = facts.signs.first("tvm")
+    threads = math.prod(map(int, block.captures.values())) if block else 0
+    tuned = facts.hits.first("tvm")
     fix = _TUNE_AGAIN if tuned else ""
     if block and threads > MAX_THREADS:
         summary = f"The kernel was launched with {threads} threads in a block, and CUDA allows {MAX_THREADS}."
@@ -73,7 +73,7 @@ def _launch(facts: Facts, error: Sign) -> Iterator[Cause]:
         )
 
 
-def _register_limit(facts: Facts, by_field: dict[str, Sign]) -> int:
+def _register_limit(facts: Facts, by_field: dict[str, Hit]) -> int:
     if "limit" in by_field:
         return by_field["limit"].number("limit") or REGISTERS_PER_BLOCK
     targets = (
@@ -85,9 +85,9 @@ def _register_limit(facts: Facts, by_field: dict[str, Sign]) -> int:
     return REGISTERS_PER_BLOCK // 2 if is_small else REGISTERS_PER_BLOCK
 
 
-def _collective(facts: Facts, error: Sign) -> Iterator[Cause]:
+def _collective(facts: Facts, error: Hit) -> Iterator[Cause]:
     def values(field: str) -> list[int | str]:
-        return sorted({sign.figures[field] for sign in facts.signs.reading(field, "collective_figures")})
+        return sorted({hit.captures[field] for hit in facts.hits.reading(field, "collective_values")})
 
     ranks, operations, numbers, limits = map(values, ("rank", "operation", "seq", "milliseconds"))
     if not limits:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from gpuwatch.explain.causes.breakdown import (
-    LARGEST_CONTEXT,
+    MAX_CONTEXT,
     MIN_FRAGMENTED_FRACTION,
     MIN_PREALLOCATED_FRACTION,
     MemoryBreakdown,
@@ -54,7 +54,7 @@ def _with_gpu(cause: Cause, shortage: Shortage, facts: Facts) -> Cause:
             return structs.replace(cause, gpus=shown.gpus, pids=shown.pids, quotes=shown.quotes, reasoning=reasoning)
     if cause.gpus or shortage.gpu is None:
         return cause
-    gpu = target_of(facts, facts.witnessed, shortage.gpu) if facts.witnessed else None
+    gpu = target_of(facts, facts.observed, shortage.gpu) if facts.observed else None
     return structs.replace(cause, gpus=(gpu.index if gpu else facts.launch.physical(shortage.gpu),))
 
 
@@ -72,7 +72,7 @@ def _from_partial_sizes(shortage: Shortage, facts: Facts) -> Cause:
         cause = crowded_out(facts, shortage.quotes, shortage.gpu, shortage.requested or 0)
         # TensorFlow preallocates the card, so the one holder is probably this job: beside another's claim, it would
         # have failed before its first tensor.
-        if cause and len(cause.pids) == 1 and cause.weight != "proof" and facts.signs.first("tensor_did_not_fit"):
+        if cause and len(cause.pids) == 1 and cause.weight != "proof" and facts.hits.first("tensor_did_not_fit"):
             cause = None
     return cause or _did_not_fit(shortage, facts)
 
@@ -81,10 +81,10 @@ def _taken_by_others(shortage: Shortage, facts: Facts, total: int | None) -> Cau
     """CuPy says what it holds, and llama.cpp what was free before it loaded anything."""
     if shortage.allocated is not None and shortage.requested and not shortage.allowed:
         needed = shortage.allocated + shortage.requested
-        if needed < (total / 2 if total else _SMALLEST_CARD) and not facts.looks:
+        if needed < (total / 2 if total else _SMALLEST_CARD) and not facts.all_tables:
             summary = f"The job could not get {format_size(needed)} in all, so something else seems to fill the card."
             return cause_of(shortage, "oom_neighbour", summary, weight="error", maybe=["oom_capacity"])
-    if total and shortage.free is not None and shortage.free < total / 2 and facts.signs.first("llama_cpp"):
+    if total and shortage.free is not None and shortage.free < total / 2 and facts.hits.first("llama_cpp"):
         summary = f"Only {format_size(shortage.free)} of the card's {format_size(total)} was free when the job started."
         return cause_of(shortage, "oom_neighbour", summary)
     return None
@@ -105,7 +105,7 @@ def _did_not_fit(shortage: Shortage, facts: Facts) -> Cause:
         "oom_capacity",
         f"{summary}.",
         weight="error",
-        fix=_LLAMA_FIX if facts.signs.first("llama_cpp") else "",
+        fix=_LLAMA_FIX if facts.hits.first("llama_cpp") else "",
         maybe=[] if is_convincing else ["oom_neighbour"],
     )
 
@@ -113,15 +113,15 @@ def _did_not_fit(shortage: Shortage, facts: Facts) -> Cause:
 def _pool_too_small(shortage: Shortage, facts: Facts, total: int | None) -> Cause | None:
     """The card had room, and the framework's share of it did not."""
     requested, pool = shortage.requested or 0, shortage.pool
-    fraction = facts.signs.first("memory_fraction")
+    fraction = facts.hits.first("memory_fraction")
     if not total:
-        if fraction and float(share := fraction.figures["fraction"]) <= LOW_FRACTION:
+        if fraction and float(share := fraction.captures["fraction"]) <= LOW_FRACTION:
             summary = f"The framework was told to keep to {share} of the card, and that pool ran out."
             quotes = [*shortage.quotes, fraction.quote]
             return Cause(kind="oom_preallocation", weight="error", summary=summary, quotes=quotes, fix=_RAISE_THE_SHARE)
         return None
-    if not pool and (fraction or facts.signs.first("jax")):
-        pool = int(total * (float(fraction.figures["fraction"]) if fraction else JAX_SHARE))
+    if not pool and (fraction or facts.hits.first("jax")):
+        pool = int(total * (float(fraction.captures["fraction"]) if fraction else JAX_SHARE))
     if (
         pool
         and (fraction or pool >= MIN_PREALLOCATED_FRACTION * total)
@@ -140,17 +140,17 @@ def _pool_too_small(shortage: Shortage, facts: Facts, total: int | None) -> Caus
 def _pool_denied(shortage: Shortage, facts: Facts, total: int | None) -> Cause | None:
     """The framework could not have its usual share of the card."""
     found = min((size for size in (shortage.pool, shortage.free) if size is not None), default=None)
-    if total and found is not None and total - found > max(total / 2, LARGEST_CONTEXT):
+    if total and found is not None and total - found > max(total / 2, MAX_CONTEXT):
         summary = f"The framework found only {format_size(found)} of the card's {format_size(total)} free at its start."
-        return None if facts.signs.first("memory_fraction") else cause_of(shortage, "oom_neighbour", summary)
+        return None if facts.hits.first("memory_fraction") else cause_of(shortage, "oom_neighbour", summary)
     # When its pool is refused, JAX asks for a tenth less each time, and runs with what it gets.
-    refusals = facts.signs.named("pool_refused")
+    refusals = facts.hits.named("pool_refused")
     claim = refusals[0].number("requested") if len(refusals) > 1 else None
     if (
         claim
         and claim > (shortage.requested or 0)
-        and facts.signs.first("jax")
-        and not facts.signs.first("takes_as_needed")
+        and facts.hits.first("jax")
+        and not facts.hits.first("takes_as_needed")
     ):
         return cause_of(
             shortage,

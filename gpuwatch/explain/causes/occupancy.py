@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from gpuwatch.explain.causes.cause import Cause
+from gpuwatch.explain.document import Quote
 from gpuwatch.explain.facts import Facts
-from gpuwatch.explain.page import Quote
 from gpuwatch.explain.readers.table import Table
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.text import GIB, format_size, named
@@ -21,7 +21,7 @@ def target_of(facts: Facts, table: Table, ordinal: int | None) -> Gpu | None:
     """The row of the GPU that the job calls `ordinal`; by default, the first that it asked for."""
     gpus = table.snapshot.gpus
     own = [gpu for gpu in gpus if any(allocation.pid in facts.own_pids for allocation in gpu.allocations or ())]
-    if table is facts.witnessed:
+    if table is facts.observed:
         candidates = own or list(gpus)
         return candidates[ordinal or 0] if 0 <= (ordinal or 0) < len(candidates) else None
     if ordinal is None:
@@ -32,17 +32,17 @@ def target_of(facts: Facts, table: Table, ordinal: int | None) -> Gpu | None:
 
 def card_sizes(facts: Facts, ordinal: int | None) -> list[int]:
     """One size if the text states it, or else all that the card was sold with."""
-    for table in facts.looks:
+    for table in facts.all_tables:
         if (gpu := target_of(facts, table, ordinal)) and gpu.memory_total:
             return [gpu.memory_total]
-    if stated := facts.signs.reading("total"):
+    if stated := facts.hits.reading("total"):
         return [stated[0].number("total") or 0]
     return [int(size * GIB) for card, _ in facts.stack.cards for size in card.memory_gib]
 
 
 def crowded_out(facts: Facts, quotes: Sequence[Quote], ordinal: int | None, requested: int = 0) -> Cause | None:
     """Whether a table shows the card taken by others."""
-    for table in facts.looks:
+    for table in facts.all_tables:
         gpu = target_of(facts, table, ordinal)
         if not gpu or not gpu.memory_total or not gpu.memory_used:
             continue
@@ -54,14 +54,14 @@ def crowded_out(facts: Facts, quotes: Sequence[Quote], ordinal: int | None, requ
             who = named("process", others, "processes") if others else "something else"
             return Cause(
                 kind="oom_neighbour",
-                weight="proof" if table is facts.witnessed else "error",
+                weight="proof" if table is facts.observed else "error",
                 summary=f"{format_size(taken)} of GPU {gpu.index}'s {format_size(gpu.memory_total)} is held by {who}.",
                 quotes=[
                     *quotes,
                     table.gpu_rows.get(gpu.index),
                     *(table.process_rows.get((gpu.index, pid)) for pid in others),
                 ],
-                reasoning=[_MAY_BE_ITSELF] if table is not facts.witnessed and len(others) == 1 else [],
+                reasoning=[_MAY_BE_ITSELF] if table is not facts.observed and len(others) == 1 else [],
                 gpus=(gpu.index,),
                 pids=tuple(others),
             )
@@ -69,33 +69,33 @@ def crowded_out(facts: Facts, quotes: Sequence[Quote], ordinal: int | None, requ
 
 
 def unexplained_shortage(facts: Facts) -> Iterator[Cause]:
-    signs = facts.signs
-    error = signs.first("out_of_memory")
-    indirect_error = signs.first(
+    hits = facts.hits
+    error = hits.first("out_of_memory")
+    indirect_error = hits.first(
         "library_would_not_start", "no_room_for_libraries", "no_convolution_algorithm", "pool_refused"
     )
-    if not (sign := error or indirect_error) or signs.first("pinned_memory", "no_room_for_cache", "vllm_startup"):
+    if not (hit := error or indirect_error) or hits.first("pinned_memory", "no_room_for_cache", "vllm_startup"):
         return
     total = max(card_sizes(facts, None), default=None)
-    at_start = signs.first("free_at_start")
+    at_start = hits.first("free_at_start")
     # A framework that claims memory at start-up fills the table by itself.
-    if (error or not signs.first("tensorflow", "jax")) and (crowded := crowded_out(facts, [sign.quote], None)):
+    if (error or not hits.first("tensorflow", "jax")) and (crowded := crowded_out(facts, [hit.quote], None)):
         yield crowded
     elif at_start and total and (at_start.number("free") or 0) < total / 4:
         yield Cause(
             kind="oom_neighbour",
             summary=f"Only {format_size(at_start.number('free') or 0)} of the card's {format_size(total)} was "
             "free when the job started.",
-            quotes=[sign.quote, at_start.quote],
+            quotes=[hit.quote, at_start.quote],
             replaces=["oom_preallocation"],
         )
-    elif error and not signs.first("no_room_for_libraries", "pool_refused"):
+    elif error and not hits.first("no_room_for_libraries", "pool_refused"):
         yield _without_sizes(facts, error.quote, total)
 
 
 def _without_sizes(facts: Facts, error: Quote, total: int | None) -> Cause:
-    signs = facts.signs
-    if opening := signs.first("opening_the_card"):
+    hits = facts.hits
+    if opening := hits.first("opening_the_card"):
         return Cause(
             kind="oom_neighbour",
             weight="error",
@@ -103,16 +103,16 @@ def _without_sizes(facts: Facts, error: Quote, total: int | None) -> Cause:
             "has filled it.",
             quotes=[error, opening.quote],
         )
-    if signs.first("pytorch") and (pool := next(iter(signs.reading("pool", "pool_figures")), None)):
+    if hits.first("pytorch") and (pool := next(iter(hits.reading("pool", "pool_values")), None)):
         summary = f"TensorFlow or JAX claimed {format_size(pool.number('pool') or 0)}, which left PyTorch no room."
         return Cause(kind="oom_preallocation", weight="error", summary=summary, quotes=[error, pool.quote])
-    if total and (total <= _MAX_SMALL_CARD_BYTES or facts.looks):
+    if total and (total <= _MAX_SMALL_CARD_BYTES or facts.all_tables):
         return _too_small(facts, error, total)
-    if signs.first("jax") and not signs.first("takes_as_needed", "pytorch"):
+    if hits.first("jax") and not hits.first("takes_as_needed", "pytorch"):
         summary = "Memory ran out outside JAX's pool, which takes three quarters of the card at start-up."
         return Cause(kind="oom_preallocation", weight="error", summary=summary, quotes=[error], maybe=["oom_neighbour"])
     # PyTorch prints sizes when a tensor does not fit. Without them, it failed while setting up its context.
-    if signs.first("torch_raw_shortage"):
+    if hits.first("torch_raw_shortage"):
         return Cause(
             kind="oom_neighbour",
             weight="error",
@@ -132,14 +132,14 @@ def _without_sizes(facts: Facts, error: Quote, total: int | None) -> Cause:
 
 
 def _too_small(facts: Facts, error: Quote, total: int) -> Cause:
-    size, display, loading = map(facts.signs.first, ("card_memory", "drives_display", "loading_the_model"))
+    size, display, loading = map(facts.hits.first, ("card_memory", "drives_display", "loading_the_model"))
     summary = f"The job does not fit the card's {total / GIB:.3g} GiB"
-    rows = [table.gpu_rows.get(gpu.index) for table in facts.looks[:1] if (gpu := target_of(facts, table, None))]
+    rows = [table.gpu_rows.get(gpu.index) for table in facts.all_tables[:1] if (gpu := target_of(facts, table, None))]
     return Cause(
         kind="oom_capacity",
         weight="error",
         summary=summary + (", part of which drives the display." if display else "."),
-        quotes=[error, *(sign.quote for sign in (loading, size, display) if sign), *rows],
+        quotes=[error, *(hit.quote for hit in (loading, size, display) if hit), *rows],
         reasoning=[_WHILE_LOADING] if loading else [],
         fix="Use a smaller or quantized model, a card with more memory, or the CPU." if loading else "",
     )

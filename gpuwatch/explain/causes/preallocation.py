@@ -38,18 +38,18 @@ def preallocation_causes(facts: Facts) -> Iterator[Cause]:
 
 
 def _server_start(facts: Facts) -> Iterator[Cause]:
-    if not (sign := facts.signs.first("vllm_startup")):
+    if not (hit := facts.hits.first("vllm_startup")):
         return
-    free, total, wanted = (sign.number(name) or 0 for name in ("free", "total", "requested"))
+    free, total, wanted = (hit.number(name) or 0 for name in ("free", "total", "requested"))
     taken = total - free
     asks = (
-        f"vLLM asks for {sign.figures['fraction']} of the card, {format_size(wanted)}, and {format_size(free)} is free."
+        f"vLLM asks for {hit.captures['fraction']} of the card, {format_size(wanted)}, and {format_size(free)} is free."
     )
     if taken > max(MIN_NEIGHBOUR_FRACTION * total, MAX_DESKTOP_BYTES):
         yield Cause(
             kind="oom_neighbour",
             summary=f"{format_size(taken)} of the card's {format_size(total)} was taken before vLLM started.",
-            quotes=[sign.quote],
+            quotes=[hit.quote],
             reasoning=[asks, "A lower fraction helps only if the model fits in what is left."],
         )
     elif total:
@@ -57,18 +57,18 @@ def _server_start(facts: Facts) -> Iterator[Cause]:
             kind="oom_preallocation",
             summary=f"vLLM's share of the card is {format_size(wanted - free)} more than is free, on a card "
             "that is mostly empty.",
-            quotes=[sign.quote],
+            quotes=[hit.quote],
             reasoning=[asks],
             fix=f"Start it with `--gpu-memory-utilization {max(1, int(free / total * 100) - 2) / 100}`.",
         )
 
 
 def _kv_cache(facts: Facts) -> Iterator[Cause]:
-    if not (error := facts.signs.first("no_room_for_cache")):
+    if not (error := facts.hits.first("no_room_for_cache")):
         return
-    by_field = {name: sign for sign in reversed(facts.signs.named("cache_figures")) for name in sign.figures}
+    by_field = {name: hit for hit in reversed(facts.hits.named("cache_values")) for name in hit.captures}
     # vLLM counts what other processes hold as its own "non-torch" memory.
-    numbers = {name: sign.number(name) or 0 for name, sign in by_field.items()}
+    numbers = {name: hit.number(name) or 0 for name, hit in by_field.items()}
     foreign, total = numbers.get("held", 0), numbers.get("total", 0)
     if total and foreign > max(MIN_NEIGHBOUR_FRACTION * total, MAX_DESKTOP_BYTES):
         yield Cause(
@@ -78,10 +78,10 @@ def _kv_cache(facts: Facts) -> Iterator[Cause]:
             quotes=[error.quote, by_field["held"].quote],
             replaces=["oom_capacity"],
         )
-    elif (share := by_field.get("fraction")) and float(share.figures["fraction"]) <= LOW_FRACTION:
+    elif (share := by_field.get("fraction")) and float(share.captures["fraction"]) <= LOW_FRACTION:
         yield Cause(
             kind="oom_preallocation",
-            summary=f"The server may use only {share.figures['fraction']} of the card, which leaves no room "
+            summary=f"The server may use only {share.captures['fraction']} of the card, which leaves no room "
             "for its KV cache.",
             quotes=[error.quote, share.quote],
             fix="Raise `--gpu-memory-utilization`, or lower `--max-model-len`.",
@@ -90,23 +90,23 @@ def _kv_cache(facts: Facts) -> Iterator[Cause]:
     elif tokens := by_field.get("limit"):
         yield Cause(
             kind="oom_capacity",
-            summary=f"Beside the weights, the KV cache has room for {tokens.figures['limit']} tokens, and one "
-            f"request may need {tokens.figures['needed']}.",
+            summary=f"Beside the weights, the KV cache has room for {tokens.captures['limit']} tokens, and one "
+            f"request may need {tokens.captures['needed']}.",
             quotes=[error.quote],
-            fix=f"Start it with `--max-model-len {tokens.figures['limit']}`, or use a quantized model or more GPUs.",
+            fix=f"Start it with `--max-model-len {tokens.captures['limit']}`, or use a quantized model or more GPUs.",
         )
 
 
 def _whole_card(facts: Facts) -> Iterator[Cause]:
     """A server that was told to fill the card fails later, in whatever it did not measure."""
-    shares = facts.signs.reading("fraction", "cache_figures")
-    if not shares or float(shares[-1].figures["fraction"]) < HIGH_FRACTION or facts.signs.first("loading_the_model"):
+    shares = facts.hits.reading("fraction", "cache_values")
+    if not shares or float(shares[-1].captures["fraction"]) < HIGH_FRACTION or facts.hits.first("loading_the_model"):
         return
-    if error := facts.signs.first("torch_shortage", "out_of_memory"):
+    if error := facts.hits.first("torch_shortage", "out_of_memory"):
         yield Cause(
             kind="oom_preallocation",
             weight="error",
-            summary=f"The server claims {shares[-1].figures['fraction']} of the card, which leaves nothing for peaks.",
+            summary=f"The server claims {shares[-1].captures['fraction']} of the card, which leaves nothing for peaks.",
             quotes=[error.quote, shares[-1].quote],
             fix="Lower `--gpu-memory-utilization` to 0.9.",
             underlies=["oom_capacity"],
@@ -114,26 +114,26 @@ def _whole_card(facts: Facts) -> Iterator[Cause]:
 
 
 def _room_for_cudnn(facts: Facts) -> Iterator[Cause]:
-    if not (sign := facts.signs.first("room_for_cudnn")):
+    if not (hit := facts.hits.first("room_for_cudnn")):
         return
-    error = facts.signs.first("no_room_for_libraries", "cudnn_would_not_start", "library_would_not_start")
-    free = sign.number("free") or 0
+    error = facts.hits.first("no_room_for_libraries", "cudnn_would_not_start", "library_would_not_start")
+    free = hit.number("free") or 0
     if error and free < MIN_CUDNN_FREE_BYTES:
         summary = f"The framework's claim on the card left {format_size(free)} free, too little for cuDNN to start."
-        yield Cause(kind="oom_preallocation", summary=summary, quotes=[error.quote, sign.quote])
+        yield Cause(kind="oom_preallocation", summary=summary, quotes=[error.quote, hit.quote])
     elif error:
         yield Cause(
             kind="library_mismatch",
             weight="error",
             summary=f"cuDNN did not start with {format_size(free)} free, so it is the library and not the memory.",
-            quotes=[error.quote, sign.quote],
+            quotes=[error.quote, hit.quote],
             replaces=["oom_preallocation"],
         )
 
 
 def _claimed_cards(facts: Facts, table: Table) -> Iterator[Cause]:
     """One process with the same large share of several cards, of which it computes on at most one."""
-    framework = facts.signs.first("tensorflow", "jax")
+    framework = facts.hits.first("tensorflow", "jax")
     claims: dict[int, dict[int, float]] = {}
     for gpu in table.snapshot.gpus:
         for allocation in gpu.allocations or ():
@@ -164,7 +164,7 @@ def _claimed_cards(facts: Facts, table: Table) -> Iterator[Cause]:
 
 def _claimed_without_process_list(facts: Facts, table: Table) -> Iterator[Cause]:
     """For a table with no process list: idle cards that are as full as TensorFlow or JAX leaves them."""
-    framework = facts.signs.first("tensorflow", "jax")
+    framework = facts.hits.first("tensorflow", "jax")
     gpus = [
         gpu.index
         for gpu in table.snapshot.gpus
@@ -196,7 +196,7 @@ def _leak(facts: Facts, series: Series) -> Iterator[Cause]:
     has_levelled_off = late_growth < growth / 5
     if not is_steady or has_levelled_off or growth <= 0:
         return
-    failed = facts.shortages or facts.signs.first("out_of_memory")
+    failed = facts.shortages or facts.hits.first("out_of_memory")
     if growth < _MIN_GROWTH_FRACTION * abs(values[1]) / (4 if failed else 1) or (
         series.in_bytes and growth < _MIN_LEAK_BYTES
     ):

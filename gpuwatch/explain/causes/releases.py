@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.facts import Facts
-from gpuwatch.explain.readers.stack import Stated
+from gpuwatch.explain.readers.stack import Quoted
 from gpuwatch.knowledge.bad_releases import BadRelease, bad_releases
 from gpuwatch.knowledge.versions import Version, parse_version
 
@@ -15,14 +15,14 @@ def release_causes(facts: Facts) -> Iterator[Cause]:
         version = next((version for version in _versions(facts, release) if release.affects(version.value)), None)
         if not version or not _affects_the_cards(facts, release):
             continue
-        if match := re.search(release.output_pattern, facts.page.text.replace("\n", " ")):
+        if match := re.search(release.output_pattern, facts.document.text.replace("\n", " ")):
             yield Cause(
                 kind=release.kind,
                 summary=f"{release.problem}.",
-                quotes=[facts.page.quote(*match.span()), version.quote],
+                quotes=[facts.document.quote(*match.span()), version.quote],
                 fix=release.fix,
             )
-    wrong, cured = facts.signs.first("wrong_results"), facts.signs.first("right_without_optimizer")
+    wrong, cured = facts.hits.first("wrong_results"), facts.hits.first("right_without_optimizer")
     if wrong and cured:
         yield Cause(
             kind="toolchain_bug",
@@ -34,9 +34,9 @@ def release_causes(facts: Facts) -> Iterator[Cause]:
         )
 
 
-def _versions(facts: Facts, release: BadRelease) -> list[Stated[Version]]:
+def _versions(facts: Facts, release: BadRelease) -> list[Quoted[Version]]:
     stack = facts.stack
-    driver = Stated(parse_version(stack.driver.value), stack.driver.quote) if stack.driver else None
+    driver = Quoted(parse_version(stack.driver.value), stack.driver.quote) if stack.driver else None
     stated = {
         "cuda": [stack.runtime or stack.toolkit],
         "cudnn": [stack.cudnn],

@@ -8,8 +8,8 @@ from gpuwatch.explain.catalog import messages
 from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.causes.stated import failures
 from gpuwatch.explain.facts import Facts
-from gpuwatch.explain.readers.signs import Sign
-from gpuwatch.explain.readers.stack import Stated
+from gpuwatch.explain.readers.hits import Hit
+from gpuwatch.explain.readers.stack import Quoted
 from gpuwatch.knowledge.cuda import arch_fit, cuda_release, driver_fit, releases_for
 from gpuwatch.knowledge.libraries import cudnn_fit, first_cudnn_for, torch_wheel_for
 from gpuwatch.knowledge.versions import Version, dotted, parse_version, sm_name
@@ -35,23 +35,21 @@ def stack_causes(facts: Facts) -> Iterator[Cause]:
     yield from _missing_library(facts)
 
 
-def _cuda_in_use(facts: Facts) -> Stated[Version] | None:
+def _cuda_in_use(facts: Facts) -> Quoted[Version] | None:
     """PyTorch and JAX bring their own CUDA, so the toolkit that nvcc reports says nothing about them."""
-    if facts.signs.first("compiler_lacks_arch"):
+    if facts.hits.first("compiler_lacks_arch"):
         return facts.stack.toolkit
-    brings_its_own = facts.signs.first("pytorch", "jax") and facts.signs.first("toolkit_version")
+    brings_its_own = facts.hits.first("pytorch", "jax") and facts.hits.first("toolkit_version")
     return facts.stack.runtime or (None if brings_its_own else facts.stack.toolkit)
 
 
 def _architecture(facts: Facts) -> Iterator[Cause]:
-    certain = facts.signs.first(
-        "card_not_in_build", "no_kernel_image", "invalid_device_function", "compiler_lacks_arch"
-    )
+    certain = facts.hits.first("card_not_in_build", "no_kernel_image", "invalid_device_function", "compiler_lacks_arch")
     if cause := _outside_the_release(facts, certain):
         yield cause
     elif certain and certain.name in ("card_not_in_build", "no_kernel_image") and len(facts.stack.capabilities) == 1:
         capability, card_quote = facts.stack.capabilities[0]
-        built = facts.signs.first("built_for")
+        built = facts.hits.first("built_for")
         yield Cause(
             kind="arch_unsupported",
             summary=f"The installed build has no kernels for this card, which is {sm_name(capability)}.",
@@ -60,7 +58,7 @@ def _architecture(facts: Facts) -> Iterator[Cause]:
         )
 
 
-def _outside_the_release(facts: Facts, certain: Sign | None) -> Cause | None:
+def _outside_the_release(facts: Facts, certain: Hit | None) -> Cause | None:
     stack, cuda = facts.stack, _cuda_in_use(facts)
     if not cuda or not (release := cuda_release(cuda.value)):
         return None
@@ -95,7 +93,7 @@ def _cudnn_and_card(facts: Facts) -> Iterator[Cause]:
         summary = f"The card is {sm_name(capability)}, and no cuDNN runs on less than {sm_name(_OLDEST_FOR_CUDNN)}."
         fix = "Build or run the program without cuDNN, or use a newer card."
         yield Cause(kind="arch_unsupported", summary=summary, quotes=[error.quote, card_quote], fix=fix)
-    elif stack.cudnn and not facts.signs.first("pytorch") and cudnn_fit(stack.cudnn.value, capability) == "too_old":
+    elif stack.cudnn and not facts.hits.first("pytorch") and cudnn_fit(stack.cudnn.value, capability) == "too_old":
         yield Cause(
             kind="arch_unsupported",
             weight="error",
@@ -107,10 +105,10 @@ def _cudnn_and_card(facts: Facts) -> Iterator[Cause]:
 
 def _extension(facts: Facts) -> Iterator[Cause]:
     """An extension built with another CUDA fails with "invalid device function", not PyTorch's "no kernel image"."""
-    runtime, toolkit, error = facts.stack.runtime, facts.stack.toolkit, facts.signs.first("invalid_device_function")
-    if not (error and runtime and toolkit and facts.signs.first("pytorch")) or runtime.value[:2] == toolkit.value[:2]:
+    runtime, toolkit, error = facts.stack.runtime, facts.stack.toolkit, facts.hits.first("invalid_device_function")
+    if not (error and runtime and toolkit and facts.hits.first("pytorch")) or runtime.value[:2] == toolkit.value[:2]:
         return
-    if facts.signs.first("toolkit_version") and not _outside_the_release(facts, error):
+    if facts.hits.first("toolkit_version") and not _outside_the_release(facts, error):
         yield Cause(
             kind="library_mismatch",
             weight="error",
@@ -122,19 +120,19 @@ def _extension(facts: Facts) -> Iterator[Cause]:
         )
 
 
-def _any_library_failure(facts: Facts) -> Sign | None:
+def _any_library_failure(facts: Facts) -> Hit | None:
     """A failure that missing kernels could explain. Errors that name another cause are excluded."""
-    if facts.shortages or facts.signs.first("device_assert", "invalid_ordinal", "out_of_memory", "driver_insufficient"):
+    if facts.shortages or facts.hits.first("device_assert", "invalid_ordinal", "out_of_memory", "driver_insufficient"):
         return None
-    vague = failures(facts, "arch_unsupported", "oom_preallocation") or facts.signs.named("illegal_access")
-    return vague[0] if vague else facts.signs.first("library_failure")
+    vague = failures(facts, "arch_unsupported", "oom_preallocation") or facts.hits.named("illegal_access")
+    return vague[0] if vague else facts.hits.first("library_failure")
 
 
 def _fix_for(facts: Facts, capability: Version) -> str:
     if not releases_for(capability):
         return ""
     driver = facts.stack.driver_cuda.value if facts.stack.driver_cuda else ()
-    wheel = torch_wheel_for([capability], driver) if facts.signs.first("pytorch") else None
+    wheel = torch_wheel_for([capability], driver) if facts.hits.first("pytorch") else None
     example = f", such as the `{wheel.tag}` wheel of PyTorch {wheel.last}" if wheel else ""
     return (
         f"Use a build that includes {sm_name(capability)}, made with {cuda_for_card(capability)}{example}. "
@@ -144,7 +142,7 @@ def _fix_for(facts: Facts, capability: Version) -> str:
 
 def _driver(facts: Facts) -> Iterator[Cause]:
     stack, cuda = facts.stack, _cuda_in_use(facts)
-    if (insufficient := facts.signs.first("driver_insufficient")) and (absent := facts.signs.first("driver_absent")):
+    if (insufficient := facts.hits.first("driver_insufficient")) and (absent := facts.hits.first("driver_absent")):
         yield Cause(
             kind="no_device",
             summary="No driver can be reached from where the job runs, and CUDA reports that as an old one.",
@@ -152,15 +150,15 @@ def _driver(facts: Facts) -> Iterator[Cause]:
             fix=messages()["no_driver"].fix,
             replaces=["driver_too_old"],
         )
-    if not stack.driver_cuda or facts.signs.first("built_without_cuda"):
+    if not stack.driver_cuda or facts.hits.first("built_without_cuda"):
         return
     newest = dotted(stack.driver_cuda.value)
     supports = f"{f'Driver {stack.driver.value}' if stack.driver else 'The driver'} goes up to CUDA {newest}"
-    stated = facts.signs.first("driver_insufficient", "ptx_too_new")
+    stated = facts.hits.first("driver_insufficient", "ptx_too_new")
     errors = [stated] if stated else failures(facts, "driver_too_old", "no_device", "arch_unsupported")
     fit = driver_fit(cuda.value, stack.driver_cuda.value) if cuda else "fits"
     # Within one major release an older driver runs everything but PTX.
-    fails = fit == "too_old" or (fit == "minor_compatible" and facts.signs.first("ptx_too_new", "invalid_image"))
+    fails = fit == "too_old" or (fit == "minor_compatible" and facts.hits.first("ptx_too_new", "invalid_image"))
     if cuda and errors and fails and (release := cuda_release(cuda.value)):
         needed = release.minimum_driver if fit == "too_old" else release.driver
         yield Cause(
@@ -180,13 +178,13 @@ def _driver(facts: Facts) -> Iterator[Cause]:
 
 
 def _driver_parts(facts: Facts) -> Iterator[Cause]:
-    modules, libraries = facts.signs.reading("module"), facts.signs.reading("userland")
+    modules, libraries = facts.hits.reading("module"), facts.hits.reading("userland")
     if not modules or not libraries:
         return
-    module, library = modules[0].figures["module"], libraries[0].figures["userland"]
+    module, library = modules[0].captures["module"], libraries[0].captures["userland"]
     differ = parse_version(str(module))[:2] != parse_version(str(library))[:2]
-    error = facts.signs.first("module_and_library_differ")
-    if error := error or (facts.signs.first("no_device", "unknown_at_start") if differ else None):
+    error = facts.hits.first("module_and_library_differ")
+    if error := error or (facts.hits.first("no_device", "unknown_at_start") if differ else None):
         yield Cause(
             kind="driver_mismatch",
             summary=f"The driver's libraries are version {library}, and the kernel module that is loaded is {module}.",
@@ -195,38 +193,38 @@ def _driver_parts(facts: Facts) -> Iterator[Cause]:
 
 
 def _missing_library(facts: Facts) -> Iterator[Cause]:
-    if not (sign := next((sign for sign in facts.signs.named("missing_library") if _is_needed(facts, sign)), None)):
+    if not (hit := next((hit for hit in facts.hits.named("missing_library") if _is_needed(facts, hit)), None)):
         return
-    library = str(sign.figures["library"])
-    installed, wheel = facts.signs.first("installed_major"), facts.signs.first("cupy_wheel")
-    present = parse_version(str(installed.figures["version"])) if installed else ()
+    library = str(hit.captures["library"])
+    installed, wheel = facts.hits.first("installed_major"), facts.hits.first("cupy_wheel")
+    present = parse_version(str(installed.captures["version"])) if installed else ()
     wanted = parse_version(library.partition(".so")[2]) if _NUMBERED_AS_CUDA.search(library) else ()
     if installed and wanted and wanted[0] != present[0]:
         package = f" (`cupy-cuda{present[0]}x`)" if wheel else ""
         yield Cause(
             kind="library_mismatch",
             summary=f"The program needs {library} from CUDA {wanted[0]}, and CUDA {dotted(present)} is installed.",
-            quotes=[sign.quote, installed.quote, wheel.quote if wheel else None],
+            quotes=[hit.quote, installed.quote, wheel.quote if wheel else None],
             fix=f"Install the program's build for CUDA {present[0]}{package}, or CUDA {wanted[0]} beside it.",
         )
     else:
         yield Cause(
             kind="library_mismatch",
             summary=f"The program needs {library}, which is not installed or not on the library path.",
-            quotes=[sign.quote],
+            quotes=[hit.quote],
             fix=f"Install the release that provides {library} and put its folder on the library path, or install a "
             "build of the program for the CUDA and cuDNN that you have.",
         )
 
 
-def _is_needed(facts: Facts, sign: Sign) -> bool:
-    library = str(sign.figures["library"])
-    optional = facts.signs.named("optional_extension")
-    if _IGNORED_LIBRARY.search(library) or any(sign.follows(one, _SAME_WARNING_CHARS) for one in optional):
+def _is_needed(facts: Facts, hit: Hit) -> bool:
+    library = str(hit.captures["library"])
+    optional = facts.hits.named("optional_extension")
+    if _IGNORED_LIBRARY.search(library) or any(hit.follows(one, _SAME_WARNING_CHARS) for one in optional):
         return False
     # TensorFlow is often imported only for its logging, beside a framework that does get onto the GPU.
-    if facts.signs.first("library_probe") and facts.signs.first("torch_shortage", "illegal_access", "device_assert"):
+    if facts.hits.first("library_probe") and facts.hits.first("torch_shortage", "illegal_access", "device_assert"):
         return False
     # TensorFlow looks for these on every machine, with a GPU or without, and carries on.
-    is_only_probed = facts.signs.first("library_probe") and _OPTIONAL_LIBRARY.search(library)
-    return not is_only_probed or ("cudart" in library and bool(facts.signs.first("gpu_skipped")))
+    is_only_probed = facts.hits.first("library_probe") and _OPTIONAL_LIBRARY.search(library)
+    return not is_only_probed or ("cudart" in library and bool(facts.hits.first("gpu_skipped")))

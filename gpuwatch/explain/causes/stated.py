@@ -6,38 +6,38 @@ from gpuwatch.explain.catalog import messages
 from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.phrases import FIELDS
-from gpuwatch.explain.readers.signs import Sign
+from gpuwatch.explain.readers.hits import Hit
 from gpuwatch.text import format_size
 
 
 def stated_causes(facts: Facts) -> Iterator[Cause]:
-    present = {sign.name for sign in facts.signs}
+    present = {hit.name for hit in facts.hits}
     for name, message in messages().items():
         applies = (not message.needs or present.intersection(message.needs)) and present.isdisjoint(message.unless)
-        if message.kind and applies and (sign := facts.signs.first(name)):
+        if message.kind and applies and (hit := facts.hits.first(name)):
             yield Cause(
                 kind=message.kind,
                 weight=message.weight,
-                summary=message.summary.format_map(_shown(sign)),
-                quotes=[sign.quote],
-                fix=message.fix.format_map(_shown(sign)),
+                summary=message.summary.format_map(_shown(hit)),
+                quotes=[hit.quote],
+                fix=message.fix.format_map(_shown(hit)),
                 maybe=message.maybe,
                 reasoned=False,
             )
 
 
-def failures(facts: Facts, *kinds: str) -> list[Sign]:
+def failures(facts: Facts, *kinds: str) -> list[Hit]:
     """The errors that are, or may be, of these kinds."""
     return [
-        sign
-        for sign in facts.signs
-        if (message := messages()[sign.name]).weight != "warning" and {message.kind, *message.maybe}.intersection(kinds)
+        hit
+        for hit in facts.hits
+        if (message := messages()[hit.name]).weight != "warning" and {message.kind, *message.maybe}.intersection(kinds)
     ]
 
 
-def _shown(sign: Sign) -> dict[str, object]:
-    shown: dict[str, object] = dict(sign.figures)
-    for name, value in sign.figures.items():
+def _shown(hit: Hit) -> dict[str, object]:
+    shown: dict[str, object] = dict(hit.captures)
+    for name, value in hit.captures.items():
         if isinstance(value, int) and FIELDS[name] == "size":
             shown[name] = format_size(value)
         elif name in ("loaded", "wanted") and str(value).isdigit() and (packed := int(value)) >= 1000:

@@ -125,7 +125,7 @@ def _stalled(facts: Facts, table: Table, stalls: list[Finding]) -> Iterator[Caus
         return
     gpus = [gpu for gpu in table.snapshot.gpus if gpu.index in spinning]
     others = [gpu for gpu in table.snapshot.gpus if gpu.index not in spinning]
-    hang = facts.signs.first("hangs", "collective_timeout")
+    hang = facts.hits.first("hangs", "collective_timeout")
     idle = [gpu for gpu in others if gpu.utilization == 0 and gpu.allocations]
     rank_memory = gpus[0].memory_used or 1
     low, high = rank_memory / _MAX_RANK_MEMORY_RATIO, rank_memory * _MAX_RANK_MEMORY_RATIO

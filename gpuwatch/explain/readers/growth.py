@@ -6,7 +6,7 @@ from itertools import islice
 
 from msgspec import Struct
 
-from gpuwatch.explain.page import Page, Quote
+from gpuwatch.explain.document import Document, Quote
 from gpuwatch.explain.phrases import parse_size
 from gpuwatch.explain.readers.table import Table
 
@@ -31,21 +31,21 @@ class Series(Struct, frozen=True):
     gpu: int | None = None
 
 
-def read_series(page: Page, tables: list[Table]) -> Iterator[Series]:
+def read_series(document: Document, tables: list[Table]) -> Iterator[Series]:
     groups: dict[tuple[str, str], list[re.Match[str]]] = {}
-    for match in islice(_READING.finditer(page.lower), _MAX_READINGS):
-        before = page.around(match.start(), match.end(), _CONTEXT_CHARS)[0].lower()
+    for match in islice(_READING.finditer(document.lower), _MAX_READINGS):
+        before = document.around(match.start(), match.end(), _CONTEXT_CHARS)[0].lower()
         if _is_memory(match, before):
             groups.setdefault((_NUMBER.sub("", before)[-_SERIES_KEY_CHARS:].strip(), match["label"]), []).append(match)
     for (_, label), matches in groups.items():
-        before = page.around(*matches[0].span(), _CONTEXT_CHARS)[0].lower()
+        before = document.around(*matches[0].span(), _CONTEXT_CHARS)[0].lower()
         if len(matches) > 2 and not _NOT_A_LEAK.search(before + label):
             in_bytes = all(match["unit"] for match in matches)
             values = [
                 parse_size(match["value"] + match["unit"]) if in_bytes else float(match["value"].replace(",", ""))
                 for match in matches
             ]
-            rows = [page.quote(*match.span()) for match in (matches[0], matches[-1])]
+            rows = [document.quote(*match.span()) for match in (matches[0], matches[-1])]
             yield Series(
                 values, rows, in_bytes, is_free=bool(re.search("free|avail", before[-_SERIES_KEY_CHARS:] + label))
             )

@@ -4,8 +4,8 @@ import re
 
 from msgspec import Struct
 
-from gpuwatch.explain.page import Page
-from gpuwatch.explain.readers.stack import Stated
+from gpuwatch.explain.document import Document
+from gpuwatch.explain.readers.stack import Quoted
 
 _DEVICES = r"-?\d{1,3}(?:, ?-?\d{1,3}){0,31}"
 _VISIBLE = re.compile(
@@ -32,9 +32,9 @@ class GpuFlag(Struct, frozen=True):
 
 
 class Launch(Struct, frozen=True, kw_only=True):
-    visible: Stated[str] | None  # the value of CUDA_VISIBLE_DEVICES
-    asked: Stated[GpuFlag] | None  # GPU numbers on the command line
-    ranks: Stated[int] | None  # processes on the node
+    visible: Quoted[str] | None  # the value of CUDA_VISIBLE_DEVICES
+    asked: Quoted[GpuFlag] | None  # GPU numbers on the command line
+    ranks: Quoted[int] | None  # processes on the node
 
     @property
     def visible_numbers(self) -> list[int] | None:
@@ -49,21 +49,21 @@ class Launch(Struct, frozen=True, kw_only=True):
         return visible[ordinal] if 0 <= ordinal < len(visible) else ordinal
 
 
-def read_launch(page: Page, before: int | None) -> Launch:
+def read_launch(document: Document, before: int | None) -> Launch:
     """`before` is where the first error stands. The settings that count are the last ones above it."""
-    visible, asked, ranks = (_in_force(pattern, page, before) for pattern in (_VISIBLE, _ASKED, _RANKS))
+    visible, asked, ranks = (_in_force(pattern, document, before) for pattern in (_VISIBLE, _ASKED, _RANKS))
     if visible and "$" in visible[0]:
         visible = None
     return Launch(
-        visible=Stated(_value(visible), page.quote(*visible.span())) if visible else None,
-        asked=Stated(_asked(asked), page.quote(*asked.span())) if asked else None,
-        ranks=Stated(int(ranks["count"]), page.quote(*ranks.span())) if ranks else None,
+        visible=Quoted(_value(visible), document.quote(*visible.span())) if visible else None,
+        asked=Quoted(_asked(asked), document.quote(*asked.span())) if asked else None,
+        ranks=Quoted(int(ranks["count"]), document.quote(*ranks.span())) if ranks else None,
     )
 
 
-def _in_force(pattern: re.Pattern[str], page: Page, before: int | None) -> re.Match[str] | None:
+def _in_force(pattern: re.Pattern[str], document: Document, before: int | None) -> re.Match[str] | None:
     chosen = None
-    for match in pattern.finditer(page.text):
+    for match in pattern.finditer(document.text):
         if chosen and before is not None and match.start() > before:
             break
         chosen = match

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice, pairwise
 
-from gpuwatch.explain.page import Page
+from gpuwatch.explain.document import Document
 from gpuwatch.explain.readers.table import SIZE, Table, TableBuilder, compute_mode_in, number_in, size_in
 from gpuwatch.model.gpu import HARDWARE_SLOWDOWN, HARDWARE_THERMAL, POWER_BRAKE, SOFTWARE_THERMAL, Allocation
 from gpuwatch.text import MIB
@@ -41,10 +41,10 @@ _MAX_ROWS = 2000
 _MAX_HEADERS = 20
 
 
-def read_gpustat(page: Page) -> Iterator[Table]:
+def read_gpustat(document: Document) -> Iterator[Table]:
     builder = TableBuilder()
-    for row in islice(_GPUSTAT.finditer(page.text), _MAX_ROWS):
-        index, quote = int(row["index"]), page.quote(*row.span())
+    for row in islice(_GPUSTAT.finditer(document.text), _MAX_ROWS):
+        index, quote = int(row["index"]), document.quote(*row.span())
         if index in builder.readings:
             yield builder.finished()
             builder = TableBuilder()
@@ -73,8 +73,8 @@ def read_gpustat(page: Page) -> Iterator[Table]:
         yield builder.finished()
 
 
-def read_query_report(page: Page) -> Iterator[Table]:
-    headings = list(islice(_SECTION.finditer(page.text), _MAX_ROWS))
+def read_query_report(document: Document) -> Iterator[Table]:
+    headings = list(islice(_SECTION.finditer(document.text), _MAX_ROWS))
     builder, buses = TableBuilder(), set[str]()
     for heading, following in pairwise([*headings, None]):
         assert heading
@@ -82,22 +82,22 @@ def read_query_report(page: Page) -> Iterator[Table]:
             yield builder.finished()
             builder, buses = TableBuilder(), set()
         buses.add(heading["bus"])
-        _read_section(page, builder, heading, following.start() if following else len(page.text))
+        _read_section(document, builder, heading, following.start() if following else len(document.text))
     if builder.readings:
         yield builder.finished()
 
 
-def _read_section(page: Page, builder: TableBuilder, heading: re.Match[str], end: int) -> None:
+def _read_section(document: Document, builder: TableBuilder, heading: re.Match[str], end: int) -> None:
     def value(key: str) -> str | None:
-        match = re.compile(rf"\n{key} : ([^\n]{{1,80}})").search(page.text, heading.end(), end)
+        match = re.compile(rf"\n{key} : ([^\n]{{1,80}})").search(document.text, heading.end(), end)
         return match[1] if match else None
 
     index = len(builder.readings)
-    memory = _SECTION_MEMORY.search(page.text, heading.end(), end)
-    errors = _SECTION_ERRORS.search(page.text, heading.end(), end)
+    memory = _SECTION_MEMORY.search(document.text, heading.end(), end)
+    errors = _SECTION_ERRORS.search(document.text, heading.end(), end)
     builder.add_gpu(
         index,
-        page.quote(*(memory or heading).span()),
+        document.quote(*(memory or heading).span()),
         name=value("Product Name"),
         pci_bus_id=heading["bus"],
         compute_mode=compute_mode_in(value("Compute Mode")),
@@ -109,22 +109,22 @@ def _read_section(page: Page, builder: TableBuilder, heading: re.Match[str], end
         **({f"memory_{name}": size_in(size) for name, size in memory.groupdict().items()} if memory else {}),
     )
     builder.name_rows[index] = (
-        page.quote(errors.start("count"), errors.end()) if errors else page.quote(*heading.span())
+        document.quote(errors.start("count"), errors.end()) if errors else document.quote(*heading.span())
     )
     builder.lists_processes |= value("Processes") == "None"
-    for row in _SECTION_PROCESS.finditer(page.text, heading.end(), end):
+    for row in _SECTION_PROCESS.finditer(document.text, heading.end(), end):
         kind = "graphics" if row["type"] == "G" else "compute"
         allocation = Allocation(pid=int(row["pid"]), kind=kind, memory_used=size_in(row["memory"]))
-        builder.add_process(index, allocation, page.quote(*row.span()), row["name"])
+        builder.add_process(index, allocation, document.quote(*row.span()), row["name"])
 
 
-def read_csv(page: Page) -> Iterator[Table]:
+def read_csv(document: Document) -> Iterator[Table]:
     """GPUs from `--query-gpu`, one table for each round of `--loop`, and processes from `--query-compute-apps`."""
-    headers = (match for match in _CSV_HEADER.finditer(page.lower) if _OF_NVIDIA_SMI.search(match[0]))
+    headers = (match for match in _CSV_HEADER.finditer(document.lower) if _OF_NVIDIA_SMI.search(match[0]))
     builder, names = TableBuilder(), dict[str, int]()
     for header in islice(headers, _MAX_HEADERS):
         columns = [column.partition(" ")[0].replace("_throttle_", "_event_") for column in _cells(header[0])]
-        for row in islice(_LINE.finditer(page.text, header.end()), _MAX_ROWS):
+        for row in islice(_LINE.finditer(document.text, header.end()), _MAX_ROWS):
             values = _cells(row[0])
             if len(values) != len(columns) or row[0].lower() == header[0] or not re.search(r"\d|Active", row[0]):
                 break
@@ -134,12 +134,12 @@ def read_csv(page: Page) -> Iterator[Table]:
                 allocation = Allocation(
                     pid=int(number_in(cells["pid"]) or 0), memory_used=_mib(cells.get("used_gpu_memory"))
                 )
-                builder.add_process(index, allocation, page.quote(*row.span()), cells.get("process_name", ""))
+                builder.add_process(index, allocation, document.quote(*row.span()), cells.get("process_name", ""))
                 continue
             if index in builder.readings:
                 yield builder.finished()
                 builder = TableBuilder()
-            builder.add_gpu(index, page.quote(*row.span()), **_csv_readings(cells))
+            builder.add_gpu(index, document.quote(*row.span()), **_csv_readings(cells))
     if builder.readings or builder.allocations:
         yield builder.finished()
 

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from gpuwatch.explain.page import Quote
-from gpuwatch.explain.readers.signs import Sign, Signs
+from gpuwatch.explain.document import Quote
+from gpuwatch.explain.readers.hits import Hit, Hits
 
 _MAX_TORCH_MESSAGE_CHARS = 2500
 _SAME_SENTENCE_CHARS = 160
@@ -30,54 +30,54 @@ class Shortage(Struct, frozen=True, kw_only=True):
     from_pool: bool = False  # of TensorFlow or XLA: `free` is then what was free before the pool was claimed
 
 
-def read_shortages(signs: Signs) -> list[Shortage]:
-    torch = signs.named("torch_shortage")
+def read_shortages(hits: Hits) -> list[Shortage]:
+    torch = hits.named("torch_shortage")
     # One message can match twice: as the bare "CUDA out of memory", and just after as a wording with sizes. Keep the
     # second.
     torch = [
-        sign
-        for sign, following in zip(torch, [*torch[1:], None], strict=False)
-        if len(sign.figures) > 1 or not following or not following.follows(sign, _TORCH_OPENING_CHARS)
+        hit
+        for hit, following in zip(torch, [*torch[1:], None], strict=False)
+        if len(hit.captures) > 1 or not following or not following.follows(hit, _TORCH_OPENING_CHARS)
     ]
-    found = [_of_torch(sign, signs) for sign in torch[:_MAX_TORCH_SHORTAGES]]
-    if pooled := _fatal(signs):
-        found.append(_merged(pooled, signs.named("pool_figures", "free_at_start"), from_pool=True))
-    if library := signs.named("library_shortage"):
-        found.append(_merged(library, signs.named("library_figures")))
+    found = [_of_torch(hit, hits) for hit in torch[:_MAX_TORCH_SHORTAGES]]
+    if pooled := _fatal(hits):
+        found.append(_merged(pooled, hits.named("pool_values", "free_at_start"), from_pool=True))
+    if library := hits.named("library_shortage"):
+        found.append(_merged(library, hits.named("library_values")))
     return found
 
 
-def _of_torch(sign: Sign, signs: Signs) -> Shortage:
-    figures, holders = dict(sign.figures), []
-    for later in signs:
-        if later.follows(sign, _MAX_TORCH_MESSAGE_CHARS):
+def _of_torch(hit: Hit, hits: Hits) -> Shortage:
+    sizes, holders = dict(hit.captures), []
+    for later in hits:
+        if later.follows(hit, _MAX_TORCH_MESSAGE_CHARS):
             if later.name == "torch_shortage":
                 break
-            if later.name == "torch_figures":
-                figures = later.figures | figures
+            if later.name == "torch_values":
+                sizes = later.captures | sizes
             elif later.name == "torch_process":
-                holders.append((int(later.figures["pid"]), int(later.figures["held"])))
-    return Shortage(quotes=[sign.quote], holders=holders, **figures)  # type: ignore[arg-type]
+                holders.append((int(later.captures["pid"]), int(later.captures["held"])))
+    return Shortage(quotes=[hit.quote], holders=holders, **sizes)  # type: ignore[arg-type]
 
 
-def _fatal(signs: Signs) -> list[Sign]:
+def _fatal(hits: Hits) -> list[Hit]:
     """The pool's real failures. TensorFlow uses the same words for optional scratch space and for host memory."""
-    harmless = signs.named("harmless_shortage", "host_exhausted")
+    harmless = hits.named("harmless_shortage", "host_exhausted")
     return [
-        sign
-        for sign in signs.named("pool_shortage")
-        if not any(one.follows(sign, _SAME_SENTENCE_CHARS) for one in harmless)
+        hit
+        for hit in hits.named("pool_shortage")
+        if not any(one.follows(hit, _SAME_SENTENCE_CHARS) for one in harmless)
     ]
 
 
-def _merged(failures: list[Sign], context: list[Sign], from_pool: bool = False) -> Shortage:
-    figures: dict[str, int] = {}
+def _merged(failures: list[Hit], context: list[Hit], from_pool: bool = False) -> Shortage:
+    sizes: dict[str, int] = {}
     quotes: list[Quote] = []
-    for sign in [*failures, *context]:
-        if "gpu" in figures and sign.figures.get("gpu", figures["gpu"]) != figures["gpu"]:
+    for hit in [*failures, *context]:
+        if "gpu" in sizes and hit.captures.get("gpu", sizes["gpu"]) != sizes["gpu"]:
             continue
-        new = {name: int(value) for name, value in sign.figures.items() if name not in figures and name != "n"}
+        new = {name: int(value) for name, value in hit.captures.items() if name not in sizes and name != "n"}
         if new or not quotes:
-            figures |= new
-            quotes.append(sign.quote)
-    return Shortage(quotes=quotes, from_pool=from_pool, **figures)  # type: ignore[arg-type]
+            sizes |= new
+            quotes.append(hit.quote)
+    return Shortage(quotes=quotes, from_pool=from_pool, **sizes)  # type: ignore[arg-type]

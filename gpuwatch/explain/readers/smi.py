@@ -6,7 +6,7 @@ Rows are found by their cells, not by their columns, so spacing and line breaks 
 import re
 from collections.abc import Iterator
 
-from gpuwatch.explain.page import Page
+from gpuwatch.explain.document import Document
 from gpuwatch.explain.readers.table import SIZE, Table, TableBuilder, compute_mode_in, number_in, size_in
 from gpuwatch.model.gpu import Allocation
 
@@ -39,22 +39,22 @@ _POWER = re.compile(r"(\d{1,4})W\s?/\s?(?:(\d{1,4})W)?")
 _BORDER = re.compile(r"\|?\s?[+\u2558][-=\u2550]{8}")
 
 
-def read_boxed_tables(page: Page) -> Iterator[Table]:
-    if "|" not in page.text and "MiB" not in page.text:
+def read_boxed_tables(document: Document) -> Iterator[Table]:
+    if "|" not in document.text and "MiB" not in document.text:
         return
-    reader = _Reader(page)
-    events = [match for pattern in (_EVENT, _NVITOP_PROCESS, _SMI_PROCESS) for match in pattern.finditer(page.text)]
+    reader = _Reader(document)
+    events = [match for pattern in (_EVENT, _NVITOP_PROCESS, _SMI_PROCESS) for match in pattern.finditer(document.text)]
     for match in sorted(events, key=re.Match.start):
         if reader.starts_another(match):
             yield from reader.finish()
-            reader = _Reader(page)
+            reader = _Reader(document)
         reader.take(match)
     yield from reader.finish()
 
 
 class _Reader:
-    def __init__(self, page: Page) -> None:
-        self._page = page
+    def __init__(self, document: Document) -> None:
+        self._document = document
         self._builder = TableBuilder()
         self._upper: re.Match[str] | None = None  # the first of a GPU's two rows
         self._has_heading = False
@@ -85,7 +85,7 @@ class _Reader:
     def finish(self) -> Iterator[Table]:
         if last := self._last_process:
             # People trim long lists. One without its closing border may lack rows.
-            self._cut_short |= not _BORDER.match(self._page.text, last.end())
+            self._cut_short |= not _BORDER.match(self._document.text, last.end())
         self._builder.lists_processes = self._has_heading and not self._cut_short
         if self._builder.readings or self._builder.allocations:
             yield self._builder.finished()
@@ -104,7 +104,7 @@ class _Reader:
         errors = upper and re.fullmatch(r"\s?(\d{1,9})\*?\s?", upper["ecc"])
         self._builder.add_gpu(
             index,
-            self._page.quote(*lower.span()),
+            self._document.quote(*lower.span()),
             name=" ".join(upper["name"].split()) if upper else None,
             pci_bus_id=upper["bus"] if upper and ":" in upper["bus"] else None,
             ecc_uncorrected=int(errors[1]) if errors else None,
@@ -118,7 +118,7 @@ class _Reader:
         )
         if upper:
             self._builder.drives_display |= upper["display"].strip() == "On"
-            self._builder.name_rows[index] = self._page.quote(*upper.span())
+            self._builder.name_rows[index] = self._document.quote(*upper.span())
         if unreadable := lower[0].count("ERR!") + (upper[0].count("ERR!") if upper else 0):
             self._builder.unreadable[index] = unreadable
 
@@ -134,7 +134,7 @@ class _Reader:
             sm_utilization=number_in(cells.get("load")),
         )
         self._builder.add_process(
-            int(row["index"]), allocation, self._page.quote(*row.span()), row["command"], cells.get("user")
+            int(row["index"]), allocation, self._document.quote(*row.span()), row["command"], cells.get("user")
         )
         if age := re.fullmatch(r"(\d+):\d\d:\d\d|(\d+(?:\.\d+)?)\sdays", cells.get("age") or ""):
             self._builder.run_hours[allocation.pid] = float(age[1]) if age[1] else float(age[2]) * 24

@@ -7,8 +7,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from gpuwatch.explain.page import Page, Quote
-from gpuwatch.explain.readers.signs import Sign, Signs
+from gpuwatch.explain.document import Document, Quote
+from gpuwatch.explain.readers.hits import Hit, Hits
 from gpuwatch.explain.readers.table import Table
 from gpuwatch.knowledge.cards import Card, cards_in, find_card
 from gpuwatch.knowledge.cuda import cuda_of_driver, cuda_release
@@ -25,105 +25,105 @@ _CARD_NAME_LENGTH = 48
 _BANNER_GAP_CHARS = 30  # from "Driver Version" to "CUDA Version" in nvidia-smi's banner
 
 
-class Stated(NamedTuple, Generic[T]):
+class Quoted(NamedTuple, Generic[T]):
     value: T
     quote: Quote | None  # None if `gpuwatch run` saw it
 
 
 class Stack(Struct, frozen=True, kw_only=True):
-    cards: list[Stated[Card]]
-    capabilities: list[Stated[Version]]
-    driver: Stated[str] | None
-    driver_cuda: Stated[Version] | None  # the newest CUDA that the driver runs
-    runtime: Stated[Version] | None  # the CUDA that the program was built with
-    toolkit: Stated[Version] | None  # the CUDA that is installed, which a wheel may not use
-    cudnn: Stated[Version] | None
-    nccl: Stated[Version] | None
-    torch: Stated[Version] | None
+    cards: list[Quoted[Card]]
+    capabilities: list[Quoted[Version]]
+    driver: Quoted[str] | None
+    driver_cuda: Quoted[Version] | None  # the newest CUDA that the driver runs
+    runtime: Quoted[Version] | None  # the CUDA that the program was built with
+    toolkit: Quoted[Version] | None  # the CUDA that is installed, which a wheel may not use
+    cudnn: Quoted[Version] | None
+    nccl: Quoted[Version] | None
+    torch: Quoted[Version] | None
 
 
-def read_stack(page: Page, signs: Signs, tables: list[Table]) -> Stack:
-    cards = _distinct([*_cards_of(tables), *_cards_in_prose(page)])
-    stated: list[Stated[Version]] = [
-        Stated(divmod(sign.number("arch") or 0, 10), sign.quote)
-        for sign in signs.reading("arch", "capability", "card_not_in_build", "compiles_at_start")
+def read_stack(document: Document, hits: Hits, tables: list[Table]) -> Stack:
+    cards = _distinct([*_cards_of(tables), *_cards_in_prose(document)])
+    stated: list[Quoted[Version]] = [
+        Quoted(divmod(hit.number("arch") or 0, 10), hit.quote)
+        for hit in hits.reading("arch", "capability", "card_not_in_build", "compiles_at_start")
     ]
-    driver = next((Stated(str(sign.figures["driver"]), sign.quote) for sign in signs.reading("driver")), None)
+    driver = next((Quoted(str(hit.captures["driver"]), hit.quote) for hit in hits.reading("driver")), None)
     for table in tables:
         if not driver and table.snapshot.driver_version:
-            driver = Stated(table.snapshot.driver_version, None)
-    driver_cuda = _cuda(signs, "driver_cuda", "driver_code")
+            driver = Quoted(table.snapshot.driver_version, None)
+    driver_cuda = _cuda(hits, "driver_cuda", "driver_code")
     if not driver_cuda and driver and cuda_of_driver(driver.value):
-        driver_cuda = Stated(cuda_of_driver(driver.value), driver.quote)
+        driver_cuda = Quoted(cuda_of_driver(driver.value), driver.quote)
     # "CUDA Version" in nvidia-smi's banner is the driver's, and says nothing of what is installed.
-    banners = {sign.quote.line for sign in signs.reading("driver_cuda")}
-    banners |= {sign.quote.line for sign in signs if "mentioned" in sign.figures and _in_banner(page, sign)}
-    toolkit = _cuda(signs, "toolkit") or _cuda(Signs(s for s in signs if s.quote.line not in banners), "mentioned")
+    banners = {hit.quote.line for hit in hits.reading("driver_cuda")}
+    banners |= {hit.quote.line for hit in hits if "mentioned" in hit.captures and _in_banner(document, hit)}
+    toolkit = _cuda(hits, "toolkit") or _cuda(Hits(s for s in hits if s.quote.line not in banners), "mentioned")
     return Stack(
         cards=cards,
-        capabilities=_distinct(stated or [Stated(card.capability, quote) for card, quote in cards]),
+        capabilities=_distinct(stated or [Quoted(card.capability, quote) for card, quote in cards]),
         driver=driver,
         driver_cuda=driver_cuda,
-        runtime=_cuda(signs, "runtime", "runtime_tag", "runtime_code") or _cuda_of_framework(signs, toolkit),
+        runtime=_cuda(hits, "runtime", "runtime_tag", "runtime_code") or _cuda_of_framework(hits, toolkit),
         toolkit=toolkit,
-        cudnn=_version(signs.reading("cudnn")),
-        nccl=_version(signs.named("nccl_version")),
-        torch=_version(signs.named("torch_version")),
+        cudnn=_version(hits.reading("cudnn")),
+        nccl=_version(hits.named("nccl_version")),
+        torch=_version(hits.named("torch_version")),
     )
 
 
-def _in_banner(page: Page, sign: Sign) -> bool:
-    return "driver version" in page.lower[max(0, sign.quote.position - _BANNER_GAP_CHARS) : sign.quote.position]
+def _in_banner(document: Document, hit: Hit) -> bool:
+    return "driver version" in document.lower[max(0, hit.quote.position - _BANNER_GAP_CHARS) : hit.quote.position]
 
 
-def _distinct(items: list[Stated[T]]) -> list[Stated[T]]:
-    first: dict[T, Stated[T]] = {}
+def _distinct(items: list[Quoted[T]]) -> list[Quoted[T]]:
+    first: dict[T, Quoted[T]] = {}
     for item in items:
         first.setdefault(item.value, item)
     return list(first.values())
 
 
-def _cards_of(tables: list[Table]) -> Iterator[Stated[Card]]:
+def _cards_of(tables: list[Table]) -> Iterator[Quoted[Card]]:
     names = {gpu.name: table.name_rows.get(gpu.index) for table in tables for gpu in table.snapshot.gpus}
     for name, quote in islice(names.items(), _MAX_CARD_MENTIONS):
         if name and (card := find_card(name)):
-            yield Stated(card, quote)
+            yield Quoted(card, quote)
 
 
-def _cards_in_prose(page: Page) -> Iterator[Stated[Card]]:
-    for match in islice(_MAY_NAME_A_CARD.finditer(page.text), _MAX_CARD_MENTIONS):
-        words = page.text[match.start() : match.start() + _CARD_NAME_LENGTH]
+def _cards_in_prose(document: Document) -> Iterator[Quoted[Card]]:
+    for match in islice(_MAY_NAME_A_CARD.finditer(document.text), _MAX_CARD_MENTIONS):
+        words = document.text[match.start() : match.start() + _CARD_NAME_LENGTH]
         if match["series"]:  # people leave out the brand, as in 2080Ti
             words = f"{'GTX' if match['series'] == '10' else 'RTX'} {words[:4]} Ti"
         if "..." not in words:  # a name that a table cut short is read from the table
-            yield from (Stated(card, page.quote(*match.span())) for card in cards_in(words)[:1])
+            yield from (Quoted(card, document.quote(*match.span())) for card in cards_in(words)[:1])
 
 
-def _cuda(signs: Signs, *fields: str) -> Stated[Version] | None:
-    for sign in signs:
-        for field in sign.figures.keys() & fields:
-            figure = sign.figures[field]
-            if isinstance(figure, str):
-                version = parse_version(figure)
+def _cuda(hits: Hits, *fields: str) -> Quoted[Version] | None:
+    for hit in hits:
+        for field in hit.captures.keys() & fields:
+            captured = hit.captures[field]
+            if isinstance(captured, str):
+                version = parse_version(captured)
             else:  # 121 in a wheel's name, or 12010 from CUDA's own API
-                version = divmod(figure, 10) if field == "runtime_tag" else (figure // 1000, figure % 1000 // 10)
+                version = divmod(captured, 10) if field == "runtime_tag" else (captured // 1000, captured % 1000 // 10)
             if cuda_release(version):
-                return Stated(version, sign.quote)
+                return Quoted(version, hit.quote)
     return None
 
 
-def _cuda_of_framework(signs: Signs, toolkit: Stated[Version] | None) -> Stated[Version] | None:
+def _cuda_of_framework(hits: Hits, toolkit: Quoted[Version] | None) -> Quoted[Version] | None:
     """The CUDA of an old framework release's wheels, which is what keeps that release off newer cards."""
     for framework in ("tensorflow", "torch"):
-        version = _version(signs.named(f"{framework}_version"))
+        version = _version(hits.named(f"{framework}_version"))
         built = cuda_of_old_wheel(framework, version.value) if version else ()
         if version and built and not (toolkit and toolkit.value[:2] < built):
-            return Stated(built, version.quote)
+            return Quoted(built, version.quote)
     return None
 
 
-def _version(signs: list[Sign]) -> Stated[Version] | None:
-    for sign in signs:
-        if len(version := parse_version(str(next(iter(sign.figures.values()))))) > 1:
-            return Stated(version, sign.quote)
+def _version(hits: list[Hit]) -> Quoted[Version] | None:
+    for hit in hits:
+        if len(version := parse_version(str(next(iter(hit.captures.values()))))) > 1:
+            return Quoted(version, hit.quote)
     return None

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from gpuwatch.explain.page import Quote
+from gpuwatch.explain.document import Quote
 from gpuwatch.explain.phrases import parse_size
 from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.process import Process

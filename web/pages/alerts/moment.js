@@ -1,5 +1,6 @@
 // The chart of the moment at which something went wrong on a GPU.
 import { apiUrl } from "../../lib/api.js";
+import { chartsOf } from "../../lib/findings.js";
 import { links } from "../../lib/links.js";
 import { usePoll } from "../../lib/poll.js";
 import { recordingStart } from "../../lib/session.js";
@@ -11,14 +12,14 @@ import { Section } from "../../components/layout.js";
 /** Enough to show the cause: the slowest alert to fire waits half an hour. */
 export const SECONDS_BEFORE = 45 * 60;
 
-/** @type {Record<string, unknown[]>} */
-const CHARTS_BY_KIND = {
-  stray_context: [gpuCharts.MemoryChart, gpuCharts.StrayChart],
-  stalled_job: [gpuCharts.ActivityChart, gpuCharts.PowerChart],
-  idle_holder: [gpuCharts.ActivityChart, gpuCharts.MemoryChart],
-  idle_allocation: [gpuCharts.ActivityChart],
-  throttled: [gpuCharts.ClockChart, gpuCharts.TemperatureChart],
-  hardware_fault: [gpuCharts.PowerChart, gpuCharts.TemperatureChart],
+/** By the names that the server gives in each kind's `charts`. */
+const CHARTS = {
+  memory: gpuCharts.MemoryChart,
+  stray: gpuCharts.StrayChart,
+  activity: gpuCharts.ActivityChart,
+  power: gpuCharts.PowerChart,
+  clock: gpuCharts.ClockChart,
+  temperature: gpuCharts.TemperatureChart,
 };
 
 /**
@@ -49,9 +50,7 @@ export function Moment({ node, index, uuid, since, until, alerts, markers, kind 
         forecast,
         span: gpuCharts.spanWith({ since: from, until: to }, forecast),
       };
-      return (CHARTS_BY_KIND[kind] ?? [gpuCharts.MemoryChart]).map(
-        (Chart, _, all) => html`<${Chart} ...${props} tall=${all.length === 1} />`,
-      );
+      return chartsOf(kind).map((name, _, all) => html`<${CHARTS[name]} ...${props} tall=${all.length === 1} />`);
     })}
   <//>`;
 }

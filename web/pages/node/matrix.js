@@ -116,7 +116,7 @@ export function Matrix({ node }) {
       <li><i class="share granted"></i>Granted, unused</li>
       <li><i class="share used"></i>Used, no grant known</li>
       <li><i class="share misplaced"></i>Stray, or outside its grant</li>
-      ${crowded && html`<li class="note brief-unit">Figures are GiB</li>`}
+      ${crowded && html`<li class="note brief-unit">Values are GiB</li>`}
     </ul>
   `;
 }

@@ -8,7 +8,7 @@ import { queryString, route } from "../../lib/router.js";
 import { session, useMe } from "../../lib/session.js";
 import { classes, html, useRef } from "../../lib/ui.js";
 import { Icon, Mark } from "../../components/icons.js";
-import { Choice, Figures, Section, dotted, useTitle } from "../../components/layout.js";
+import { Choice, Stats, Section, dotted, useTitle } from "../../components/layout.js";
 import { NotReady } from "../../components/not-ready.js";
 import { RecentDeath } from "../../components/postmortems.js";
 import { Problems } from "../../components/problems.js";
@@ -33,8 +33,8 @@ function Totals({ totals }) {
     totals.nodes_down && `${counted(totals.nodes_down, "node")} down`,
     states.faulty && `${number(states.faulty)} faulty`,
   ].filter(Boolean);
-  /** @type {import("../../components/layout.js").Figure[]} */
-  const figures = [
+  /** @type {import("../../components/layout.js").Stat[]} */
+  const stats = [
     { label: "GPUs", value: number(totals.gpus), note: troubles.join(", ") || `on ${counted(totals.nodes, "node")}` },
     {
       label: "Free",
@@ -50,7 +50,7 @@ function Totals({ totals }) {
     },
     { label: "Power", value: totalPower(power), note: "drawn by GPUs" },
   ];
-  return html`<${Figures} figures=${figures} />`;
+  return html`<${Stats} stats=${stats} />`;
 }
 
 /** @param {{list: import("api").AlertPage, search: string, free: number}} props */
@@ -95,10 +95,10 @@ function ProblemList({ list, search, free }) {
 function AllClear({ overview, search }) {
   // Without current readings, an empty list of alerts does not mean that all is well.
   if (!overview.totals.gpus || session.get()?.not_ready) return null;
-  const verdict = session.get()?.mode === "replay" ? "No alert is firing at the end" : "Nothing is wrong";
+  const allClear = session.get()?.mode === "replay" ? "No alert is firing at the end" : "Nothing is wrong";
   return html`<div class="all-clear panel">
     <${Mark} level=${search ? "info" : "resolved"} />
-    <h2>${search ? `No problem mentions “${search.trim()}”` : verdict}</h2>
+    <h2>${search ? `No problem mentions “${search.trim()}”` : allClear}</h2>
     <a class="link note" href="alerts${queryString({ state: "resolved", q: search })}">Past alerts</a>
   </div>`;
 }

@@ -8,12 +8,12 @@ import { now } from "../../lib/session.js";
 import { html } from "../../lib/ui.js";
 import { useRange } from "../../charts/range.js";
 import { FiringSection } from "../../components/firing.js";
-import { Figures, PageHead, Section, dotted } from "../../components/layout.js";
+import { Stats, PageHead, Section, dotted } from "../../components/layout.js";
 import { Place, User } from "../../components/names.js";
 import { Death, PostMortemSection } from "../../components/postmortems.js";
 import { Notice, loaded } from "../../components/states.js";
 import { Table } from "../../components/table.js";
-import { OwnerHistory, PastAlerts, Placements, usageFigures } from "./parts.js";
+import { OwnerHistory, PastAlerts, Placements, usageStats } from "./parts.js";
 
 /** @typedef {import("api").JobGpu} JobGpu */
 
@@ -57,8 +57,8 @@ function Job({ id, running, report }) {
     ${!running && !death && html`<${Notice}>If it failed, <a class="link" href="explain">Explain</a> reads its log and says why.<//>`}
     ${
       report &&
-      html`<${Figures} figures=${[
-        ...usageFigures(report.usage),
+      html`<${Stats} stats=${[
+        ...usageStats(report.usage),
         { label: "Utilization", value: percent(report.usage.mean_utilization), note: "mean while held" },
         { label: "Peak memory", value: size(report.peak_memory), note: "on one GPU" },
       ]} />`

@@ -50,8 +50,8 @@ export function Placements({ jobs, named }) {
     rowKey=${(/** @type {Row} */ row) => `${row.job.id} ${row.gpu_uuid}`} />`;
 }
 
-/** @param {import("api").Usage} usage @returns {import("../../components/layout.js").Figure[]} */
-export function usageFigures({ held_hours: held, used_hours: used, wasted_hours: wasted }) {
+/** @param {import("api").Usage} usage @returns {import("../../components/layout.js").Stat[]} */
+export function usageStats({ held_hours: held, used_hours: used, wasted_hours: wasted }) {
   /** @param {number} hours */
   const share = (hours) => held > 0 && `${percent((100 * hours) / held)} of held`;
   return [

@@ -9,10 +9,10 @@ import { html } from "../../lib/ui.js";
 import { useRange } from "../../charts/range.js";
 import { FiringSection } from "../../components/firing.js";
 import { Icon } from "../../components/icons.js";
-import { Figures, PageHead, Section } from "../../components/layout.js";
+import { Stats, PageHead, Section } from "../../components/layout.js";
 import { PostMortemSection, RecentDeath } from "../../components/postmortems.js";
 import { Empty, loaded } from "../../components/states.js";
-import { OwnerHistory, PastAlerts, Placements, usageFigures } from "./parts.js";
+import { OwnerHistory, PastAlerts, Placements, usageStats } from "./parts.js";
 
 /** @param {{user: import("api").UserDetail}} props */
 function UserDetail({ user: { name, jobs } }) {
@@ -23,16 +23,14 @@ function UserDetail({ user: { name, jobs } }) {
   /** @type {import("../../lib/poll.js").Polled<import("api").AlertPage>} */
   const past = usePoll(apiUrl("alerts", { user: name, state: "resolved", limit: 20 }), 30);
   const placements = jobs.flatMap((job) => job.placements);
-  const figures = [
+  const stats = [
     {
       label: "GPUs now",
       value: number(new Set(placements.map((one) => one.gpu_uuid)).size),
       note: `in ${counted(jobs.length, "job")}`,
     },
     { label: "Memory now", value: size(sum(placements, (one) => one.memory_used)), note: "on all of them" },
-    ...(usage.data
-      ? usageFigures(usage.data.total).map((figure) => ({ ...figure, label: `${figure.label} in 7 days` }))
-      : []),
+    ...(usage.data ? usageStats(usage.data.total).map((stat) => ({ ...stat, label: `${stat.label} in 7 days` })) : []),
   ];
 
   return html`
@@ -45,7 +43,7 @@ function UserDetail({ user: { name, jobs } }) {
       <a class="button" href="usage${queryString({ by: "job", user: name })}">Usage by job</a>
     <//>
     <${RecentDeath} user=${name} />
-    <${Figures} figures=${figures} />
+    <${Stats} stats=${stats} />
     <${FiringSection} keep=${(/** @type {import("api").Alert} */ alert) => concerns(alert, name)} />
     <${Section} title="GPUs">
       ${

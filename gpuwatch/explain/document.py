@@ -11,13 +11,13 @@ from gpuwatch.explain.intake.cleaning import Excerpt, clean_lines
 from gpuwatch.explain.phrases import MAX_MATCH_CHARS
 from gpuwatch.text import shortened
 
-MAX_QUOTE_CHARS = 300  # holds PyTorch's out-of-memory figures, without the advice that follows them
+MAX_QUOTE_CHARS = 300  # holds PyTorch's out-of-memory sizes, without the advice that follows them
 _CHARS_BEFORE_MATCH = 60  # how much of a line that is too long is quoted before the match
 _CHUNK_CHARS = 16 * 1024
 
 
 class Quote(NamedTuple):
-    position: int  # in the page; quotes sort in the order of the text
+    position: int  # in the document; quotes sort in the order of the text
     line: int
     text: str
 
@@ -25,7 +25,7 @@ class Quote(NamedTuple):
         return f"line {self.line}: {self.text}"
 
 
-class Page:
+class Document:
     def __init__(self, excerpts: Iterable[Excerpt]) -> None:
         # Arrays take less memory than lists, and a log may have very many short lines.
         self._starts, self._numbers = array("q"), array("q")
@@ -40,7 +40,7 @@ class Page:
         self.text = text.getvalue()  # single spaces, no prefixes and no empty lines
         self.lower = self.text.lower()  # of the same length, so positions hold in both
         self.squeezed = _squeezed(self.lower)
-        # A long page is searched only in the chunks that hold a phrase's literal parts.
+        # A long document is searched only in the chunks that hold a phrase's literal parts.
         self.chunks = {
             range(start, start + _CHUNK_CHARS): _squeezed(self.lower[start : start + _CHUNK_CHARS + MAX_MATCH_CHARS])
             for start in range(0, len(self.lower), _CHUNK_CHARS)

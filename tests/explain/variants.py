@@ -22,15 +22,15 @@ def wrapped_by_a_terminal(width):
 
 
 def in_turn(*names):
-    def disguise(text):
+    def variant(text):
         for name in names[:-1]:
-            text = DISGUISES[name](text).decode()
-        return DISGUISES[names[-1]](text)
+            text = VARIANTS[name](text).decode()
+        return VARIANTS[names[-1]](text)
 
-    return disguise
+    return variant
 
 
-DISGUISES = {
+VARIANTS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-8 with a mark": lambda text: text.encode("utf-8-sig"),
