@@ -49,7 +49,7 @@ def _misplaced(table: Table, snapshot: Snapshot) -> list[Cause]:
     clearest = [finding for finding in findings if finding.severity != "info" or len(finding.pids) > 1]
     if not clearest:
         guessed = [structs.replace(one, confidence="low") for one in _strays(with_guessed_parents(snapshot))]
-        clearest = _merged_by_process(guessed)
+        clearest = _merged_by_process([stray for stray in guessed if not _may_be_split_model(stray, snapshot)])
     return [_as_cause(table, finding) for finding in clearest] or list(_strays_by_user(table))
 
 
@@ -57,6 +57,12 @@ def _strays(snapshot: Snapshot) -> list[Finding]:
     # A table is mostly taken between steps or after the run, so a utilization of zero says nothing about work.
     gpus = tuple(structs.replace(gpu, utilization=gpu.utilization or None) for gpu in snapshot.gpus)
     return check_once([structs.replace(snapshot, gpus=gpus)], _SETTINGS, ["stray_context"]).findings
+
+
+def _may_be_split_model(stray: Finding, snapshot: Snapshot) -> bool:
+    """A small share, alone on a later GPU whose utilization is not shown, may just be a model's last layers."""
+    _, *later = (gpu for gpu in snapshot.gpus if any(a.pid in stray.pids for a in gpu.allocations or ()))
+    return any(g.index in stray.gpus and g.utilization is None and len(g.allocations or ()) == 1 for g in later)
 
 
 def _merged_by_process(strays: list[Finding]) -> list[Finding]:
