@@ -1,12 +1,19 @@
-"""What the alert manager costs on a hub of 1,000 nodes with 2,000 firing alerts and 50,000 past ones."""
+"""What the alert manager costs on a hub of 1,000 nodes with 2,000 firing alerts and 50,000 past ones.
+
+Then what a silence costs when there are 8,000 firing alerts and 999 other silences.
+"""
 
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
+
+from msgspec import structs
 
 from benchmarks.measuring import misses, show
 from gpuwatch.alerts.search import Search
+from gpuwatch.alerts.silences import Silence
 from gpuwatch.notify.manager import AlertManager
 from tests.support.alerts import make_alert, resolved, settings_from
 from tests.support.receivers import Receiver
@@ -63,9 +70,39 @@ def measure(folder, slack):
     show("alerts.db", (folder / "alerts.db").stat().st_size / (NODES * PAST_ON_EACH), "bytes an alert", 3000)
 
 
+def measure_silences(folder, slack):
+    """The manager's threads are not started, so all of the work is in this thread's CPU time."""
+    now = time.time()
+    settings = settings_from(folder, slack__webhook=slack.url)
+    manager = AlertManager(settings, folder, lambda: now)
+    for n in range(NODES):
+        alerts = [make_alert(node=f"node{n}", gpu=gpu, job=f"{n}-{gpu}", users=(f"user{n}",)) for gpu in range(8)]
+        manager.update(f"node{n}", alerts)
+
+    def silence(name, seconds=86400, **fields):
+        return Silence(id=name, reason="", author="", created_at=now, expires_at=now + seconds, **fields)
+
+    for n in range(999):
+        # Few of them match, which is the worst case: an alert that none covers has to be tried on all.
+        sorts = [{"node": f"rack{n}-*"}, {"node": f"gpu[{n}-{n + 9}]"}, {"job": f"sweep{n}*"}, {"user": f"user{n}"}]
+        manager.put_silence(silence(str(n), **sorts[n % 4]))
+    for what, fields in {"one node": {"node": "node8"}, "every alert": {"node": "*"}}.items():
+        added, expiring = silence(what, **fields), silence(f"{what}, briefly", 1, **fields)
+        for verb, change in {"add": added, "end": structs.replace(added, ended_at=now)}.items():
+            show(f"{verb} a silence of {what}", cpu_milliseconds(partial(manager.put_silence, change)), "ms", 100)
+        manager.put_silence(expiring)
+        now += 2
+        show(f"a silence of {what} expires", cpu_milliseconds(manager._maintain), "ms", 100)
+    ingest = cpu_milliseconds(lambda: manager.update("node8", [make_alert(node="node8", job="new")]), 10)
+    show("ingest a new alert", ingest, "ms", 10)
+    manager.stop()
+    show("restart", cpu_milliseconds(lambda: AlertManager(settings, folder)), "ms", 5000)
+
+
 def main():
-    with tempfile.TemporaryDirectory() as folder, Receiver() as slack:
-        measure(Path(folder), slack)
+    for part in (measure, measure_silences):
+        with tempfile.TemporaryDirectory() as folder, Receiver() as slack:
+            part(Path(folder), slack)
     return int(bool(misses))
 
 

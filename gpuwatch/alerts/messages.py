@@ -1,4 +1,4 @@
-"""Messages as they are remembered: those that were sent or previewed, and one-off announcements."""
+"""The message log's entries, and one-off announcements."""
 
 import json
 from typing import Literal
@@ -6,13 +6,18 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+# An `unanswered` message went out and may have arrived. A `failed` one met a passing fault, such as no connection.
+MessageStatus = Literal["sent", "preview", "refused", "failed", "unanswered"]
+
 
 class Message(Struct, frozen=True, kw_only=True):
+    """One attempt to send a notification."""
+
     id: str
     time: float
-    destination: str
+    destination: str  # the receiver's name
     event: str  # firing, resolved, missed, reminder, digest or announcement
-    status: Literal["sent", "preview", "refused"]
+    status: MessageStatus
     error: str | None = None
     text: str  # as a person would read it
     alert_count: int = 0

@@ -1,25 +1,25 @@
-"""Which destinations an alert goes to, and whether at once or in the daily digest."""
+"""Which receivers an alert goes to, and whether at once or in the daily digest."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpuwatch.alerts.case import Pace
-from gpuwatch.alerts.silences import node_matches
+from gpuwatch.alerts.record import Pace
 from gpuwatch.config.alerting import AlertRoute, NotifySettings
 from gpuwatch.model.finding import Alert
+from gpuwatch.patterns import node_matches
 
 _DEFAULT_ROUTE = AlertRoute()
 
 
-class Address(NamedTuple):
-    """A destination, as far as routing needs to know it."""
+class RouteTarget(NamedTuple):
+    """A receiver, as far as routing needs to know it."""
 
     name: str
     routed_as: str  # Alertmanager's replicas share one name in routes
     takes_digest: bool
 
 
-def route(alert: Alert, settings: NotifySettings, addresses: Iterable[Address]) -> dict[str, Pace]:
+def route(alert: Alert, settings: NotifySettings, targets: Iterable[RouteTarget]) -> dict[str, Pace]:
     if alert.severity == "info":
         return {}
     chosen = next((route for route in settings.routes if _matches(route, alert)), _DEFAULT_ROUTE)
@@ -27,9 +27,9 @@ def route(alert: Alert, settings: NotifySettings, addresses: Iterable[Address]) 
     if digest is None:
         digest = alert.kind in settings.digest_kinds and alert.severity != "critical"
     return {
-        address.name: "digest" if digest and address.takes_digest else "at_once"
-        for address in addresses
-        if address.routed_as in chosen.to
+        target.name: "digest" if digest and target.takes_digest else "at_once"
+        for target in targets
+        if target.routed_as in chosen.to
     }
 
 

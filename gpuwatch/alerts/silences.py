@@ -12,7 +12,6 @@ from msgspec import Struct
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.kinds import traits_of
 from gpuwatch.patterns import Pattern, compile_pattern, escape, split_terms
-from gpuwatch.patterns import node_matches as node_matches
 
 NamesOf = Callable[[Alert], Sequence[str]]
 # One of the names that the function finds in an alert must match the pattern.

@@ -13,7 +13,8 @@ from gpuwatch.cli.options import config_option, data_dir_option, json_option, ur
 from gpuwatch.config.alerting import check_names
 from gpuwatch.config.load import load_settings
 from gpuwatch.errors import UserError, user_input
-from gpuwatch.notify.destinations import destinations_of, trial_envelope
+from gpuwatch.notify.notification import trial_notification
+from gpuwatch.notify.receivers.registry import receivers_of
 from gpuwatch.text import printable
 
 
@@ -23,29 +24,29 @@ def command() -> None:
 
 
 @command.command("test")
-@click.argument("names", nargs=-1, metavar="[DESTINATION]...")
+@click.argument("names", nargs=-1, metavar="[RECEIVER]...")
 @slack_option
 @config_option
 def send_test(names: tuple[str, ...], slack_webhook: str | None, config: Path | None) -> None:
-    """Send a test message to every destination, or to those named. It needs no daemon, and exits 1 if one fails."""
+    """Send a test message to every receiver, or to those named. It needs no daemon, and exits 1 if one fails."""
     settings = load_settings(config, {"slack.webhook": slack_webhook})
-    destinations = {destination.name: destination for destination in destinations_of(settings) if destination.url}
-    if not destinations:
-        raise UserError("no destination is set up; set GPUWATCH_SLACK_WEBHOOK, alertmanager.url or webhook.url")
+    receivers = {name: receiver for name, receiver in receivers_of(settings).items() if receiver.endpoint}
+    if not receivers:
+        raise UserError("no receiver is set up; set GPUWATCH_SLACK_WEBHOOK, alertmanager.url or webhook.url")
     with user_input():
-        check_names("destination", names, destinations)
-    envelope = trial_envelope(settings.agent.node_name, time.time())
+        check_names("receiver", names, receivers)
+    notification = trial_notification(settings.agent.node_name, time.time())
     failed = False
-    for name in names or destinations:
-        answer = destinations[name].send(envelope)
-        click.echo(printable(f"{name}: {answer.error or 'sent'}"))
-        failed = failed or answer.outcome != "sent"
+    for name in names or receivers:
+        result = receivers[name].send(notification)
+        click.echo(printable(f"{name}: {result.error or 'sent'}"))
+        failed = failed or result.outcome != "sent"
     click.get_current_context().exit(int(failed))
 
 
 @command.command("log")
 @click.option("--limit", type=click.IntRange(1, 200), default=10, show_default=True, help="How many messages.")
-@click.option("--destination", metavar="NAME", help="Only the messages for this one.")
+@click.option("--destination", metavar="NAME", help="Only the messages for this receiver.")
 @json_option
 @url_option
 @data_dir_option
@@ -53,7 +54,7 @@ def send_test(names: tuple[str, ...], slack_webhook: str | None, config: Path | 
 def show_log(
     limit: int, destination: str | None, as_json: bool, url: str | None, data_dir: str | None, config: Path | None
 ) -> None:
-    """Show the latest messages, or in preview mode what would have been sent, and how each destination is doing."""
+    """Show the latest messages, or in preview mode what would have been sent, and how each receiver is doing."""
     client = connect(url, data_dir, config, roles=HUB_FIRST)
     answer = client.get("/api/v1/notifications", limit=limit, destination=destination)
     if as_json:
@@ -62,7 +63,7 @@ def show_log(
     state = json.loads(answer)
     lines = [line for message in reversed(state["messages"]) for line in _message_lines(message)]
     lines = lines or ["No messages yet."]
-    lines += [_destination_line(item) for item in state["destinations"]] or ["No destination is set up."]
+    lines += [_receiver_line(item) for item in state["destinations"]] or ["No receiver is set up."]
     if state["preview"]:
         lines.append("Preview mode is on: nothing is being sent.")
     if state["storage_error"]:
@@ -71,12 +72,23 @@ def show_log(
 
 
 def _message_lines(message: dict[str, Any]) -> list[str]:
-    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(message["time"]))
-    verb = {"sent": "sent to", "preview": "would be sent to"}.get(message["status"], "not delivered to")
+    verbs = {"sent": "sent to", "preview": "would be sent to", "unanswered": "perhaps delivered to"}
     error = f": {message['error']}" if message["error"] else ""
-    return [f"{when}  {verb} {message['destination']}{error}", *(f"  {x}" for x in message["text"].split("\n")), ""]
+    verb = verbs.get(message["status"], "not delivered to")
+    heading = f"{_local_time(message['time'])}  {verb} {message['destination']}{error}"
+    return [heading, *(f"  {line}" for line in message["text"].split("\n")), ""]
 
 
-def _destination_line(destination: dict[str, Any]) -> str:
-    counts = f"{destination['sent']} sent, {destination['failed']} failed, {destination['queued']} waiting"
-    return f"{destination['name']}: {counts}" + (f"; {destination['last_error']}" if destination["last_error"] else "")
+def _receiver_line(receiver: dict[str, Any]) -> str:
+    parts = [f"{receiver['name']}: {receiver['sent']} sent, {receiver['failed']} failed, {receiver['queued']} waiting"]
+    if receiver["last_error"]:
+        parts.append(f"{receiver['last_error']} at {_local_time(receiver['last_error_at'])}")
+    if next_attempt := receiver.get("next_attempt_at"):  # a daemon of release 0.1.0 does not say
+        parts.append(f"next try at {_local_time(next_attempt)}")
+    if receiver["last_sent_at"]:
+        parts.append(f"last sent at {_local_time(receiver['last_sent_at'])}")
+    return "; ".join(parts)
+
+
+def _local_time(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))

@@ -10,7 +10,7 @@ from gpuwatch.config.values import Duration, Secret, Section, about
 from gpuwatch.model.kinds import LIVE_KINDS
 
 # Where an alert goes when no route matches it, as far as they are set up.
-DEFAULT_DESTINATIONS = ("slack", "alertmanager", "webhook")
+DEFAULT_RECEIVERS = ("slack", "alertmanager", "webhook")
 
 
 def check_names(key: str, names: Iterable[str], known: Collection[str]) -> None:
@@ -33,7 +33,7 @@ class SlackChannel(Section, frozen=True, kw_only=True):
     webhook: Annotated[Secret | None, about("Its incoming webhook's URL.")] = None
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"[\w.-]{1,64}", self.name) or self.name.startswith(DEFAULT_DESTINATIONS[1]):
+        if not re.fullmatch(r"[\w.-]{1,64}", self.name) or self.name.startswith("alertmanager"):
             raise ValueError("name must be letters, digits, dots and dashes, and not start with alertmanager")
         if not self.webhook:
             raise ValueError("webhook or webhook_file is needed")
@@ -47,10 +47,10 @@ class AlertRoute(Section, frozen=True, kw_only=True):
     kinds: Annotated[tuple[str, ...], about("Any of these kinds of finding.")] = ()
     users: Annotated[tuple[str, ...], about("Any of these owners.")] = ()
     accounts: Annotated[tuple[str, ...], about("Any of these Slurm accounts or Kubernetes namespaces.")] = ()
-    nodes: Annotated[tuple[str, ...], about("Any of these nodes; * and ? are wildcards.")] = ()
+    nodes: Annotated[tuple[str, ...], about("Any of these nodes: names, wildcards or Slurm host lists.")] = ()
     to: Annotated[
         tuple[str, ...], about("Where it goes: slack, alertmanager, webhook or a channel's name. Empty: nowhere.")
-    ] = DEFAULT_DESTINATIONS
+    ] = DEFAULT_RECEIVERS
     digest: Annotated[bool | None, about("Keep it for Slack's daily digest, or not. Unset: by digest_kinds.")] = None
 
     def __post_init__(self) -> None:
@@ -71,7 +71,9 @@ class NotifySettings(Section, frozen=True, kw_only=True):
         "idle_allocation",
     )
     digest_at: Annotated[str, about("The local time of the daily digest.")] = "09:00"
-    timeout: Annotated[Duration, about("How long a destination may take to answer.")] = Duration(10)
+    timeout: Annotated[
+        Duration, about("How long connecting to a receiver may take. Its answer may take six times as long.")
+    ] = Duration(10)
     ca_file: Annotated[str | None, about("A PEM file with the site's CA, trusted beside the system's.")] = None
     channels: Annotated[tuple[SlackChannel, ...], about("Further Slack webhooks, for routes.")] = ()
     routes: Annotated[tuple[AlertRoute, ...], about("The first that matches an alert says where it goes.")] = ()
@@ -82,7 +84,7 @@ class NotifySettings(Section, frozen=True, kw_only=True):
             raise ValueError('digest_at must be a time of day, such as "09:00" or "17:30"')
         if not 0.1 <= self.timeout <= 300:
             raise ValueError("timeout must be from 0.1s to 5m")
-        names = [*DEFAULT_DESTINATIONS, *(channel.name for channel in self.channels)]
+        names = [*DEFAULT_RECEIVERS, *(channel.name for channel in self.channels)]
         if len(set(names)) < len(names):
             raise ValueError("channels must each have a name of their own, other than slack and webhook")
         check_names("routes", [name for route in self.routes for name in route.to], names)

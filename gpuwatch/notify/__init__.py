@@ -1,1 +1,1 @@
-"""Gets alerts to people: the outbox, and one module for each destination."""
+"""The alert manager, and the receivers that it sends notifications to."""

@@ -9,11 +9,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gpuwatch.alerts.case import Case
+from gpuwatch.alerts.record import AlertRecord
 from gpuwatch.alerts.search import Search, harm
 from gpuwatch.errors import BadCursor
-from gpuwatch.notify.records import Records
 from gpuwatch.notify.views import AlertView, alert_view
+from gpuwatch.store.alerts import AlertDatabase
 from gpuwatch.store.database import StorageError
 
 State = Literal["firing", "resolved", "all"]
@@ -29,39 +29,48 @@ class AlertPage(Struct, frozen=True):
     firing_total: int  # how many of the alerts that the filters find are firing, on all pages together
 
 
-def list_alerts(records: Records, search: Search, state: State, limit: int, cursor: str | None) -> AlertPage:
+def page_of_alerts(
+    firing: list[AlertRecord],
+    unsaved: list[AlertRecord],
+    disk: AlertDatabase,
+    stale: frozenset[str],
+    search: Search,
+    state: State,
+    limit: int,
+    cursor: str | None,
+) -> AlertPage:
+    """`unsaved` are the records of which the disk has an older version, or none."""
     after = _read_cursor(cursor) if cursor else ((), "")
-    candidates = records.firing_once_written() if state != "resolved" else []
-    firing = [case for case in candidates if case.alert.state == "firing" and search.finds(case.alert)]
-    placed = [(position, case) for case in firing if (position := _position(case)) > after]
+    found = [record for record in firing if record.alert.state == "firing" and search.finds(record.alert)]
+    placed = [(position, record) for record in found if (position := _position(record)) > after]
     page = heapq.nsmallest(limit + 1, placed, key=lambda item: item[0])
     if state != "firing":
-        page += itertools.islice(_past(records, search, after), limit + 1 - len(page))
-    with records.lock:
-        views = [alert_view(case, records.book.stale) for _, case in page[:limit]]
-    return AlertPage(views, _write_cursor(page[limit - 1][0]) if len(page) > limit else None, len(firing))
+        page += itertools.islice(_past(unsaved, disk, search, after), limit + 1 - len(page))
+    views = [alert_view(record, stale) for _, record in page[:limit]]
+    return AlertPage(views, _write_cursor(page[limit - 1][0]) if len(page) > limit else None, len(found))
 
 
-def _position(case: Case) -> Position:
-    alert = case.alert
+def _position(record: AlertRecord) -> Position:
+    alert = record.alert
     if alert.state == "resolved":
         return (_RESOLVED, -alert.time), alert.id
-    return (_FIRING, alert.severity == "info", case.muted, *harm(alert)), alert.id
+    return (_FIRING, alert.severity == "info", record.muted, *harm(alert)), alert.id
 
 
-def _past(records: Records, search: Search, after: Position) -> Iterator[tuple[Position, Case]]:
-    with records.lock:
-        unsaved = dict(records.book.unsaved)
+def _past(
+    unsaved: list[AlertRecord], disk: AlertDatabase, search: Search, after: Position
+) -> Iterator[tuple[Position, AlertRecord]]:
+    unsaved_ids = {record.alert.id for record in unsaved}
 
-    def stored() -> Iterator[Case]:
+    def stored() -> Iterator[AlertRecord]:
         latest = -after[0][1] if after[0][:1] == (_RESOLVED,) else math.inf
         with suppress(StorageError):  # the alert manager's health says so; what memory holds is still worth showing
-            yield from (case for case in records.store.past(search, latest) if case.alert.id not in unsaved)
+            yield from (record for record in disk.past(search, latest) if record.alert.id not in unsaved_ids)
 
-    in_memory = sorted((case for case in unsaved.values() if case.alert.state == "resolved"), key=_position)
-    for case in heapq.merge(in_memory, stored(), key=_position):
-        if search.finds(case.alert) and (position := _position(case)) > after:
-            yield position, case
+    in_memory = sorted((record for record in unsaved if record.alert.state == "resolved"), key=_position)
+    for record in heapq.merge(in_memory, stored(), key=_position):
+        if search.finds(record.alert) and (position := _position(record)) > after:
+            yield position, record
 
 
 def _write_cursor(position: Position) -> str:

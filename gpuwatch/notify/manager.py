@@ -2,78 +2,112 @@
 
 import logging
 import math
+import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from gpuwatch.alerts.messages import Announcement, Message
+from msgspec import structs
+
+from gpuwatch.alerts.messages import Announcement, Message, MessageStatus
+from gpuwatch.alerts.record import AlertRecord, Now
 from gpuwatch.alerts.search import Search
 from gpuwatch.alerts.silences import Silence
+from gpuwatch.alerts.store import MAX_MESSAGES, AlertStore, Stored
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.finding import Alert
-from gpuwatch.notify.destinations import destinations_of
-from gpuwatch.notify.listing import AlertPage, State, list_alerts
-from gpuwatch.notify.notifier import Notifier
-from gpuwatch.notify.records import Records
-from gpuwatch.notify.views import AlertDetail, ManagerHealth, alert_detail
+from gpuwatch.notify.listing import AlertPage, State, page_of_alerts
+from gpuwatch.notify.notifier import Attempt, Notifier
+from gpuwatch.notify.receivers.base import SendResult
+from gpuwatch.notify.receivers.registry import receivers_of
+from gpuwatch.notify.views import (
+    AlertDetail,
+    DeliveryView,
+    DestinationHealth,
+    ManagerHealth,
+    alert_detail,
+    delivery_view,
+)
+from gpuwatch.notify.worker import Worker
+from gpuwatch.store.alerts import AlertDatabase, Row, row_of
+from gpuwatch.store.database import StorageError
+from gpuwatch.text import shortened
 
 log = logging.getLogger(__name__)
 
-_STOP_WITHIN = 1.5  # for a send that is under way; one that takes longer is made again after the restart
-_DISK_RETRY = 5
-_MAX_SLEEP = 30  # silences go by the wall clock, which may step
-_PRUNE_EVERY = 3600
+_MAX_STOP_SECONDS = 1.5  # for a send that is under way; one that takes longer is made again after the restart
+_MAX_WAIT_FOR_DISK_SECONDS = 1  # a hung disk must not hide alerts
+_DISK_RETRY_SECONDS = 5
+_PRUNE_INTERVAL_SECONDS = 3600
+_MAX_LOGGED_CHARACTERS, _MAX_LOGGED_IDS = 4000, 100
 
 
 class AlertManager:
-    """Thread-safe. Nothing here raises for a full disk, or waits for a destination."""
+    """The only writer of alert state. It is thread-safe, and never raises for a full disk or waits for a receiver.
+
+    Memory is the truth, and alerts.db follows it whenever the disk allows. `_lock` guards the store and the notifiers,
+    and is never held during I/O. `_disk_lock` orders the writes, and is taken first.
+    """
 
     def __init__(self, settings: Settings, data_dir: Path, clock: Callable[[], float] = time.time) -> None:
-        self._records = Records(settings.notify, data_dir, clock)
-        self._book, self._lock = self._records.book, self._records.lock
+        self._clock = clock
+        self._lock, self._disk_lock = threading.RLock(), threading.RLock()
+        self._store = AlertStore(settings.notify)
+        self._disk = AlertDatabase(data_dir)
+        self._storage_error: str | None = None
+        self._files_replaced = len(self.set_aside())
+        self._loaded = self._running = self._closed = False
+        self._pruned_tick = -math.inf
         self._notifiers: dict[str, Notifier] = {}
-        self._keeper = threading.Thread(target=self._keep_house, name="notify-keeper", daemon=True)
-        self._woken = threading.Event()
-        self._running = False
+        # Each receiver has its own thread, so that a stuck one delays no other.
+        self._senders: dict[str, Worker] = {}
+        self._maintenance = Worker("alert maintenance", self._maintain)
+        targets = [receiver.route_target for receiver in receivers_of(settings).values()]
+        self._store.configure(settings.notify, targets, self._now())
+        self._save()  # which loads first, so that the notifiers find their last messages
         self.reconfigure(settings)
 
     def start(self) -> None:
         with self._lock:
             self._running = True
-            self._keeper.start()
-            for notifier in self._notifiers.values():
-                notifier.thread.start()
+            for worker in self._workers():
+                worker.start()
 
     def stop(self) -> None:
-        deadline = time.monotonic() + _STOP_WITHIN
+        deadline = time.monotonic() + _MAX_STOP_SECONDS
         with self._lock:
             self._running = False
-            threads = [self._keeper, *(notifier.thread for notifier in self._notifiers.values())]
-            for notifier in self._notifiers.values():
-                notifier.stop()
-        self._woken.set()
-        for thread in filter(threading.Thread.is_alive, threads):
-            thread.join(max(0, deadline - time.monotonic()))
-        with self._lock:
-            self._book.unsaved |= self._book.open  # for their latest text and figures
-        self._records.close()
+            workers = self._workers()
+        for worker in workers:
+            worker.stop()
+        for worker in filter(Worker.is_alive, workers):
+            worker.join(max(0, deadline - time.monotonic()))
+        with self._disk_lock:
+            with self._lock:
+                self._store.unsaved |= self._store.open  # for their latest text and values
+            self._save()
+            self._disk.database.close()
+            self._closed = True
 
     def reconfigure(self, settings: Settings) -> None:
-        destinations = {destination.name: destination for destination in destinations_of(settings)}
+        receivers = receivers_of(settings)
         with self._lock:
-            self._retention = settings.history.retention
-            addresses = [destination.address for destination in destinations.values()]
-            self._book.configure(settings.notify, addresses, self._records.now())
-            for name in self._notifiers.keys() - destinations.keys():
-                self._notifiers.pop(name).stop()
-            for name, destination in destinations.items():
+            self._retention, now = settings.history.retention, self._now()
+            self._store.configure(settings.notify, [receiver.route_target for receiver in receivers.values()], now)
+            for name in self._notifiers.keys() - receivers.keys():
+                del self._notifiers[name]
+                self._senders.pop(name).stop()
+            for name, receiver in receivers.items():
                 if name in self._notifiers:
-                    self._notifiers[name].redirect(destination)
+                    self._notifiers[name].replace_receiver(receiver)
                     continue
-                self._notifiers[name] = Notifier(destination, self._records)
+                notifier = self._notifiers[name] = Notifier(receiver, self._store, now)
+                self._senders[name] = Worker(f"delivery to {name}", partial(self._deliver_next, notifier))
                 if self._running:
-                    self._notifiers[name].thread.start()
+                    self._senders[name].start()
         self._commit()
 
     def update(self, agent: str | None, changes: Sequence[Alert], firing: Sequence[Alert] | None = None) -> bool:
@@ -84,117 +118,243 @@ class AlertManager:
         """
         if not changes:
             with self._lock:
-                if firing is None or self._book.refresh(agent, firing):
-                    return not self._records.error
-        with self._records.disk_lock:
+                if firing is None or self._store.refresh(agent, firing):
+                    return not self._storage_error
+        with self._disk_lock:
             with self._lock:
-                unknown = [alert.id for alert in (*changes, *(firing or ())) if not self._book.find(alert.id)]
-            past = self._records.stored_cases(unknown)
+                unknown = [alert.id for alert in (*changes, *(firing or ())) if not self._store.find(alert.id)]
+            past = self._stored_records(unknown)
             with self._lock:
-                self._book.apply(agent, changes, firing, past, self._records.now())
+                self._store.apply(agent, changes, firing, past, self._now())
             return self._commit()
 
     def retire(self, node: str) -> None:
         """Resolves the node's alerts without a message."""
         with self._lock:
-            self._book.retire(node, self._records.now())
+            self._store.retire(node, self._now())
         self._commit()
 
     def announce(self, key: str, title: str, lines: Sequence[str]) -> None:
-        """Sends a message of plain text to Slack, if that is set up, and never a second one with the same key."""
+        """Sends plain text, if a receiver takes announcements, and never a second time with the same key."""
         with self._lock:
-            if key in self._records.announcements or "slack" not in self._notifiers:
+            is_wanted = any(notifier.receiver.takes_announcements for notifier in self._notifiers.values())
+            if key in self._store.announcements or not is_wanted:
                 return
-            self._records.put(Announcement(key=key, time=self._records.now().wall, title=title, lines=tuple(lines)))
+            self._store.put_announcement(Announcement(key=key, time=self._clock(), title=title, lines=tuple(lines)))
         self._commit()
 
     def put_silence(self, silence: Silence) -> bool:
         """Adds or replaces it. Returns whether it is safely on disk; it is in force either way."""
-        self._records.put(silence)
+        with self._lock:
+            self._store.put_silence(silence, self._now())
         return self._commit()
+
+    def retry(self, receiver: str) -> DestinationHealth | None:
+        """Ends the receiver's back-off. Returns None if there is no receiver of that name."""
+        with self._lock:
+            if not (notifier := self._notifiers.get(receiver)):
+                return None
+            notifier.retry_now()
+            self._senders[receiver].wake()
+            return notifier.health(self._now())
 
     def silences(self) -> list[Silence]:
         """Those that have ended too, for as long as history is kept."""
         with self._lock:
-            return list(self._book.silences.values())
+            return list(self._store.silences.values())
 
     def firing(self, node: str | None = None) -> list[Alert]:
         with self._lock:
-            return [case.alert for case in self._book.firing_cases(node)]
+            return [record.alert for record in self._store.firing(node)]
 
     def stale_nodes(self) -> frozenset[str]:
         """The nodes that are down. Their agents' alerts stay, shown as stale and with no reminders."""
-        return self._book.stale
+        return self._store.stale
 
     def search(self, search: Search, state: State = "firing", limit: int = 100, cursor: str | None = None) -> AlertPage:
         """The firing ones by harm, then the resolved ones from the latest back."""
-        return list_alerts(self._records, search, state, limit, cursor)
+        # Wait for a write that is under way, so that nobody is shown an id that a crash could still take back.
+        has_disk_lock = self._disk_lock.acquire(timeout=_MAX_WAIT_FOR_DISK_SECONDS)
+        try:
+            with self._lock:
+                firing = list(self._store.firing()) if state != "resolved" else []
+                unsaved = [item for item in self._store.unsaved.values() if isinstance(item, AlertRecord)]
+        finally:
+            if has_disk_lock:
+                self._disk_lock.release()
+        return page_of_alerts(firing, unsaved, self._disk, self._store.stale, search, state, limit, cursor)
 
     def detail(self, alert_id: str) -> AlertDetail | None:
         with self._lock:
-            case = self._book.find(alert_id)
-        case = case or self._records.stored_cases([alert_id]).get(alert_id)
+            record = self._store.find(alert_id)
+        if not (record := record or self._stored_records([alert_id]).get(alert_id)):
+            return None
         with self._lock:
-            return alert_detail(case, self._book.stale, self.health().destinations) if case else None
+            deliveries = [self._delivery_view(record, name) for name in sorted(record.deliveries)]
+            return alert_detail(record, self._store.stale, deliveries, has_receivers=bool(self._notifiers))
 
     def messages(self) -> list[Message]:
-        """The latest few hundred that were sent, refused or previewed, newest first."""
+        """The latest few hundred attempts and previews, newest first."""
         with self._lock:
-            return list(reversed(self._records.messages))
+            return list(reversed(self._store.messages))
 
     def health(self) -> ManagerHealth:
         with self._lock:
             return ManagerHealth(
-                storage_ok=not self._records.error,
-                storage_error=self._records.error,
-                preview=self._book.settings.preview,
-                destinations=[notifier.health() for notifier in self._notifiers.values()],
+                storage_ok=not self._storage_error,
+                storage_error=self._storage_error,
+                preview=self._store.settings.preview,
+                destinations=[notifier.health(self._now()) for notifier in self._notifiers.values()],
             )
 
     def storage_error(self) -> str | None:
-        """Cheaper than `health`, which counts every destination's queue."""
-        with self._lock:
-            return self._records.error
+        """Why memory is ahead of the disk. It is cheaper than `health`, which counts every receiver's queue."""
+        return self._storage_error
 
     def set_aside(self) -> list[Path]:
         """The corrupt files that were replaced."""
-        return list(self._records.store.database.set_aside)
+        return list(self._disk.database.set_aside)
+
+    def _now(self) -> Now:
+        return Now(self._clock(), time.monotonic())
+
+    def _workers(self) -> list[Worker]:
+        return [self._maintenance, *self._senders.values()]
+
+    def _delivery_view(self, record: AlertRecord, name: str) -> DeliveryView:
+        now, failure, plan = self._now(), None, None
+        if record.deliveries[name].pending and (notifier := self._notifiers.get(name)):
+            failure, plan = notifier.failure_of(record.alert), notifier.plan_of(record, now)
+        return delivery_view(record, name, failure, plan, self._store.settings.group_wait, now)
+
+    def _deliver_next(self, notifier: Notifier) -> float:
+        """Makes one attempt if one is due. Returns the seconds until the next is, unless something changes."""
+        with self._lock:
+            attempt = notifier.next_attempt(self._now())
+        if not isinstance(attempt, Attempt):
+            return attempt
+        self._save()  # so that nobody is notified of an alert that a crash could still take back
+        result = None if attempt.receiver.settings.notify.preview else _send(attempt)
+        with self._lock:
+            self._record_attempt(notifier, attempt, result, self._now())
+        self._save()
+        return 0
+
+    def _record_attempt(self, notifier: Notifier, attempt: Attempt, result: SendResult | None, now: Now) -> None:
+        """`result` is None for a preview."""
+        store, name, notification = self._store, attempt.receiver.name, attempt.notification
+        # The first success after a failure is logged even if it is a mere repeat, to show that the failure is over.
+        is_worth_logging = notifier.is_failing or not attempt.receiver.is_idempotent
+        if result:
+            notifier.note_result(attempt, result, now)
+        if result and result.error:
+            store.log(_message(attempt, result))
+            return
+        notifier.note_delivered(attempt, now)
+        if result:
+            store.last_sent_at[name] = notification.time
+        if attempt.announcement:
+            store.put_announcement(structs.replace(attempt.announcement, done=True))
+        in_digest = notification.event == "digest"
+        for record, alert in zip(attempt.records, notification.alerts, strict=True):
+            if not (attempt.receiver.is_idempotent and store.record_repeated(record, name, alert, now)):
+                store.record_notified(record, name, alert, now, in_digest=in_digest, previewed=result is None)
+                is_worth_logging = True
+        if is_worth_logging:
+            store.log(_message(attempt, result))
+
+    def _maintain(self) -> float:
+        """Does what only time brings about: silences and inhibitions run out, or the disk has room again."""
+        now = self._now()
+        if now.tick - self._pruned_tick > _PRUNE_INTERVAL_SECONDS:
+            self._pruned_tick = now.tick
+            with self._lock:
+                self._store.prune(now, self._retention)
+            with suppress(StorageError):  # the next write reports it
+                self._disk.prune(now.wall, self._retention, MAX_MESSAGES)
+        with self._lock:
+            wait = self._store.expire(self._now())
+        stored = self._save()
+        with self._lock:
+            for sender in self._senders.values():
+                sender.wake()
+        return min(wait, _PRUNE_INTERVAL_SECONDS if stored else _DISK_RETRY_SECONDS)
 
     def _commit(self) -> bool:
-        durable = self._records.save()
-        self._woken.set()
-        self._wake_notifiers()
-        return durable
-
-    def _wake_notifiers(self) -> None:
+        stored = self._save()
         with self._lock:
-            for notifier in self._notifiers.values():
-                notifier.wake()
+            for worker in self._workers():
+                worker.wake()
+        return stored
 
-    def _keep_house(self) -> None:
-        """Does what only time brings about: silences and inhibitions run out, the disk has room again."""
-        pruned = -math.inf
-        while self._running:
-            self._woken.clear()
-            wait: float = _MAX_SLEEP
+    def _save(self) -> bool:
+        """Writes all that has changed, in one transaction. Returns False if the disk would not take it."""
+        with self._disk_lock:
+            if self._closed:
+                return False
             try:
-                if time.monotonic() - pruned > _PRUNE_EVERY:
-                    pruned = time.monotonic()
-                    self._records.prune(self._retention)
-                wait = min(wait, self._pass_time())
-            except Exception:
-                log.exception("the upkeep of alerts failed unexpectedly, and will be tried again")
-            if self._running:
-                self._woken.wait(wait)
+                if not self._loaded:
+                    saved = self._disk.load(MAX_MESSAGES)
+                    with self._lock:
+                        self._store.restore(saved, self._now())
+                    self._loaded = True
+                self._write()
+            except StorageError as error:
+                if not self._storage_error:
+                    log.error("alerts and silences go on from memory, since they cannot be stored: %s", error)
+                self._storage_error = str(error)
+                return False
+            if self._storage_error:
+                log.warning("alerts and silences are being stored again")
+            self._storage_error = None
+            return True
 
-    def _pass_time(self) -> float:
+    def _write(self) -> None:
         with self._lock:
-            wait = self._book.pass_time(self._records.now())
-            if self._book.unsaved:
-                self._wake_notifiers()
-        was_failing = self._records.error
-        if not self._records.save():
-            return min(wait, _DISK_RETRY)
-        if was_failing:
-            self._wake_notifiers()
-        return wait
+            if self._files_replaced != len(self.set_aside()):  # the new file needs all that memory holds
+                self._files_replaced = len(self.set_aside())
+                self._store.mark_all_unsaved()
+            unsaved = self._store.take_unsaved()
+        try:
+            if unsaved:
+                # Rows are made as they are written, so that a full disk with a long backlog fails early and cheaply.
+                self._disk.write(map(self._row, unsaved.values()))
+        except StorageError:
+            with self._lock:
+                self._store.return_unsaved(unsaved)
+            raise
+
+    def _row(self, item: Stored) -> tuple[str, Row]:
+        with self._lock:
+            return row_of(item)
+
+    def _stored_records(self, ids: Sequence[str]) -> dict[str, AlertRecord]:
+        with suppress(StorageError):
+            return self._disk.records(ids)
+        return {}
+
+
+def _send(attempt: Attempt) -> SendResult:
+    try:
+        return attempt.receiver.send(attempt.notification)
+    except Exception as error:
+        log.exception("delivery to %s failed unexpectedly", attempt.receiver.name)
+        return SendResult("failed", f"Sending failed unexpectedly ({type(error).__name__}); the log has more")
+
+
+def _message(attempt: Attempt, result: SendResult | None) -> Message:
+    notification = attempt.notification
+    status: MessageStatus = "preview"
+    if result:
+        status = "refused" if result.outcome == "rejected" else result.outcome
+    return Message(
+        id=secrets.token_hex(8),
+        time=notification.time,
+        destination=attempt.receiver.name,
+        event=notification.event,
+        status=status,
+        error=result.error if result else None,
+        text=shortened(notification.as_text(), _MAX_LOGGED_CHARACTERS),
+        alert_count=len(notification.alerts),
+        alert_ids=tuple(alert.id for alert in notification.alerts[:_MAX_LOGGED_IDS]),
+    )

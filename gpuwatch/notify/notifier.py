@@ -1,207 +1,189 @@
-"""Delivers to one destination, on a thread of its own, so that a stuck one delays nothing else."""
+"""Works out one receiver's next notification, and backs off when it fails. It only reads the alert store."""
 
 import logging
 import math
 import random
-import secrets
-import threading
-import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Hashable, Iterable
+from copy import copy
+from typing import NamedTuple
 
-from msgspec import structs
-
-from gpuwatch.alerts.case import Now
-from gpuwatch.alerts.grouping import RESEND_INTERVAL, Entry, Grouper, Plan, plan_mirror
-from gpuwatch.alerts.messages import Announcement, Message
-from gpuwatch.notify.destinations import Alertmanager, Destination, Envelope
-from gpuwatch.notify.records import Records
-from gpuwatch.notify.views import DestinationHealth
-from gpuwatch.notify.wording import compose, note
-from gpuwatch.text import shortened
-
-if TYPE_CHECKING:
-    from gpuwatch.notify.transport import Answer
+from gpuwatch.alerts.grouping import Entry, Plan
+from gpuwatch.alerts.messages import Announcement
+from gpuwatch.alerts.record import AlertRecord, Now
+from gpuwatch.alerts.store import AlertStore
+from gpuwatch.model.finding import Alert
+from gpuwatch.notify.notification import Notification, compose, note
+from gpuwatch.notify.receivers.base import Outcome, Receiver, SendResult
+from gpuwatch.notify.views import DestinationHealth, Failure
 
 log = logging.getLogger(__name__)
 
-# Back-off doubles from a second. The cap is the longest that an alert waits once its destination is back.
-_MAX_BACKOFF = 60
-# A refusal is seldom mended without a reload, but a channel can be brought back from the archive.
-_REFUSAL_STANDS = 3600
-# The digest goes by the wall clock, which may step, so no wait for it is trusted for longer.
-_MAX_WAIT = 60
-# However fast a hub's alerts change, planning takes no more than this share of a core.
-_PLANNING_SHARE = 0.02
-_MAX_LOGGED_TEXT = 4000
+# Each delay doubles with every further failure of its sort, up to the receiver's `max_retry_seconds`.
+_FIRST_RETRY_SECONDS = 1
+_MAX_RETRY_AFTER_FAULT_SECONDS = 60  # the longest that an alert waits once its receiver is back
+# A refusal can pass by itself, as when a proxy in front of the receiver answers 404 while it is redeployed.
+_FIRST_RETRY_AFTER_REFUSAL_SECONDS = 30
+# Every retry of an unanswered notification may post another copy. This makes 2 minutes with the default timeout.
+_FIRST_RETRY_AFTER_NO_ANSWER_TIMEOUTS = 12
+# A new alert is tried at once on a receiver that refuses, since it may be mended, but no more often than this.
+_MIN_GAP_WHILE_REFUSED_SECONDS = 2
+
+
+class Attempt(NamedTuple):
+    """A notification that is due, with what it was made from."""
+
+    receiver: Receiver
+    notification: Notification
+    tick: float
+    records: list[AlertRecord]
+    announcement: Announcement | None = None
+
+
+def _subject(item: Alert | Announcement) -> Hashable:
+    """What a failure is remembered by. An alert that resolves or changes its severity is tried afresh."""
+    return item.key if isinstance(item, Announcement) else (item.id, item.state, item.severity)
 
 
 class Notifier:
-    def __init__(self, destination: Destination, records: Records) -> None:
-        self.name = destination.name
-        self.thread = threading.Thread(target=self._run, name=f"notify-{self.name}", daemon=True)
-        self._destination = destination
-        self._records = records
-        self._health = DestinationHealth(name=self.name, type=destination.type)
-        self._grouper = Grouper(records.now())
-        self._woken = threading.Event()
-        self._stopping = threading.Event()
-        self._failures = 0
-        self._not_before = -math.inf
-        self._refusals_end = math.inf
+    """Not thread-safe: the alert manager calls it under its lock."""
 
-    def wake(self) -> None:
-        self._woken.set()
+    def __init__(self, receiver: Receiver, store: AlertStore, now: Now) -> None:
+        self.receiver = receiver
+        self._store = store
+        self._scheduler = receiver.new_scheduler(now)
+        self._gap_ends = -math.inf
+        self._outage: Failure | None = None  # delays every notification
+        self._held: dict[Hashable, Failure] = {}  # delay only the alert or announcement that they are about
+        self._health = DestinationHealth(name=receiver.name, type=receiver.type)
+        last = next((message for message in reversed(store.messages) if message.destination == receiver.name), None)
+        if last and last.error:
+            self._health.last_error, self._health.last_error_at = last.error, last.time
 
-    def stop(self) -> None:
-        self._stopping.set()
-        self.wake()
+    @property
+    def is_failing(self) -> bool:
+        return self._health.last_error is not None
 
-    def redirect(self, destination: Destination) -> None:
-        """After a reload. What the old address answered says nothing about a new one."""
-        if (destination.url, destination.token) != (self._destination.url, self._destination.token):
-            self._failures, self._not_before = 0, -math.inf
-            self._health.last_error, self._health.refused = None, False
-        self._destination = destination
-        self.wake()
+    def replace_receiver(self, receiver: Receiver) -> None:
+        """After a reload, which is how an admin says that a refusal is mended."""
+        if receiver.endpoint != self.receiver.endpoint:
+            self._outage, self._health.last_error, self._health.refused = None, None, False
+        if self._outage and self._outage.outcome == "refused":
+            self._outage = None
+        self.receiver = receiver
+        self._held = {subject: failure for subject, failure in self._held.items() if failure.outcome == "unanswered"}
 
-    def health(self) -> DestinationHealth:
-        with self._records.lock:
-            queued = sum(bool(d.owed and (d.pace != "digest" or d.owed == "resolved")) for _, d in self._entries())
-            return structs.replace(self._health, queued=queued)
+    def retry_now(self) -> None:
+        self._outage, self._held = None, {}
 
-    def _run(self) -> None:
-        while not self._stopping.is_set():
-            self._woken.clear()
-            started = time.thread_time()
-            try:
-                wait = self._deliver_next()
-            except Exception:
-                log.exception("delivery to %s failed unexpectedly, and will be tried again", self.name)
-                self._back_off(None, self._records.now())
-                continue
-            if wait > 0:
-                pause = min((time.thread_time() - started) / _PLANNING_SHARE, 1, wait)
-                self._stopping.wait(pause)
-                self._woken.wait(None if wait == math.inf else min(wait - pause, _MAX_WAIT))
+    def next_attempt(self, now: Now) -> Attempt | float:
+        """The notification that is due, or else the seconds until one may be."""
+        if (wait := self._blocked_until(now) - now.tick) > 0:
+            return wait
+        plan = min(self._plans(self._unheld_entries(now), now), key=lambda plan: plan.wait, default=None)
+        if plan and plan.wait <= 0:
+            records = plan.records[: self.receiver.max_alerts]
+            alerts = [record.alert for record in records]
+            previous = [record.deliveries[self.receiver.name].notified for record in records]
+            notification = compose(plan.event, alerts, self.receiver.settings.server.external_url, now.wall)
+            return Attempt(self.receiver, notification._replace(last_notified=previous), now.tick, records)
+        for item in self._store.announcements.values() if self.receiver.takes_announcements else ():
+            if not item.done and not self._is_held(item, now):
+                return Attempt(self.receiver, note(item.title, item.lines, now.wall), now.tick, [], item)
+        return min(plan.wait if plan else math.inf, self._first_release(now) - now.tick)
 
-    def _deliver_next(self) -> float:
-        """Sends one message if one is due. Returns how long nothing more will be, unless something changes."""
-        with self._records.lock:
-            now, destination = self._records.now(), self._destination
-            if now.tick < self._not_before:
-                return self._not_before - now.tick
-            if now.tick >= self._refusals_end:
-                self._lift_refusals()
-            plan, announcement = self._plan(now), self._waiting_announcement()
-            if plan.wait > 0 and not announcement:
-                return min(plan.wait, self._refusals_end - now.tick)
-            cases = plan.cases[: destination.most_alerts]
-            alerts = [case.alert for case in cases]
-            told = [case.deliveries[self.name].told for case in cases]
-        if announcement and plan.wait > 0:
-            self._announce(destination, announcement, now)
-        else:
-            letter = compose(plan.event, alerts, destination.settings.server.external_url, now.wall)
-            self._notify(destination, plan._replace(cases=cases), Envelope(plan.event, letter, alerts, told, now.wall))
-        self._records.save()
-        return 0
+    def note_delivered(self, attempt: Attempt, now: Now) -> None:
+        """Also for a preview, which is paced as the real notification would be."""
+        self._scheduler.note_sent(attempt.notification.alerts, self._store.settings, now)
 
-    def _entries(self) -> Iterator[Entry]:
-        for case in self._records.book.open.values():
-            if delivery := case.deliveries.get(self.name):
-                yield case, delivery
-
-    def _plan(self, now: Now) -> Plan:
-        book = self._records.book
-        entries = (entry for entry in self._entries() if not entry[1].refusal)
-        if isinstance(self._destination, Alertmanager):
-            return plan_mirror(entries, now)
-        return self._grouper.plan(entries, book.stale, book.settings, now)
-
-    def _waiting_announcement(self) -> Announcement | None:
-        waiting = (item for item in self._records.announcements.values() if not item.done)
-        return next(waiting, None) if self.name == "slack" else None
-
-    def _announce(self, destination: Destination, announcement: Announcement, now: Now) -> None:
-        envelope = Envelope("announcement", note(announcement.title, announcement.lines), time=now.wall)
-        if message := self._send(destination, envelope):
-            self._records.put(message)
-            self._records.put(structs.replace(announcement, done=True))
-
-    def _notify(self, destination: Destination, plan: Plan, envelope: Envelope) -> None:
-        message = self._send(destination, envelope)
-        if not message:
-            return
-        with self._records.lock:
-            book, now = self._records.book, self._records.now()
-            is_news = False
-            for case, alert, told in zip(plan.cases, envelope.alerts, envelope.told, strict=True):
-                if message.error:
-                    book.record_refused(case, self.name, alert, message.error, now)
-                elif isinstance(destination, Alertmanager) and book.record_resent(case, self.name, alert, told, now):
-                    continue
-                else:
-                    book.record_told(case, self.name, alert, plan.event, message.status == "preview", now)
-                is_news = True
-            self._grouper.note_sent(envelope.alerts, book.settings, now)
-            if is_news:
-                self._records.put(message)
-
-    def _send(self, destination: Destination, envelope: Envelope) -> Message | None:
-        """What to remember of it, or None if it is to be tried again."""
-        self._records.save()  # so that nobody hears of an alert that a crash could still take back
-        message = Message(
-            id=secrets.token_hex(8),
-            time=envelope.time,
-            destination=self.name,
-            event=envelope.event,
-            status="preview",
-            text=shortened(envelope.letter.as_text(), _MAX_LOGGED_TEXT),
-            alert_count=len(envelope.alerts),
-            alert_ids=tuple(alert.id for alert in envelope.alerts[:100]),
-        )
-        if destination.settings.notify.preview:
-            return message
-        answer = destination.send(envelope)
-        with self._records.lock:
-            moved = (destination.url, destination.token) != (self._destination.url, self._destination.token)
-            if moved and answer.error:
-                return None
-            self._take_answer(answer, self._records.now())
-        if answer.outcome == "retry":
-            return None
-        return structs.replace(message, status="refused" if answer.error else "sent", error=answer.error)
-
-    def _take_answer(self, answer: "Answer", now: Now) -> None:
+    def note_result(self, attempt: Attempt, result: SendResult, now: Now) -> None:
+        if result.error and attempt.receiver.endpoint != self.receiver.endpoint:
+            return  # a reload replaced the endpoint meanwhile, and the new one has not failed
         health = self._health
-        if answer.error and answer.error != health.last_error:
-            sequel = "trying again" if answer.outcome == "retry" else "the message was not delivered"
-            log.warning("%s: %s; %s", self.name, answer.error, sequel)
-        was_refused = health.refused
-        health.last_error = answer.error
-        if answer.error:
-            health.failed, health.last_error_at = health.failed + 1, now.wall
-        if answer.outcome == "retry":
-            self._back_off(answer.retry_after, now)
+        if result.error and result.error != health.last_error:
+            log.warning("%s: %s; trying again", self.receiver.name, result.error)
+        health.last_error, health.refused = result.error, result.outcome in ("refused", "rejected")
+        self._gap_ends = now.tick + self.receiver.min_gap_seconds
+        subjects = [_subject(attempt.announcement)] if attempt.announcement else []
+        subjects += map(_subject, attempt.notification.alerts)
+        earlier = [self._held.pop(subject, None) for subject in subjects]
+        outage, self._outage = self._outage, None
+        if result.outcome == "sent":
+            health.sent += 1
             return
-        self._failures, self._not_before = 0, now.tick + self._destination.least_gap
-        health.refused = answer.error is not None
-        if answer.error:
-            stands = RESEND_INTERVAL if isinstance(self._destination, Alertmanager) else _REFUSAL_STANDS
-            self._refusals_end = min(self._refusals_end, now.tick + stands)
-            return
-        health.sent, health.last_sent_at = health.sent + 1, now.wall
-        if was_refused:
-            self._lift_refusals()
+        health.failed, health.last_error_at = health.failed + 1, attempt.notification.time
+        if result.outcome in ("rejected", "unanswered"):
+            cutoff = now.tick - self.receiver.max_retry_seconds
+            self._held = {subject: failure for subject, failure in self._held.items() if failure.retry_tick > cutoff}
+            self._held |= dict.fromkeys(subjects, self._failure(attempt, result, earlier, now))
+        else:
+            # A new alert starts the back-off after a refusal again, so that its first retry comes as soon as any.
+            has_new = result.outcome == "refused" and outage and self._queued_since(outage.tick)
+            self._outage = self._failure(attempt, result, [None if has_new else outage], now)
 
-    def _back_off(self, retry_after: float | None, now: Now) -> None:
-        # The jitter keeps a cluster of agents from coming back all at once.
-        backoff = min(2 ** min(self._failures, 10), _MAX_BACKOFF) * random.uniform(1, 1.25)
-        self._failures += 1
-        self._not_before = now.tick + max(backoff, retry_after or 0)
+    def failure_of(self, alert: Alert) -> Failure | None:
+        """The failed attempt that this alert is waiting out."""
+        return self._held.get(_subject(alert)) or self._outage
 
-    def _lift_refusals(self) -> None:
-        self._refusals_end = math.inf
-        for _, delivery in self._entries():
-            delivery.refusal = None
+    def plan_of(self, record: AlertRecord, now: Now) -> Plan | None:
+        plans = self._plans(self._unheld_entries(now), now)
+        return next((plan for plan in plans if record in plan.records), None)
+
+    def health(self, now: Now) -> DestinationHealth:
+        health = copy(self._health)
+        health.queued = sum(bool(delivery.pending and not delivery.awaits_digest) for _, delivery in self._entries())
+        health.last_sent_at = self._store.last_sent_at.get(self.receiver.name)
+        retry_tick = self._outage.retry_tick if self._outage else self._first_release(now)
+        if now.tick < retry_tick < math.inf:
+            health.next_attempt_at = now.wall + retry_tick - now.tick
+        return health
+
+    def _failure(self, attempt: Attempt, result: SendResult, earlier: Iterable[Failure | None], now: Now) -> Failure:
+        counts = (failure.in_a_row if failure and failure.outcome == result.outcome else 0 for failure in earlier)
+        count = min(counts, default=0) + 1
+        retry_tick = now.tick + max(self._retry_delay(result.outcome, count), result.retry_after or 0)
+        return Failure(result.outcome, result.error or "", attempt.notification.time, attempt.tick, count, retry_tick)
+
+    def _retry_delay(self, outcome: Outcome, failures: int) -> float:
+        first: float = _FIRST_RETRY_AFTER_REFUSAL_SECONDS
+        limit = self.receiver.max_retry_seconds
+        if outcome == "failed":
+            first, limit = _FIRST_RETRY_SECONDS, _MAX_RETRY_AFTER_FAULT_SECONDS
+        elif outcome == "unanswered":
+            first = _FIRST_RETRY_AFTER_NO_ANSWER_TIMEOUTS * self._store.settings.timeout
+        # The jitter keeps a cluster's agents from all coming back at once.
+        jitter = random.uniform(1, 1.25)
+        return min(first * 2.0 ** min(failures - 1, 20) * jitter, limit / jitter)
+
+    def _blocked_until(self, now: Now) -> float:
+        if not (outage := self._outage):
+            return self._gap_ends
+        retry_tick = outage.retry_tick
+        if outage.outcome == "refused":
+            new_due = min((plan.wait for plan in self._plans(self._queued_since(outage.tick), now)), default=math.inf)
+            retry_tick = min(retry_tick, max(now.tick + new_due, outage.tick + _MIN_GAP_WHILE_REFUSED_SECONDS))
+        return max(self._gap_ends, retry_tick)
+
+    def _plans(self, entries: list[Entry], now: Now) -> list[Plan]:
+        return self._scheduler.plans(entries, self._store.stale, self._store.settings, now)
+
+    def _entries(self) -> list[Entry]:
+        name = self.receiver.name
+        return [(record, record.deliveries[name]) for record in self._store.open.values() if name in record.deliveries]
+
+    def _unheld_entries(self, now: Now) -> list[Entry]:
+        entries = self._entries()
+        return [entry for entry in entries if not self._is_held(entry[0].alert, now)] if self._held else entries
+
+    def _queued_since(self, tick: float) -> list[Entry]:
+        return [
+            (record, delivery)
+            for record, delivery in self._entries()
+            if delivery.pending and delivery.queued_tick > tick
+        ]
+
+    def _is_held(self, item: Alert | Announcement, now: Now) -> bool:
+        failure = self._held.get(_subject(item))
+        return failure is not None and failure.retry_tick > now.tick
+
+    def _first_release(self, now: Now) -> float:
+        return min((held.retry_tick for held in self._held.values() if held.retry_tick > now.tick), default=math.inf)

@@ -1,16 +1,58 @@
 """What the API, the page and /metrics are shown of alerts and their delivery."""
 
-from typing import Literal
+from functools import partial
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, structs
 
-from gpuwatch.alerts.case import Case, Change, Delivery
+from gpuwatch.alerts.grouping import Plan, WaitReason
+from gpuwatch.alerts.record import AlertRecord, Change, Now, SendReason, SkipReason, decide, send_reason
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.kinds import title_of
+from gpuwatch.notify.receivers.base import Outcome
 
 DeliveryStatus = Literal[
     "delivered", "waiting", "silenced", "inhibited", "digest", "info", "preview", "no_destination", "refused", "skipped"
 ]
+Reason = Literal[SendReason, SkipReason, WaitReason, "backoff", "no_receiver"]
+
+_SENT: dict[SendReason, str] = {
+    "first_notification": "Notified that it is firing.",
+    "severity_raised": "Notified that its severity has risen.",
+    "resolved": "Notified that it has resolved.",
+    "fired_and_resolved": "Notified that it fired and has resolved.",
+    "repeat_interval": "Reminded that it is still firing.",
+    "daily_digest": "It was in the daily digest.",
+}
+_WAITING: dict[WaitReason, str] = {
+    "group_wait": "Waiting for related alerts to share the message.",
+    "group_interval": "This problem was just reported, so its further alerts are gathered into one message.",
+    "flapping": "This problem keeps coming and going, so it is reported less often.",
+    "storm": "Many messages were just sent, so the next ones are summed up.",
+    "repeat_interval": "It will be in the next reminder.",
+    "daily_digest": "It will be in the next daily digest.",
+    "queued": "It is about to be sent.",
+}
+_NOT_SENT: dict[Reason, tuple[DeliveryStatus, str]] = {
+    "inhibited": ("inhibited", "Not sent: it is a symptom of alert {record.inhibited_by}."),
+    "silenced": ("silenced", "Not sent: silence {record.silenced_by} covers it."),
+    "abandoned": ("skipped", "Not sent: its node was retired, or the receiver stayed out of reach for too long."),
+    "info": ("info", "Info is shown and never sent."),
+    "no_route": ("no_destination", "No route sends it to a receiver that is set up."),
+    "no_receiver": ("no_destination", "No receiver is set up."),
+    "too_brief": ("skipped", "Not sent: it resolved before its message was due."),
+}
+
+
+class Failure(NamedTuple):
+    """A failed attempt, and when the next may be made."""
+
+    outcome: Outcome
+    error: str
+    time: float
+    tick: float
+    in_a_row: int  # failures with this outcome
+    retry_tick: float
 
 
 class AlertView(Alert, frozen=True, kw_only=True, omit_defaults=True):
@@ -25,12 +67,15 @@ class AlertView(Alert, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class DeliveryView(Struct, frozen=True, kw_only=True):
-    """Whether one destination has heard the latest about an alert, or why not."""
+    """Whether one receiver has been notified of an alert's latest state, and why or why not."""
 
-    destination: str | None  # null if the reason holds for all
+    destination: str | None  # the receiver's name; null if the reason holds for all
     status: DeliveryStatus
+    reason: Reason  # why it was sent, is waiting, or is not sent
     detail: str  # a sentence for people
-    sent_at: float | None = None  # when it was last told anything about this alert
+    sent_at: float | None = None  # when the receiver was last sent anything about this alert
+    error_at: float | None = None  # when the attempt that `detail` speaks of failed
+    next_attempt_at: float | None = None  # if nothing changes until then
 
 
 class AlertDetail(AlertView, frozen=True, kw_only=True, omit_defaults=True):
@@ -39,15 +84,18 @@ class AlertDetail(AlertView, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class DestinationHealth(Struct, kw_only=True):
+    """How one receiver is doing."""
+
     name: str
     type: str  # slack, alertmanager or webhook
-    queued: int = 0  # alerts that it has yet to hear of, leaving out those kept for the digest
+    queued: int = 0  # alerts that are pending for it, leaving out those kept for the digest
     sent: int = 0  # messages since the daemon started
     failed: int = 0  # attempts since the daemon started
     last_sent_at: float | None = None
     last_error: str | None = None  # null once a message gets through
     last_error_at: float | None = None
-    refused: bool = False  # its last answer was one that trying again does not mend
+    next_attempt_at: float | None = None  # while it is backing off
+    refused: bool = False  # its last answer was a refusal, which someone probably has to mend
 
 
 class ManagerHealth(Struct, frozen=True, kw_only=True):
@@ -57,59 +105,64 @@ class ManagerHealth(Struct, frozen=True, kw_only=True):
     destinations: list[DestinationHealth]
 
 
-def alert_view(case: Case, stale: frozenset[str]) -> AlertView:
-    alert = case.alert
+def alert_view(record: AlertRecord, stale: frozenset[str]) -> AlertView:
+    alert, silenced_by, inhibited_by = record.alert, record.silenced_by, record.inhibited_by
     return AlertView(
         **structs.asdict(alert),
         title=title_of(alert.kind),
-        stale=alert.state == "firing" and alert.node in stale and alert.source == "agent",
-        silenced=case.silenced_by is not None,
-        silenced_by=case.silenced_by,
-        inhibited=case.inhibited_by is not None,
-        inhibited_by=case.inhibited_by,
+        stale=alert.state == "firing" and record.is_stale(stale),
+        silenced=silenced_by is not None,
+        silenced_by=silenced_by,
+        inhibited=inhibited_by is not None,
+        inhibited_by=inhibited_by,
     )
 
 
-def alert_detail(case: Case, stale: frozenset[str], destinations: list[DestinationHealth]) -> AlertDetail:
-    errors = {destination.name: destination.last_error for destination in destinations}
-    deliveries = []
-    for name, delivery in sorted(case.deliveries.items()):
-        status, detail = _standing(case, delivery, errors.get(name))
-        sent_at = delivery.told_at if delivery.told and not delivery.previewed else None
-        deliveries.append(DeliveryView(destination=name, status=status, detail=detail, sent_at=sent_at))
-    if not deliveries and case.alert.severity == "info":
-        deliveries.append(DeliveryView(destination=None, status="info", detail="Info is shown and never sent."))
-    elif not deliveries:
-        detail = "No route sends it to a destination that is set up." if destinations else "No destination is set up."
-        deliveries.append(DeliveryView(destination=None, status="no_destination", detail=detail))
-    return AlertDetail(**structs.asdict(alert_view(case, stale)), changes=list(case.changes), deliveries=deliveries)
+def alert_detail(
+    record: AlertRecord, stale: frozenset[str], deliveries: list[DeliveryView], has_receivers: bool
+) -> AlertDetail:
+    if not deliveries:
+        reason: Reason = "no_route" if has_receivers else "no_receiver"
+        deliveries = [_not_sent(record, None, "info" if record.alert.severity == "info" else reason)]
+    return AlertDetail(**structs.asdict(alert_view(record, stale)), changes=list(record.changes), deliveries=deliveries)
 
 
-def _standing(case: Case, delivery: Delivery, error: str | None) -> tuple[DeliveryStatus, str]:
-    if delivery.refusal:
-        return "refused", f"{delivery.refusal}."
-    if delivery.owed and delivery.owed != "resolved" and delivery.pace == "digest":
-        return "digest", "It will be in the next daily digest."
-    if delivery.owed:
-        return "waiting", f"{error}; trying again." if error else "Waiting for related alerts to share the message."
-    if delivery.told and delivery.previewed:
-        return "preview", "Preview mode is on: the message was logged and not sent."
-    if delivery.told and delivery.told_in_digest:
-        return "delivered", "It was in the daily digest."
-    if delivery.told:
-        return "delivered", f"Told that it {'is firing' if delivery.told.state == 'firing' else 'has resolved'}."
-    return _why_untold(case, delivery)
+def delivery_view(
+    record: AlertRecord, receiver: str, failure: Failure | None, plan: Plan | None, group_wait: float, now: Now
+) -> DeliveryView:
+    """`failure` and `plan` are what the receiver's notifier has for a pending alert."""
+    delivery = record.deliveries[receiver]
+    sent_at = delivery.notified_at if delivery.notified and not delivery.previewed else None
+    view = partial(DeliveryView, destination=receiver, sent_at=sent_at)
+    wait = max(0, plan.wait if plan else 0)
+    # An earlier failure is beside the point for an alert that is waiting for the digest anyway.
+    if failure and not (delivery.awaits_digest and wait > 0):
+        refused = failure.outcome in ("refused", "rejected")
+        is_new = failure.outcome == "refused" and delivery.queued_tick > failure.tick  # so it does not sit that out
+        return view(
+            status="refused" if refused else "waiting",
+            reason="backoff",
+            detail=f"{failure.error}." if refused else f"{failure.error}; trying again.",
+            error_at=failure.time,
+            next_attempt_at=now.wall + (wait if is_new else max(wait, failure.retry_tick - now.tick)),
+        )
+    if delivery.pending:
+        waiting = plan.reason if plan and wait else "queued"
+        status: DeliveryStatus = "digest" if delivery.awaits_digest else "waiting"
+        return view(status=status, reason=waiting, detail=_WAITING[waiting], next_attempt_at=now.wall + wait)
+    decision = decide(record, delivery, group_wait)
+    if not delivery.notified or decision != "unchanged":
+        # A closed record is not decided again, though `group_wait` may have been shortened since.
+        return structs.replace(
+            _not_sent(record, receiver, decision if decision in _NOT_SENT else "too_brief"), sent_at=sent_at
+        )
+    # Release 0.1.0 stored no reason.
+    sent = delivery.notified_reason or send_reason(delivery.notified, None, delivery.notified_in_digest)
+    if delivery.previewed:
+        return view(status="preview", reason=sent, detail="Preview mode is on: the message was logged and not sent.")
+    return view(status="delivered", reason=sent, detail=_SENT[sent])
 
 
-def _why_untold(case: Case, delivery: Delivery) -> tuple[DeliveryStatus, str]:
-    if case.inhibited_by:
-        return "inhibited", f"Not sent: it is a symptom of alert {case.inhibited_by}."
-    if case.silenced_by:
-        return "silenced", f"Not sent: silence {case.silenced_by} covers it."
-    if case.abandoned:
-        return "skipped", "Not sent: its node was retired, or the destination stayed out of reach for too long."
-    if case.alert.severity == "info":
-        return "info", "Info is shown and never sent."
-    if delivery.pace is None:
-        return "no_destination", "No route sends it here any more."
-    return "skipped", "Not sent: it resolved before its message was due."
+def _not_sent(record: AlertRecord, receiver: str | None, reason: Reason) -> DeliveryView:
+    status, detail = _NOT_SENT[reason]
+    return DeliveryView(destination=receiver, status=status, reason=reason, detail=detail.format(record=record))

@@ -1,17 +1,18 @@
-"""alerts.db: cases with their outbox entries, silences, messages and announcements."""
+"""alerts.db: alert records, silences, messages and announcements. The records' table is `cases`, as released."""
 
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
-from gpuwatch.alerts.case import Case
 from gpuwatch.alerts.messages import Announcement, Message, to_json
+from gpuwatch.alerts.record import AlertRecord
 from gpuwatch.alerts.search import Search, searchable_text
 from gpuwatch.alerts.silences import Silence
+from gpuwatch.alerts.store import Saved, Stored
 from gpuwatch.store.database import Connection, Database, Migrations
 from gpuwatch.text import printable
 
@@ -22,7 +23,8 @@ Row = tuple[Any, ...]
 
 _ROWS_AT_ONCE = 500
 # An announcement's key must outlast whatever might ask for it again, however short the retention.
-_KEYS_KEPT = 400 * 86400
+_MIN_ANNOUNCEMENT_RETENTION_SECONDS = 400 * 86400
+_LATEST_MESSAGES = "select rowid from messages order by rowid desc limit ?"
 
 migrations = Migrations("alerts")
 
@@ -41,19 +43,10 @@ def create_tables(db: Connection) -> None:
         db.execute(f"create index {table}_time on {table} (time)")
 
 
-class Saved(NamedTuple):
-    """What a daemon takes back into memory when it starts."""
-
-    cases: list[Case]
-    silences: list[Silence]
-    messages: list[Message]  # the oldest first
-    announcements: list[Announcement]
-
-
-def row_of(record: Case | Silence | Message | Announcement) -> tuple[str, Row]:
-    """The table and the row. A case must be turned into one while nothing else is changing it."""
+def row_of(record: Stored) -> tuple[str, Row]:
+    """The table and the row. An alert record must be turned into one while nothing else is changing it."""
     body = to_json(record)
-    if isinstance(record, Case):
+    if isinstance(record, AlertRecord):
         alert = record.alert
         at_risk = [bystander.job.id.lower() for bystander in alert.at_risk if bystander.job]
         words = printable(" ".join([searchable_text(alert), *at_risk]))
@@ -66,18 +59,21 @@ def row_of(record: Case | Silence | Message | Announcement) -> tuple[str, Row]:
     return "announcements", (record.key, record.time, body)
 
 
-class AlertStore:
+class AlertDatabase:
     """Every method may raise StorageError."""
 
     def __init__(self, data_dir: Path) -> None:
         self.database = Database(data_dir / "alerts.db", migrations, durable=True)
 
-    def load(self, most_messages: int) -> Saved:
-        latest = self._select(Message, "messages order by rowid desc limit ?", [most_messages])
+    def load(self, max_messages: int) -> Saved:
+        """Each receiver's last sent message is among the messages, however many failed attempts came after it."""
+        status, receiver = _field("status"), _field("destination")
+        last_sent = f"select max(rowid) from messages where {status} = 'sent' group by {receiver}"
+        messages = f"messages where rowid in ({_LATEST_MESSAGES}) or rowid in ({last_sent}) order by rowid"
         return Saved(
-            self._select(Case, "cases where open"),
+            self._select(AlertRecord, "cases where open"),
             self._select(Silence, "silences"),
-            latest[::-1],
+            self._select(Message, messages, [max_messages]),
             self._select(Announcement, "announcements"),
         )
 
@@ -86,16 +82,14 @@ class AlertStore:
             for table, row in rows:
                 db.execute(f"insert or replace into {table} values ({_marks(row)})", row)
 
-    def cases(self, ids: Sequence[str]) -> dict[str, Case]:
+    def records(self, ids: Sequence[str]) -> dict[str, AlertRecord]:
         chunks = (ids[start : start + _ROWS_AT_ONCE] for start in range(0, len(ids), _ROWS_AT_ONCE))
-        found = (case for chunk in chunks for case in self._select(Case, f"cases where id in ({_marks(chunk)})", chunk))
-        return {case.alert.id: case for case in found}
+        found = (self._select(AlertRecord, f"cases where id in ({_marks(chunk)})", chunk) for chunk in chunks)
+        return {record.alert.id: record for records in found for record in records}
 
-    def past(self, search: Search, latest: float) -> Iterator[Case]:
-        """Resolved cases that the search may find, from `latest` backwards. The caller makes sure of each."""
-        node = None if set(search.node or "") & set("*?[") else search.node
-        named = filter(None, [node, search.gpu, search.user, search.job, search.kind, *search.words])
-        words = [printable(word.lower()) for word in named]
+    def past(self, search: Search, latest: float) -> Iterator[AlertRecord]:
+        """Resolved records that the search may find, from `latest` backwards. The caller makes sure of each."""
+        words = [printable(word) for word in search.required_words]
         sql = (
             "select time, id, body from cases where resolved and time between ? and ? and (time < ? or id > ?)"
             f" and started_at <= ?{' and instr(words, ?)' * len(words)} order by time desc, id limit {_ROWS_AT_ONCE}"
@@ -103,17 +97,22 @@ class AlertStore:
         last_id = ""
         while True:
             rows = self._rows(sql, [search.since, latest, latest, last_id, search.until, *words])
-            yield from _decoded(Case, (body for _, _, body in rows))
+            yield from _decoded(AlertRecord, (body for _, _, body in rows))
             if len(rows) < _ROWS_AT_ONCE:
                 return
             latest, last_id, _ = rows[-1]
 
-    def prune(self, now: float, retention: float) -> None:
+    def prune(self, now: float, retention: float, max_messages: int) -> None:
         with self.database.transaction() as db:
             db.execute("delete from cases where resolved and not open and time < ?", [now - retention])
             db.execute("delete from silences where time < ?", [now - retention])
             db.execute("delete from messages where time < ?", [now - retention])
-            db.execute("delete from announcements where time < ?", [now - max(retention, _KEYS_KEPT)])
+            # A receiver that is down for weeks would leave an attempt a minute.
+            failed = f"{_field('error')} is not null and rowid not in ({_LATEST_MESSAGES})"
+            db.execute(f"delete from messages where {failed}", [max_messages])
+            db.execute(
+                "delete from announcements where time < ?", [now - max(retention, _MIN_ANNOUNCEMENT_RETENTION_SECONDS)]
+            )
 
     def _select(self, kind: type[T], source: str, values: Sequence[object] = ()) -> list[T]:
         return list(_decoded(kind, (body for (body,) in self._rows(f"select body from {source}", values))))
@@ -121,6 +120,11 @@ class AlertStore:
     def _rows(self, sql: str, values: Sequence[object]) -> list[Row]:
         with self.database.reading() as db:
             return db.execute(sql, list(values)).fetchall()
+
+
+def _field(name: str) -> str:
+    """SQL for one field of a row's body, which is null if the body is damaged."""
+    return f"case when json_valid(cast(body as text)) then json_extract(cast(body as text), '$.{name}') end"
 
 
 def _marks(values: Sequence[object]) -> str:
@@ -132,4 +136,4 @@ def _decoded(kind: type[T], bodies: Iterable[bytes]) -> Iterator[T]:
         try:
             yield msgspec.json.decode(body, type=kind)
         except (msgspec.DecodeError, TypeError, UnicodeDecodeError) as error:
-            log.warning("alerts.db: passing over a %s that cannot be read: %s", kind.__name__.lower(), error)
+            log.warning("alerts.db: passing over one %s that cannot be read: %s", kind.__name__, error)

@@ -48,42 +48,42 @@ def test_a_users_own_silence_hides_nothing_that_concerns_others():
     assert not silence.covers(make_alert("hardware_fault"))
 
 
-def test_a_silenced_alert_is_sent_when_the_silence_runs_out(office):
-    office.silence(600, node="node1")
-    office.take(make_alert(), make_alert(node="node2", job="42"))
-    assert office.timeline(3600) == [(10, "firing", 1), (610, "firing", 1)]
+def test_a_silenced_alert_is_sent_when_the_silence_runs_out(simulation):
+    simulation.silence(600, node="node1")
+    simulation.take(make_alert(), make_alert(node="node2", job="42"))
+    assert simulation.timeline(3600) == [(10, "firing", 1), (610, "firing", 1)]
 
 
-def test_an_alert_that_comes_and_goes_under_a_silence_is_never_sent(office):
-    office.silence(600, user="user1")
-    office.take(alert := make_alert())
-    office.run_until(200)
-    office.take(resolved(alert))
-    assert office.timeline(3600) == []
+def test_an_alert_that_comes_and_goes_under_a_silence_is_never_sent(simulation):
+    simulation.silence(600, user="user1")
+    simulation.take(alert := make_alert())
+    simulation.run_until(200)
+    simulation.take(resolved(alert))
+    assert simulation.timeline(3600) == []
 
 
-def test_silencing_a_reported_alert_stops_reminders_but_not_the_all_clear(office):
-    office.take(alert := make_alert())
-    office.run_until(60)
-    office.silence(86400, kind="stray_context")
-    office.run_until(50_000)
-    office.take(resolved(alert))
-    assert office.timeline(90_000) == [(10, "firing", 1), (50_010, "resolved", 1)]
+def test_silencing_a_reported_alert_stops_reminders_but_not_the_all_clear(simulation):
+    simulation.take(alert := make_alert())
+    simulation.run_until(60)
+    simulation.silence(86400, kind="stray_context")
+    simulation.run_until(50_000)
+    simulation.take(resolved(alert))
+    assert simulation.timeline(90_000) == [(10, "firing", 1), (50_010, "resolved", 1)]
 
 
-def test_a_silence_that_has_ended_still_covers_what_arrives_late_from_its_time(office):
-    office.silence(600, node="node1")
-    office.run_until(900)
-    during, after = (make_alert(job=str(t), started_at=office.start + t) for t in (100, 700))
-    office.take(during, resolved(during), after, resolved(after))
-    assert [(sent.event, sent.ids) for sent in office.run_until(3600)] == [("missed", {after.id})]
+def test_a_silence_that_has_ended_still_covers_what_arrives_late_from_its_time(simulation):
+    simulation.silence(600, node="node1")
+    simulation.run_until(900)
+    during, after = (make_alert(job=str(t), started_at=simulation.start + t) for t in (100, 700))
+    simulation.take(during, resolved(during), after, resolved(after))
+    assert [(sent.event, sent.ids) for sent in simulation.run_until(3600)] == [("missed", {after.id})]
 
 
-def test_a_clock_set_back_lifts_no_silence(office):
-    office.silence(600, node="node1")
-    office.take(make_alert())
-    office.clock_error = -3600
-    assert office.timeline(500) == []
+def test_a_clock_set_back_lifts_no_silence(simulation):
+    simulation.silence(600, node="node1")
+    simulation.take(make_alert())
+    simulation.clock_error = -3600
+    assert simulation.timeline(500) == []
 
 
 @pytest.mark.parametrize(
@@ -114,29 +114,29 @@ def test_what_inhibits_what(cause, symptom, inhibits):
     assert (inhibitor(symptom, [cause]) is cause) is inhibits
 
 
-def test_a_lost_gpu_is_sent_without_its_symptoms_even_if_they_come_first_and_go_last(office):
+def test_a_lost_gpu_is_sent_without_its_symptoms_even_if_they_come_first_and_go_last(simulation):
     symptom, fault, elsewhere = make_alert("stalled_job"), lost_gpu(), make_alert("stalled_job", node="node2", job="9")
-    office.take(symptom)
-    office.run_until(4)
-    office.take(fault, elsewhere)
-    office.run_until(300)
-    office.take(resolved(fault))
-    office.run_until(370)
-    office.take(resolved(symptom))
-    sent = office.run_until(3600)
+    simulation.take(symptom)
+    simulation.run_until(4)
+    simulation.take(fault, elsewhere)
+    simulation.run_until(300)
+    simulation.take(resolved(fault))
+    simulation.run_until(370)
+    simulation.take(resolved(symptom))
+    sent = simulation.run_until(3600)
     assert [(s.event, s.ids) for s in sent] == [("firing", {fault.id, elsewhere.id}), ("resolved", {fault.id})]
 
 
-def test_a_symptom_that_outlasts_its_cause_is_sent_after_all(office):
-    office.take(make_alert("stalled_job"), fault := lost_gpu())
-    office.run_until(300)
-    office.take(resolved(fault))
-    assert office.timeline(3600) == [(10, "firing", 1), (310, "resolved", 1), (430, "firing", 1)]
+def test_a_symptom_that_outlasts_its_cause_is_sent_after_all(simulation):
+    simulation.take(make_alert("stalled_job"), fault := lost_gpu())
+    simulation.run_until(300)
+    simulation.take(resolved(fault))
+    assert simulation.timeline(3600) == [(10, "firing", 1), (310, "resolved", 1), (430, "firing", 1)]
 
 
-def test_node_down_does_not_swallow_what_the_node_spooled(office):
-    office.take(down := node_down("node1"))
-    office.run_until(600)
+def test_node_down_does_not_swallow_what_the_node_spooled(simulation):
+    simulation.take(down := node_down("node1"))
+    simulation.run_until(600)
     spooled = make_alert()
-    office.take(spooled, resolved(spooled), resolved(down))
-    assert ("missed", {spooled.id}) in [(sent.event, sent.ids) for sent in office.run_until(3600)]
+    simulation.take(spooled, resolved(spooled), resolved(down))
+    assert ("missed", {spooled.id}) in [(sent.event, sent.ids) for sent in simulation.run_until(3600)]

@@ -4,7 +4,7 @@ from gpuwatch.alerts.routing import route
 from gpuwatch.config.load import load_settings
 from gpuwatch.errors import UserError
 from gpuwatch.model.job import Job
-from gpuwatch.notify.destinations import destinations_of
+from gpuwatch.notify.receivers.registry import receivers_of
 from tests.support.alerts import make_alert, node_down, settings_from
 from tests.support.system import ROOT
 
@@ -55,7 +55,9 @@ ALERTMANAGERS = {"alertmanager": "at_once", "alertmanager-2": "at_once"}
 )
 def test_the_first_matching_route_decides(tmp_path, alert, paces):
     settings = settings_from(tmp_path, CONFIG)
-    assert route(alert, settings.notify, [destination.address for destination in destinations_of(settings)]) == paces
+    assert (
+        route(alert, settings.notify, [receiver.route_target for receiver in receivers_of(settings).values()]) == paces
+    )
 
 
 @pytest.mark.parametrize(
@@ -88,7 +90,7 @@ def test_the_manuals_routes_load_and_do_what_it_says(tmp_path):
     for name in ("slack-webhook", "slack-ops"):
         (tmp_path / name).write_text("https://slack.example/a\n")
     settings = settings_from(tmp_path, example.replace("/etc/gpuwatch/", ""))
-    addresses = [destination.address for destination in destinations_of(settings)]
+    targets = [receiver.route_target for receiver in receivers_of(settings).values()]
     teaching = make_alert(job=Job(kind="slurm", id="1", account="teaching"))
-    paces = [route(alert, settings.notify, addresses) for alert in (node_down("test-1"), node_down("n1"), teaching)]
+    paces = [route(alert, settings.notify, targets) for alert in (node_down("test-1"), node_down("n1"), teaching)]
     assert paces == [{}, {"ops": "at_once"}, {"slack": "digest"}]

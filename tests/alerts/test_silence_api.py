@@ -103,7 +103,12 @@ def test_a_search_finds_an_alert_from_any_of_its_nodes_also_once_it_has_resolved
     assert letters(get(local, "alerts", node="gpu2")["alerts"]) == "d"
     for alert in ALERTS.values():
         local.state.alerts.update(alert.node, [resolved(alert)])
-    for query, expected in [({"node": "GPU2"}, "d"), ({"node": "gpu[01-02]"}, "ab")]:
+    for query, expected in [
+        ({"node": "GPU2"}, "d"),
+        ({"node": "gpu[01-02]"}, "ab"),
+        ({"node": "gpu01,gpu02"}, "ab"),
+        ({"gpu": "GPU 5"}, "c"),
+    ]:
         assert letters(get(local, "alerts", state="resolved", **query)["alerts"]) == expected
 
 

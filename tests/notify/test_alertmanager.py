@@ -3,6 +3,7 @@
 import time
 
 import pytest
+from msgspec import structs
 
 from gpuwatch.alerts import grouping
 from gpuwatch.alerts.silences import Silence
@@ -12,15 +13,15 @@ from tests.support.system import run_gpuwatch, wait_for
 
 
 @pytest.fixture
-def manager(tmp_path):
-    with Alertmanager(tmp_path) as manager:
-        yield manager
+def alertmanager(tmp_path):
+    with Alertmanager(tmp_path) as alertmanager:
+        yield alertmanager
 
 
-def test_it_receives_regrades_and_resolves_an_alert(open_manager, manager):
-    manager, alert = open_manager(alertmanager__url=manager.url + "/"), make_alert(summary="café <b>\x00")
+def test_it_receives_regrades_and_resolves_an_alert(open_manager, alertmanager):
+    manager, alert = open_manager(alertmanager__url=alertmanager.url + "/"), make_alert(summary="café <b>\x00")
     manager.update("node1", [alert])
-    (active,) = wait_for(manager.active)
+    (active,) = wait_for(alertmanager.active)
     assert active["labels"] == {
         "alertname": "stray_context",
         "source": "gpuwatch",
@@ -35,32 +36,40 @@ def test_it_receives_regrades_and_resolves_an_alert(open_manager, manager):
     assert (active["annotations"]["summary"], active["annotations"]["fix"]) == ("café <b>\\x00", alert.fix)
     assert active["generatorURL"] == f"https://gpus.example/watch/alerts/{alert.id}"
     manager.update("node1", [alert := revised(alert, severity="critical")])
-    wait_for(lambda: [active["labels"]["severity"] for active in manager.active()] == ["critical"])
+    wait_for(lambda: [active["labels"]["severity"] for active in alertmanager.active()] == ["critical"])
     manager.update("node1", [resolved(alert)])
-    wait_for(lambda: not manager.active())
+    wait_for(lambda: not alertmanager.active())
 
 
 @pytest.mark.parametrize("skew", [3600, -3600])
-def test_a_node_with_a_wrong_clock_still_fires_and_resolves(open_manager, manager, skew):
-    manager, alert = open_manager(alertmanager__url=manager.url), make_alert(started_at=time.time() + skew)
+def test_a_node_with_a_wrong_clock_still_fires_and_resolves(open_manager, alertmanager, skew):
+    manager, alert = open_manager(alertmanager__url=alertmanager.url), make_alert(started_at=time.time() + skew)
     manager.update("node1", [alert])
-    wait_for(manager.active)
+    wait_for(alertmanager.active)
     manager.update("node1", [resolved(alert)])
-    wait_for(lambda: not manager.active())
+    wait_for(lambda: not alertmanager.active())
 
 
-def test_an_alert_that_takes_the_place_of_its_like_is_not_ended_with_it(open_manager, manager):
+def test_an_alert_that_takes_the_place_of_its_like_is_not_ended_with_it(open_manager, alertmanager):
     """An agent that lost its data folder raises the same problem under a new id."""
-    manager, old = open_manager(alertmanager__url=manager.url), make_alert(started_at=time.time() - 60)
+    manager, old = open_manager(alertmanager__url=alertmanager.url), make_alert(started_at=time.time() - 60)
     manager.update("node1", [old])
-    wait_for(manager.active)
+    wait_for(alertmanager.active)
     manager.update("node1", [], [new := make_alert()])
     wait_for(lambda: not manager.health().destinations[0].queued)
-    assert [active["annotations"]["alert_id"] for active in manager.active()] == [new.id]
+    assert [active["annotations"]["alert_id"] for active in alertmanager.active()] == [new.id]
+
+
+def test_the_hubs_alert_keeps_the_labels_meanings_and_lists_its_nodes(open_manager, alertmanager):
+    alert = structs.replace(make_alert("stalled_job", "node2"), source="hub", nodes=("node1", "node2"))
+    open_manager(alertmanager__url=alertmanager.url).update(None, [alert])
+    (active,) = wait_for(alertmanager.active)
+    assert (active["labels"]["source"], active["labels"]["node"]) == ("gpuwatch", "node2")
+    assert (active["annotations"]["raised_by"], active["annotations"]["nodes"]) == ("hub", "node1,node2")
 
 
 def test_every_replica_gets_what_fires_again_and_again_unless_it_is_silenced(open_manager, slack, hook, monkeypatch):
-    monkeypatch.setattr(grouping, "RESEND_INTERVAL", 0.2)
+    monkeypatch.setattr(grouping, "RESEND_INTERVAL_SECONDS", 0.2)
     manager = open_manager(alertmanager__url=f"{slack.url} {hook.url}/api/v2/alerts")
     manager.update("node1", [make_alert(job="41"), make_alert(job="42")])
     for replica in (slack, hook):
@@ -71,7 +80,7 @@ def test_every_replica_gets_what_fires_again_and_again_unless_it_is_silenced(ope
     wait_for(lambda: [alert["labels"]["job_id"] for alert in hook.messages[-1].json] == ["42"])
 
 
-def test_the_test_command_reaches_it(manager, monkeypatch):
-    monkeypatch.setenv("GPUWATCH_ALERTMANAGER_URL", manager.url)
+def test_the_test_command_reaches_it(alertmanager, monkeypatch):
+    monkeypatch.setenv("GPUWATCH_ALERTMANAGER_URL", alertmanager.url)
     assert run_gpuwatch("notify", "test").stdout == "alertmanager: sent\n"
-    assert [active["labels"]["alertname"] for active in manager.active()] == ["gpuwatch_test"]
+    assert [active["labels"]["alertname"] for active in alertmanager.active()] == ["gpuwatch_test"]

@@ -101,11 +101,11 @@ def test_an_alert_shows_its_changes_and_why_it_was_not_sent(local):
     assert local.client.get("/api/v1/alerts/nothing").status_code == 404
 
 
-def test_without_a_destination_the_alert_says_so(tmp_path):
+def test_without_a_receiver_the_alert_says_so(tmp_path):
     with local_app(tmp_path) as local:
         local.state.alerts.update("node1", [STRAY])
         (delivery,) = local.client.get(f"/api/v1/alerts/{STRAY.id}").json["deliveries"]
-    assert (delivery["status"], delivery["detail"]) == ("no_destination", "No destination is set up.")
+    assert (delivery["status"], delivery["detail"]) == ("no_destination", "No receiver is set up.")
 
 
 def test_a_silence_is_made_listed_and_ended(local):
@@ -164,6 +164,16 @@ def test_a_user_cannot_use_up_everyones_silences(local):
     assert add(local, as_user("user2"), alert_id=OOM.id).status_code == 200
 
 
+def test_only_an_admin_may_retry_a_receiver(local):
+    def retry(name, headers):
+        return local.client.post(f"/api/v1/receivers/{name}/retry", headers=headers)
+
+    assert retry("slack", {}).status_code in (401, 403)
+    assert retry("slack", as_user("user1")).status_code == 403
+    assert retry("slack", as_user("root")).json["name"] == "slack"
+    assert retry("slak", AS_ADMIN).status_code == 404
+
+
 def test_previewed_messages_are_listed_in_pages(local, configure):
     local.state.alerts.reconfigure(configure(notify__preview=True))
     local.state.alerts.update("node1", [resolved(make_alert(job="44"))])
@@ -171,7 +181,7 @@ def test_previewed_messages_are_listed_in_pages(local, configure):
     first = local.client.get("/api/v1/notifications?limit=1").json
     second = local.client.get(f"/api/v1/notifications?cursor={first['next']}").json
     assert {message["event"] for message in first["messages"] + second["messages"]} == {"firing", "missed"}
-    assert first["preview"] and [destination["name"] for destination in first["destinations"]] == ["slack"]
+    assert first["preview"] and [receiver["name"] for receiver in first["destinations"]] == ["slack"]
     assert local.client.get("/api/v1/notifications?destination=webhook").json["messages"] == []
 
 

@@ -22,7 +22,7 @@ def agent_with_a_stray(folder, config=""):
 
 def test_slack_answers_429_then_500_then_hangs_and_still_gets_the_message_once(tmp_path, slack):
     slack.script(Reply(429, "rate_limited", {"Retry-After": "2"}), Reply(500), HANG)
-    with agent_with_a_stray(tmp_path, f'slack.webhook = "{slack.url}"\nnotify.timeout = "2s"') as (agent, stray_on):
+    with agent_with_a_stray(tmp_path, f'slack.webhook = "{slack.url}"\nnotify.timeout = "0.3s"') as (agent, stray_on):
         (message,) = slack.wait_for(1)
         (alert,) = agent.alerts("stray_context")
         assert [request.status for request in slack.requests] == [429, 500, None, 200]
@@ -53,15 +53,15 @@ def test_slacks_404_shows_in_the_api_and_metrics_until_a_reload_mends_it(tmp_pat
 
 def test_a_real_alertmanager_receives_and_resolves_while_slack_hangs(tmp_path, slack, hook):
     slack.default = HANG
-    with Alertmanager(tmp_path, forward_to=hook.url) as manager:
-        config = f'slack.webhook = "{slack.url}"\nalertmanager.url = "{manager.url}"\nnotify.timeout = "5m"'
+    with Alertmanager(tmp_path, forward_to=hook.url) as alertmanager:
+        config = f'slack.webhook = "{slack.url}"\nalertmanager.url = "{alertmanager.url}"\nnotify.timeout = "5m"'
         with agent_with_a_stray(tmp_path, config) as (agent, stray_on):
             wait_for(lambda: slack.requests)
             (received,) = hook.wait_for(1)[0].json["alerts"]
             assert (received["status"], received["labels"]["alertname"]) == ("firing", "stray_context")
             stray_on()
             wait_for(lambda: hook.messages[-1].json["status"] == "resolved")
-            assert not manager.active()
+            assert not alertmanager.active()
             assert agent.stop() == 0
 
 
@@ -91,7 +91,7 @@ def test_kill_9_loses_no_alert_or_silence_and_keeps_ids(tmp_path):
     assert done["alerts"] and done["silences"] and done["messages repeated"] <= 5
 
 
-def test_the_test_command_needs_no_daemon_and_says_how_each_destination_did(slack, hook, monkeypatch):
+def test_the_test_command_needs_no_daemon_and_says_how_each_receiver_did(slack, hook, monkeypatch):
     hook.default = Reply(401, "")
     monkeypatch.setenv("GPUWATCH_SLACK_WEBHOOK", slack.url)
     monkeypatch.setenv("GPUWATCH_WEBHOOK_URL", hook.url)
@@ -104,7 +104,7 @@ def test_the_test_command_needs_no_daemon_and_says_how_each_destination_did(slac
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
-        (["notify", "test"], "no destination is set up"),
+        (["notify", "test"], "no receiver is set up"),
         (["silence", "add", "--reason", "x"], "say what to silence"),
         (["silence", "add", "--reason", "x", "--user", "user1", "--node", ""], "--node is empty"),
         (["silence", "add", "--reason", "x", "--node", "a", "--for", "ever"], "not a duration"),

@@ -1,4 +1,4 @@
-"""The outbox against destinations that fail in every way."""
+"""Delivery to receivers that fail in every way."""
 
 import logging
 import time
@@ -36,7 +36,7 @@ def test_500_is_retried_with_growing_pauses_until_it_gets_through(open_manager, 
     assert (health.sent, health.failed, health.queued, health.last_error) == (1, 2, 0, None)
 
 
-def test_404_is_shown_and_not_retried_until_the_webhook_is_changed(open_manager, configure, slack, hook):
+def test_404_is_shown_and_a_changed_webhook_is_tried_at_once(open_manager, configure, slack, hook):
     slack.default = Reply(404, "channel_not_found")
     manager, alert = open_manager(slack__webhook=slack.url), make_alert()
     manager.update("node1", [alert])
@@ -50,13 +50,13 @@ def test_404_is_shown_and_not_retried_until_the_webhook_is_changed(open_manager,
     assert not manager.health().destinations[0].refused
 
 
-def test_once_a_refusal_is_over_what_was_refused_and_still_fires_follows(open_manager, hook):
+def test_a_new_alert_is_tried_at_once_after_a_refusal_and_takes_the_refused_one_along(open_manager, hook):
     hook.script(Reply(403))
     manager, refused, later = open_manager(webhook__url=hook.url), make_alert(), make_alert(job="42")
     manager.update("node1", [refused])
     wait_for(lambda: standing(manager, refused) == {"webhook": "refused"})
     manager.update("node1", [later])
-    assert [message.json["alerts"][0]["id"] for message in hook.wait_for(2)] == [later.id, refused.id]
+    assert [alert["id"] for alert in hook.wait_for(1, timeout=20)[0].json["alerts"]] == [refused.id, later.id]
 
 
 def test_a_layout_that_slack_rejects_is_sent_as_plain_text(open_manager, slack):
@@ -66,7 +66,7 @@ def test_a_layout_that_slack_rejects_is_sent_as_plain_text(open_manager, slack):
     assert "blocks" not in message.json and alert.summary in message.json["text"]
 
 
-def test_a_hung_destination_holds_up_neither_the_others_nor_the_stop(open_manager, slack, hook):
+def test_a_hung_receiver_holds_up_neither_the_others_nor_the_stop(open_manager, slack, hook):
     slack.default = HANG
     flags = {"slack__webhook": slack.url, "webhook__url": hook.url, "notify__timeout": "100s"}
     manager, alert = open_manager(**flags), make_alert()
@@ -85,7 +85,7 @@ def test_a_hung_destination_holds_up_neither_the_others_nor_the_stop(open_manage
 
 def test_an_answer_that_does_not_come_is_given_up_on_and_asked_for_again(open_manager, slack):
     slack.script(HANG)
-    open_manager(slack__webhook=slack.url, notify__timeout="0.5s").update("node1", [make_alert()])
+    open_manager(slack__webhook=slack.url, notify__timeout="0.1s").update("node1", [make_alert()])
     slack.wait_for(1)
     assert slack.requests[0].status is None
 

@@ -30,7 +30,7 @@ def everything(manager):
 @contextmanager
 def full_disk(manager):
     """SQLite's own limit gives the error that a full disk gives, once the file has to grow."""
-    database = manager._records.store.database
+    database = manager._disk.database
     with database.transaction() as db:
         db.execute("pragma max_page_count = 1")
     yield
@@ -47,7 +47,7 @@ def bulky_alert(**fields):
 def test_changes_in_any_order_and_number_end_the_same(tmp_path_factory, configure, order):
     over, lasting = make_alert(), make_alert(job="42")
     changes = [over, revised(over, pids=(1,)), resolved(revised(over)), lasting, revised(lasting, severity="critical")]
-    folder = tmp_path_factory.mktemp("desk")
+    folder = tmp_path_factory.mktemp("alerts")
     for part in (order[:4], order[4:]):
         manager = AlertManager(configure(), folder)
         assert all(manager.update("node1", [changes[index]]) for index in part)
@@ -62,7 +62,7 @@ def test_the_complete_list_refreshes_text_without_touching_the_disk(open_manager
     manager.update(None, [node_down("node1")])
     fresh = structs.replace(alert, summary="It now holds 500 MiB.")
     statements = []
-    with manager._records.store.database.transaction() as db:
+    with manager._disk.database.transaction() as db:
         db.conn.set_trace_callback(statements.append)
     assert manager.update("node1", [], [fresh])
     assert manager.update("node2", [], [])
@@ -124,17 +124,17 @@ def test_retiring_a_node_resolves_its_alerts_without_a_message(open_manager, hoo
 
 
 def test_a_restart_keeps_ids_and_silences_and_sends_nothing_twice(open_manager, hook):
-    told, silenced = make_alert(), make_alert(node="node2", job="42")
+    sent, silenced = make_alert(), make_alert(node="node2", job="42")
     manager = open_manager(webhook__url=hook.url)
     manager.put_silence(silence(node="node2"))
-    manager.update("node1", [told])
+    manager.update("node1", [sent])
     manager.update("node2", [silenced])
     wait_for(manager.messages)
     manager.stop()
     manager = open_manager(webhook__url=hook.url)
-    assert {view.id: view.silenced for view in manager.search(Search()).alerts} == {told.id: False, silenced.id: True}
-    assert [message.alert_ids for message in manager.messages()] == [(told.id,)]
-    manager.update("node1", [told, resolved(told)], [])
+    assert {view.id: view.silenced for view in manager.search(Search()).alerts} == {sent.id: False, silenced.id: True}
+    assert [message.alert_ids for message in manager.messages()] == [(sent.id,)]
+    manager.update("node1", [sent, resolved(sent)], [])
     assert [message.json["event"] for message in hook.wait_for(2)] == ["firing", "resolved"]
 
 
@@ -159,7 +159,7 @@ def test_a_silence_runs_out_by_itself(open_manager, hook):
 def test_on_a_full_disk_all_goes_on_from_memory_and_is_written_later(
     open_manager, hook, tmp_path, configure, monkeypatch
 ):
-    monkeypatch.setattr("gpuwatch.notify.manager._DISK_RETRY", 0.1)
+    monkeypatch.setattr("gpuwatch.notify.manager._DISK_RETRY_SECONDS", 0.1)
     manager, lasting, over = open_manager(webhook__url=hook.url), bulky_alert(), bulky_alert(job="42")
     with full_disk(manager):
         assert not manager.update("node1", [lasting, over, resolved(over)])
@@ -192,7 +192,7 @@ def test_a_file_that_goes_corrupt_is_refilled_from_memory(open_manager, tmp_path
     manager, first, second = open_manager(), make_alert(), make_alert(job="42")
     manager.update("node1", [first])
     manager.put_silence(silence(node="node2"))
-    manager._records.store.database._disconnect()
+    manager._disk.database._disconnect()
     (tmp_path / "alerts.db").write_bytes(b"not a database" * 1000)
     wait_for(lambda: manager.update("node1", [second]))
     manager.stop()

@@ -1,20 +1,26 @@
 import json
 import re
+from typing import get_args
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import structs
+from slack_sdk.errors import SlackObjectFormationError
+from slack_sdk.models.blocks import Block
 
+from gpuwatch.alerts.record import Event
 from gpuwatch.model.finding import Bystander
 from gpuwatch.model.job import Job
-from gpuwatch.notify.slack import slack_message
-from gpuwatch.notify.wording import compose, note
+from gpuwatch.model.kinds import LIVE_KINDS
+from gpuwatch.notify.notification import compose, note, trial_notification
+from gpuwatch.notify.receivers.slack import slack_message
 from gpuwatch.text import GIB
 from tests.support.alerts import make_alert, node_down, resolved
 
 BASE = "https://gpus.example"
 NOW = 1_800_000_000
-EVENTS = ["firing", "resolved", "missed", "reminder", "digest"]
+EVENTS = get_args(Event)
 
 
 def message(event, alerts, members=None):
@@ -30,7 +36,21 @@ def shown(payload):
     return "\n".join(text["text"] for text in texts(payload))
 
 
+def assert_is_block_kit(payload):
+    """slack_sdk drops what it does not know, so each block must also come back from its model unchanged."""
+    for block in payload["blocks"]:
+        model = Block.parse(block)
+        assert model is not None and model.to_dict() == block  # to_dict validates
+
+
+def stall_across_nodes():
+    alert = make_alert("stalled_job", "node3", summary="Job 41 is waiting for rank 9 on node3.", started_at=NOW - 90)
+    return structs.replace(alert, source="hub", nodes=("node1", "node2", "node3"))
+
+
 def assert_within_limits(payload):
+    assert_is_block_kit(payload)
+
     def length(text):
         return len(text.encode("utf-16-le")) // 2
 
@@ -40,6 +60,43 @@ def assert_within_limits(payload):
     assert all(0 < len(block["elements"]) <= 10 for block in payload["blocks"] if block["type"] == "context")
     assert all(text["text"].strip() and length(text["text"]) <= 3000 for text in texts(payload))
     assert length(shown(payload)) <= 40_000
+
+
+@pytest.mark.parametrize("event", EVENTS)
+def test_every_kind_of_alert_message_is_block_kit(event):
+    alerts = [stall_across_nodes(), node_down("node9"), *(make_alert(kind) for kind in LIVE_KINDS)]
+    if event in ("resolved", "missed"):
+        alerts = list(map(resolved, alerts))
+    for some in (alerts, *([alert] for alert in alerts)):
+        assert_within_limits(message(event, some, {"user1": "U01"}))
+        assert_within_limits(slack_message(compose(event, some, None, NOW), {}))
+
+
+def test_announcements_and_the_test_message_are_block_kit():
+    for notification in (note("Usage", ["user1: 8 h"], NOW), note("Usage", [], NOW), trial_notification("node1", NOW)):
+        assert_within_limits(slack_message(notification, {}))
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "header", "text": {"type": "plain_text", "text": "x" * 151}},
+        {"type": "section", "text": {"type": "mrkdwn", "text": "x" * 3001}},
+        {"type": "section", "text": {"type": "mrkdwn", "text": "x"}, "colour": "red"},
+        {"type": "context", "elements": [{"type": "mrkdwn", "text": "x"}] * 11},
+        {"type": "paragraph"},
+    ],
+)
+def test_the_block_kit_check_catches_a_bad_block(block):
+    with pytest.raises((SlackObjectFormationError, AssertionError)):
+        assert_is_block_kit({"blocks": [block]})
+
+
+def test_the_hubs_alert_about_a_whole_job_leads_its_group_and_names_the_nodes():
+    own = make_alert("stalled_job", gpus=(0, 1), started_at=NOW)
+    assert "Job 41 is waiting for rank 9 on node3." in shown(message("reminder", [own, stall_across_nodes()]))
+    text = shown(message("firing", [stall_across_nodes()]))
+    assert "on node3, GPU 0\n" in text and "across node1, node2 and node3" in text
 
 
 def test_a_message_says_what_whose_who_is_at_risk_and_the_fix():
@@ -62,7 +119,7 @@ def test_a_late_alert_says_that_it_is_over_and_mentions_nobody():
     assert "<@" not in text and "Fix" not in text
 
 
-def test_a_dark_rack_is_one_passage_that_names_its_nodes():
+def test_a_dark_rack_is_one_section_that_names_its_nodes():
     payload = message("firing", [node_down(f"rack3-{n:02}") for n in range(12)])
     assert "12 nodes" in payload["blocks"][0]["text"]["text"]
     assert all(f"rack3-{n:02}" in shown(payload) for n in range(12))
@@ -79,7 +136,7 @@ def test_a_summary_says_which_of_a_jobs_nodes_it_is_about():
     ]
 
 
-def test_unlike_faults_of_one_kind_are_each_told():
+def test_unlike_faults_of_one_kind_are_each_described():
     lost = make_alert("hardware_fault", "node1", job=None, severity="critical", summary="GPU 0 is lost.", evidence=())
     worn = make_alert("hardware_fault", "node2", job=None, summary="GPU 0 has remapped rows.")
     text = shown(message("firing", [worn, lost]))
@@ -120,7 +177,7 @@ PIECES = [
 def test_whatever_users_write_stays_text_and_within_the_limits(event, text, count):
     fields = {"summary": text, "fix": text, "evidence": (text,) * 9, "users": (text,), "node": text or "node1"}
     alerts = [make_alert(text + "k", job=Job(kind="slurm", id=f"{text}{n}"), **fields) for n in range(count)]
-    for payload in (message(event, alerts), slack_message(note(f"Usage {text}", [text] * 50), {})):
+    for payload in (message(event, alerts), slack_message(note(f"Usage {text}", [text] * 50, NOW), {})):
         assert_within_limits(payload)
         markup = re.findall(r"<[!@#h][^>]*>", json.dumps(payload))
         assert all(re.fullmatch(rf"<{BASE}/alerts/?\w*\|[\w ]+>", link) for link in markup)

@@ -12,7 +12,7 @@ import trustme
 
 from gpuwatch.config.alerting import NotifySettings
 from gpuwatch.connections import proxy_for
-from gpuwatch.notify.transport import Transport, retry_after
+from gpuwatch.notify.receivers.transport import Transport, retry_after
 from tests.support.receivers import SECRET_PATH, Receiver
 from tests.support.system import free_port
 
@@ -89,7 +89,7 @@ def test_no_proxy_goes_round_it(site, proxy, monkeypatch):
 def test_a_proxy_that_fails_is_named_and_tried_again(site, proxy, monkeypatch):
     proxy.status = 407
     monkeypatch.setenv("HTTPS_PROXY", proxy.address)
-    assert post(site[0].url)[:2] == ("retry", "Slack could not be reached through the proxy: the proxy answered 407")
+    assert post(site[0].url)[:2] == ("failed", "Slack could not be reached through the proxy: the proxy answered 407")
     monkeypatch.setenv("HTTPS_PROXY", f"127.0.0.1:{free_port()}")
     assert post(site[0].url).error == "Slack could not be reached through the proxy: connection refused"
 

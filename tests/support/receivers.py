@@ -18,17 +18,17 @@ from typing import NamedTuple
 from tests.support.system import wait_for
 
 SECRET_PATH = "/services/T0000/B0000/s3cretpath"
-_MAX_HANG = 120
 
 
 class Reply(NamedTuple):
-    status: int | None = 200  # None: say nothing until released, then hang up
+    status: int | None = 200  # None: hang up without an answer
     body: str = "ok"
     headers: dict | None = None
+    delay: float = 0  # seconds before it answers or hangs up
 
 
 OK = Reply()
-HANG = Reply(None)
+HANG = Reply(None, delay=120)  # until it is released
 
 
 class Request(NamedTuple):
@@ -62,8 +62,8 @@ class _Handler(BaseHTTPRequestHandler):
         with receiver.lock:
             reply = receiver.replies.popleft() if receiver.replies else receiver.default
             receiver.requests.append(Request(time.monotonic(), self.path, self.headers, body, reply.status))
+        receiver.released.wait(reply.delay)
         if reply.status is None:
-            receiver.released.wait(_MAX_HANG)
             return
         self.send_response(reply.status)
         for name, value in {"Content-Length": len(reply.body.encode()), **(reply.headers or {})}.items():

@@ -15,7 +15,7 @@ export function LoginPage() {
   const onPurpose = parts[0] === "login";
   const { run, busy, error } = useAction(async () => {
     await logIn(token);
-    if (onPurpose) go(query.get("next") === "silences" ? "silences" : "./");
+    if (onPurpose) go(["silences", "alerts/delivery"].find((page) => page === query.get("next")) ?? "./");
   });
   useEffect(() => /** @type {HTMLElement | undefined} */ (form.current?.querySelector("[type=password]"))?.focus(), []);
 

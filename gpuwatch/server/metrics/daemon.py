@@ -27,10 +27,10 @@ def daemon_families(status: DaemonStatus, alerts: AlertManager, history: History
 
     delivery, storage = alerts.health(), history.health()
     for name, field, description in (
-        ("queued", "queued", "Alerts that a destination has yet to hear of."),
+        ("queued", "queued", "Alerts that are pending for a receiver."),
         ("sent_total", "sent", "Messages delivered."),
         ("failed_total", "failed", "Attempts to deliver that failed."),
-        ("refused", "refused", "1 if the destination's last answer was a refusal that trying again does not mend."),
+        ("refused", "refused", "1 if the receiver's last answer was a refusal, such as 404."),
     ):
         samples = (({"destination": each.name}, getattr(each, field)) for each in delivery.destinations)
         yield family(f"gpuwatch_notifications_{name}", description, samples)

@@ -21,7 +21,9 @@ _Name = Annotated[str, Meta(max_length=300)]
 
 class AlertQuery(PageQuery, kw_only=True):
     state: Annotated[State, Meta(description="Resolved alerts are kept for as long as history.")] = "firing"
-    node: Annotated[_Name | None, Meta(description="A node's name; * and ? are wildcards.")] = None
+    node: Annotated[
+        _Name | None, Meta(description="Any node that it concerns: names, wildcards or a Slurm host list.")
+    ] = None
     user: Annotated[_Name | None, Meta(description="One of the users that it is about.")] = None
     job: Annotated[_Name | None, Meta(description="A job's id, array id, group, pod or name.")] = None
     gpu: Annotated[_Name | None, Meta(description="A GPU's index or UUID.")] = None
@@ -55,7 +57,7 @@ def list_alerts(alerts: AlertManager, query: AlertQuery) -> AlertPage:
 
 @routes.get("/api/v1/alerts/<alert_id>")
 def show_alert(alerts: AlertManager, alert_id: str) -> AlertDetail:
-    """One alert, with its changes, and whether each destination was told or why not."""
+    """One alert, with its changes, and whether each receiver was notified, and why or why not."""
     return find_alert(alerts, alert_id)
 
 

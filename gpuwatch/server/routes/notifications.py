@@ -1,19 +1,20 @@
-"""How the destinations are doing, and what they were sent."""
+"""How the receivers are doing, and what they were sent."""
 
 from typing import Annotated
 
 from msgspec import Meta, structs
+from werkzeug.exceptions import NotFound
 
 from gpuwatch.alerts.messages import Message
 from gpuwatch.notify.manager import AlertManager
-from gpuwatch.notify.views import ManagerHealth
+from gpuwatch.notify.views import DestinationHealth, ManagerHealth
 from gpuwatch.server.routing import PageQuery, Routes
 
 routes = Routes()
 
 
 class MessageQuery(PageQuery, kw_only=True):
-    destination: Annotated[str | None, Meta(description="Only the messages for the destination of this name.")] = None
+    destination: Annotated[str | None, Meta(description="Only the messages for the receiver of this name.")] = None
 
 
 class Notifications(ManagerHealth, frozen=True, kw_only=True):
@@ -23,7 +24,7 @@ class Notifications(ManagerHealth, frozen=True, kw_only=True):
 
 @routes.get("/api/v1/notifications")
 def list_notifications(alerts: AlertManager, query: MessageQuery) -> Notifications:
-    """Each destination's state, and the last 200 messages that were sent, refused or previewed, newest first."""
+    """Each receiver's state, and the last 200 attempts to send or preview a message, newest first."""
     messages = [message for message in alerts.messages() if query.destination in (None, message.destination)]
     if query.cursor:
         # The oldest go first, so nothing is left after a cursor that has gone itself.
@@ -32,3 +33,11 @@ def list_notifications(alerts: AlertManager, query: MessageQuery) -> Notificatio
     page = messages[: query.limit]
     following = page[-1].id if len(messages) > query.limit else None
     return Notifications(**structs.asdict(alerts.health()), messages=page, next=following)
+
+
+@routes.post("/api/v1/receivers/<name>/retry", access="admin")
+def retry_receiver(alerts: AlertManager, name: str) -> DestinationHealth:
+    """Ends a receiver's back-off, so that what failed is tried again now. It answers before that attempt is made."""
+    if health := alerts.retry(name):
+        return health
+    raise NotFound("There is no such receiver.")

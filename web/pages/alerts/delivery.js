@@ -1,34 +1,53 @@
-// How each destination is doing, and what it was sent.
-import { apiUrl } from "../../lib/api.js";
-import { DASH, dateTime, number, sentenceCase } from "../../lib/format.js";
+// How each receiver is doing, and what it was sent.
+import { useAction } from "../../lib/action.js";
+import { apiUrl, refreshAll, request } from "../../lib/api.js";
+import { DASH, dateTime, duration, number, sentenceCase } from "../../lib/format.js";
 import { links } from "../../lib/links.js";
 import { usePoll } from "../../lib/poll.js";
+import { now, session } from "../../lib/session.js";
 import { html } from "../../lib/ui.js";
 import { Mark } from "../../components/icons.js";
-import { Section } from "../../components/layout.js";
-import { Empty, Notice, loaded } from "../../components/states.js";
+import { Section, dotted } from "../../components/layout.js";
+import { Empty, FormError, Notice, loaded } from "../../components/states.js";
 import { Table } from "../../components/table.js";
 import { AlertsHead } from "./head.js";
 
-/** @typedef {import("api").DestinationHealth} Destination */
+/** @typedef {import("api").DestinationHealth} Receiver */
 /** @typedef {import("api").Message} Message */
 
-/** @param {Destination} destination */
+/** @param {Receiver} receiver */
 function standing({ last_error: error, refused, last_sent_at: sentAt }) {
   if (error) return { level: refused ? "critical" : "warning", text: error };
   return sentAt ? { level: "resolved", text: "Working" } : { level: "info", text: "Nothing sent yet" };
 }
 
-/** @type {import("../../components/table.js").Column<Destination>[]} */
-const DESTINATIONS = [
+/** @param {{receiver: Receiver}} props */
+function State({ receiver }) {
+  const { run, busy, error } = useAction(async () => {
+    await request(apiUrl(`receivers/${encodeURIComponent(receiver.name)}/retry`), { method: "POST" });
+    refreshAll();
+  });
+  const { last_error: lastError, last_error_at: errorAt, next_attempt_at: nextAt } = receiver;
+  const times = dotted(
+    lastError && errorAt && `Failed ${dateTime(errorAt)}`,
+    nextAt && `Next try in ${duration(Math.max(0, nextAt - now()))}`,
+  );
+  const retry = session.get()?.is_admin
+    ? html`<button class="button small" disabled=${busy} onClick=${run}>Retry</button><${FormError} error=${error} />`
+    : !session.get()?.user && html`<a class="link note" href="login?next=alerts/delivery">Log in to retry</a>`;
+  return html`${standing(receiver).text}<p class="note">${times}</p>${nextAt && retry}`;
+}
+
+/** @type {import("../../components/table.js").Column<Receiver>[]} */
+const RECEIVERS = [
   {
-    title: "Destination",
+    title: "Receiver",
     cell: (row) =>
       html`<span class="inline"><${Mark} level=${standing(row).level} /><strong>${row.name}</strong></span>`,
   },
-  { title: "State", class: "wide wrap", cell: (row) => standing(row).text },
+  { title: "State", class: "wide wrap", cell: (row) => html`<${State} receiver=${row} />` },
   { title: "Waiting", numeric: true, cell: (row) => number(row.queued) },
-  { title: "Sent", class: "minor", numeric: true, cell: (row) => number(row.sent) },
+  { title: "Sent since start", class: "minor", numeric: true, cell: (row) => number(row.sent) },
   {
     title: "Last sent",
     class: "minor",
@@ -62,15 +81,15 @@ const MESSAGES = [
 ];
 
 /** @param {import("api").Notifications} report */
-function content({ destinations, messages, preview, storage_error: storageError }) {
+function content({ destinations: receivers, messages, preview, storage_error: storageError }) {
   return html`
     ${storageError && html`<${Notice} level="critical">Alerts cannot be saved: ${storageError}<//>`}
     ${preview && html`<${Notice}>Preview mode is on: messages are listed here, and not sent.<//>`}
-    <${Section} title="Destinations">
+    <${Section} title="Receivers">
       ${
-        destinations.length
-          ? html`<${Table} label="Destinations" columns=${DESTINATIONS} rows=${destinations} rowKey=${(/** @type {Destination} */ row) => row.name} />`
-          : html`<${Empty} icon="silence" title="No destination is set up">
+        receivers.length
+          ? html`<${Table} label="Receivers" columns=${RECEIVERS} rows=${receivers} rowKey=${(/** @type {Receiver} */ row) => row.name} />`
+          : html`<${Empty} icon="silence" title="No receiver is set up">
             <p>Alerts are shown here and sent nowhere. Set <code>GPUWATCH_SLACK_WEBHOOK</code>, or add Alertmanager or a
               webhook to the config file.</p>
           <//>`

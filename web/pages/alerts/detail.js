@@ -1,6 +1,6 @@
 import { apiUrl } from "../../lib/api.js";
 import { costOf, lasted, levelOf } from "../../lib/findings.js";
-import { HOUR, counted, dateTime, sentenceCase } from "../../lib/format.js";
+import { HOUR, counted, dateTime, duration, sentenceCase } from "../../lib/format.js";
 import { usePoll } from "../../lib/poll.js";
 import { now } from "../../lib/session.js";
 import { html } from "../../lib/ui.js";
@@ -19,8 +19,8 @@ import { Moment, SECONDS_BEFORE } from "./moment.js";
 /** @typedef {import("api").AlertDetail} AlertDetail */
 
 const SECONDS_AFTER = 10 * 60;
-const LONGEST_SHOWN = 6 * HOUR;
-const MOST_CHANGES = 8;
+const MAX_SHOWN_SECONDS = 6 * HOUR;
+const MAX_CHANGES = 8;
 
 /** @type {Record<string, string>} */
 const DELIVERY_LEVELS = { delivered: "resolved", refused: "critical", waiting: "warning" };
@@ -29,11 +29,23 @@ const DELIVERY_LEVELS = { delivered: "resolved", refused: "critical", waiting: "
 function Deliveries({ alert }) {
   return html`<ul class="steps panel padded">
     ${alert.deliveries.map(
-      ({ destination, status, detail, sent_at: sentAt }) => html`<li>
+      ({
+        destination,
+        status,
+        reason,
+        detail,
+        sent_at: sentAt,
+        error_at: errorAt,
+        next_attempt_at: nextAt,
+      }) => html`<li>
         <${Mark} level=${DELIVERY_LEVELS[status] ?? "info"} />
         <div>
           <strong>${dotted(destination, status === "no_destination" || status === "info" ? "Not sent" : sentenceCase(status))}</strong>
-          <p class="note">${dotted(detail, sentAt && dateTime(sentAt))}</p>
+          ${reason !== status && html` <span class="tag">${reason.replaceAll("_", " ")}</span>`}
+          <p class="note">${detail}</p>
+          ${errorAt && html`<p class="note">Failed ${dateTime(errorAt)}</p>`}
+          ${nextAt && html`<p class="note">${errorAt ? "Next try" : "Due"} in ${duration(Math.max(0, nextAt - now()))}</p>`}
+          ${sentAt && html`<p class="note">${status === "delivered" ? "Sent" : "An earlier message was sent"} ${dateTime(sentAt)}</p>`}
         </div>
       </li>`,
     )}
@@ -52,14 +64,16 @@ function Timeline({ changes }) {
       <div>${text}<p class="note">${dateTime(change.time)}</p></div>
     </li>`;
   });
-  return html`<ol class="steps panel padded">${steps.slice(-MOST_CHANGES)}</ol>`;
+  return html`<ol class="steps panel padded">${steps.slice(-MAX_CHANGES)}</ol>`;
 }
 
 /** @param {{alert: AlertDetail}} props */
 function Aside({ alert }) {
+  const others = (alert.nodes ?? []).filter((node) => node !== alert.node);
   /** @type {[string, import("../../lib/ui.js").Children][]} */
   const facts = [
     ["Where", html`<${Place} node=${alert.node} gpus=${alert.gpus} />`],
+    ["Also on", others.length > 0 && dotted(...others.map((node) => html`<${Place} node=${node} gpus=${[]} />`))],
     ["Owner", (alert.users.length > 0 || alert.job) && html`<${Owner} users=${alert.users} job=${alert.job} />`],
     ["Cost", costOf(alert)],
     [
@@ -70,6 +84,7 @@ function Aside({ alert }) {
     ],
     [alert.pids.length === 1 ? "PID" : "PIDs", alert.pids.join(", ")],
     ["Confidence", sentenceCase(alert.confidence)],
+    ["Raised by", alert.source === "hub" ? "The hub" : "The node's agent"],
     ["Kind", html`<span class="mono">${alert.kind}</span>`],
   ];
   return html`<div class="stack">
@@ -82,7 +97,7 @@ function Aside({ alert }) {
 /** @param {{alert: AlertDetail}} props */
 function Alert({ alert }) {
   const firing = alert.state === "firing";
-  const until = Math.min(now(), firing ? Infinity : alert.time + SECONDS_AFTER, alert.started_at + LONGEST_SHOWN);
+  const until = Math.min(now(), firing ? Infinity : alert.time + SECONDS_AFTER, alert.started_at + MAX_SHOWN_SECONDS);
   const about = html`
     ${dotted(sentenceCase(alert.severity), `${firing ? "firing for" : "resolved after"} ${lasted(alert)}`, `started ${dateTime(alert.started_at)}`)}
     ${" "}<${AlertTags} alert=${alert} />`;

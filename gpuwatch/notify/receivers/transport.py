@@ -3,7 +3,6 @@
 import ssl
 import time
 from email.utils import parsedate_to_datetime
-from typing import Literal, NamedTuple
 
 import urllib3
 from urllib3 import exceptions
@@ -12,21 +11,20 @@ from gpuwatch import __version__
 from gpuwatch.config.alerting import NotifySettings
 from gpuwatch.config.values import Secret
 from gpuwatch.connections import cause_of, open_pool, proxy_for
+from gpuwatch.notify.receivers.base import SendResult
 from gpuwatch.text import without_credentials
 
 _CA_SETTING = "notify.ca_file"
 # A longer Retry-After is more likely a mistake than a wish.
-_MAX_RETRY_AFTER = 3600
+_MAX_RETRY_AFTER_SECONDS = 3600
 _BAD_MESSAGE = (400, 413, 422)
 _TRY_AGAIN = (408, 425, 429)
-
-
-class Answer(NamedTuple):
-    """`rejected` is about this message, `refused` about any; neither is mended by trying again soon."""
-
-    outcome: Literal["sent", "retry", "rejected", "refused"]
-    error: str | None = None
-    retry_after: float | None = None
+_GATEWAY_GAVE_UP = (502, 504)
+# Once the request is out, giving up early risks a second copy: Slack can take a message and answer 12 s later.
+# So the answer may take this many times `notify.timeout`, which makes a minute by default.
+_ANSWER_TIMEOUTS = 6
+_MAX_ANSWER_SECONDS = 600
+_MAY_HAVE_ARRIVED = "though the message may have arrived"
 
 
 class Transport:
@@ -39,24 +37,33 @@ class Transport:
         elif credentials:
             self._headers |= urllib3.make_headers(basic_auth=credentials)
 
-    def post(self, body: bytes) -> Answer:
+    def post(self, body: bytes) -> SendResult:
         """Messages are rare, so each gets a connection of its own: none goes stale, and a renewed CA file is read."""
         try:
             tls = self._tls()
         except OSError as error:
-            return Answer("retry", f"{_CA_SETTING} cannot be used: {cause_of(error, _CA_SETTING)}")
+            return SendResult("failed", f"{_CA_SETTING} cannot be used: {cause_of(error, _CA_SETTING)}")
+        timeout = float(self._settings.timeout)
+        answer_timeout = min(_ANSWER_TIMEOUTS * timeout, _MAX_ANSWER_SECONDS)
+        started = time.monotonic()
         try:
-            with open_pool(proxy_for(self._url), tls, float(self._settings.timeout)) as pool:
+            with open_pool(proxy_for(self._url), tls, urllib3.Timeout(connect=timeout, read=answer_timeout)) as pool:
                 response = pool.request(
                     "POST", self._url, body=body, headers=self._headers, redirect=False, preload_content=False
                 )
                 try:
-                    return self._judge(response)
+                    return self._judge(response, was_slow=time.monotonic() - started > timeout)
                 finally:
                     response.close()
         except (exceptions.HTTPError, OSError, ValueError) as error:
+            waited = time.monotonic() - started
+            # urllib3 also reports a TLS handshake's timeout as a read's. That one comes sooner, with nothing sent.
+            timed_out = isinstance(error, exceptions.ReadTimeoutError) and waited >= answer_timeout
+            hung_up_late = isinstance(error, exceptions.ProtocolError) and waited > timeout
+            if timed_out or hung_up_late:
+                return SendResult("unanswered", f"{self._label} gave no answer in {waited:.0f} s, {_MAY_HAVE_ARRIVED}")
             through = " through the proxy" if proxy_for(self._url) else ""
-            return Answer("retry", f"{self._label} could not be reached{through}: {cause_of(error, _CA_SETTING)}")
+            return SendResult("failed", f"{self._label} could not be reached{through}: {cause_of(error, _CA_SETTING)}")
 
     def _tls(self) -> ssl.SSLContext | None:
         if not any(url.lower().startswith("https:") for url in (self._url, proxy_for(self._url) or "")):
@@ -66,14 +73,16 @@ class Transport:
             context.load_verify_locations(self._settings.ca_file)
         return context
 
-    def _judge(self, response: urllib3.BaseHTTPResponse) -> Answer:
+    def _judge(self, response: urllib3.BaseHTTPResponse, was_slow: bool) -> SendResult:
         status = response.status
         if 200 <= status < 300:
-            return Answer("sent")
+            return SendResult("sent")
         error = f"{self._label} answered {status}{self._reason(response)}"
+        if status in _GATEWAY_GAVE_UP and was_slow:
+            return SendResult("unanswered", f"{error}, {_MAY_HAVE_ARRIVED}")
         if status >= 500 or status in _TRY_AGAIN:
-            return Answer("retry", error, retry_after(response.headers.get("Retry-After"), time.time()))
-        return Answer("rejected" if status in _BAD_MESSAGE else "refused", error)
+            return SendResult("failed", error, retry_after(response.headers.get("Retry-After"), time.time()))
+        return SendResult("rejected" if status in _BAD_MESSAGE else "refused", error)
 
     def _reason(self, response: urllib3.BaseHTTPResponse) -> str:
         """A bare code such as Slack's `channel_not_found`. Any other body might quote the URL."""
@@ -94,4 +103,4 @@ def retry_after(header: str | None, now: float) -> float | None:
             seconds = parsedate_to_datetime(header or "").timestamp() - now
         except (ValueError, OverflowError):
             return None
-    return min(seconds, _MAX_RETRY_AFTER) if seconds >= 0 else None
+    return min(seconds, _MAX_RETRY_AFTER_SECONDS) if seconds >= 0 else None

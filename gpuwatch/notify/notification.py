@@ -1,22 +1,25 @@
-"""What a message says, apart from how any one destination lays it out."""
+"""What a notification says, apart from how any one receiver lays it out."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from urllib.parse import quote
 
-from gpuwatch.alerts.case import Event
 from gpuwatch.alerts.grouping import group_key
+from gpuwatch.alerts.lifecycle import open_alert
+from gpuwatch.alerts.record import Event
 from gpuwatch.alerts.search import harm
-from gpuwatch.model.finding import Alert
+from gpuwatch.model.finding import Alert, node_finding
 from gpuwatch.model.kinds import title_of, traits_of
 from gpuwatch.text import counted, format_duration, format_size, listed, named, printable, shortened
 
 # What fits a phone's screen or two. The dashboard has the rest.
-_MAX_PASSAGES = 5
-_MAX_BRIEF_PASSAGES = 12
+_MAX_SECTIONS = 5
+_MAX_BRIEF_SECTIONS = 12
 _MAX_EVIDENCE = 4
 _MAX_SUMMARIES = 3
+# A notification that is later than this says how old its news is.
+_MAX_PROMPT_SECONDS = 120
 
 _PREFIXES: dict[Event, str] = {
     "firing": "",
@@ -27,8 +30,8 @@ _PREFIXES: dict[Event, str] = {
 }
 
 
-class Passage(NamedTuple):
-    """One group of alerts, told through the worst of them. All text is plain; `fix` has backticks around code."""
+class MessageSection(NamedTuple):
+    """One group of alerts, described by the worst of them. All text is plain; `fix` has backticks around code."""
 
     heading: str | None
     lines: list[str]
@@ -36,84 +39,108 @@ class Passage(NamedTuple):
     facts: Sequence[str] = ()
     users: Sequence[str] = ()  # to be mentioned
     link: str | None = None
-    mood: str = "note"  # of the heading
+    style: str = "note"  # of the heading
 
 
-class Letter(NamedTuple):
-    mood: str  # a severity, resolved or note
+class Notification(NamedTuple):
+    event: Event | Literal["announcement", "test"]
+    time: float
+    style: str  # a severity, resolved or note
     title: str
-    passages: list[Passage]
-    postscript: str | None = None
-    link: str | None = None  # for the postscript
+    sections: list[MessageSection]
+    footer: str | None = None
+    link: str | None = None  # for the footer
+    alerts: Sequence[Alert] = ()
+    last_notified: Sequence[Alert | None] = ()  # each of them as it was last sent to this receiver
 
     def as_text(self) -> str:
         lines = [self.title]
-        for passage in self.passages:
-            fix = passage.fix and f"Fix: {passage.fix}"
-            lines += filter(None, [passage.heading, *passage.lines, fix, " · ".join(passage.facts), passage.link])
-        return "\n".join(map(printable, filter(None, [*lines, self.postscript])))
+        for section in self.sections:
+            fix = section.fix and f"Fix: {section.fix}"
+            lines += filter(None, [section.heading, *section.lines, fix, " · ".join(section.facts), section.link])
+        return "\n".join(map(printable, filter(None, [*lines, self.footer])))
 
 
 def alert_link(base_url: str | None, alert: Alert) -> str | None:
     return f"{base_url.rstrip('/')}/alerts/{quote(alert.id, safe='')}" if base_url else None
 
 
-def compose(event: Event, alerts: Sequence[Alert], base_url: str | None, now: float) -> Letter:
+def compose(event: Event, alerts: Sequence[Alert], base_url: str | None, now: float) -> Notification:
     ranked = sorted(alerts, key=_wasted_first if event == "digest" else harm)
     by_key = defaultdict(list)
     for alert in ranked:
         by_key[group_key(alert)].append(alert)
-    groups = list(by_key.values())
-    most = _MAX_PASSAGES if event == "firing" else _MAX_BRIEF_PASSAGES
+    groups = [_hub_first(group) for group in by_key.values()]
+    limit = _MAX_SECTIONS if event == "firing" else _MAX_BRIEF_SECTIONS
     alone = len(groups) == 1
-    left_out = [alert for group in groups[most:] for alert in group]
-    passages = [_passage(event, group, alone, base_url, now) for group in groups[:most]]
+    left_out = [alert for group in groups[limit:] for alert in group]
+    sections = [_section(event, group, alone, base_url, now) for group in groups[:limit]]
     if event == "digest":
-        # No other message tells of these, so the worst of each kind comes with its fix.
+        # No other message is about these, so the worst of each kind comes with its fix.
         worst_of_kind = {group[0].kind: group[0] for group in reversed(groups)}.values()
-        passages = [
-            passage._replace(fix=group[0].fix) if group[0] in worst_of_kind and group[0].state == "firing" else passage
-            for passage, group in zip(passages, groups, strict=False)
+        sections = [
+            section._replace(fix=group[0].fix) if group[0] in worst_of_kind and group[0].state == "firing" else section
+            for section, group in zip(sections, groups, strict=False)
         ]
-    return Letter(
-        mood={"resolved": "resolved", "missed": "resolved", "digest": "note"}.get(event, ranked[0].severity),
+    return Notification(
+        event=event,
+        time=now,
+        style={"resolved": "resolved", "missed": "resolved", "digest": "note"}.get(event, ranked[0].severity),
         title=_PREFIXES[event] + (_heading(ranked) if alone else f"{len(ranked)} alerts on {_place(ranked)}"),
-        passages=passages,
-        postscript=f"And {len(left_out)} more: {_tally(left_out)}." if left_out else None,
+        sections=sections,
+        footer=f"And {len(left_out)} more: {_tally(left_out)}." if left_out else None,
         link=f"{base_url.rstrip('/')}/alerts" if base_url else None,
+        alerts=alerts,
     )
 
 
-def note(title: str, lines: Sequence[str]) -> Letter:
-    return Letter("note", title, [Passage(None, list(lines))] if lines else [])
+def note(title: str, lines: Sequence[str], now: float) -> Notification:
+    return Notification("announcement", now, "note", title, [MessageSection(None, list(lines))] if lines else [])
+
+
+def trial_notification(node: str, now: float) -> Notification:
+    """For `gpuwatch notify test`. Alertmanager and the webhook need an alert, so it carries one of a made-up kind."""
+    summary = f"This is a test, sent by gpuwatch notify test on {node}. Nothing is wrong."
+    alert = open_alert(node_finding("gpuwatch_test", "info", summary, evidence=(), fix=""), node, now)
+    return note("Test message from gpuwatch", [summary], now)._replace(
+        event="test", alerts=[alert], last_notified=[None]
+    )
+
+
+def _hub_first(group: list[Alert]) -> list[Alert]:
+    """Among equals, the hub's alert about a whole job leads, since it names the rank that the others wait for."""
+    worst = group[0]
+    return sorted(
+        group, key=lambda alert: (alert.source, alert.state, alert.severity) != ("hub", worst.state, worst.severity)
+    )
 
 
 def _wasted_first(alert: Alert) -> tuple[float, ...]:
     return (alert.state == "resolved", -len(alert.gpus), -(alert.wasted_bytes or 0), alert.started_at)
 
 
-def _passage(event: Event, group: list[Alert], alone: bool, base_url: str | None, now: float) -> Passage:
+def _section(event: Event, group: list[Alert], alone: bool, base_url: str | None, now: float) -> MessageSection:
     worst = group[0]
     active = worst.state == "firing"
     nodes = _nodes(group)
     # One job's alerts have one cause. Those with no job may be as unlike as a lost GPU and a hot one.
-    told = group[: 1 if worst.job or traits_of(worst.kind).makes_node_stale else _MAX_SUMMARIES]
-    lines = [_summary(alert, name_node=len(nodes) > 1) for alert in told]
+    described = group[: 1 if worst.job or traits_of(worst.kind).makes_node_stale else _MAX_SUMMARIES]
+    lines = [_summary(alert, name_node=len(nodes) > 1) for alert in described]
     if event == "firing" and alone:
         lines[1:1] = [f"• {line}" for line in worst.evidence[:_MAX_EVIDENCE]]
-    if len(group) > len(told):
+    if len(group) > len(described):
         lines.append(f"{len(group)} alerts like this, on {listed(nodes, most=20)}.")
     if active and (at_risk := _at_risk(group)):
         lines.append(f"At risk: {at_risk}.")
     users = sorted({user for alert in group for user in alert.users})
-    return Passage(
+    return MessageSection(
         heading=None if alone else _heading(group),
         lines=lines,
         fix=worst.fix if active and (alone or event == "firing") else None,
         facts=_facts(event, worst, users, now),
         users=users if active else (),
         link=alert_link(base_url, worst),
-        mood=worst.severity if active else "resolved",
+        style=worst.severity if active else "resolved",
     )
 
 
@@ -129,13 +156,15 @@ def _facts(event: Event, alert: Alert, users: list[str], now: float) -> list[str
         facts.append(listed(users, most=4))
     if alert.job and alert.job.kind in ("slurm", "kubernetes", "docker", "podman"):
         facts.append(f"{alert.job.kind} job {shortened(alert.job.array_id or alert.job.id, 60)}")
+    if len(alert.nodes) > 1:
+        facts.append(f"across {listed((shortened(node, 64) for node in alert.nodes), most=6)}")
     if alert.pids:
         facts.append(f"pid {listed(alert.pids, most=3)}")
     if alert.state == "resolved":
         facts.append(f"lasted {format_duration(max(0, alert.time - alert.started_at))}")
-        if event != "resolved" or now - alert.time > 300:
+        if event != "resolved" or now - alert.time > _MAX_PROMPT_SECONDS:
             facts.append(f"ended {format_duration(max(0, now - alert.time))} ago")
-    elif event != "firing" or now - alert.started_at > 300:
+    elif event != "firing" or now - alert.started_at > _MAX_PROMPT_SECONDS:
         facts.append(f"for {format_duration(max(0, now - alert.started_at))}")
     return facts
 

@@ -1,0 +1,374 @@
+"""The alert store: open alert records, silences and the message log, in memory, and how each input changes them."""
+
+import math
+from collections import OrderedDict, deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec import structs
+
+from gpuwatch.alerts.inhibition import CAUSE_LINGERS, can_inhibit, inhibitor
+from gpuwatch.alerts.messages import Announcement, Message
+from gpuwatch.alerts.record import AlertRecord, Change, Delivery, Now, pending_event, send_reason
+from gpuwatch.alerts.routing import RouteTarget, route
+from gpuwatch.alerts.silences import AlertIndex, Silence
+from gpuwatch.config.alerting import NotifySettings
+from gpuwatch.model.finding import Alert
+from gpuwatch.model.kinds import traits_of
+
+MAX_MESSAGES = 200
+_MAX_CHANGES = 50  # a job whose helpers come and go changes its pids without end
+_MAX_RECENTLY_CLOSED = 1000  # these stay in memory, so that a batch that is sent again needs no read from the disk
+# Resolved records take about 2 kB each. This bounds them while the disk is full or a receiver is out of reach.
+_MAX_BACKLOG = 20_000
+
+Stored = AlertRecord | Silence | Message | Announcement
+
+
+class Saved(NamedTuple):
+    """What a daemon takes back into memory when it starts."""
+
+    records: list[AlertRecord]
+    silences: list[Silence]
+    messages: list[Message]  # the oldest first
+    announcements: list[Announcement]
+
+
+def _is_from(agent: str | None, alert: Alert) -> bool:
+    return alert.source == "hub" if agent is None else (alert.source, alert.node) == ("agent", agent)
+
+
+def _has_same_owner(alert: Alert, other: Alert) -> bool:
+    """A job's name or user can be learnt late, without a new revision, and silences and routes depend on them."""
+    return alert.job == other.job and alert.users == other.users
+
+
+class AlertStore:
+    """Not thread-safe, and only the alert manager changes it. What has yet to reach the disk is in `unsaved`."""
+
+    def __init__(self, settings: NotifySettings) -> None:
+        self.settings = settings
+        self.open: dict[str, AlertRecord] = {}  # firing, or with a notification pending
+        self.silences: dict[str, Silence] = {}
+        self.messages: deque[Message] = deque(maxlen=MAX_MESSAGES)
+        self.last_sent_at: dict[str, float] = {}  # by receiver; failed attempts can push that message out of the log
+        self.announcements: dict[str, Announcement] = {}
+        self.stale: frozenset[str] = frozenset()  # the nodes that are down
+        self.unsaved: dict[str, Stored] = {}  # an alert record is under its alert's id
+        self._targets: Sequence[RouteTarget] = ()
+        self._closed: OrderedDict[str, AlertRecord] = OrderedDict()
+        self._firing: dict[str, dict[str, AlertRecord]] = {}  # by node, then id
+        self._hub_firing: dict[str, AlertRecord] = {}  # those of them that the hub raised, by id
+        self._resolved_causes: dict[str, list[tuple[float, Alert]]] = {}  # by node, with the tick that they inhibit to
+        self._active_silences: dict[str, Silence] = {}
+        # Every active silence that covers a firing alert, by the alert's id. With this, a silence that starts or
+        # ends costs one pass over the alerts, however many other silences there are.
+        self._covering: dict[str, list[str]] = {}
+
+    def find(self, alert_id: str) -> AlertRecord | None:
+        found = self.open.get(alert_id) or self._closed.get(alert_id) or self.unsaved.get(alert_id)
+        return found if isinstance(found, AlertRecord) else None
+
+    def firing(self, node: str | None = None) -> Iterator[AlertRecord]:
+        for records in self._firing.values() if node is None else [self._firing.get(node, {})]:
+            yield from records.values()
+
+    def restore(self, saved: Saved, now: Now) -> None:
+        """If the disk failed at the start and is only now read, what has happened since takes precedence."""
+        self.silences = {silence.id: silence for silence in saved.silences} | self.silences
+        self.announcements = {item.key: item for item in saved.announcements} | self.announcements
+        self.messages = deque([*saved.messages, *self.messages], maxlen=MAX_MESSAGES)
+        sent = {message.destination: message.time for message in saved.messages if message.status == "sent"}
+        self.last_sent_at = sent | self.last_sent_at
+        for record in (record for record in saved.records if not self.find(record.alert.id)):
+            for delivery in record.deliveries.values():
+                delivery.queued_tick = now.tick_of(delivery.queued_at)
+                delivery.notified_tick = now.tick_of(delivery.notified_at)
+            self._index(record)
+        self._active_silences, self._covering = {}, {}
+        self._review_all(now)
+
+    def configure(self, settings: NotifySettings, targets: Sequence[RouteTarget], now: Now) -> None:
+        self.settings, self._targets = settings, targets
+        self._review_all(now)
+
+    def refresh(self, agent: str | None, firing: Sequence[Alert]) -> bool:
+        """Takes the latest text of alerts that have not changed. Returns False if there is more for `apply` to do."""
+        records = self._raised_by(agent)
+        for alert in firing:
+            record = records.pop(alert.id, None)
+            if record is None or record.alert.revision != alert.revision or alert.state != "firing":
+                return False
+            if not _has_same_owner(alert, record.alert):
+                return False
+            record.alert = alert
+        return not records
+
+    def apply(
+        self,
+        agent: str | None,
+        changes: Sequence[Alert],
+        firing: Sequence[Alert] | None,
+        past: Mapping[str, AlertRecord],
+        now: Now,
+    ) -> None:
+        """`past` has the stored records of the ids that `find` does not know."""
+        touched = [self._take(alert, past, current=False) for alert in changes if _is_from(agent, alert)]
+        if firing is not None:
+            touched += [self._take(alert, past, current=True) for alert in firing if _is_from(agent, alert)]
+            listed = {alert.id for alert in firing}
+            gone = [record for alert_id, record in self._raised_by(agent).items() if alert_id not in listed]
+            touched += [self._presume_resolved(record, now) for record in gone]
+        changed: dict[str, list[AlertRecord]] = {}
+        for record in dict.fromkeys(filter(None, touched)):
+            alert = record.alert
+            self._match_silences(record, now)
+            changed.setdefault(alert.node, []).append(record)
+            for node in alert.nodes:
+                changed.setdefault(node, [])
+                if alert.state == "resolved" and can_inhibit(alert):
+                    self._resolved_causes.setdefault(node, []).append((now.tick + CAUSE_LINGERS, alert))
+        self._review_nodes(changed, now)
+
+    def retire(self, node: str, now: Now) -> None:
+        records = [record for record in self.open.values() if record.alert.node == node]
+        for record in records:
+            if record.alert.state == "firing":
+                self._presume_resolved(record, now)
+            self._abandon(record, now)
+        self._review_nodes({other: () for record in records for other in record.alert.nodes}, now)
+
+    def put_silence(self, silence: Silence, now: Now) -> None:
+        self.silences[silence.id] = self.unsaved[f"silence {silence.id}"] = silence
+        self._apply_silences(now)
+
+    def put_announcement(self, announcement: Announcement) -> None:
+        self.announcements[announcement.key] = self.unsaved[f"announcement {announcement.key}"] = announcement
+
+    def log(self, message: Message) -> None:
+        if len(self.messages) == MAX_MESSAGES:
+            self.unsaved.pop(f"message {self.messages[0].id}", None)
+        self.messages.append(message)
+        self.unsaved[f"message {message.id}"] = message
+
+    def record_notified(
+        self, record: AlertRecord, receiver: str, sent: Alert, now: Now, *, in_digest: bool, previewed: bool
+    ) -> None:
+        """`sent` is the alert as it was sent. The record may have changed while the notification was under way."""
+        delivery = record.deliveries.setdefault(receiver, Delivery())
+        delivery.notified_reason = send_reason(sent, delivery.notified, in_digest)
+        delivery.notified, delivery.notified_at, delivery.notified_tick = sent, now.wall, now.tick
+        delivery.notified_in_digest, delivery.previewed = in_digest, previewed
+        self.unsaved[sent.id] = record
+        self._route(record, now)
+
+    def record_repeated(self, record: AlertRecord, receiver: str, sent: Alert, now: Now) -> bool:
+        """If the receiver had this revision already, restarts its timer without a write to the disk, and says so."""
+        delivery = record.deliveries.get(receiver)
+        last = delivery and delivery.notified
+        if not delivery or not last or (last.revision, last.state) != (sent.revision, sent.state):
+            return False
+        delivery.notified, delivery.notified_tick = sent, now.tick
+        return True
+
+    def expire(self, now: Now) -> float:
+        """Lifts the silences and inhibitions that have run out. Returns the seconds until the next one does."""
+        expired = [node for node, causes in self._resolved_causes.items() if causes[0][0] <= now.tick]
+        for node in expired:
+            if remaining := [cause for cause in self._resolved_causes.pop(node) if cause[0] > now.tick]:
+                self._resolved_causes[node] = remaining
+        self._review_nodes(dict.fromkeys(expired, ()), now)
+        self._apply_silences(now)
+        waits = [causes[0][0] - now.tick for causes in self._resolved_causes.values()]
+        waits += [silence.expires_at - now.wall for silence in self._active_silences.values()]
+        return min(waits, default=math.inf)
+
+    def prune(self, now: Now, retention: float) -> None:
+        """Drops old silences, and gives up on resolved alerts that have been pending too long or are too many."""
+        cutoff = now.wall - retention
+        self.silences = {key: s for key, s in self.silences.items() if (s.ended_at or s.expires_at) >= cutoff}
+        backlog = [record for record in self.open.values() if record.alert.state == "resolved"]
+        for count, record in enumerate(reversed(backlog)):
+            queued = max(delivery.queued_tick for delivery in record.deliveries.values())
+            if count >= _MAX_BACKLOG or now.tick - queued > retention:
+                self._abandon(record, now)
+
+    def take_unsaved(self) -> dict[str, Stored]:
+        taken, self.unsaved = self.unsaved, {}
+        return taken
+
+    def return_unsaved(self, taken: dict[str, Stored]) -> None:
+        """After a failed write. The oldest closed records are dropped if there are too many."""
+        self.unsaved = taken | self.unsaved
+        closed = [key for key, item in self.unsaved.items() if isinstance(item, AlertRecord) and not item.is_open]
+        for key in closed[:-_MAX_BACKLOG]:
+            del self.unsaved[key]
+
+    def mark_all_unsaved(self) -> None:
+        self.unsaved |= self.open
+        self.unsaved |= {f"silence {key}": silence for key, silence in self.silences.items()}
+        self.unsaved |= {f"message {message.id}": message for message in self.messages}
+        self.unsaved |= {f"announcement {key}": item for key, item in self.announcements.items()}
+
+    def _raised_by(self, agent: str | None) -> dict[str, AlertRecord]:
+        """The firing alerts of the agent on that node, or of the hub for None."""
+        if agent is None:
+            return dict(self._hub_firing)
+        return {key: record for key, record in self._firing.get(agent, {}).items() if record.alert.source == "agent"}
+
+    def _take(self, alert: Alert, past: Mapping[str, AlertRecord], *, current: bool) -> AlertRecord | None:
+        """Returns the record if the alert changed it. `current` means that its source lists it as firing now."""
+        record = self.find(alert.id) or past.get(alert.id)
+        if record is None:
+            return self._change(AlertRecord(alert=alert), alert)
+        known = record.alert
+        if (known.node, known.source) != (alert.node, alert.source):
+            return None
+        is_confirmed = current and alert.revision == known.revision
+        is_newer = alert.revision > known.revision and (known.state == "firing" or record.presumed)
+        if is_newer or (is_confirmed and record.presumed):
+            if alert.state == "firing":
+                record.abandoned = False
+            record.presumed = False
+            return self._change(record, alert)
+        if is_confirmed and alert.state == known.state == "firing":
+            record.alert = alert
+        self._index(record)
+        return None if _has_same_owner(record.alert, known) else record
+
+    def _presume_resolved(self, record: AlertRecord, now: Now) -> AlertRecord:
+        """The revision stays, since only the alert's source may give the next one."""
+        record.presumed = True
+        alert = record.alert
+        return self._change(record, structs.replace(alert, state="resolved", time=max(now.wall, alert.time)))
+
+    def _abandon(self, record: AlertRecord, now: Now) -> None:
+        record.abandoned = True
+        self.unsaved[record.alert.id] = record
+        self._route(record, now)
+
+    def _change(self, record: AlertRecord, alert: Alert) -> AlertRecord:
+        if record.changes and record.alert.state == alert.state == "resolved":
+            record.changes.pop()  # the source's own resolution replaces the presumed one
+        record.alert = alert
+        record.changes.append(Change(alert.time, alert.state, alert.severity, alert.pids))
+        if len(record.changes) > _MAX_CHANGES:
+            del record.changes[1]
+        self.unsaved[alert.id] = record
+        self._index(record)
+        return record
+
+    def _match_silences(self, record: AlertRecord, now: Now) -> None:
+        alert = record.alert
+        silences: Iterable[Silence] = self._active_silences.values()
+        if alert.state == "resolved":
+            # It may come late from an agent's spool, after the silence that covered it has ended.
+            silences = (s for s in self.silences.values() if s.is_active(now.wall) or s.spanned(alert))
+        covering = [silence.id for silence in silences if silence.covers(alert)]
+        record.silenced_by = next(iter(covering), None)
+        if alert.state == "firing":
+            self._covering[alert.id] = covering
+
+    def _apply_silences(self, now: Now) -> None:
+        """Updates the firing alerts for the silences that have started, ended or been replaced since the last call."""
+        before = self._active_silences
+        active = self._active_silences = {key: s for key, s in self.silences.items() if s.is_active(now.wall)}
+        ended = {key for key, silence in before.items() if active.get(key) is not silence}
+        started = [silence for key, silence in active.items() if before.get(key) is not silence]
+        if not ended and not started:
+            return
+        records = list(self.firing())
+        for alert_id, covering in self._covering.items():
+            if not ended.isdisjoint(covering):
+                self._covering[alert_id] = [key for key in covering if key not in ended]
+        index = AlertIndex(record.alert for record in records)
+        for silence in started:
+            for alert in index.covered_by(silence):
+                self._covering.setdefault(alert.id, []).append(silence.id)
+        for record in records:
+            if (silenced_by := self._first_silence(record)) != record.silenced_by:
+                record.silenced_by = silenced_by
+                # One silence may cover thousands of records. They are not written again, since a restart
+                # derives the same state from the silences.
+                self._update_pending(record, now)
+
+    def _first_silence(self, record: AlertRecord) -> str | None:
+        covering = self._covering.get(record.alert.id)
+        return covering[0] if covering else None
+
+    def _review_all(self, now: Now) -> None:
+        names = {target.name for target in self._targets}
+        for record in self.open.values():
+            # An alert that was only previewed starts afresh once preview mode is off.
+            record.deliveries = {
+                name: delivery
+                for name, delivery in record.deliveries.items()
+                if name in names and (self.settings.preview or not delivery.previewed)
+            }
+        self._apply_silences(now)
+        self._review_nodes(dict.fromkeys(self._firing, ()), now)
+        for record in [record for record in self.open.values() if record.alert.state == "resolved"]:
+            self._route(record, now)
+
+    def _review_nodes(self, changed: Mapping[str, Collection[AlertRecord]], now: Now) -> None:
+        """Applies inhibition and routes to each node's firing alerts, and to those of `changed` that just resolved."""
+        hub_alerts: dict[str, list[Alert]] = {}  # by each of the nodes that they concern but do not blame
+        for alert in (record.alert for record in self._hub_firing.values() if len(record.alert.nodes) > 1):
+            for node in (changed.keys() & alert.nodes) - {alert.node}:
+                hub_alerts.setdefault(node, []).append(alert)
+        for node, records in changed.items():
+            firing = list(self.firing(node))
+            causes = list(filter(can_inhibit, [*(record.alert for record in firing), *hub_alerts.get(node, ())]))
+            causes += [alert for _, alert in self._resolved_causes.get(node, ())]
+            for record in firing:
+                record.silenced_by = self._first_silence(record)
+            for record in [*firing, *(record for record in records if record.alert.state == "resolved")]:
+                cause = inhibitor(record.alert, causes)
+                record.inhibited_by = cause.id if cause else None
+                self._route(record, now)
+
+    def _route(self, record: AlertRecord, now: Now) -> None:
+        paces = route(record.alert, self.settings, self._targets)
+        for name in paces.keys() - record.deliveries.keys():
+            record.deliveries[name] = Delivery(queued_at=now.wall, queued_tick=now.tick)
+        for name, delivery in record.deliveries.items():
+            delivery.pace = paces.get(name)
+        if self._update_pending(record, now):
+            self.unsaved[record.alert.id] = record
+        self._index(record)
+
+    def _update_pending(self, record: AlertRecord, now: Now) -> bool:
+        """Returns whether anything changed."""
+        changed = False
+        for delivery in record.deliveries.values():
+            pending = pending_event(record, delivery, self.settings.group_wait)
+            if pending != delivery.pending:
+                # An alert that resolves before it could be sent keeps its place in the queue.
+                if (delivery.pending, pending) != ("firing", "missed"):
+                    delivery.queued_at, delivery.queued_tick = now.wall, now.tick
+                delivery.pending, changed = pending, True
+        return changed
+
+    def _index(self, record: AlertRecord) -> None:
+        alert = record.alert
+        if alert.state == "firing":
+            self._firing.setdefault(alert.node, {})[alert.id] = record
+            if alert.source == "hub":
+                self._hub_firing[alert.id] = record
+        elif self._firing.get(alert.node, {}).pop(alert.id, None):
+            self._hub_firing.pop(alert.id, None)
+            self._covering.pop(alert.id, None)
+            if not self._firing[alert.node]:
+                del self._firing[alert.node]
+        if alert.source == "hub" and traits_of(alert.kind).makes_node_stale:
+            is_down = any(traits_of(other.alert.kind).makes_node_stale for other in self.firing(alert.node))
+            if is_down != (alert.node in self.stale):
+                self.stale ^= {alert.node}
+        if record.is_open:
+            self.open[alert.id] = record
+            self._closed.pop(alert.id, None)
+        else:
+            self.open.pop(alert.id, None)
+            self._closed[alert.id] = record
+            if len(self._closed) > _MAX_RECENTLY_CLOSED:
+                self._closed.popitem(last=False)
