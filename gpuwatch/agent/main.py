@@ -73,7 +73,7 @@ def build_agent(
         agent.sample()
         if is_first and uplink:
             uplink.wake()
-        state.metrics.outdate()
+        state.metrics.refresh()
 
     def families() -> Iterator[Metric]:
         yield from node_families(latest, feed, state.settings.value.metrics)

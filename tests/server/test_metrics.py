@@ -86,15 +86,26 @@ def test_dcgm_names_come_with_its_units_and_labels(tmp_path, hostname):
     assert series(text, "DCGM_FI_DEV_SM_CLOCK")[2].value * 1e6 == series(text, "gpuwatch_gpu_sm_clock_hertz")[2].value
 
 
-def test_the_page_is_rendered_once_for_a_sample_and_only_if_it_is_scraped():
-    exposition, renders = Exposition(), []
-    exposition.sources.append(lambda: renders.append(1) or [family("renders", "Renders.", [({}, len(renders))])])
-    for _ in range(5):
-        exposition.outdate()
+def test_the_body_is_rendered_once_for_each_sample_and_only_while_it_is_being_scraped(monkeypatch):
+    exposition, renders, clock = Exposition(), [], SimpleNamespace(now=0)
+    monkeypatch.setattr("gpuwatch.server.metrics.exposition.time", SimpleNamespace(monotonic=lambda: clock.now))
+    exposition.sources.append(lambda: renders.append(clock.now) or [family("count", "Renders.", [({}, len(renders))])])
+    exposition.refresh()
     assert renders == []
+
+    clock.now = 1
     assert exposition.scrape() == exposition.scrape()
+    for clock.now in (2, 120, 122, 124):
+        exposition.refresh()
+    assert renders == [1, 2, 120]
+    assert b"count 4.0" in exposition.scrape()
+
+    exposition.refresh()
+    assert len(renders) == 5 and b"count 5.0" in exposition.scrape()
+    clock.now += 11  # samples have stopped
+    assert b"count 6.0" in exposition.scrape()
     exposition.outdate()
-    assert b"renders 2.0" in exposition.scrape()
+    assert len(renders) == 6 and b"count 7.0" in exposition.scrape()
 
 
 def test_the_body_is_what_prometheus_client_would_write(tmp_path):

@@ -1,4 +1,4 @@
-"""Renders /metrics when it is scraped, and caches the body until the next sample."""
+"""Renders /metrics at most once for each sample, and caches the body."""
 
 import threading
 import time
@@ -11,6 +11,8 @@ from prometheus_client.utils import floatToGoString
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # The body also holds the daemon's own health, which must stay current when samples stop coming.
 _MAX_CACHE_SECONDS = 10
+# Rendering ahead stops after this long without a scrape. It is twice Prometheus's default scrape interval.
+_RENDER_AHEAD_FOR_SECONDS = 120
 
 MetricSource = Callable[[], Iterable[Metric]]
 _format_value: Callable[[float], str] = floatToGoString
@@ -23,16 +25,24 @@ class Exposition:
         self.sources: list[MetricSource] = []
         self._lock = threading.Lock()
         self._body: bytes | None = None
-        self._rendered_at = 0.0
+        self._rendered_at = self._scraped_at = float("-inf")
         self._label_texts: dict[tuple[tuple[str, str], ...], str] = {}  # of the label sets in the last body
 
     def outdate(self) -> None:
-        """Drops the cached body. Nothing is rendered here, since most samples are never scraped."""
+        """Drops the cached body, so that the next scrape renders a new one."""
         with self._lock:
             self._body = None
 
+    def refresh(self) -> None:
+        """Like `outdate`, but while the daemon is being scraped it renders now, so that no scrape waits for that."""
+        with self._lock:
+            self._body = None
+            if time.monotonic() - self._scraped_at < _RENDER_AHEAD_FOR_SECONDS:
+                self._body, self._rendered_at = self._render(), time.monotonic()
+
     def scrape(self) -> bytes:
         with self._lock:
+            self._scraped_at = time.monotonic()
             if self._body is None or time.monotonic() - self._rendered_at > _MAX_CACHE_SECONDS:
                 self._body, self._rendered_at = self._render(), time.monotonic()
             return self._body
@@ -40,7 +50,7 @@ class Exposition:
     def _render(self) -> bytes:
         """Writes what prometheus_client.generate_latest would write for gauges and counters.
 
-        That function validates and escapes every label of every series, which took most of a scrape's time. Label sets
+        That function validates and escapes every label of every series, which is too slow for every sample. Label sets
         repeat within a body and from one body to the next, so here each is formatted once.
         """
         previous, self._label_texts, lines = self._label_texts, {}, []
