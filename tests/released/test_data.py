@@ -54,7 +54,7 @@ def test_alerts_and_silences(local):
     assert silence["expires_at"] - silence["created_at"] == 30 * 86400
 
 
-def test_what_was_owed_is_sent_and_what_was_sent_is_not(local):
+def test_what_was_pending_is_sent_and_what_was_sent_is_not(local):
     manager = local.state.alerts
     manager.announce("weekly-usage-2026-12-21", "GPU usage", ["Again."])
     wait_for(lambda: len(manager.messages()) > 2)

@@ -66,13 +66,15 @@ def crash_repeatedly(folder, kills, seed=0):
             _resolve_everything(agent, stray_on)
             final = _all(agent, "alerts")
             faults["damage found by the agent"] += len(list(agent.data_dir.glob("*.corrupt-*")))
-    heard = Counter((alert["id"], alert["state"]) for message in hook.messages for alert in message.json["alerts"])
+    received = Counter((alert["id"], alert["state"]) for message in hook.messages for alert in message.json["alerts"])
     worth_sending = [a for a in final.values() if a["severity"] != "info" and a["time"] - a["started_at"] >= 0.1]
-    faults["alerts never delivered"] = sum((alert["id"], "resolved") not in heard for alert in worth_sending)
-    faults["alerts delivered and then lost"] = len({alert_id for alert_id, _ in heard} - final.keys())
-    told = [tuple((alert["id"], alert["state"]) for alert in message.json["alerts"]) for message in hook.messages]
-    repeats = sum(any(set(items) & set(earlier) for earlier in told[:index]) for index, items in enumerate(told))
-    done = {"alerts": len(final), "silences": len(silences), "messages": len(told), "messages repeated": repeats}
+    faults["alerts never delivered"] = sum((alert["id"], "resolved") not in received for alert in worth_sending)
+    faults["alerts delivered and then lost"] = len({alert_id for alert_id, _ in received} - final.keys())
+    messages = [tuple((alert["id"], alert["state"]) for alert in message.json["alerts"]) for message in hook.messages]
+    repeats = sum(
+        any(set(items) & set(earlier) for earlier in messages[:index]) for index, items in enumerate(messages)
+    )
+    done = {"alerts": len(final), "silences": len(silences), "messages": len(messages), "messages repeated": repeats}
     return done, +faults
 
 
