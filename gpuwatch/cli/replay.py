@@ -18,7 +18,7 @@ from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.pipeline.cluster import ClusterStep
 from gpuwatch.pipeline.node import Pipeline, Step
 from gpuwatch.pipeline.replay import replay_cluster
-from gpuwatch.text import counted, format_duration, printable
+from gpuwatch.text import counted, format_duration, listed, printable
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def command(files: tuple[Path, ...], as_json: bool, serve: bool, listen: str | N
     recordings = _by_node(files)
     steps: Iterable[Step | ClusterStep]
     if len(recordings) > 1:
-        steps = _warn_unless_overlapping(replay_cluster(recordings, settings))
+        steps = _warn_of_missing_nodes(replay_cluster(recordings, settings), list(recordings))
     else:
         ((node, snapshots),) = recordings.items()
         steps = map(Pipeline(node, settings).step, snapshots)
@@ -66,14 +66,17 @@ def _by_node(files: Sequence[Path]) -> dict[str, Iterator[Snapshot]]:
     return recordings
 
 
-def _warn_unless_overlapping(steps: Iterable[Step | ClusterStep]) -> Iterator[Step | ClusterStep]:
+def _warn_of_missing_nodes(steps: Iterable[Step | ClusterStep], nodes: Sequence[str]) -> Iterator[Step | ClusterStep]:
+    """A recording that is empty, or from another time, hides that node's ranks from the hub's detectors."""
     first: dict[str, float] = {}
     last: dict[str, float] = {}
     for step in steps:
         if isinstance(step, Step):
             first.setdefault(step.report.node, step.time)
-            last[step.report.node] = step.time
+            last[step.report.node] = max(step.time, last.get(step.report.node, step.time))
         yield step
+    if empty := [node for node in nodes if node not in first]:
+        log.warning("there is no snapshot of %s, so the cluster is replayed without it", listed(empty))
     if first and min(last.values()) < max(first.values()):
         early, late = min(last, key=last.__getitem__), max(first, key=first.__getitem__)
         log.warning("%s's recording ends before %s's begins, so they show no moment of one cluster", early, late)
@@ -94,6 +97,8 @@ def _as_text(steps: Iterable[Step | ClusterStep], name_nodes: bool) -> Iterator[
         at = f"at {offset:.0f} s"
         for alert in step.changes:
             when = f"on {printable(alert.node)} {at}" if name_nodes else at
+            if len(alert.nodes) > 1:
+                when += f", across {printable(listed(alert.nodes, most=6))}"
             alerts.add(alert.id)
             if alert.state == "resolved":
                 title = printable(title_of(alert.kind))

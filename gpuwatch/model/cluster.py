@@ -40,4 +40,4 @@ class ClusterSnapshot(Struct, frozen=True, kw_only=True):
     nodes: Sequence[ClusterNode]
     # Before this, the hub was stopped, paused or overloaded, so a node's silence says nothing about the node.
     listening_since: float
-    firing: frozenset[tuple[str, str]]  # the kind and node of each alert that the hub has raised and not yet resolved
+    firing: Sequence[Alert]  # the alerts that the hub has raised and not yet resolved

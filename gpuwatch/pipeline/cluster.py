@@ -41,7 +41,7 @@ class ClusterPipeline:
         moment = structs.replace(self._clock.advance_to(now), now=now)
         if self._listening_since is None or moment.after_gap:
             self._listening_since = now
-        firing = frozenset((alert.kind, alert.node) for alert in self._lifecycle.firing)
+        firing = self._lifecycle.firing
         cluster = ClusterSnapshot(moment=moment, nodes=nodes, listening_since=self._listening_since, firing=firing)
         changes = self._lifecycle.step(self._engine.observe(cluster), moment, time)
         return ClusterStep(time, changes, self._lifecycle.firing)

@@ -3,6 +3,8 @@
 import heapq
 import itertools
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
+from typing import NamedTuple
 
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.cluster import ClusterNode
@@ -11,15 +13,21 @@ from gpuwatch.pipeline.cluster import EVALUATION_INTERVAL_SECONDS, ClusterPipeli
 from gpuwatch.pipeline.node import Pipeline, Step
 
 
+class _Push(NamedTuple):
+    time: float  # when it would reach the hub, whose clock never steps
+    step: Step
+    interval: float  # the recording's sampling interval, so that a sparse recording is not taken for an outage
+
+
 def replay_cluster(recordings: Mapping[str, Iterator[Snapshot]], settings: Settings) -> Iterator[Step | ClusterStep]:
     """`recordings` are by node. A node joins with its first snapshot, and falls silent after its last."""
     cluster, nodes = ClusterPipeline(settings), dict[str, ClusterNode]()
-    streams = [_steps(name, snapshots, settings) for name, snapshots in recordings.items()]
-    merged = heapq.merge(*streams, key=_time_of)
-    now = evaluated_at = float("-inf")
-    for time, simultaneous in itertools.groupby(merged, key=_time_of):
-        now, has_changes = max(now, time), False  # a recording's clock may step back, and `now` must not
-        for step, interval in simultaneous:
+    streams = [_pushes(name, snapshots, settings) for name, snapshots in recordings.items()]
+    merged = heapq.merge(*streams, key=attrgetter("time"))
+    evaluated_at = float("-inf")
+    for now, simultaneous in itertools.groupby(merged, key=attrgetter("time")):
+        has_changes = False
+        for _, step, interval in simultaneous:
             name = step.report.node
             nodes[name] = ClusterNode(
                 name=name,
@@ -36,14 +44,17 @@ def replay_cluster(recordings: Mapping[str, Iterator[Snapshot]], settings: Setti
             yield cluster.step(list(nodes.values()), now, now)
 
 
-def _steps(node: str, snapshots: Iterator[Snapshot], settings: Settings) -> Iterator[tuple[Step, float]]:
-    """Each step with the recording's sampling interval, so that a sparse recording is not taken for an outage."""
+def _pushes(node: str, snapshots: Iterator[Snapshot], settings: Settings) -> Iterator[_Push]:
+    """A step of the node's clock is taken out of the times, since the node went on reporting through it."""
     first = list(itertools.islice(snapshots, 2))
-    interval = first[1].time - first[0].time if len(first) == 2 else 0
-    for step in map(Pipeline(node, settings).step, itertools.chain(first, snapshots)):
+    interval = max(0, first[1].time - first[0].time) if len(first) == 2 else 0
+    pipeline, clock_error, previous = Pipeline(node, settings), 0.0, None
+    for snapshot in itertools.chain(first, snapshots):
+        step = pipeline.step(snapshot)
         interval = step.report.elapsed or interval
-        yield step, interval
-
-
-def _time_of(item: tuple[Step, float]) -> float:
-    return item[0].report.time
+        if previous is not None:
+            clock_error += snapshot.clock_step
+            if snapshot.time - clock_error < previous:  # the clock went back, and the recording does not say how far
+                clock_error = snapshot.time - (previous + interval)
+        previous = snapshot.time - clock_error
+        yield _Push(previous, step, interval)

@@ -63,7 +63,7 @@ def test_several_recordings_replay_as_a_cluster(stalled_job):
     stalls = [(alert["source"], alert["node"], alert["nodes"]) for alert in alerts if alert["kind"] == "stalled_job"]
     assert stalls == [*[("agent", "node-0", ["node-0"])] * 2, ("hub", "node-1", ["node-0", "node-1"])]
     assert [alert["time"] for alert in alerts] == sorted(alert["time"] for alert in alerts)
-    assert "Stalled job  on node-1 at 600 s" in run_gpuwatch("replay", *stalled_job).stdout
+    assert "Stalled job  on node-1 at 600 s, across node-0 and node-1" in run_gpuwatch("replay", *stalled_job).stdout
 
 
 def test_serve_shows_several_recordings_as_a_hub_would(stalled_job, tmp_path):
@@ -85,3 +85,8 @@ def test_two_recordings_of_one_node_are_refused_and_one_with_no_name_takes_its_f
 def test_recordings_from_different_times_are_pointed_out(tmp_path):
     paths = [write_recording(tmp_path / f"{n}.jsonl", n, frames(n, (60, ["trains"]), offset=n * 86400)) for n in (0, 1)]
     assert "node-0's recording ends before node-1's begins" in run_gpuwatch("replay", *paths).stderr
+
+
+def test_an_empty_recording_is_pointed_out(tmp_path):
+    paths = [write_recording(tmp_path / f"{n}.jsonl", n, frames(n, (60 * n, ["trains"]))) for n in (0, 1)]
+    assert "there is no snapshot of node-0" in run_gpuwatch("replay", *paths).stderr

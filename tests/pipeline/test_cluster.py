@@ -4,18 +4,22 @@ import msgspec
 import pytest
 
 from gpuwatch.config.settings import Settings
+from gpuwatch.model.cluster import ClusterNode
 from gpuwatch.model.snapshot import Snapshot
-from gpuwatch.pipeline.cluster import ClusterStep
+from gpuwatch.pipeline.cluster import ClusterPipeline, ClusterStep
 from gpuwatch.pipeline.replay import replay_cluster
 from tests.support.distributed import SLURM, START, TORCHRUN, frames
 
 TRAINING, SPINNING = ["trains"] * 2, ["spins"] * 2
 
 
-def hub_changes(*nodes):
+def replayed(*nodes):
     recordings = {f"node-{n}": iter(msgspec.convert(each, list[Snapshot])) for n, each in enumerate(nodes)}
-    steps = replay_cluster(recordings, Settings())
-    return [alert for step in steps if isinstance(step, ClusterStep) for alert in step.changes]
+    return list(replay_cluster(recordings, Settings()))
+
+
+def hub_changes(*nodes):
+    return [alert for step in replayed(*nodes) if isinstance(step, ClusterStep) for alert in step.changes]
 
 
 def hanging(number, behaviours, **options):
@@ -92,9 +96,39 @@ def test_a_stall_within_one_node_is_left_to_its_agent():
     assert hub_changes(hanging(0, ["spins", "stopped"]), hanging(1, TRAINING, job={"SLURM_JOB_ID": "78"})) == []
 
 
+@pytest.mark.parametrize("then", [["spins"], [], SPINNING], ids=["rank killed", "node's ranks killed", "spins too"])
+def test_the_stall_resolves_only_when_the_waiting_ranks_stop_spinning(then):
+    waiting = frames(0, (1200, SPINNING), (200, []))
+    fired, resolved = hub_changes(waiting, frames(1, (700, ["spins", "stopped"]), (500, then), (200, [])))
+    assert (resolved.id, resolved.state) == (fired.id, "resolved")
+    assert resolved.time - START >= 1200
+
+
+@pytest.mark.parametrize("first", ["node-0", "node-1"])
+def test_a_restarted_hub_keeps_the_stall_whichever_node_reports_first(first):
+    *steps, last = replayed(frames(0, (700, SPINNING)), frames(1, (700, ["spins", "stopped"])))
+    nodes = {}
+    for step in steps[-2:]:
+        times = {"push_interval": 10, "last_push_at": 0, "last_sample_at": 0}
+        nodes[step.report.node] = ClusterNode(name=step.report.node, firing=step.firing, **times)
+    restarted = ClusterPipeline(Settings(), last.firing)
+    for now, step in enumerate(sorted(steps[-2:], key=lambda step: step.report.node != first)):
+        nodes[step.report.node].report = step.report
+        after = restarted.step(list(nodes.values()), START + 700 + now, now)
+        assert (after.changes, [alert.id for alert in after.firing]) == ([], [last.firing[0].id])
+
+
+@pytest.mark.parametrize(("seconds", "is_noted"), [(-3000, False), (-3000, True), (3000, True)])
+def test_a_step_of_one_nodes_clock_is_no_outage(seconds, is_noted):
+    after = frames(1, (300, TRAINING), offset=300 + seconds)
+    after[0]["clock_step"] = seconds if is_noted else 0
+    assert hub_changes(frames(0, (600, TRAINING)), frames(1, (300, TRAINING)) + after) == []
+
+
+@pytest.mark.parametrize("sibling", ["idles", "spins"])
 @pytest.mark.parametrize("silent", [0, 1])
-def test_a_node_that_falls_silent_does_not_resolve_the_stall(silent):
-    nodes = [frames(0, (1200, SPINNING)), frames(1, (1200, ["idles", "stopped"]))]
+def test_a_node_that_falls_silent_does_not_resolve_the_stall(silent, sibling):
+    nodes = [frames(0, (1200, SPINNING)), frames(1, (1200, [sibling, "stopped"]))]
     nodes[silent] = nodes[silent][:80]
     changes = [(alert.kind, alert.node, alert.state) for alert in hub_changes(*nodes)]
     assert changes == [("stalled_job", "node-1", "firing"), ("node_down", f"node-{silent}", "firing")]

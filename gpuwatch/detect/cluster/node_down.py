@@ -21,9 +21,10 @@ class NodeDown(ClusterDetector[Stateless]):
 
     def observe(self, cluster: ClusterSnapshot) -> Evaluation:
         evaluation, now, after = Evaluation(), cluster.moment.now, self.settings.hub.node_down_after
+        already_down = {alert.node for alert in cluster.firing if alert.kind == self.name}
         overdue = []
         for node in cluster.nodes:
-            if (self.name, node.name) not in cluster.firing:
+            if node.name not in already_down:
                 alive_at = min(node.last_push_at, node.last_sample_at + _SAMPLING_GRACE_SECONDS)
                 overdue.append((now - max(alive_at, cluster.listening_since) - node.max_silence(after), node))
             elif not node.is_fresh(now, after):

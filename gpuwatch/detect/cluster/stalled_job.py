@@ -25,7 +25,7 @@ from gpuwatch.model.job import Job
 from gpuwatch.model.report import ProcessReport
 from gpuwatch.text import counted, listed
 
-_JobKey = tuple[str, str | None]
+_JobKey = tuple[str | None, ...]
 # This matches how long an agent's own stall takes to resolve, and outlasts a short burst of work by the awaited rank.
 _CLEAR_AFTER_SECONDS = 60
 # A rank that stands out when the stall is first reported is named at once, ahead of the agent's own notification. One
@@ -41,6 +41,10 @@ class _Rank(NamedTuple):
     @property
     def is_halted(self) -> bool:
         return self.process.state in HALTED_STATES
+
+    @property
+    def is_spinning(self) -> bool:
+        return may_be_spinning(self.gpu) and not self.is_halted
 
     @property
     def is_idle(self) -> bool:
@@ -68,7 +72,7 @@ class StalledAcrossNodes(ClusterDetector[Stateless]):
         stalls: dict[_JobKey, list[Alert]] = defaultdict(list)
         for alert in (alert for node in cluster.nodes for alert in node.firing):
             if alert.kind == "stalled_job" and alert.job:
-                stalls[_job_key(alert.job, next(iter(alert.users), None))].append(alert)
+                stalls[_job_key(alert.job, *alert.users[:1])].append(alert)
         if not stalls:
             return evaluation
         ranks: dict[_JobKey, list[_Rank]] = defaultdict(list)
@@ -76,18 +80,24 @@ class StalledAcrossNodes(ClusterDetector[Stateless]):
             if node.name not in silent:
                 for key, rank in _ranks_on(node, stalls):
                     ranks[key].append(rank)
+        undecided = set()
         for key, alerts in stalls.items():
-            current = [alert for alert in alerts if alert.node not in silent]
-            if not current:
-                evaluation.unknown |= {(self.name, rank.node) for rank in ranks[key]}
-            elif condition := _condition(ranks[key], current):
+            ongoing = _ongoing(alerts, ranks[key])
+            if condition := _condition(ranks[key], ongoing):
                 evaluation.conditions.append(condition)
+            elif ongoing or (ranks[key] and any(alert.node in silent for alert in alerts)):
+                undecided.add(key)
+        # No rank stands out once the awaited one is killed, or while a waiting node has yet to report after a restart
+        # of the hub. The job has not recovered then, so its alert must not resolve.
+        for alert in cluster.firing:
+            if alert.kind == self.name and alert.job and _job_key(alert.job, *alert.users[:1]) in undecided:
+                evaluation.unknown |= {(self.name, uuid) for uuid in alert.gpu_uuids}
         return evaluation
 
 
-def _job_key(job: Job, user: str | None) -> _JobKey:
-    """A scheduler's id is unique. A group is not, because two users can choose the same MASTER_ADDR and port."""
-    return job.run, user if job.group else None
+def _job_key(job: Job, user: str | None = None) -> _JobKey:
+    """A scheduler's id is unique. A group is not: two users or namespaces can have the same MASTER_ADDR and port."""
+    return (job.group, user, job.namespace) if job.group else (job.id,)
 
 
 def _ranks_on(node: ClusterNode, wanted: dict[_JobKey, list[Alert]]) -> Iterator[tuple[_JobKey, _Rank]]:
@@ -102,11 +112,14 @@ def _ranks_on(node: ClusterNode, wanted: dict[_JobKey, list[Alert]]) -> Iterator
             yield key, _Rank(node.name, processes[pid], gpu)
 
 
-def _condition(ranks: Sequence[_Rank], alerts: Sequence[Alert]) -> Condition | None:
-    spinning = [rank for rank in ranks if may_be_spinning(rank.gpu) and not rank.is_halted]
-    # An agent's alert goes on firing for a minute after the work has resumed, so its GPU must still be spinning.
-    spinning_gpus = {(rank.node, rank.gpu.uuid) for rank in spinning}
-    stalls = [alert for alert in alerts if any((alert.node, uuid) in spinning_gpus for uuid in alert.gpu_uuids)]
+def _ongoing(alerts: Sequence[Alert], ranks: Sequence[_Rank]) -> list[Alert]:
+    """The agents' alerts whose GPU still spins. Each goes on firing for a minute after the work has resumed."""
+    spinning_gpus = {(rank.node, rank.gpu.uuid) for rank in ranks if rank.is_spinning}
+    return [alert for alert in alerts if any((alert.node, uuid) in spinning_gpus for uuid in alert.gpu_uuids)]
+
+
+def _condition(ranks: Sequence[_Rank], stalls: Sequence[Alert]) -> Condition | None:
+    spinning = [rank for rank in ranks if rank.is_spinning]
     culprits = _culprits(ranks, {rank.node for rank in spinning}) if stalls else []
     if not culprits:
         return None
