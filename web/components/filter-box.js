@@ -8,10 +8,10 @@ const TYPING_PAUSE_MS = 200;
 export function FilterBox({ value, label, onChange, id }) {
   const [text, setText] = useState(value);
   const timer = useRef(0);
-  const told = useRef(value);
+  const reported = useRef(value);
   useEffect(() => {
     // The URL changed by other means, such as Back.
-    if (value !== told.current) setText((told.current = value));
+    if (value !== reported.current) setText((told.current = value));
   }, [value]);
   useEffect(() => () => clearTimeout(timer.current), []);
 
@@ -19,7 +19,7 @@ export function FilterBox({ value, label, onChange, id }) {
   function type(typed) {
     setText(typed);
     clearTimeout(timer.current);
-    timer.current = setTimeout(() => onChange((told.current = typed)), TYPING_PAUSE_MS);
+    timer.current = setTimeout(() => onChange((reported.current = typed)), TYPING_PAUSE_MS);
   }
   return html`<input id=${id} type="search" maxlength="200" autocomplete="off" spellcheck=${false} aria-label=${label}
     placeholder=${label} value=${text} onInput=${onText(type)} />`;
