@@ -137,7 +137,8 @@ def gpus_observed(gpu_uuids: tuple[str, ...], evaluation: Evaluation, snapshot: 
 
 def open_alert(finding: Finding, node: str, time: float, source: Source = "agent", nodes: Iterable[str] = ()) -> Alert:
     """The id follows from the finding and its start, so a recording gives the same ids at every replay."""
-    identity = f"{node}|{finding.key}|{time}".encode(errors="replace")
+    # The hub can raise an alert about the same GPU and job as the node's agent, and in a replay at the same time.
+    identity = f"{'hub|' if source == 'hub' else ''}{node}|{finding.key}|{time}".encode(errors="replace")
     return Alert(
         **structs.asdict(finding),
         id=hashlib.sha256(identity).hexdigest()[:16],

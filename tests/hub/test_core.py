@@ -198,6 +198,21 @@ def test_a_second_agent_with_the_same_name_is_refused_and_named(hub):
     assert firing(hub) == [("node-01", "stray_context")]
 
 
+@pytest.mark.parametrize("is_still_there", [True, False])
+def test_a_restarted_hub_resolves_a_duplicate_only_once_it_has_stayed_away(tmp_path, is_still_there):
+    def push_for(seconds, agents):
+        for agent_id in agents * (seconds // 5 // len(agents)):
+            push(hub, agent_id=agent_id)
+            wait(hub, 5)
+
+    with local_app(tmp_path, role="hub") as hub:
+        push_for(30, ["first", "second"])
+        (known,) = hub.state.alerts.firing()
+    with local_app(tmp_path, role="hub") as hub:
+        push_for(80, ["first", "second"] if is_still_there else ["first"])
+        assert [alert.id for alert in hub.state.alerts.firing()] == ([known.id] if is_still_there else [])
+
+
 def test_a_replacement_agent_takes_the_name_with_no_alert(hub):
     push(hub)
     statuses = []

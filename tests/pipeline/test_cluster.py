@@ -69,6 +69,12 @@ def test_the_hub_is_quiet_when_no_rank_of_the_job_stands_out(others):
     assert hub_changes(hanging(0, SPINNING), *others) == []
 
 
+def test_the_hubs_alert_and_an_agents_about_one_gpu_have_different_ids():
+    steps = replayed(frames(0, (700, SPINNING)), frames(1, (700, ["spins", "stopped in a kernel"])))
+    alerts = [alert for step in steps for alert in step.changes]
+    assert len({alert.id for alert in alerts}) == len(alerts) == 5
+
+
 def test_a_rank_that_idles_after_the_job_has_recovered_is_not_blamed():
     recovering = frames(0, (700, SPINNING), (200, TRAINING))
     saving = frames(1, (700, SPINNING), (60, ["trains", "idles"]), (140, TRAINING), offset=-5)

@@ -51,7 +51,10 @@ export function costOf(alert) {
     costs.push(left < 30 ? "Out of memory at any moment" : `Out of memory in about ${duration(left)}`);
   }
   const gpuCost = traitsOf(alert.kind).gpu_cost;
-  if (gpuCost && alert.gpus.length) {
+  if (gpuCost && (alert.nodes?.length ?? 0) > 1) {
+    // `gpus` are only those of the rank at fault, while the whole job waits.
+    costs.push(`GPUs on ${counted(alert.nodes?.length ?? 0, "node")} ${gpuCost}`);
+  } else if (gpuCost && alert.gpus.length) {
     costs.push(`${counted(alert.gpus.length, "GPU")} ${gpuCost}`);
   } else if (alert.wasted_bytes) {
     costs.push(`${size(alert.wasted_bytes)} wasted`);
@@ -82,20 +85,29 @@ export const jobName = (job) => job.pod ?? job.name ?? job.container ?? job.id;
 
 /**
  * One job's alerts of one kind on several of a node's GPUs are one problem to a reader. The first stands for them all.
+ * The hub's alert about a whole job stands for those that the job's nodes raised.
  * @param {import("api").AlertView[]} alerts
  * @returns {Problem[]}
  */
 export function folded(alerts) {
   /** @type {Map<string, Problem>} */
   const problems = new Map();
+  const fromHub = alerts.filter((alert) => alert.source === "hub" && alert.job);
   for (const alert of alerts) {
-    const { job, kind, node, severity, silenced } = alert;
-    const key = job ? JSON.stringify([job.id, kind, node, severity, silenced]) : alert.id;
+    if (alert.source !== "hub" && alert.inhibited && fromHub.some((whole) => isPartOf(alert, whole))) continue;
+    const { job, kind, node, severity, silenced, source } = alert;
+    const key = job ? JSON.stringify([job.id, kind, node, severity, silenced, source]) : alert.id;
     const first = problems.get(key);
     problems.set(key, first ? joined(first, alert) : alert);
   }
   return [...problems.values()];
 }
+
+/** @type {(part: Alert, whole: Alert) => boolean} */
+const isPartOf = (part, whole) =>
+  part.kind === whole.kind &&
+  Boolean(whole.nodes?.includes(part.node)) &&
+  (part.job?.group ?? part.job?.id) === (whole.job?.group ?? whole.job?.id);
 
 /** @type {(first: Problem, other: Alert) => Problem} */
 const joined = (first, other) => ({

@@ -17,15 +17,17 @@ class DuplicateNode(ClusterDetector[Stateless]):
     def observe(self, cluster: ClusterSnapshot) -> Evaluation:
         evaluation = Evaluation()
         for node in cluster.nodes:
+            gone_after = _DUPLICATE_GONE_AFTER_PUSHES * node.push_interval
             if node.duplicate_address is None:
-                if node.report is None:
+                # A hub that has just started has not yet heard from the second agent, if there is one.
+                if node.last_push_at - cluster.listening_since < gone_after:
                     evaluation.unknown.add((self.name, node.name))
                 continue
             pushed_after_duplicate = node.last_push_at - node.duplicate_push_at
             if pushed_after_duplicate <= 0:
                 # Until the first agent pushes again, the second may just be its replacement.
                 evaluation.unknown.add((self.name, node.name))
-            elif pushed_after_duplicate < _DUPLICATE_GONE_AFTER_PUSHES * node.push_interval:
+            elif pushed_after_duplicate < gone_after:
                 evaluation.conditions.append(Condition(_finding(node), clear_after=0, nodes=(node.name,)))
         return evaluation
 
