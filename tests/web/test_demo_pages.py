@@ -245,3 +245,9 @@ def test_back_and_forward_return_to_where_each_page_was_left(page, demo):
         move()
         expect(page.locator(shown).first).to_be_attached()
         wait_for(lambda position=position: page.evaluate("scrollY") == position, what="the scroll position")
+
+
+def test_the_search_box_follows_a_url_that_changes_by_other_means(page, demo):
+    visit(page, f"{demo.url}/?q=first")
+    visit(page, f"{demo.url}/?q=second", reload=False)
+    expect(page.locator("#search")).to_have_value("second")

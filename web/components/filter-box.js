@@ -11,7 +11,7 @@ export function FilterBox({ value, label, onChange, id }) {
   const reported = useRef(value);
   useEffect(() => {
     // The URL changed by other means, such as Back.
-    if (value !== reported.current) setText((told.current = value));
+    if (value !== reported.current) setText((reported.current = value));
   }, [value]);
   useEffect(() => () => clearTimeout(timer.current), []);
 
