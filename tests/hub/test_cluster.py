@@ -175,7 +175,11 @@ def test_tls_with_a_private_ca_works_and_anything_else_is_explained(tmp_path):
 
 def test_a_silence_goes_to_the_hub_and_one_on_its_agent_comes_with_a_warning(tmp_path):
     add = "silence", "add", "--node", "node-01", "--reason", "Known"
-    with Daemon("hub", tmp_path / "hub") as hub, Daemon("agent", tmp_path / "agent", "--hub", hub.url) as agent:
+    with (
+        Daemon("hub", tmp_path / "hub") as hub,
+        Daemon("agent", tmp_path / "agent", "--hub", hub.url, "--node", "node-01") as agent,
+    ):
+        wait_for(lambda: hub.json("/api/v1/nodes")["nodes"])
         assert run_gpuwatch(*add).stderr == ""
         assert [len(daemon.json("/api/v1/silences")["silences"]) for daemon in (hub, agent)] == [1, 0]
         assert "node=node-01" in run_gpuwatch("silence", "list").stdout

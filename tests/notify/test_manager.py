@@ -192,8 +192,9 @@ def test_a_file_that_goes_corrupt_is_refilled_from_memory(open_manager, tmp_path
     manager, first, second = open_manager(), make_alert(), make_alert(job="42")
     manager.update("node1", [first])
     manager.put_silence(silence(node="node2"))
-    manager._disk.database._disconnect()
-    (tmp_path / "alerts.db").write_bytes(b"not a database" * 1000)
+    with manager._disk.database._write_lock:  # or the maintenance thread could reopen the file in between
+        manager._disk.database._disconnect()
+        (tmp_path / "alerts.db").write_bytes(b"not a database" * 1000)
     wait_for(lambda: manager.update("node1", [second]))
     manager.stop()
     manager = open_manager()

@@ -116,6 +116,7 @@ def test_the_body_is_what_prometheus_client_would_write(tmp_path):
     with local_app(tmp_path, Settings(metrics=MetricsSettings(dcgm=True))) as local:
         local.play(RECORDINGS / "placement/darknet.jsonl.gz", seconds=60)
         families += [each for source in local.state.metrics.sources for each in source() if each.samples]
+    families = [*families, family("of_no_type", "As some of dcgm-exporter's are.", [({}, 1)], "unknown")]
     exposition = Exposition()
     exposition.sources.append(lambda: families)
     for _ in range(2):  # the second body reuses the first one's label texts

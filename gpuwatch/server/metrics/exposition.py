@@ -48,7 +48,7 @@ class Exposition:
             return self._body
 
     def _render(self) -> bytes:
-        """Writes what prometheus_client.generate_latest would write for gauges and counters.
+        """Writes what prometheus_client.generate_latest would write for the types that we use.
 
         That function validates and escapes every label of every series, which is too slow for every sample. Label sets
         repeat within a body and from one body to the next, so here each is formatted once.
@@ -57,7 +57,8 @@ class Exposition:
         texts = self._label_texts
         for family in (family for source in self.sources for family in source() if family.samples):
             name = family.name + ("_total" if family.type == "counter" else "")
-            lines.append(f"# HELP {name} {_escape(family.documentation)}\n# TYPE {name} {family.type}\n")
+            kind = "untyped" if family.type == "unknown" else family.type  # the text format's name for it
+            lines.append(f"# HELP {name} {_escape(family.documentation)}\n# TYPE {name} {kind}\n")
             for sample in family.samples:
                 labels = tuple(sample.labels.items())
                 if (text := texts.get(labels)) is None:
