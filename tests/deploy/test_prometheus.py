@@ -86,7 +86,8 @@ def test_every_query_of_our_dashboards_and_rules_and_of_dashboard_12239_gets_dat
     header, (frame, *_) = read_recording(RECORDINGS / "placement/darknet.jsonl.gz")
     for gpu in frame["gpus"]:
         gpu |= {"sm_activity": 80, "tensor_activity": 40}
-    frame["gpus"][5] |= {"allocations": [], "memory_used": 0, "utilization": 0}
+    empty = frame["gpus"][5]
+    empty |= {"allocations": [], "memory_used": 0, "memory_free": empty["memory_total"], "utilization": 0}
     env = HURRIED | {"GPUWATCH_METRICS_DCGM": "true", "GPUWATCH_SLACK_WEBHOOK": slack.url}
     rules = (ROOT / "deploy/prometheus/gpuwatch.rules.yml").read_text()
     with (
