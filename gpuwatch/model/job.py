@@ -17,12 +17,25 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     program: str | None = None  # what a Docker or Podman container runs, where `name` is the container's
     # Shared by the parts of one run on several nodes, where their ids differ.
     group: str | None = None
+    workload: str | None = None  # the name of the object that controls the pod, such as its Deployment
+    workload_kind: str | None = None  # as Kubernetes writes it: Deployment, Job, PyTorchJob and so on
+    labels: dict[str, str] | None = None  # those of the pod's labels that `kubernetes.labels` chooses
+
+    def __hash__(self) -> int:
+        """The generated hash would fail on `labels`."""
+        return hash((self.kind, self.id))
 
     @property
     def names(self) -> list[str]:
         """Everything by which people know the job. `3` stands for every task of the Slurm array `3_7`."""
         array = self.array_id and self.array_id.partition("_")[0]
-        return [name for name in (self.id, self.array_id, array, self.group, self.pod, self.name, self.program) if name]
+        names = self.id, self.array_id, array, self.group, self.pod, self.name, self.program
+        return [name for name in (*names, self.workload, self.workload_id) if name]
+
+    @property
+    def workload_id(self) -> str | None:
+        """Such as research/llama, since two namespaces may each have a workload of one name."""
+        return self.workload and f"{self.namespace}/{self.workload}"
 
     @property
     def run(self) -> str:

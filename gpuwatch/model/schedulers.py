@@ -22,12 +22,28 @@ class PodContainer(Struct, frozen=True, kw_only=True, omit_defaults=True):
     device_ids: tuple[str, ...] | None = None
 
 
+class Workload(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The object that controls a pod, such as a Deployment."""
+
+    kind: str
+    name: str
+    # The same for all pods that work together as one job, and None for independent replicas.
+    run: str | None = None
+
+
 class Pod(Struct, frozen=True, kw_only=True, omit_defaults=True):
     uid: str | None = None
     namespace: str | None = None
     name: str | None = None
     containers: tuple[PodContainer, ...] = ()
     running: bool | None = None  # the kubelet goes on listing the devices of pods that have finished
+    # The rest are from the API server.
+    workload: Workload | None = None
+    owner: str | None = None
+    labels: dict[str, str] | None = None
+    # Set where a scheduler shares out GPUs behind the kubelet's back. The pod that holds a GPU for the others, and
+    # the pods that use it, have the same groups.
+    gpu_groups: tuple[str, ...] = ()
 
 
 class Container(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -48,3 +64,5 @@ class SchedulerFacts(Struct, frozen=True, kw_only=True, omit_defaults=True):
     unknown: tuple[str, ...] = ()
     # The collector's own cgroup, if that is a container's or a job's. What runs in there with it is the whole node.
     own_cgroup: str | None = None
+    # Whether Kubernetes has this node cordoned (spec.unschedulable). None when that is unknown.
+    cordoned: bool | None = None
