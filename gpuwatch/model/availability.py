@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from gpuwatch.model.contexts import is_context
 from gpuwatch.model.finding import Finding
-from gpuwatch.model.gpu import HELD_DOWN_BY_HARDWARE, Gpu, MigInstance
+from gpuwatch.model.gpu import HELD_DOWN_BY_HARDWARE, REBOOT_NODE, Gpu, MigInstance
 from gpuwatch.model.kinds import traits_of
 from gpuwatch.model.report import NodeReport
 from gpuwatch.text import GIB, listed
@@ -50,6 +50,8 @@ def why_not_free(
     # The rest keep new jobs away but let running ones go on, so a card that has a job still reads as in use.
     if report.driver_problem:
         return NotFree("faulty", "the driver cannot start new programs")
+    if gpu.recovery_action == REBOOT_NODE:  # the alert is on the card that caused it, which may be another
+        return NotFree("faulty", "the driver asks for a reboot of the node")
     if (gpu.clock_event_reasons or 0) & HELD_DOWN_BY_HARDWARE:
         return NotFree("faulty", "held down by heat or power")
     return _faulty(blocking[0]) if blocking else None

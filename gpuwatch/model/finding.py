@@ -11,6 +11,8 @@ from gpuwatch.model.kinds import traits_of
 Severity = Literal["info", "warning", "critical"]
 Confidence = Literal["low", "medium", "high"]
 Source = Literal["agent", "hub"]
+NextAction = Literal["inspect", "reset", "reboot", "replace"]
+ACTION_RANK: dict[str | None, int] = {None: 0, "inspect": 1, "reset": 2, "reboot": 3, "replace": 4}
 SEVERITY_RANK: dict[str, int] = {"info": 0, "warning": 1, "critical": 2}
 
 
@@ -46,6 +48,10 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     eta_seconds: float | None = None
     eta_range_seconds: tuple[float, float] | None = None
     growth_bytes_per_second: float | None = None
+    # For a fault of the machine: `fix` in one word, and stable names for what was seen, the worst first. A name such
+    # as `xid_79` or `pcie_width` is the same each time that the fault returns.
+    next_action: NextAction | None = None
+    symptoms: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:

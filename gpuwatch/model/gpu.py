@@ -19,6 +19,11 @@ CLOCK_EVENTS = {  # by their names in /metrics
     "power_brake": POWER_BRAKE,
 }
 
+# The values of `recovery_action`, which is what the driver asks for after a fault. They are NVML's own.
+NO_RECOVERY, RESET_GPU, REBOOT_NODE, DRAIN_P2P, DRAIN_AND_RESET, RECOVER_IMEX_DOMAIN = range(6)
+# The values of `fabric_state`, which says how far the GPU's registration with the fabric manager has come.
+FABRIC_NOT_STARTED, FABRIC_IN_PROGRESS, FABRIC_COMPLETED = 1, 2, 3
+
 
 class Allocation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One process's context on one GPU. A pid that NVML lists twice appears once."""
@@ -58,6 +63,10 @@ class Gpu(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     name: str | None = None
     pci_bus_id: str | None = None
     compute_capability: str | None = None
+    serial: str | None = None  # as printed on the board. GeForce cards have none.
+    part_number: str | None = None
+    vbios_version: str | None = None
+    slot: str | None = None  # "slot 4" as the firmware names it, or "module 4" on a baseboard
     compute_mode: str | None = None  # default, exclusive_process or prohibited
     # Why the GPU could not be read: lost, hang, crash, reset_required or error. Its readings are then unknown.
     fault: str | None = None
@@ -101,7 +110,33 @@ class Gpu(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     remapped_rows_uncorrected: int | None = None
     row_remap_pending: bool | None = None
     row_remap_failed: bool | None = None
+    banks_without_spare_rows: int | None = None
+    # The card keeps these counts for life, as it does the remapped rows. Cards before Ampere retire pages instead.
+    lifetime_ecc_corrected: int | None = None
+    lifetime_ecc_uncorrected: int | None = None
+    lifetime_sram_uncorrected: int | None = None
+    sram_threshold_exceeded: bool | None = None
+    retired_pages_corrected: int | None = None
+    retired_pages_uncorrected: int | None = None
+    page_retirement_pending: bool | None = None
+    recovery_action: int | None = None
+
+    pcie_generation: int | None = None
+    pcie_max_generation: int | None = None  # the most that the card and the machine both support
+    pcie_width: int | None = None  # in lanes
+    pcie_max_width: int | None = None
+    pcie_slot_width: int | None = None  # of the port that the card is plugged into, from sysfs
     pcie_replays: int | None = None
+    nvlinks_up: int | None = None
+    inactive_nvlinks: tuple[int, ...] = ()  # by number, whether or not they were ever connected
+    nvlink_crc_errors: int | None = None  # these three are sums over the card's links
+    nvlink_replays: int | None = None
+    nvlink_recoveries: int | None = None
+    fabric_state: int | None = None
+    fabric_status: int | None = None  # NVML's return code for a registration that has completed
+    fabric_health_mask: int | None = None
+    fabric_health_summary: int | None = None
+
     xids: tuple[int, ...] = ()  # new since the last snapshot, each event once
     xid_details: tuple[XidDetail, ...] = ()
 

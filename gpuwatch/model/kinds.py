@@ -27,6 +27,8 @@ class Kind(Struct, frozen=True, omit_defaults=True):
     one_shot: bool = False
     # The severities at which it keeps new jobs off its GPUs, so that they are not free.
     blocks_gpu_at: tuple[str, ...] = ()
+    # It harms whatever runs on its GPUs, so `at_risk` keeps every job that was there while it fired.
+    hits_jobs: bool = False
 
 
 KINDS = {
@@ -47,7 +49,28 @@ KINDS = {
         gpu_cost="at fault",
         one_shot=True,
         blocks_gpu_at=("warning", "critical"),
+        hits_jobs=True,
         charts=("power", "temperature"),
+    ),
+    "fabric_fault": Kind(
+        "NVLink fabric fault",
+        priority=8,
+        about_machine=True,
+        gpu_cost="on a faulty fabric",
+        one_shot=True,
+        blocks_gpu_at=("critical",),
+        hits_jobs=True,
+        charts=("activity",),
+    ),
+    "link_degraded": Kind(
+        "Link degraded",
+        priority=7,
+        about_machine=True,
+        gpu_cost="on a degraded link",
+        one_shot=True,
+        blocks_gpu_at=("critical",),
+        hits_jobs=True,
+        charts=("activity",),
     ),
     "kernel_fault": Kind("Fault in a GPU program", priority=5),
     # The warning is for a software slowdown, which ends with the job that heated the card.
@@ -56,6 +79,7 @@ KINDS = {
         about_machine=True,
         gpu_cost="slowed down",
         blocks_gpu_at=("critical",),
+        hits_jobs=True,
         charts=("clock", "temperature"),
     ),
     "arch_unsupported": Kind("Software too old for the card"),

@@ -57,6 +57,10 @@ _CELSIUS = Unit(-60, 200)
 _MHZ = Unit(0, 50_000, 1e6)
 _COUNT = Unit(0, (1 << 32) - 2)
 _FLAG = Unit(0, 1)
+_LINK_ERRORS = Unit(0, 1 << 53)
+_CODE = Unit(0, 254)
+_PCIE_GENERATION = Unit(1, 15)
+_PCIE_LANES = Unit(1, 32)
 
 # /metrics lists the families in this order.
 # fmt: off
@@ -108,18 +112,61 @@ READINGS = (
     Reading("memory_clock_mhz", _MHZ, "memory_clock_hertz", "Clock of the memory.",
             dcgm=Dcgm("DEV_MEM_CLOCK", "Clock of the memory, in MHz.")),
     Reading("clock_event_reasons", Unit(0, 0xFFFE)),  # a bit mask, so /metrics and history handle it themselves
-    Reading("ecc_corrected", _COUNT, "ecc_corrected_errors_total", "Corrected memory errors since the driver loaded."),
+    Reading("ecc_corrected", _COUNT, "ecc_corrected_errors_total", "Corrected memory errors since the driver loaded.",
+            dcgm=Dcgm("DEV_ECC_SBE_VOL_TOTAL")),
     Reading("ecc_uncorrected", _COUNT, "ecc_uncorrected_errors_total",
-            "Uncorrected memory errors since the driver loaded."),
+            "Uncorrected memory errors since the driver loaded.", dcgm=Dcgm("DEV_ECC_DBE_VOL_TOTAL")),
     Reading("remapped_rows_corrected", _COUNT, "remapped_rows_corrected_total", "Rows remapped for corrected errors.",
             dcgm=Dcgm("DEV_CORRECTABLE_REMAPPED_ROWS")),
     Reading("remapped_rows_uncorrected", _COUNT, "remapped_rows_uncorrected_total",
             "Rows remapped for uncorrected errors.", dcgm=Dcgm("DEV_UNCORRECTABLE_REMAPPED_ROWS")),
-    Reading("row_remap_pending", _FLAG, "row_remap_pending", "1 if a row remap waits for a reset."),
+    Reading("row_remap_pending", _FLAG, "row_remap_pending", "1 if a row remap waits for a reset.",
+            dcgm=Dcgm("DEV_ROW_REMAP_PENDING")),
     Reading("row_remap_failed", _FLAG, "row_remap_failed", "1 if a row remap has ever failed.",
             dcgm=Dcgm("DEV_ROW_REMAP_FAILURE")),
     Reading("pcie_replays", _COUNT, "pcie_replays_total", "PCIe packets that had to be sent again.",
             dcgm=Dcgm("DEV_PCIE_REPLAY_COUNTER")),
+    Reading("banks_without_spare_rows", Unit(0, 0xFFFE), "banks_without_spare_rows",
+            "Memory banks in which no further row can be remapped.", dcgm=Dcgm("DEV_BANKS_REMAP_ROWS_AVAIL_NONE")),
+    Reading("lifetime_ecc_corrected", _COUNT, "lifetime_ecc_corrected_errors_total",
+            "Corrected memory errors in the card's life.", dcgm=Dcgm("DEV_ECC_SBE_AGG_TOTAL")),
+    Reading("lifetime_ecc_uncorrected", _COUNT, "lifetime_ecc_uncorrected_errors_total",
+            "Uncorrected memory errors in the card's life.", dcgm=Dcgm("DEV_ECC_DBE_AGG_TOTAL")),
+    Reading("lifetime_sram_uncorrected", _COUNT, "lifetime_sram_uncorrected_errors_total",
+            "Uncorrected errors in on-chip memory in the card's life."),
+    Reading("sram_threshold_exceeded", _FLAG, "sram_threshold_exceeded",
+            "1 if those errors have passed NVIDIA's threshold for a return.", dcgm=Dcgm("DEV_THRESHOLD_SRM")),
+    Reading("retired_pages_corrected", _COUNT, "retired_pages_corrected_total", "Pages retired for corrected errors.",
+            dcgm=Dcgm("DEV_RETIRED_SBE")),
+    Reading("retired_pages_uncorrected", _COUNT, "retired_pages_uncorrected_total",
+            "Pages retired for uncorrected errors.", dcgm=Dcgm("DEV_RETIRED_DBE")),
+    Reading("page_retirement_pending", _FLAG, "page_retirement_pending", "1 if a page's retirement waits for a reset.",
+            dcgm=Dcgm("DEV_RETIRED_PENDING")),
+    Reading("recovery_action", _CODE, "recovery_action",
+            "What the driver asks for: 0 nothing, 1 a reset, 2 a reboot, 3 an end to peer traffic, "
+            "4 a drain and reset, 5 IMEX recovery.", dcgm=Dcgm("DEV_GET_GPU_RECOVERY_ACTION")),
+    Reading("pcie_generation", _PCIE_GENERATION, "pcie_link_generation",
+            "Generation of the PCIe link. An idle card lowers it.", dcgm=Dcgm("DEV_PCIE_LINK_GEN")),
+    Reading("pcie_max_generation", _PCIE_GENERATION, "pcie_link_max_generation",
+            "The highest that the card and the machine support.", dcgm=Dcgm("DEV_PCIE_MAX_LINK_GEN")),
+    Reading("pcie_width", _PCIE_LANES, "pcie_link_lanes", "Width of the PCIe link.", dcgm=Dcgm("DEV_PCIE_LINK_WIDTH")),
+    Reading("pcie_max_width", _PCIE_LANES, "pcie_link_max_lanes", "The widest link that the card supports.",
+            dcgm=Dcgm("DEV_PCIE_MAX_LINK_WIDTH")),
+    Reading("pcie_slot_width", _PCIE_LANES, "pcie_slot_lanes", "The widest link that the card's slot supports."),
+    Reading("nvlinks_up", Unit(0, 64), "nvlinks_up", "NVLinks that are up."),
+    Reading("nvlink_crc_errors", _LINK_ERRORS, "nvlink_crc_errors_total", "NVLink packets that arrived damaged.",
+            dcgm=Dcgm("DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL")),
+    Reading("nvlink_replays", _LINK_ERRORS, "nvlink_replays_total", "NVLink packets that had to be sent again.",
+            dcgm=Dcgm("DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL")),
+    Reading("nvlink_recoveries", _LINK_ERRORS, "nvlink_recoveries_total", "Times that an NVLink had to retrain.",
+            dcgm=Dcgm("DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL")),
+    Reading("fabric_state", Unit(1, 3), "fabric_state",
+            "Registration with the NVLink fabric: 1 not started, 2 in progress, 3 completed."),
+    Reading("fabric_status", Unit(0, 999), "fabric_status", "NVML's error code for that registration, or 0."),
+    Reading("fabric_health_mask", _COUNT, "fabric_health_mask", "NVML's bit mask of the fabric's health.",
+            dcgm=Dcgm("DEV_FABRIC_HEALTH_MASK")),
+    Reading("fabric_health_summary", Unit(1, 3), "fabric_health_summary",
+            "The fabric's health: 1 healthy, 2 unhealthy, 3 limited capacity.", dcgm=Dcgm("DEV_FABRIC_HEALTH_SUMMARY")),
 )
 # fmt: on
 

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.job import Grant, Job, Reservation
+from gpuwatch.model.network import Port
 from gpuwatch.model.snapshot import DriverProblem
 
 
@@ -39,6 +40,8 @@ class NodeReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gpus: Annotated[tuple[Gpu, ...], Meta(max_length=128)] = ()
     processes: tuple[ProcessReport, ...] = ()
     reservations: tuple[Reservation, ...] = ()
+    ports: tuple[Port, ...] = ()
+    fabric_manager_running: bool | None = None
 
     @property
     def blindness(self) -> str | None:

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.lease import Lease
+from gpuwatch.model.network import Port, Sxid
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import SchedulerFacts
 
@@ -41,3 +42,6 @@ class Snapshot(Struct, frozen=True, kw_only=True, omit_defaults=True):
     hidden_by: Visibility = Visibility()
     schedulers: SchedulerFacts = SchedulerFacts()
     leases: tuple[Lease, ...] = ()
+    ports: tuple[Port, ...] = ()
+    sxids: tuple[Sxid, ...] = ()  # new since the last snapshot
+    fabric_manager_running: bool | None = None  # None on a node without NVSwitches, or where processes are hidden

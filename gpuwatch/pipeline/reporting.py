@@ -60,6 +60,8 @@ class Reporter:
                 for pid, owner in attributed.owners.items()
             ),
             reservations=attributed.reservations,
+            ports=snapshot.ports,
+            fabric_manager_running=snapshot.fabric_manager_running,
         )
 
     def _process_report(self, process: Process, owner: Owner) -> ProcessReport:
