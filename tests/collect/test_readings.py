@@ -149,8 +149,9 @@ def test_costly_readings_are_taken_at_their_own_intervals(stub):
     program = """
 import collections, json
 from gpuwatch.collect.nvml import device, library
-calls, real = collections.Counter(), library.call
-library.call = lambda name, *arguments: calls.update([name]) or real(name, *arguments)
+calls, real = collections.Counter(), library.binding._nvmlGetFunctionPointer
+counting = lambda name, found: lambda *arguments: calls.update([name]) or found(*arguments)
+library.binding._nvmlGetFunctionPointer = lambda name: counting(name, real(name))
 library.start()
 gpu = device.open_device(0)
 for now in range(1000, 1060, 2):

@@ -1,45 +1,41 @@
 """GPU performance monitoring (Hopper and later): what the SMs, the memory and the links did between two samples."""
 
+import ctypes
 import functools
 import math
-from ctypes import Structure, byref, c_double, c_uint, c_void_p
+from typing import Any
 
-from gpuwatch.collect.nvml.library import Handle, call
-from gpuwatch.collect.nvml.protocol import Fields
+from gpuwatch.collect.nvml import codes
+from gpuwatch.collect.nvml.library import Handle, ask, attempt, binding, check
+from gpuwatch.collect.nvml.protocol import GPM_REFUSED, Fields
 
 _INTERVAL_SECONDS = 10
 # The first interval is short so that a one-shot check gets values too. NVML needs over 100 ms between two samples.
 _FIRST_INTERVAL_SECONDS = 0.2
-_PERCENTAGES = {1: "graphics_activity", 2: "sm_activity", 3: "sm_occupancy", 5: "tensor_activity", 10: "dram_activity"}
+_PERCENTAGES = {
+    binding.NVML_GPM_METRIC_GRAPHICS_UTIL: "graphics_activity",
+    binding.NVML_GPM_METRIC_SM_UTIL: "sm_activity",
+    binding.NVML_GPM_METRIC_SM_OCCUPANCY: "sm_occupancy",
+    binding.NVML_GPM_METRIC_ANY_TENSOR_UTIL: "tensor_activity",
+    binding.NVML_GPM_METRIC_DRAM_BW_UTIL: "dram_activity",
+}
 _RATES = {  # NVML gives MiB a second
-    20: "pcie_tx_bytes_per_second",
-    21: "pcie_rx_bytes_per_second",
-    60: "nvlink_rx_bytes_per_second",
-    61: "nvlink_tx_bytes_per_second",
+    binding.NVML_GPM_METRIC_PCIE_TX_PER_SEC: "pcie_tx_bytes_per_second",
+    binding.NVML_GPM_METRIC_PCIE_RX_PER_SEC: "pcie_rx_bytes_per_second",
+    binding.NVML_GPM_METRIC_NVLINK_TOTAL_RX_PER_SEC: "nvlink_rx_bytes_per_second",
+    binding.NVML_GPM_METRIC_NVLINK_TOTAL_TX_PER_SEC: "nvlink_tx_bytes_per_second",
 }
 _METRICS = [*_PERCENTAGES, *_RATES]
-_METRIC_SLOTS = 1024  # the driver's struct has a slot for every metric that it knows: 477 in release 620
-
-
-class _Metric(Structure):
-    _fields_ = (("id", c_uint), ("code", c_uint), ("value", c_double), ("names", c_void_p * 3))
-
-
-class _Request(Structure):
-    _fields_ = (
-        ("version", c_uint),
-        ("count", c_uint),
-        ("earlier", c_void_p),
-        ("later", c_void_p),
-        ("metrics", _Metric * _METRIC_SLOTS),
-    )
+# The request has a slot for every metric that its author knew, and the driver may be newer than pynvml.
+_MAX_REQUEST_BYTES = 64 * 1024
 
 
 @functools.cache
-def _request() -> _Request:
-    request = _Request(version=1, count=len(_METRICS))
+def _request() -> Any:
+    request = binding.c_nvmlGpmMetricsGet_t(version=binding.NVML_GPM_METRICS_GET_VERSION, numMetrics=len(_METRICS))
+    ctypes.resize(request, max(ctypes.sizeof(request), _MAX_REQUEST_BYTES))
     for slot, metric in enumerate(_METRICS):
-        request.metrics[slot].id = metric
+        request.metrics[slot].metricId = metric
     return request
 
 
@@ -48,7 +44,8 @@ class GpmReader:
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
-        self._samples: list[c_void_p] = []
+        self._samples: list[object] = []
+        self._is_refused = False
         self._has_earlier = False
         self._due = 0.0
         self._values: Fields = {}
@@ -62,31 +59,37 @@ class GpmReader:
                 _FIRST_INTERVAL_SECONDS if sampled and not self._has_earlier else 0.98 * _INTERVAL_SECONDS
             )
             self._has_earlier = sampled
+            if self._is_refused:
+                self._values = {GPM_REFUSED: True}
         return self._values
 
     def _sample(self) -> bool:
         if not self._samples:
-            support = (c_uint * 2)(1)  # the struct's version, and the answer
-            if self._handle.call("nvmlGpmQueryDeviceSupport", support) or not support[1]:
+            code, support = self._handle.attempt("nvmlGpmQueryDeviceSupport")
+            self._is_refused = code == codes.NO_PERMISSION
+            if code or not support.isSupportedDevice:
                 return False
-            samples = [c_void_p(), c_void_p()]
-            if any(call("nvmlGpmSampleAlloc", byref(sample)) for sample in samples):
+            samples = [ask("nvmlGpmSampleAlloc"), ask("nvmlGpmSampleAlloc")]
+            if None in samples:
                 return False
             self._samples = samples
         self._samples.reverse()
-        return not self._handle.call("nvmlGpmSampleGet", self._samples[1])
+        code = check(attempt("nvmlGpmSampleGet", self._handle.pointer, self._samples[1])[0])
+        self._is_refused = code == codes.NO_PERMISSION
+        return not code
 
     def _compare(self) -> Fields:
         request = _request()
-        request.earlier, request.later = self._samples
-        if call("nvmlGpmMetricsGet", byref(request)):
+        request.sample1, request.sample2 = self._samples
+        if ask("nvmlGpmMetricsGet", request) is None:
             return {}
         values = {}
         for metric in request.metrics[: len(_METRICS)]:
-            if metric.code or not math.isfinite(metric.value) or metric.value < 0:
+            metric_id, value = metric.metricId, metric.value
+            if metric.nvmlReturn or not math.isfinite(value) or value < 0:
                 continue
-            if metric.id in _RATES:
-                values[_RATES[metric.id]] = round(metric.value * (1 << 20))
+            if metric_id in _RATES:
+                values[_RATES[metric_id]] = round(value * (1 << 20))
             else:
-                values[_PERCENTAGES[metric.id]] = round(min(metric.value, 100), 3)  # light inference reads 0.08
+                values[_PERCENTAGES[metric_id]] = round(min(value, 100), 3)  # light inference reads 0.08
         return values

@@ -1,11 +1,14 @@
 """The only module that calls into NVML.
 
-pynvml finds and loads the library, and hands out its functions. Its wrappers are not used: they ask for a list's
-size before asking for the list, which doubles the cost of the slowest calls, and they differ between its releases.
+`ask` goes through pynvml's wrappers, and is the way to add a reading. `call` goes through its private entry point,
+and is for the process lists and samples: their wrappers ask for a list's size before asking for the list, which doubles
+the cost of the slowest calls in every sample.
 """
 
 import functools
-from ctypes import Array, byref, c_char, c_int, c_uint, c_ulonglong, c_void_p, create_string_buffer
+import struct
+from collections.abc import Hashable
+from ctypes import Array, byref, c_char, c_uint, c_ulonglong, c_void_p, create_string_buffer
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +21,7 @@ _MAX_TEXT_BYTES = 96  # NVML's longest name, UUID or version
 _FILE_NAME = "libnvidia-ml.so."
 
 # The package named pynvml, up to 11.5, hides nvidia-ml-py's module and keeps the same code one level down.
-_binding = getattr(pynvml, "nvml", pynvml)
+binding: Any = getattr(pynvml, "nvml", pynvml)
 
 Buffer = Array[c_char]
 
@@ -27,11 +30,36 @@ class GpuFault(Exception):
     """The GPU cannot be read at all. The argument is a value of `Gpu.fault`."""
 
 
+class Layout(struct.Struct):
+    """A record that is unpacked by hand. A test compares it with `c_type` in NVIDIA's header."""
+
+    def __init__(self, c_type: str, fields: str) -> None:
+        super().__init__(fields)
+        self.c_type = c_type
+
+
+def attempt(name: str, *arguments: object) -> tuple[int, Any]:
+    """NVML's return code, and what pynvml's wrapper returned. A wrapper that this pynvml lacks is a missing function."""
+    if (wrapper := getattr(binding, name, None)) is None:
+        return codes.FUNCTION_NOT_FOUND, None
+    try:
+        return codes.SUCCESS, wrapper(*arguments)
+    except pynvml.NVMLError as error:
+        return int(error.value), None
+    except UnicodeDecodeError:  # the wrappers decode text strictly, and a bad name must not cost the other readings
+        return codes.UNKNOWN, None
+
+
+def ask(name: str, *arguments: object) -> Any:
+    """Returns what pynvml's wrapper returns, or None if it fails."""
+    return attempt(name, *arguments)[1]
+
+
 @functools.cache
 def function(name: str) -> Any:
     """Returns None if this driver lacks the function."""
     try:
-        return _binding._nvmlGetFunctionPointer(name)
+        return binding._nvmlGetFunctionPointer(name)
     except pynvml.NVMLError:
         return None
 
@@ -43,11 +71,7 @@ def call(name: str, *arguments: object) -> int:
 
 
 def start() -> int:
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError as error:
-        return int(error.value)
-    return codes.SUCCESS
+    return attempt("nvmlInit")[0]
 
 
 def error_name(code: int) -> str:
@@ -55,17 +79,10 @@ def error_name(code: int) -> str:
     return next(names, f"NVML error {code}")
 
 
-def system_text(name: str) -> str | None:
-    text = create_string_buffer(_MAX_TEXT_BYTES)
-    return None if call(name, text, _MAX_TEXT_BYTES) else text.value.decode(errors="replace")
-
-
 def cuda_version() -> str | None:
     # Not the _v2 call, which fails in a container that has NVML but no libcuda.
-    version = c_int()
-    if call("nvmlSystemGetCudaDriverVersion", byref(version)):
-        return None
-    return f"{version.value // 1000}.{version.value % 1000 // 10}"
+    version = ask("nvmlSystemGetCudaDriverVersion")
+    return None if version is None else f"{version // 1000}.{version % 1000 // 10}"
 
 
 def loaded_file() -> str | None:
@@ -82,7 +99,7 @@ def library_version() -> str | None:
     suffix = (loaded_file() or "").rpartition(_FILE_NAME)[2]
     if "." in suffix:
         return suffix.split()[0]
-    return (system_text("nvmlSystemGetNVMLVersion") or "").partition(".")[2] or None  # drops CUDA's major version
+    return (ask("nvmlSystemGetNVMLVersion") or "").partition(".")[2] or None  # drops CUDA's major version
 
 
 def installed_file(loaded: str | None) -> tuple[int, int] | None:
@@ -96,7 +113,7 @@ def installed_file(loaded: str | None) -> tuple[int, int] | None:
 
 def still_starts() -> bool:
     """Whether NVML can still be initialized. A second nvmlInit only increments a reference count."""
-    return call("nvmlInit_v2") == codes.SUCCESS and call("nvmlShutdown") == codes.SUCCESS
+    return start() == codes.SUCCESS and attempt("nvmlShutdown")[0] == codes.SUCCESS
 
 
 def check(code: int) -> int:
@@ -115,6 +132,19 @@ class Handle:
     def forget_unsupported(self) -> None:
         """What is supported changes with the MIG and ECC modes."""
         self._unsupported.clear()
+
+    def attempt(self, name: str, *arguments: Hashable) -> tuple[int, Any]:
+        key = name, arguments
+        if key in self._unsupported:
+            return self._unsupported[key], None
+        code, value = attempt(name, self.pointer, *arguments)
+        if code in codes.ABSENT:
+            self._unsupported[key] = code
+        return check(code), value
+
+    def ask(self, name: str, *arguments: Hashable) -> Any:
+        """Returns what pynvml's wrapper returns for this handle, or None if there is no such reading."""
+        return self.attempt(name, *arguments)[1]
 
     def call(self, name: str, *arguments: object, variant: tuple[int, ...] = ()) -> int:
         key = name, variant

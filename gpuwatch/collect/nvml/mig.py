@@ -1,7 +1,5 @@
 """MIG instances. Each is asked through its own handle, since asking the whole GPU needs privileges."""
 
-from ctypes import byref, c_void_p
-
 from gpuwatch.collect.nvml.library import Handle
 from gpuwatch.collect.nvml.memory import read_memory
 from gpuwatch.collect.nvml.processes import merge, read_allocations
@@ -15,12 +13,11 @@ def read_instances(gpu: Handle) -> tuple[list[Fields], dict[int, Fields] | None]
     instances = []
     allocations: dict[int, Fields] = {}
     complete = True
-    for index in range(min(gpu.number("nvmlDeviceGetMaxMigDeviceCount") or 0, _MAX_INSTANCES)):
-        pointer = c_void_p()
-        if gpu.call("nvmlDeviceGetMigDeviceHandleByIndex", byref(pointer), variant=(index,)):
+    for index in range(min(gpu.ask("nvmlDeviceGetMaxMigDeviceCount") or 0, _MAX_INSTANCES)):
+        if (pointer := gpu.ask("nvmlDeviceGetMigDeviceHandleByIndex", index)) is None:
             continue  # a gap in the layout
         handle = Handle(pointer)
-        uuid = handle.text("nvmlDeviceGetUUID")
+        uuid = handle.ask("nvmlDeviceGetUUID")
         found = read_allocations(handle) if uuid else None
         complete = complete and found is not None
         if uuid:
@@ -31,10 +28,10 @@ def read_instances(gpu: Handle) -> tuple[list[Fields], dict[int, Fields] | None]
 
 
 def _describe(handle: Handle) -> Fields:
-    _, marker, profile = (handle.text("nvmlDeviceGetName") or "").rpartition("MIG ")  # NVIDIA A100 MIG 1g.10gb
+    _, marker, profile = (handle.ask("nvmlDeviceGetName") or "").rpartition("MIG ")  # NVIDIA A100 MIG 1g.10gb
     return {
         "profile": profile if marker else None,
-        "gpu_instance_id": handle.number("nvmlDeviceGetGpuInstanceId"),
-        "compute_instance_id": handle.number("nvmlDeviceGetComputeInstanceId"),
+        "gpu_instance_id": handle.ask("nvmlDeviceGetGpuInstanceId"),
+        "compute_instance_id": handle.ask("nvmlDeviceGetComputeInstanceId"),
         **read_memory(handle)[1],
     }

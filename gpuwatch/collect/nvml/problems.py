@@ -24,7 +24,7 @@ _BY_CODE = {
 
 def start_failure(code: int, explanation: str, library: str | None, running: str | None) -> DriverProblem:
     """`running` is the driver version that an earlier child saw, for where /proc/driver is not mounted."""
-    if code != codes.VERSION_MISMATCH:
+    if code != codes.LIB_RM_VERSION_MISMATCH:
         return _BY_CODE.get(code) or DriverProblem(reason="error", message=f"NVML cannot be read: {explanation}.")
     module = module_version() or (None if running == library else running)
     module_text, library_text = (f" ({version})" if version else "" for version in (module, library))

@@ -1,19 +1,22 @@
 """Which processes are on a GPU, with their memory and their share of its work."""
 
 import functools
-import struct
 import time
 from ctypes import byref, c_uint, c_ulonglong, create_string_buffer, memset
 from typing import Any
 
 from gpuwatch.collect.nvml import codes
-from gpuwatch.collect.nvml.library import Buffer, Handle, function
+from gpuwatch.collect.nvml.library import Buffer, Handle, Layout, function
 from gpuwatch.collect.nvml.protocol import Fields
 
 # A pid in several lists takes the kind of the last.
 _LISTS = {"graphics": "Graphics", "compute": "Compute", "mps": "MPSCompute"}
-_NOT_AVAILABLE = (1 << 64) - 1
-_SAMPLE = struct.Struct("IQIIII")  # pid, microseconds, then SM, memory, encoder and decoder utilization
+_VALUE_NOT_AVAILABLE = (1 << 64) - 1
+# A sample is a pid and microseconds, then SM, memory, encoder and decoder utilization. A process is a pid and bytes.
+_SAMPLE = Layout("nvmlProcessUtilizationSample_t", "IQIIII")
+_PROCESS_V1 = Layout("nvmlProcessInfo_v1_t", "IQ")
+_PROCESS = Layout("nvmlProcessInfo_t", "IQ8x")
+_PROCESS_EARLY_535 = Layout("nvmlProcessDetail_v1_t", "IQ16x")  # today's header has that record under this name
 _MAX_RECORD_BYTES = 32
 _MAX_RECORDS = 1 << 16
 _MICROSECONDS_PER_SECOND = 1_000_000  # sample times are Unix microseconds
@@ -29,7 +32,7 @@ class _RecordBuffer:
         self._capacity = capacity
         self._buffer: Buffer = create_string_buffer(capacity * _MAX_RECORD_BYTES)
 
-    def fetch(self, handle: Handle, name: str, layout: struct.Struct, since: int | None = None) -> tuple[int, Any]:
+    def fetch(self, handle: Handle, name: str, layout: Layout, since: int | None = None) -> tuple[int, Any]:
         """NVML's return code, and the records as tuples."""
         while True:
             count = c_uint(self._capacity)
@@ -48,16 +51,16 @@ _records = _RecordBuffer()
 
 
 @functools.cache
-def _list_call(kind: str) -> tuple[str, struct.Struct]:
+def _list_call(kind: str) -> tuple[str, Layout]:
     """The newest form of the call that the driver has, and its record, of which the pid and memory are read."""
     name = f"nvmlDeviceGet{_LISTS[kind]}RunningProcesses"
     # Early 535 drivers added a field without renaming the call. Only they have the first function but not the second.
     padded = function("nvmlDeviceGetConfComputeMemSizeInfo") and not function("nvmlDeviceGetRunningProcessDetailList")
     if function(name + "_v3"):
-        return name + "_v3", struct.Struct("IQ16x" if padded else "IQ8x")
+        return name + "_v3", _PROCESS_EARLY_535 if padded else _PROCESS
     if function(name + "_v2"):
-        return name + "_v2", struct.Struct("IQ8x")
-    return name, struct.Struct("IQ")
+        return name + "_v2", _PROCESS
+    return name, _PROCESS_V1
 
 
 def merge(allocations: dict[int, Fields], pid: int, **fields: Any) -> None:
@@ -77,7 +80,7 @@ def read_allocations(handle: Handle) -> dict[int, Fields] | None:
             return None
         for pid, memory in records:
             if pid:
-                merge(allocations, pid, kind=kind, memory_used=None if memory == _NOT_AVAILABLE else memory)
+                merge(allocations, pid, kind=kind, memory_used=None if memory == _VALUE_NOT_AVAILABLE else memory)
     return allocations
 
 

@@ -24,6 +24,8 @@ BROKE = "broke"  # "hang" or "crash": the agent generates this for a child that 
 EVENTS = "events"
 KERNEL_MODULE = "kernel_module"
 
+GPM_REFUSED = "gpm_refused"  # among the fields of READ, though not one of a Gpu
+
 Message = tuple[Any, ...]
 Fields = dict[str, Any]
 

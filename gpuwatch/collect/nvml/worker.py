@@ -7,7 +7,6 @@ import signal
 import threading
 import time
 from collections.abc import Collection
-from ctypes import byref, c_uint
 
 from gpuwatch.collect.nvml import codes, kernel_module, library, protocol
 from gpuwatch.collect.nvml.device import NvmlDevice, open_device
@@ -39,7 +38,7 @@ class Worker:
             return
         self._loaded = library.loaded_file()
         self._installation = self._read_installation()
-        self.send_now(protocol.STARTED, library.system_text("nvmlSystemGetDriverVersion"), library.cuda_version())
+        self.send_now(protocol.STARTED, library.ask("nvmlSystemGetDriverVersion"), library.cuda_version())
         buffer = bytearray()
         while received := os.read(_REQUEST_DESCRIPTOR, 4096):
             buffer += received
@@ -54,21 +53,21 @@ class Worker:
         describe: bool = False,
         check_driver: bool = False,
     ) -> None:
-        count = c_uint()
-        if code := library.call("nvmlDeviceGetCount_v2", byref(count)):
+        code, count = library.attempt("nvmlDeviceGetCount")
+        if code:
             self.send_now(protocol.FAILED, code, library.error_name(code), None)
             return
-        if count.value != self._count:  # an index may now mean another GPU
-            self._count = count.value
+        if count != self._count:  # an index may now mean another GPU
+            self._count = count
             self._devices.clear()
-        self.send(protocol.COUNTED, count.value)
+        self.send(protocol.COUNTED, count)
         if events:  # events come first, so that the Xid that explains a hang is sent before the hang
             self.send_now(protocol.TARGET, protocol.EVENTS)
             self._report_events()
         if describe:
             self.send_now(protocol.TARGET, protocol.KERNEL_MODULE)
             self.send(protocol.DESCRIBED, kernel_module.describe_gpus())
-        for index in range(count.value):
+        for index in range(count):
             if index not in skip and (only is None or index in only):
                 self.send_now(protocol.TARGET, index)
                 self._report_gpu(index)
