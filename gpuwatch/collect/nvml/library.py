@@ -39,7 +39,7 @@ class Layout(struct.Struct):
 
 
 def attempt(name: str, *arguments: object) -> tuple[int, Any]:
-    """NVML's return code, and what pynvml's wrapper returned. A wrapper that this pynvml lacks is a missing function."""
+    """NVML's return code, and what pynvml's wrapper returned. One that pynvml lacks is a missing function."""
     if (wrapper := getattr(binding, name, None)) is None:
         return codes.FUNCTION_NOT_FOUND, None
     try:
