@@ -38,11 +38,22 @@ class AgentRefused(Exception):
 class _Node:
     member: Member  # what is kept on disk
     received: ClusterNode  # what cluster detectors see, with times by the monotonic clock
+    has_pushed: bool = False  # since the hub started
 
     def is_reporting(self, now: float) -> bool:
         """Whether its agent still has a claim to the name."""
         is_recent = now - self.received.last_push_at < _TAKEOVER_AFTER_PUSHES * self.received.push_interval
         return is_recent and self.member.sender.agent_id != _UNKNOWN_AGENT and self.member.summary.up
+
+    def may_have_rebooted(self, address: str, wall_time: float) -> bool:
+        """An agent's id changes at each boot, so a machine that rebooted along with the hub comes back as a new agent.
+
+        Until the hub hears from the agent in its inventory, that one keeps the name only against another address, and
+        only if it had been pushing just before.
+        """
+        silent_seconds = wall_time - (self.member.summary.last_seen or 0)
+        is_overdue = silent_seconds >= _TAKEOVER_AFTER_PUSHES * self.received.push_interval
+        return not self.has_pushed and (is_overdue or address == self.member.address)
 
 
 class Hub:
@@ -82,6 +93,7 @@ class Hub:
         name, now = batch.sender.node, self._clock()
         with self._lock:
             node = self._admit(batch.sender, address)
+            node.has_pushed = True
             records, refused = _open_spool_records(batch.spool_records, name)
             changes = [change for record in records for change in record.changes]
             skew = batch.sent_at - now
@@ -141,7 +153,7 @@ class Hub:
                 raise AgentRefused("The hub is full: raise hub.max_nodes, or retire nodes that are gone.")
             return self._add(_new_member(sender, address))
         if sender.agent_id != node.member.sender.agent_id:
-            if node.is_reporting(now):
+            if node.is_reporting(now) and not node.may_have_rebooted(address, self._clock()):
                 node.received.duplicate_address, node.received.duplicate_push_at = address, now
                 raise AgentRefused(
                     f"Another agent, at {node.member.address}, reports as {sender.node}. "

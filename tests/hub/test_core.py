@@ -213,6 +213,20 @@ def test_a_restarted_hub_resolves_a_duplicate_only_once_it_has_stayed_away(tmp_p
         assert [alert.id for alert in hub.state.alerts.firing()] == ([known.id] if is_still_there else [])
 
 
+@pytest.mark.parametrize(
+    ("address", "hub_down_seconds", "status"), [("127.0.0.1", 0, 200), ("192.0.2.1", 40, 200), ("192.0.2.1", 0, 409)]
+)
+def test_a_machine_that_reboots_along_with_the_hub_is_no_duplicate(tmp_path, address, hub_down_seconds, status):
+    with local_app(tmp_path, role="hub") as hub:
+        hub.now -= hub_down_seconds
+        push(hub)
+        hub.hub.save()
+    with local_app(tmp_path, role="hub") as hub:
+        hub.client.environ_base["REMOTE_ADDR"] = address
+        assert push(hub, agent_id="after the reboot").status_code == status
+        assert push(hub).status_code == (409 if status == 200 else 200)
+
+
 def test_a_replacement_agent_takes_the_name_with_no_alert(hub):
     push(hub)
     statuses = []
