@@ -16,6 +16,7 @@ from gpuwatch.collect import procfs
 from gpuwatch.collect.accounts import Account, Accounts
 from gpuwatch.collect.background import DaemonThreadPool, Future
 from gpuwatch.collect.procfs import Stat
+from gpuwatch.collect.subordinate import real_owner
 from gpuwatch.collect.variables import allow_list
 from gpuwatch.config.collection import CollectSettings
 from gpuwatch.model.process import Process
@@ -40,6 +41,7 @@ class _Details(NamedTuple):
     cgroup: str | None = None
     libraries: tuple[str, ...] | None = None
     pid_verified: bool = False
+    owner_uid: int | None = None  # differs from `uid` in a rootless container
 
 
 @dataclass
@@ -122,7 +124,7 @@ class ProcessTable:
 
     def _describe(self, pid: int, entry: _Tracked, until: float) -> Process:
         stat, details = entry.stat, entry.details
-        account = Account() if details.uid is None else self._accounts.get(details.uid, until)
+        account = Account() if details.owner_uid is None else self._accounts.get(details.owner_uid, until)
         return Process(
             pid=pid,
             ppid=stat.ppid,
@@ -165,14 +167,16 @@ def _refresh(
             env = known.env
     elif raw == b"" and command is None:  # a zombie has only its name
         command = (stat.name.decode(errors="replace"),)
-    uid = procfs.read_uid(pid)
+    uid, cgroup = procfs.read_uid(pid), procfs.read_cgroup_path(pid) or known.cgroup
+    owner_uid = known.owner_uid if uid is None or uid == known.uid else real_owner(pid, uid, cgroup)
     libraries = procfs.read_libraries(pid) if with_libraries else None
     return _Details(
         command_hash,
         command,
         env,
         known.uid if uid is None else uid,
-        procfs.read_cgroup_path(pid) or known.cgroup,
+        cgroup,
         known.libraries if libraries is None else libraries,
         pid_verified=check_pid is not None,
+        owner_uid=owner_uid,
     )

@@ -14,6 +14,7 @@ from hypothesis import given, strategies
 from gpuwatch.collect import accounts, procfs
 from gpuwatch.collect.host import WallClock
 from gpuwatch.collect.processes import ProcessTable
+from gpuwatch.collect.subordinate import owner_in_namespace
 from gpuwatch.collect.variables import allow_list
 from gpuwatch.config.collection import CollectSettings
 from tests.collect.support import frame, gpu, held, sample_until, settings
@@ -66,6 +67,31 @@ def test_another_users_process_has_that_user(table, sleeper):
     need_root()
     child = sleeper("sleep", "600", program="/bin/sleep", user="nobody")
     assert look(table, child.pid, lambda process: process.user).user == "nobody"
+
+
+def test_a_subordinate_uid_belongs_to_the_user_who_made_the_namespace(table, spawn):
+    need_root()
+    script = "echo; read mapped; exec setpriv --reuid 1000 sleep 600"
+    child = spawn(["unshare", "--user", "--keep-caps", "sh", "-c", script], **PIPES)
+    child.stdout.readline()
+    Path(f"/proc/{child.pid}/uid_map").write_text(f"0 {pwd.getpwnam('nobody').pw_uid} 1\n1 100000 65536")
+    child.stdin.write(b"\n")
+    wait_for(lambda: procfs.read_uid(child.pid) == 100999)
+    process = look(table, child.pid, lambda process: process.user)
+    assert (process.uid, process.user) == (100999, "nobody")
+
+
+@pytest.mark.parametrize(
+    ("uid_map", "cgroup", "owner"),
+    [
+        (b"0 100000 1001\n1001 1001 1\n1002 101001 64535\n", None, 1001),  # --userns=keep-id
+        (b"0 100000 1024\n", "/user.slice/user-1001.slice/user@1001.service/user.slice/libpod-1.scope", 1001),  # auto
+        (b"0 100000 65536\n", "/system.slice/docker-1.scope", 100999),  # Docker's userns-remap
+        (b"0 0 1\n1 100000 65536\n", "/machine.slice/libpod-1.scope", 100999),
+    ],
+)
+def test_other_maps_name_their_user_or_leave_the_uid_as_it_is(uid_map, cgroup, owner):
+    assert owner_in_namespace(100999, uid_map, cgroup) == owner
 
 
 def test_an_empty_environment_is_not_a_wiped_one(table, sleeper):
