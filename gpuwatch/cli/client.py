@@ -131,7 +131,8 @@ def connect(
     if running:
         daemon = running[0]
         # The daemon's lock on its address file proves that the port is its own, so the certificate is not checked.
-        return Client([daemon.url], [write, read_token(daemon.data_dir / TOKEN_FILE), read], verify=False)
+        own = daemon.local_token or read_token(daemon.data_dir / TOKEN_FILE)
+        return Client([daemon.url], [write, own, read], verify=False)
     if data_dir and not url:  # a daemon on the default ports would not be the one that was asked for
         raise Unreachable(f"no running agent or hub is found in {data_dir}; start one, or pass --url")
     generated = read_token(Path(data_dir) / TOKEN_FILE) if data_dir else None

@@ -27,6 +27,9 @@ class Running(NamedTuple):
     role: str
     url: str
     data_dir: Path
+    # It lasts while the daemon runs. With it, the daemon's user and root need not know a configured token, which
+    # may be in a unit's environment file. Release 0.1.0 has none.
+    local_token: Secret | None = None
 
     def serves(self, url: str) -> bool:
         """A token is sent only to the daemon that made it."""
@@ -76,7 +79,8 @@ class AddressNote:
         daemon, note = self._daemon, self._daemon.data_dir / _NOTE
         link = _links() / f"{daemon.role}-{urlsplit(daemon.url).port}"
         with suppress(OSError):
-            replace_file(note, json.dumps({"role": daemon.role, "url": daemon.url}).encode())
+            token = daemon.local_token and daemon.local_token.reveal()
+            replace_file(note, json.dumps({"role": daemon.role, "url": daemon.url, "token": token}).encode())
             self._is_posted = True
             fcntl.flock(self._undo.enter_context(note.open("r+")), fcntl.LOCK_EX)
             self._undo.callback(note.unlink, missing_ok=True)
@@ -105,5 +109,6 @@ def _running_in(folder: Path) -> Running | None:
             fcntl.flock(note, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             fields = json.load(note)
-            return Running(fields["role"], fields["url"], folder)
+            token = Secret(fields["token"]) if fields.get("token") else None
+            return Running(fields["role"], fields["url"], folder, token)
     return None

@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import queue
+import secrets
 import signal
 import socket
 import threading
@@ -20,6 +21,7 @@ from gpuwatch.daemon.address import fit_to_listener, local_url
 from gpuwatch.daemon.discovery import INGEST_TOKEN_FILE, TOKEN_FILE, AddressNote, Running, own_token
 from gpuwatch.daemon.schedule import PeriodicJob, Schedule
 from gpuwatch.daemon.state import AppState, shared_periodic_jobs
+from gpuwatch.daemon.systemd import notify_ready
 from gpuwatch.errors import UserError
 from gpuwatch.server.app import create_app
 from gpuwatch.server.auth import Guard
@@ -66,7 +68,10 @@ def serve(state: AppState, listener: socket.socket, hooks: Hooks) -> None:
         signal.signal(number, lambda received, _: signals.put(received))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # SIGHUP was blocked during the start
     logging.getLogger("gpuwatch").setLevel(logging.INFO)
-    guard = Guard(state.settings.value.server, *_tokens(state), readers_may_write=state.mode != "live")
+    local_token = Secret(secrets.token_urlsafe(32))
+    guard = Guard(
+        state.settings.value.server, *_tokens(state), local_token=local_token, readers_may_write=state.mode != "live"
+    )
     tls = load_certificate(state.settings.value.server)
     limiter = RequestLimiter(build_app(state, guard, hooks), state.settings, hooks.on_ingest_overload)
     schedule = Schedule([*hooks.periodic_jobs, *shared_periodic_jobs(state)])
@@ -92,13 +97,14 @@ def serve(state: AppState, listener: socket.socket, hooks: Hooks) -> None:
     # The objects made so far live as long as the daemon, so the garbage collector need not walk them again.
     gc.collect()
     gc.freeze()
-    note = AddressNote(Running(state.role, url, state.data_dir))
+    note = AddressNote(Running(state.role, url, state.data_dir, local_token))
     # Commands that look for this machine's daemon must not find a demo.
     post_note = note.post if state.mode == "live" else lambda: None
     post_note()
     with closing(note), listening(listener, limiter, tls):
         schedule.start()
         log.info("serving on %s, with data in %s", url, state.data_dir)
+        notify_ready()
         received = None
         while received not in (signal.SIGTERM, signal.SIGINT):
             received = None

@@ -35,13 +35,15 @@ class Guard:
         token: Secret,
         ingest_token: Secret | None = None,
         *,
+        local_token: Secret | None = None,
         readers_may_write: bool = False,
     ) -> None:
         """`token` and `ingest_token` are the configured ones, or else those that the daemon made.
 
+        `local_token` is the one that commands find in the data folder.
         `readers_may_write` is for a demo or a replay, which keeps and sends nothing.
         """
-        self._readers_may_write = readers_may_write
+        self._local_token, self._readers_may_write = local_token, readers_may_write
         self._failures: dict[str, tuple[float, int]] = {}  # by address: the window's start, and the wrong tokens in it
         self._authenticated: dict[tuple[str, object], Caller] = {}  # connections whose latest token was right
         self._lock = threading.Lock()
@@ -49,7 +51,7 @@ class Guard:
 
     def reconfigure(self, settings: ServerSettings, token: Secret, ingest_token: Secret | None = None) -> None:
         self.settings = settings
-        granted = [(token, ADMIN), (settings.read_token, READER), (ingest_token, AGENT)]
+        granted = [(token, ADMIN), (settings.read_token, READER), (ingest_token, AGENT), (self._local_token, ADMIN)]
         self._tokens = [(secret.reveal().encode(), caller) for secret, caller in granted if secret]
         self._proxies = [ipaddress.ip_network(proxy, strict=False) for proxy in settings.trusted_proxies]
 

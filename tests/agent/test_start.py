@@ -1,5 +1,6 @@
 """Starting on a machine that is not as it should be, reloading, and restarting."""
 
+import os
 import signal
 import socket
 import stat
@@ -64,6 +65,19 @@ gpuwatch.cli.main.main()
 """
     with Daemon("hub", tmp_path, command=[sys.executable, "-c", script]) as hub:
         wait_for(lambda: "reloaded the settings" in hub.log)
+
+
+def test_systemd_is_told_once_it_serves_and_commands_need_not_know_the_token_in_its_environment(tmp_path):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(f"\0{tmp_path.name}-{os.getpid()}")
+        systemd.settimeout(60)
+        env = {"NOTIFY_SOCKET": f"@{tmp_path.name}-{os.getpid()}", "GPUWATCH_TOKEN": "only-in-hub.env"}
+        with Daemon("hub", tmp_path, env=env) as hub:
+            assert systemd.recv(100) == b"READY=1"
+            done = run_gpuwatch("silence", "add", "--kind", "throttled", "--reason", "the CLI finds it")
+            assert done.returncode == 0, done.stderr
+            note = hub.data_dir / "daemon.json"
+            assert stat.S_IMODE(note.stat().st_mode) == 0o600 and "only-in-hub.env" not in note.read_text()
 
 
 def test_the_data_folder_is_private_and_has_one_daemon(tmp_path):
