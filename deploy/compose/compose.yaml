@@ -29,8 +29,11 @@ services:
     pid: host
     uts: host  # for the node's name
     cgroup: host
-    # To write to its volume, and to read other users' environments.
-    cap_add: [DAC_OVERRIDE, SYS_PTRACE]
+    # To write to its volume, to read other users' environments, and to read Xids from the kernel's log.
+    cap_add: [DAC_OVERRIDE, SYS_PTRACE, SYSLOG]
+    devices: ["/dev/kmsg:/dev/kmsg:r"]
+    # Docker's AppArmor profile refuses the environments of the host's processes, whatever the capabilities.
+    security_opt: ["no-new-privileges:true", "apparmor=unconfined"]
     environment:
       GPUWATCH_READ_TOKEN: ${GPUWATCH_READ_TOKEN:?}
       GPUWATCH_INGEST_TOKEN: ${GPUWATCH_INGEST_TOKEN:?}
@@ -40,7 +43,7 @@ services:
       - /etc/passwd:/etc/passwd:ro
       - /etc/group:/etc/group:ro
       - /run/lock:/run/lock:ro  # the leases of `gpuwatch run`
-      - /var/lib/docker/containers:/var/lib/docker/containers:ro  # containers' names and GPUs
+      - /var/lib/docker/containers:/var/lib/docker/containers:ro  # containers' names, GPUs and logs
     deploy:
       resources:
         reservations:

@@ -23,6 +23,8 @@ def test_the_file_is_valid_and_its_parts_fit_together():
     agent, hub = (load_settings(environ=services[name]["environment"]).server for name in ("agent", "hub"))
     assert (agent.ingest_token, agent.read_token) == (hub.ingest_token, hub.read_token) != (None, None)
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
+    assert "apparmor=unconfined" in services["agent"]["security_opt"]
+    assert "apparmor=unconfined" not in services["hub"]["security_opt"]
     mounts = [
         each for name in ("prometheus", "grafana") for each in services[name]["volumes"] if each["type"] == "bind"
     ]

@@ -8,6 +8,7 @@ import pytest
 from tests.nvml_stub.node import StubNode, read_recording
 from tests.support.daemons import Daemon
 from tests.support.system import GPUWATCH, RECORDINGS, ROOT, need_program, need_root
+from tests.vm.manual import commands
 
 UNITS = ROOT / "deploy/systemd"
 
@@ -30,10 +31,14 @@ def test_systemd_accepts_the_unit_and_rates_it_hardened(tmp_path, role, most_exp
     assert analyze("verify", "--recursive-errors=no", unit)[0] != 0
 
 
-def test_the_users_that_the_units_name_get_made(tmp_path):
+def test_the_manuals_command_makes_the_users_that_the_units_name_on_a_bare_system(tmp_path):
     need_root()
     (tmp_path / "etc").mkdir()
-    subprocess.run([need_program("systemd-sysusers"), f"--root={tmp_path}", UNITS / "gpuwatch.sysusers"], check=True)
+    elsewhere = {
+        "/etc/": f"{tmp_path}/etc/",
+        "systemd-sysusers": f"{need_program('systemd-sysusers')} --root={tmp_path}",
+    }
+    subprocess.run(commands("systemd", elsewhere)[0], shell=True, cwd=ROOT, check=True)
     made = set(re.findall(r"^([^:]+):", (tmp_path / "etc/passwd").read_text(), re.M))
     assert made == {re.search("^User=(.*)", unit.read_text(), re.M)[1] for unit in UNITS.glob("*.service")}
 
