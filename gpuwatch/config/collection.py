@@ -21,6 +21,9 @@ class CollectSettings(AgentSection, frozen=True, kw_only=True):
     kernel_log: Annotated[
         str, about("The kernel log device, which names the process behind an Xid. Empty: do not read it.")
     ] = "/dev/kmsg"
+    read_logs: Annotated[
+        bool, about("Read the end of a GPU process's log when it exits, and notice while that log grows.")
+    ] = True
 
     def __post_init__(self) -> None:
         if not 0.1 <= self.nvml_deadline <= 60:

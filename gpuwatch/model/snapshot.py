@@ -1,7 +1,8 @@
 """One node's raw facts at one moment: a line of a recording."""
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from gpuwatch.model.exits import OomKill, ProcessExit, without_log_text
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.lease import Lease
 from gpuwatch.model.network import Port, Sxid
@@ -45,3 +46,14 @@ class Snapshot(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ports: tuple[Port, ...] = ()
     sxids: tuple[Sxid, ...] = ()  # new since the last snapshot
     fabric_manager_running: bool | None = None  # None on a node without NVSwitches, or where processes are hidden
+    growing_logs: tuple[int, ...] = ()  # the pids that were seen to write to their logs since the previous snapshot
+    awaited_exits: tuple[int, ...] = ()  # the pids that have left the GPUs, and whose logs are about to be read
+    exits: tuple[ProcessExit, ...] = ()  # new since the previous snapshot
+    oom_kills: tuple[OomKill, ...] = ()  # new since the previous snapshot
+
+    def without_log_text(self) -> "Snapshot":
+        """Returns the snapshot as a recording holds it, since recordings are passed around."""
+        if not self.exits:
+            return self
+        exits = (structs.replace(each, findings=without_log_text(each.findings)) for each in self.exits)
+        return structs.replace(self, exits=tuple(exits))

@@ -1,0 +1,33 @@
+"""What a process's log and the kernel say about how it ended."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct, structs
+
+from gpuwatch.model.finding import Finding
+from gpuwatch.model.kinds import title_of
+
+
+class OomKill(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The kernel logged that it killed a process for lack of host memory."""
+
+    pid: int
+    by_cgroup: bool = False  # a cgroup reached its limit; otherwise the whole node ran out
+
+
+class ProcessExit(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A GPU process has exited, and its log has been read. A launcher's late report can bring a second one."""
+
+    pid: int
+    time: float  # Unix seconds
+    findings: tuple[Finding, ...] = ()  # the failure that its log shows, the cause first
+    failed_rank: int | None = None  # the rank that the log names for that failure, since ranks may share a log
+    killed: bool = False  # the log shows a SIGKILL, and no reason for it
+    oom_killed: bool = False  # the kernel's counters show an OOM kill in its job as it ended
+
+
+def without_log_text(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """Keeps what kind each finding is. Its summary, evidence and fix can all quote the log, which is private."""
+    return tuple(
+        structs.replace(finding, summary=f"{title_of(finding.kind)}.", evidence=(), fix="") for finding in findings
+    )
