@@ -2,9 +2,11 @@
 
 from typing import Annotated, Literal
 
+from gpuwatch.config.daemon import check_url
 from gpuwatch.config.values import AgentSection, Duration, Section, Size, about
 
 GpuNames = tuple[int | str, ...]  # NVML indices or UUIDs
+IN_CLUSTER = "in-cluster"  # the API server that a pod's own variables name
 
 
 class Reserved(Section, frozen=True, kw_only=True):
@@ -47,10 +49,27 @@ class SlurmSettings(AgentSection, frozen=True, kw_only=True):
 
 
 class KubernetesSettings(AgentSection, frozen=True, kw_only=True):
-    """Where the kubelet's files are."""
+    """Where pods, their GPUs and their owners are read."""
 
     kubelet_dir: Annotated[str, about("The folder that holds pod-resources/ and device-plugins/.")] = "/var/lib/kubelet"
     log_dir: Annotated[str, about("The folder that holds the pods/ and containers/ log folders.")] = "/var/log"
+    api_server: Annotated[
+        str | None, about("The API server's https:// URL, or in-cluster. Unset: pods have no workload or labels.")
+    ] = None
+    credentials_dir: Annotated[str, about("The folder with the API server's ca.crt and a token.")] = (
+        "/var/run/secrets/kubernetes.io/serviceaccount"
+    )
+    node: Annotated[str | None, about("This node's name in Kubernetes. Unset: agent.node.")] = None
+    owner_keys: Annotated[
+        tuple[str, ...], about("Labels or annotations that name a pod's owner. With none of them, its namespace does.")
+    ] = ()
+    labels: Annotated[tuple[str, ...], about("The pod labels that jobs carry into the API, routes and metrics.")] = ()
+
+    def __post_init__(self) -> None:
+        if self.api_server not in (None, IN_CLUSTER):
+            if not str(self.api_server).startswith("https://"):
+                raise ValueError(f"api_server must be {IN_CLUSTER}, or a URL that starts with https://")
+            check_url("api_server", self.api_server)
 
 
 class ContainerSettings(AgentSection, frozen=True, kw_only=True):

@@ -18,7 +18,7 @@ def local_url(listener: socket.socket, settings: Settings, any_host: str | None 
     """`any_host` stands in for an address that means every interface; unset, loopback does."""
     host, port = listener.getsockname()[:2]
     if ipaddress.ip_address(host).is_unspecified:
-        host = any_host or ("::1" if ":" in host else "127.0.0.1")
+        host = any_host or "127.0.0.1"  # `[::]` takes IPv4 too, and ::1 is missing where a sysctl turns IPv6 off
     scheme = "https" if settings.server.tls_certificate else "http"
     return f"{scheme}://{join_address(host, port)}"
 

@@ -33,6 +33,8 @@ _RESERVED_FILE_DESCRIPTORS = 200  # for databases, /proc and the collector's pip
 def bind(address: str) -> socket.socket:
     """Call this before anything else starts, so that a port in use is reported as one clear error."""
     host, port = split_address(address)
+    if host == "::" and not socket.has_dualstack_ipv6():
+        host = "0.0.0.0"  # the kernel has no IPv6, and the Helm chart asks for `[::]` on every node
     try:
         family, _, _, _, where = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         # `[::]` takes IPv4 too, as it does for Prometheus and its exporters.

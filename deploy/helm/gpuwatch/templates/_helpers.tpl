@@ -34,3 +34,16 @@ livenessProbe:
       key: {{ last . }}
       optional: {{ eq (last .) "slack-webhook" }}
 {{- end }}
+
+{{/* Takes a list or a map that may be empty or unset, and writes it as further entries. */}}
+{{- define "gpuwatch.more" -}}
+{{- with . }}{{ toYaml . }}{{ end }}
+{{- end }}
+
+{{- define "gpuwatch.externalUrl" -}}
+{{- if .Values.hub.externalUrl }}
+{{- .Values.hub.externalUrl }}
+{{- else if (.Values.ingress).enabled }}
+{{- with .Values.ingress }}http{{ if .tlsSecret }}s{{ end }}://{{ .host }}{{ .path | default "" | trimSuffix "/" }}{{ end }}
+{{- end }}
+{{- end }}

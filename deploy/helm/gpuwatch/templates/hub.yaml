@@ -4,8 +4,12 @@ kind: Service
 metadata:
   name: {{ include "gpuwatch.name" . }}-hub
   labels: {{- include "gpuwatch.labels" . | nindent 4 }}
+  annotations: {{ toJson (.Values.hub.service.annotations | default dict) }}
 spec:
   type: {{ .Values.hub.service.type }}
+  {{- with .Values.hub.service.ipFamilyPolicy }}
+  ipFamilyPolicy: {{ . }}
+  {{- end }}
   selector: {{- include "gpuwatch.labels" . | nindent 4 }}
     app.kubernetes.io/component: hub
   ports:
@@ -26,8 +30,11 @@ spec:
     metadata:
       labels: {{- include "gpuwatch.labels" . | nindent 8 }}
         app.kubernetes.io/component: hub
+        {{- include "gpuwatch.more" .Values.hub.podLabels | nindent 8 }}
       annotations:
         checksum/config: {{ toToml .Values.hub.config | sha256sum }}
+        kubectl.kubernetes.io/default-container: hub
+        {{- include "gpuwatch.more" .Values.hub.podAnnotations | nindent 8 }}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -41,10 +48,11 @@ spec:
         fsGroup: 10001
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
+      initContainers: {{ toJson (.Values.hub.initContainers | default list) }}
       containers:
         - name: hub
           {{- include "gpuwatch.container" . | nindent 10 }}
-          args: [hub, --listen, "0.0.0.0:9481", --config, /etc/gpuwatch/hub.toml]
+          args: [hub, --listen, "[::]:9481", --config, /etc/gpuwatch/hub.toml]
           ports:
             - {name: http, containerPort: 9481}
           env:
@@ -52,12 +60,10 @@ spec:
             {{- include "gpuwatch.secretEnv" (list . "GPUWATCH_READ_TOKEN" "read-token") | nindent 12 }}
             {{- include "gpuwatch.secretEnv" (list . "GPUWATCH_INGEST_TOKEN" "ingest-token") | nindent 12 }}
             {{- include "gpuwatch.secretEnv" (list . "GPUWATCH_SLACK_WEBHOOK" "slack-webhook") | nindent 12 }}
-            {{- with .Values.hub.externalUrl }}
+            {{- with include "gpuwatch.externalUrl" . }}
             - {name: GPUWATCH_EXTERNAL_URL, value: {{ quote . }}}
             {{- end }}
-            {{- with .Values.hub.extraEnv }}
-            {{- toYaml . | nindent 12 }}
-            {{- end }}
+            {{- include "gpuwatch.more" .Values.hub.extraEnv | nindent 12 }}
           readinessProbe:
             httpGet: {path: /readyz, port: http}
             timeoutSeconds: 5
@@ -70,11 +76,14 @@ spec:
             - {name: config, mountPath: /etc/gpuwatch, readOnly: true}
             - {name: data, mountPath: /var/lib/gpuwatch}
             - {name: scratch, mountPath: /tmp}
+            {{- include "gpuwatch.more" .Values.hub.extraVolumeMounts | nindent 12 }}
+        {{- include "gpuwatch.more" .Values.hub.sidecars | nindent 8 }}
       volumes:
         - name: config
           configMap: {name: {{ include "gpuwatch.name" . }}}
         - name: scratch  # SQLite sorts large reports there
           emptyDir: {}
+        {{- include "gpuwatch.more" .Values.hub.extraVolumes | nindent 8 }}
   volumeClaimTemplates:
     - metadata: {name: data}
       spec:

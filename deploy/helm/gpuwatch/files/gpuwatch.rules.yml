@@ -1,0 +1,1 @@
+../../../prometheus/gpuwatch.rules.yml
