@@ -133,7 +133,3 @@ def _load_images():
         kill $dockerd; wait $dockerd; kill $containerd; wait $containerd
         rm -r /srv/gpuwatch.tar /wheels
     """)
-
-
-if __name__ == "__main__":
-    build()
