@@ -5,13 +5,18 @@ WORKERS ?= 4
 # Tests and benchmarks start gpuwatch hundreds of times, and would compile it at each.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint bench docs clean
+.PHONY: run test test-vm lint bench docs clean
 
 run: .venv-run/ready
 	@.venv-run/bin/python scripts/run.py
 
 test: .venv-dev/ready
 	.venv-dev/bin/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
+
+# For Debian 12 on x86-64, as root. ARGS='-k slurm' runs one part.
+test-vm: .venv-dev/ready
+	bash .ci/install qemu-system-x86 openssh-client e2fsprogs
+	.venv-dev/bin/python -m pytest tests/vm --verbose --timeout 0 --tb short $(ARGS)
 
 lint: .venv-dev/ready node_modules/.package-lock.json
 	.venv-dev/bin/ruff check .
@@ -27,7 +32,7 @@ docs: .venv-dev/ready
 	.venv-dev/bin/python -m scripts.reference
 
 clean:
-	rm -rf .venv-run .venv-dev .venv-peer .tools node_modules build dist
+	rm -rf .venv-run .venv-dev .venv-peer .tools .vm node_modules build dist
 
 .venv-run/ready: TARGET = .
 .venv-dev/ready: TARGET = .[test,lint]

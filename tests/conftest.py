@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 from tests.support.disks import small_disk  # noqa: F401 (a fixture)
 from tests.support.receivers import Receiver
 
+collect_ignore = ["vm"]  # `make test-vm` names it
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )

@@ -24,7 +24,8 @@ class Cluster:
 
 
 @contextmanager
-def api_server(folder):
+def api_server(folder, without="ServiceAccount"):
+    """`without` is an admission plugin to turn off. The default one refuses pods until a controller has run."""
     cluster, etcd, peers = Cluster(folder), free_port(), free_port()
     cluster.run("openssl", "genrsa", "-out", "sa.key", "2048")
     (folder / "tokens.csv").write_text("test-token,admin,1,system:masters\n")
@@ -35,7 +36,7 @@ def api_server(folder):
         " --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --cert-dir=certs --token-auth-file=tokens.csv"
         " --authorization-mode=RBAC --allow-privileged --service-account-key-file=sa.key"
         " --service-account-signing-key-file=sa.key --service-account-issuer=https://127.0.0.1"
-        " --service-cluster-ip-range=10.0.0.0/24 --disable-admission-plugins=ServiceAccount",
+        f" --service-cluster-ip-range=10.0.0.0/24 --disable-admission-plugins={without}",
     ]
     with ExitStack() as stack, (folder / "log").open("wb") as log:
         for program, *arguments in map(str.split, servers):

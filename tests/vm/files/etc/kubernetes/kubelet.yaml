@@ -1,7 +1,7 @@
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 cgroupDriver: systemd
-clusterDNS: [10.96.0.10]
+clusterDNS: [10.0.0.10]
 clusterDomain: cluster.local
 enableServer: false
 authentication: {webhook: {enabled: false}}
