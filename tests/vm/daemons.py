@@ -4,7 +4,9 @@ from contextlib import contextmanager
 
 from tests.vm.manual import commands
 
-TOKENS = {f"GPUWATCH_{name}": f"{name.lower()}-for-the-virtual-machine" for name in ("TOKEN", "READ_TOKEN", "INGEST_TOKEN")}
+TOKENS = {
+    f"GPUWATCH_{name}": f"{name.lower()}-for-the-virtual-machine" for name in ("TOKEN", "READ_TOKEN", "INGEST_TOKEN")
+}
 UNITS = "gpuwatch-agent gpuwatch-hub"
 
 

@@ -85,6 +85,14 @@ class Guest:
         """`option` is ssh's -L or -R. It lasts until the guest reboots."""
         disk.run(*SSH, "-O", "forward", option, f"{listen}:{target}", "guest")
 
+    @contextmanager
+    def forwarding(self, option, listen, target):
+        self.forward(option, listen, target)
+        try:
+            yield
+        finally:
+            disk.run(*SSH, "-O", "cancel", option, f"{listen}:{target}", "guest")
+
     def get(self, address, path, token=None):
         """The JSON that a server in the guest answers with, or None while it does not answer or has no such thing."""
         if address not in self._forwards:

@@ -19,7 +19,9 @@ def dockerd(guest):
 
 @pytest.fixture
 def docker(guest, dockerd):
-    with guest.alarm("docker ps --quiet --filter status=exited --filter status=restarting | xargs -r -n1 docker logs 2>&1"):
+    with guest.alarm(
+        "docker ps --quiet --filter status=exited --filter status=restarting | xargs -r -n1 docker logs 2>&1"
+    ):
         yield
     print(guest.run("docker ps --all --quiet | xargs -r -n1 docker logs --tail 30 2>&1"))
     guest.run("docker ps --all --quiet | xargs -r docker rm --force", "docker volume prune --force")
@@ -63,7 +65,11 @@ def test_the_unit_names_podmans_containers_and_gives_a_rootless_one_to_its_user(
             guest.show_gpus(*([pid] for pid in pids.values()))
             guest.run(install_unit(guest, "agent"))
             agent = Daemon(guest, "127.0.0.1:9480", token=None)
-            seen = [agent.process(pid, lambda one, name=name: one["job"].get("name") == name) for name, pid in pids.items()]
+            seen = [
+                agent.process(pid, lambda one, name=name: one["job"].get("name") == name) for name, pid in pids.items()
+            ]
             assert [(one["job"]["kind"], one["user"]) for one in seen] == [("podman", "1000"), ("podman", "user1")]
         finally:
-            guest.run(*(f"{podman} rm --all --force --time 0" for podman in podmans.values()), "systemctl stop user@1001")
+            guest.run(
+                *(f"{podman} rm --all --force --time 0" for podman in podmans.values()), "systemctl stop user@1001"
+            )
