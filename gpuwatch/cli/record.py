@@ -44,7 +44,7 @@ def command(
         with _writer(file, force) as write:
             for count, snapshot in enumerate(_samples(sampler, settings.agent.interval, seconds, stop), 1):
                 header = [header_for(settings.agent.node_name, snapshot)] if count == 1 else []
-                write(encode_lines([*header, snapshot]))
+                write(encode_lines([*header, snapshot.without_log_text()]))
                 if header:
                     click.echo(printable(f"Recording to {file}. Press Ctrl-C to stop."), err=True)
                 if snapshot.driver_problem and snapshot.driver_problem != problem:

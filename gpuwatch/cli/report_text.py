@@ -108,8 +108,17 @@ def _gpu_table(report: JobReport) -> Iterator[str]:
 
 def _postmortem_lines(postmortem: PostMortem) -> Iterator[str]:
     yield ""
-    yield f"Post-mortem, {postmortem.node} GPU {postmortem.gpu}, {_when(postmortem.time)}"
-    yield from (f"  {line}" for line in (postmortem.summary, *postmortem.evidence))
+    rank = "" if postmortem.rank is None else f", rank {postmortem.rank}"
+    status = "confirmed" if postmortem.confirmed else "unconfirmed"
+    yield f"Post-mortem ({status}), {postmortem.node} GPU {postmortem.gpu}{rank}, {_when(postmortem.time)}"
+    yield f"  {postmortem.summary}"
+    for finding in postmortem.findings:
+        yield f"  {title_of(finding.kind)}" + ("" if postmortem.log_withheld else f": {finding.summary}")
+        yield from (f"    {line}" for line in finding.evidence if line not in postmortem.evidence)
+        yield from [f"    Fix: {finding.fix}"] if finding.fix else []
+    if postmortem.log_withheld:
+        yield "  Only the job's owner and admins see the details. `gpuwatch explain LOG` gives them from its log."
+    yield from (f"  {line}" for line in postmortem.evidence)
     for holder in postmortem.holders[:_MAX_GPUS]:
         size = _UNKNOWN if holder.memory_used is None else format_size(holder.memory_used)
         yield f"  {size:>10}  {holder.name} (pid {holder.pid}, {holder.user or 'unknown user'})"

@@ -138,6 +138,11 @@ def redact_text(text: str) -> str:
     return _redact_named(_PLACES.sub(_blank_last_group, text))
 
 
+def redact_log(text: str) -> str:
+    """Works a line at a time, so that an unclosed quote hides no more than its line. A shell may echo commands."""
+    return "\n".join(redact_text(_PROGRAMS.sub(_blank_last_group, line)) for line in text.split("\n"))
+
+
 def redact_variable(name: str, value: str) -> str:
     return REDACTED if _is_secret(name, value) else redact_text(value)
 

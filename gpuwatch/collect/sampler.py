@@ -15,6 +15,7 @@ from gpuwatch.collect.background import DaemonThreadPool, Future
 from gpuwatch.collect.host import WallClock, read_boot_id, read_host_memory
 from gpuwatch.collect.kmsg import KernelLog, KernelXid
 from gpuwatch.collect.leases import read_leases
+from gpuwatch.collect.logs.watcher import LogWatcher
 from gpuwatch.collect.nvml.supervisor import NvmlReading, Supervisor
 from gpuwatch.collect.processes import ProcessTable
 from gpuwatch.collect.schedulers import SchedulerWatcher
@@ -38,7 +39,7 @@ _FAILED_READING = NvmlReading(
 
 
 class SourceHealth(Struct, frozen=True):
-    name: str  # nvml, kmsg, procfs, schedulers or leases
+    name: str  # nvml, kmsg, procfs, schedulers, leases or logs
     ok: bool
     seconds: float  # how long reading it took in the last sample
 
@@ -54,10 +55,13 @@ class Sampler:
     """Any thread may call any method.
 
     With a `data_dir`, a GPU that is broken when the agent restarts keeps its UUID. With `second_chance`, a GPU that
-    hangs or crashes NVML gets its `fault` only when a second process fails on it too.
+    hangs or crashes NVML gets its `fault` only when a second process fails on it too. With `follow_logs`, jobs' logs
+    are read where `collect.read_logs` allows it.
     """
 
-    def __init__(self, settings: Settings, data_dir: Path | None = None, *, second_chance: bool = True) -> None:
+    def __init__(
+        self, settings: Settings, data_dir: Path | None = None, *, second_chance: bool = True, follow_logs: bool = True
+    ) -> None:
         self._settings = self._next_settings = settings
         self._lock = threading.Lock()
         self._closing = self._closed = False
@@ -69,6 +73,8 @@ class Sampler:
         self._xids = XidDeduplicator()
         self._processes = ProcessTable(settings.collect)
         self._schedulers = SchedulerWatcher(settings)
+        self._follow_logs = follow_logs
+        self._logs = LogWatcher(settings) if follow_logs and settings.collect.read_logs else None
         self._lease_pool = DaemonThreadPool("leases", max_threads=1)
         self._lease_future: Future[tuple[Lease, ...]] | None = None
         self._leases: tuple[Lease, ...] = ()
@@ -80,6 +86,7 @@ class Sampler:
         """Never raises. It takes at most 2.5 times `collect.nvml_deadline` and 4 s, whatever hangs."""
         with self._lock:
             snapshot = Snapshot(time=time.time(), gpus=(), processes=()) if self._closing else self._sample()
+            snapshot = self._with_logs(snapshot)
         if self._closing:
             self.close()
         return snapshot
@@ -121,6 +128,10 @@ class Sampler:
             schedulers=schedulers,
             leases=leases,
         )
+
+    def _with_logs(self, snapshot: Snapshot) -> Snapshot:
+        logs = self._logs
+        return self._read_source("logs", lambda: logs.attach(snapshot), snapshot) if logs else snapshot
 
     def _read_source(
         self, name: str, read: Callable[[], T], fallback: T, is_ok: Callable[[T], bool] = lambda _: True
@@ -172,6 +183,14 @@ class Sampler:
         if new.collect.kernel_log != old.collect.kernel_log:
             self._kernel_log.close()
             self._kernel_log = KernelLog(new.collect.kernel_log)
+        if self._logs and not new.collect.read_logs:
+            self._logs.close()
+            self._logs = None
+            self._sources.pop("logs", None)
+        elif self._logs:
+            self._logs.reconfigure(new)
+        elif self._follow_logs and new.collect.read_logs:
+            self._logs = LogWatcher(new)
         if (new.slurm, new.kubernetes, new.containers) != (old.slurm, old.kubernetes, old.containers):
             self._schedulers.close()
             self._schedulers = SchedulerWatcher(new)
@@ -191,6 +210,9 @@ class Sampler:
                     self._nvml.children.close()
                     for part in (self._kernel_log, self._processes, self._schedulers, self._lease_pool):
                         part.close()
+                    if self._logs:
+                        self._logs.close()
+                        self._logs = None
             finally:
                 self._lock.release()
 
@@ -207,7 +229,7 @@ def _is_complete(reading: NvmlReading) -> bool:
 
 def sample_briefly(settings: Settings, seconds: float) -> list[Snapshot]:
     """One snapshot at once, then more until `seconds` have passed. It stops early if there are no GPUs to watch."""
-    with Sampler(settings, second_chance=False) as sampler:
+    with Sampler(settings, second_chance=False, follow_logs=False) as sampler:
         snapshots = [sampler.sample()]
         end = time.monotonic() + seconds
         while snapshots[-1].gpus and (left := end - time.monotonic()) > 0:

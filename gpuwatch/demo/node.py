@@ -2,22 +2,25 @@
 
 import hashlib
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import structs
 
 from gpuwatch.demo.cards import Card, read_card
 from gpuwatch.demo.runs import Run, RunMetadata, Scheduler, metadata_of
+from gpuwatch.model.exits import ProcessExit
+from gpuwatch.model.finding import Finding, node_finding
 from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import SchedulerFacts
 from gpuwatch.model.snapshot import Snapshot
-from gpuwatch.text import GIB
+from gpuwatch.text import GIB, format_size
 
 Slot = Callable[[float], Run | None]  # what runs on some of a node's GPUs at a time
 Fault = Callable[[Gpu, float, float], Gpu]  # alters a GPU's readings, given the time of the last snapshot and of this
 
 GPUS_PER_NODE = 8
+_MIN_OOM_CARD_FRACTION = 0.6
 _BUSES = ("18", "2A", "3A", "5D", "9A", "AB", "BA", "DB")
 
 
@@ -73,6 +76,7 @@ class SimulatedNode:
             processes=tuple(processes),
             driver_version="570.172.08",
             cuda_version="12.8",
+            exits=tuple(self._ooms(since, time)),
             host_memory_total=1024 * GIB,
             host_memory_available=(960 - 24 * len(processes)) * GIB,
             schedulers=SchedulerFacts(
@@ -80,6 +84,15 @@ class SimulatedNode:
                 pods=tuple(metadata.pod for _, metadata in running if metadata.pod),
             ),
         )
+
+    def _ooms(self, since: float, time: float) -> Iterator[ProcessExit]:
+        """A run that ends after it has grown to fill its card has run out of memory, and its log says so."""
+        for place, slot in enumerate(self._slots):
+            if slot(time) is None and (run := slot(since)):
+                (use, *_), pid = run.workers[0], self._metadata_of(place, run).workers[0].pid
+                held = use.memory(since - run.start)
+                if held > self._card.share(_MIN_OOM_CARD_FRACTION) and held > 2 * use.memory(60):
+                    yield ProcessExit(pid=pid, time=time, findings=(_oom_finding(held),))
 
     def _metadata_of(self, place: int, run: Run) -> RunMetadata:
         if place not in self._metadata or self._metadata[place][0] is not run:
@@ -90,3 +103,13 @@ class SimulatedNode:
                 metadata_of(run, self._scheduler, [gpu.uuid for gpu in self._bare_gpus], first_pid),
             )
         return self._metadata[place][1]
+
+
+def _oom_finding(held: float) -> Finding:
+    return node_finding(
+        "oom_capacity",
+        "warning",
+        f"A request for 512 MiB did not fit on the card, on top of {format_size(held)} in use.",
+        ["log: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 512.00 MiB."],
+        "Its memory grew with every step. Look for tensors that are kept, such as a loss without `.item()`.",
+    )

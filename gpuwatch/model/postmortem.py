@@ -38,6 +38,11 @@ class PostMortem(Struct, frozen=True, kw_only=True):
     secondary: bool = False  # the victim seems to have ended because another rank failed
     revision: int = 0  # a better account of the same failure has the same id and a higher revision
 
+    @property
+    def precedence(self) -> tuple[bool, bool, float]:
+        """Of the accounts of one job's failure, the one with the lowest is that of the rank that failed first."""
+        return not self.confirmed, self.secondary, self.time
+
     def without_log_text(self) -> "PostMortem":
         """What anyone may see. Use it for every reader but the victim's user and admins, and for every channel."""
         return structs.replace(self, findings=without_log_text(self.findings), log_withheld=bool(self.findings))

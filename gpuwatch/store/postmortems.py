@@ -19,6 +19,10 @@ _MAX_JSON_BYTES = 256 << 10
 _MAX_ID_LENGTH = 128
 # A job in a crash loop must not push out every other node's post-mortems.
 MAX_PER_NODE = 200
+# When one rank fails, its peers on other nodes fail within the first time, or time out within the second: PyTorch waits
+# up to 30 minutes for a collective.
+_SAME_FAILURE_WITHIN_SECONDS, _TIMED_OUT_WITHIN_SECONDS = 120, 35 * 60
+_MAX_PER_JOB_SEARCHED = 2000
 
 _decoder = msgspec.json.Decoder(PostMortem)
 
@@ -32,8 +36,11 @@ def checked_text(postmortem: PostMortem, now: float) -> str:
         raise ValueError(f"malformed post-mortem: {error}") from None
     valid_id = 0 < len(postmortem.id) <= _MAX_ID_LENGTH and postmortem.id.isprintable() and "/" not in postmortem.id
     valid_time = 0 <= postmortem.time <= now + MAX_FUTURE_SECONDS
-    if not (valid_id and valid_time and is_node_name(postmortem.node) and len(text) <= _MAX_JSON_BYTES):
-        raise ValueError("malformed post-mortem: its id, node, time or size is out of bounds")
+    valid_revision = 0 <= postmortem.revision < 1 << 31
+    if not (
+        valid_id and valid_time and valid_revision and is_node_name(postmortem.node) and len(text) <= _MAX_JSON_BYTES
+    ):
+        raise ValueError("malformed post-mortem: its id, node, time, revision or size is out of bounds")
     return text.decode()
 
 
@@ -41,6 +48,10 @@ def insert(db: Connection, record: PostMortemRecord, text: str) -> None:
     """An oversized recording is dropped, and the account of what happened is kept."""
     postmortem, victim = record.postmortem, record.postmortem.victim
     recording = record.recording if len(record.recording) <= MAX_RECORDING_BYTES else b""
+    db.execute(
+        "delete from postmortems where id = ? and node = ? and ifnull(json_extract(postmortem, '$.revision'), 0) < ?",
+        (postmortem.id, postmortem.node, postmortem.revision),
+    )
     db.execute(
         "insert or ignore into postmortems values (?, ?, ?, ?, ?, ?, ?, ?)",
         (
@@ -87,6 +98,25 @@ def search(
     ).fetchall()
     page = [_decoder.decode(text) for (text,) in rows[:limit]]
     return PostMortemList(postmortems=page, next=f"{page[-1].time!r}_{page[-1].id}" if len(rows) > limit else None)
+
+
+def of_jobs(db: Connection, job_ids: Sequence[str]) -> list[PostMortem]:
+    """One for each failure, newest first. Every node of a job writes one, and the first rank's is kept."""
+    found = search(db, job_ids=job_ids, limit=_MAX_PER_JOB_SEARCHED).postmortems
+    kept: dict[tuple[str | None, str], list[PostMortem]] = {}
+    for postmortem in sorted(found, key=lambda each: each.precedence):
+        victim = postmortem.victim
+        failures = kept.setdefault((victim.user, victim.job.run if victim.job else postmortem.id), [])
+        if not any(_follows_from(postmortem, first) for first in failures):
+            failures.append(postmortem)
+    return sorted((each for failures in kept.values() for each in failures), key=lambda each: -each.time)
+
+
+def _follows_from(postmortem: PostMortem, first: PostMortem) -> bool:
+    delay = postmortem.time - first.time
+    if first.confirmed and not first.secondary and (postmortem.secondary or not postmortem.confirmed):
+        return -_SAME_FAILURE_WITHIN_SECONDS <= delay <= _TIMED_OUT_WITHIN_SECONDS
+    return postmortem.node != first.node and abs(delay) <= _SAME_FAILURE_WITHIN_SECONDS
 
 
 def _position(cursor: str | None) -> tuple[float, str]:

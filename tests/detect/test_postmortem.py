@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from msgspec.structs import replace
@@ -41,7 +42,9 @@ def test_real_ooms_get_their_cause(name, pid, cause):
     (record,) = postmortems_of(recorded(f"memory/{name}"))
     postmortem = record.postmortem
     assert (postmortem.victim.pid, postmortem.likely_cause, len(postmortem.alert_ids)) == (pid, cause, 1)
-    assert postmortem.summary.startswith(f"job.py (pid {pid}, root) likely")
+    assert postmortem.summary.startswith(f"job.py (pid {pid}, root) ended")
+    assert (postmortem.confirmed, postmortem.findings) == (False, ())
+    assert not re.search(r"(?i)out of memory|ran out|\bOOM", postmortem.summary)
 
 
 def test_the_recording_holds_the_last_snapshots_whole_and_replays_to_the_same_warning(tmp_path):
@@ -73,7 +76,7 @@ def test_a_stray_on_a_tight_card_is_named_as_the_likely_cause():
     (record,) = postmortems_of(snapshots + ending)
     assert (record.postmortem.victim.pid, record.postmortem.likely_cause) == (victim.pid, "stray")
     assert "darknet" in record.postmortem.summary
-    assert "if memory ran out" in record.postmortem.summary
+    assert "while memory was short" in record.postmortem.summary
 
 
 def test_a_job_that_ends_on_a_card_that_was_always_full_is_not_blamed():
@@ -133,7 +136,7 @@ def test_a_stream_of_short_jobs_on_a_full_card_does_not_flood():
     assert len(rig.postmortems) == 1
     rig = Rig(5).play(3000, lambda t: node(gpu(holding(100, 78), holding(200 + t // 30, 1))))
     assert [record.postmortem.likely_cause for record in rig.postmortems] == ["unknown", "neighbour"]
-    assert "if memory ran out" in rig.postmortems[1].postmortem.summary
+    assert "while memory was short" in rig.postmortems[1].postmortem.summary
     rig = Rig(5).play(3000, lambda t: node(gpu(holding(100, 78), holding(200 + 100 * (t // 30), 1))))  # many users
     assert 1 < len(rig.postmortems) <= 20
 
@@ -146,7 +149,7 @@ def test_a_server_that_loaded_slowly_and_was_then_stopped_is_not_blamed():
 def test_a_last_jump_is_the_likely_cause_if_memory_ran_out():
     rig = Rig().play(200, node(gpu(holding(100, 50)))).play(4, node(gpu(holding(100, 79)))).play(4, EMPTY)
     assert only(rig).likely_cause == "growth"
-    assert only(rig).summary.endswith("if memory ran out, it was likely because it had just taken 29 GiB more.")
+    assert only(rig).summary.endswith("while memory was short: it had just taken 29 GiB more.")
 
 
 def test_a_process_that_leaves_proc_before_the_gpu_keeps_its_name():

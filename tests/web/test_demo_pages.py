@@ -83,7 +83,7 @@ def test_the_remembered_user_sees_the_problem_that_puts_them_at_risk(page, demo)
 
 def test_a_user_whose_job_died_is_told_and_led_to_the_cause(page, demo):
     pages = demo_pages(demo)
-    notice = page.locator(".notice", has_text="ppo_train.py likely ran out of memory")
+    notice = page.locator(".notice", has_text="ppo_train.py ran out of memory")
     visit(page, demo.url)
     assert notice.count() == 0
     for path in (pages["ended-job"], "users/user6"):
@@ -97,8 +97,7 @@ def test_a_user_whose_job_died_is_told_and_led_to_the_cause(page, demo):
     notice.get_by_role("link").click()
     expect(page).to_have_url(f"{demo.url}/{pages['postmortem']}")
     expect(page.locator(".legend")).to_contain_text("ppo_train.py died")
-    page.locator("section", has_text="What to do").get_by_role("link", name="Explain").click()
-    expect(page.get_by_label("Log")).to_be_visible()
+    expect(page.locator(".cause")).to_contain_text("CUDA out of memory")
 
 
 def test_the_cost_spells_a_users_name_as_it_is(page, demo):

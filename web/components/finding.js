@@ -1,3 +1,5 @@
+import { titleOf } from "../lib/findings.js";
+import { sentenceCase } from "../lib/format.js";
 import { html } from "../lib/ui.js";
 import { Marked } from "./marked.js";
 
@@ -7,3 +9,17 @@ export const Evidence = ({ lines }) =>
 
 /** @param {{text: string}} props */
 export const Fix = ({ text }) => html`<p class="fix"><${Marked} text=${text} copyable /></p>`;
+
+/** @param {{finding: import("api").Finding, first: boolean}} props */
+export function Cause({ finding, first }) {
+  return html`<li class="cause panel padded stack tight">
+    <div class="actions">
+      <h2>${titleOf(finding.kind)}</h2>
+      ${first && html`<span class="tag mine">Likeliest</span>`}
+      <span class="tag">${sentenceCase(finding.confidence)} confidence</span>
+    </div>
+    <p><${Marked} text=${finding.summary} /></p>
+    ${finding.evidence.length > 0 && html`<div><h3>Evidence</h3><${Evidence} lines=${finding.evidence} /></div>`}
+    <div><h3>What to do</h3><${Fix} text=${finding.fix} /></div>
+  </li>`;
+}

@@ -1,10 +1,12 @@
-// Likely OOMs: as a list, and as a notice to whoever lost the job.
+// Post-mortems: as a list, and as a notice to whoever lost the job.
 import { apiUrl } from "../lib/api.js";
+import { titleOf } from "../lib/findings.js";
 import { DAY, dateTime, duration } from "../lib/format.js";
 import { links } from "../lib/links.js";
 import { usePoll } from "../lib/poll.js";
 import { now, useMe } from "../lib/session.js";
 import { html } from "../lib/ui.js";
+import { Cause } from "./finding.js";
 import { Section } from "./layout.js";
 import { Place, User } from "./names.js";
 import { Notice } from "./states.js";
@@ -13,9 +15,36 @@ import { Table } from "./table.js";
 /** @typedef {import("api").PostMortem} PostMortem */
 
 /** @type {Record<string, string>} */
-const CAUSES = { growth: "Its own growth", neighbour: "A neighbour", stray: "A stray context" };
+const OBSERVATIONS = {
+  growth: "Unconfirmed: its memory was growing",
+  neighbour: "Unconfirmed: a neighbour held memory",
+  stray: "Unconfirmed: a stray context held memory",
+};
 /** @param {PostMortem} postmortem */
-export const causeOf = (postmortem) => CAUSES[postmortem.likely_cause] ?? "Unknown";
+export const causeOf = ({ findings, likely_cause: cause }) =>
+  findings?.length ? titleOf(findings[0].kind) : (OBSERVATIONS[cause] ?? "Unconfirmed");
+
+const GPU_OOM_KINDS = ["oom_capacity", "oom_neighbour", "oom_fragmentation", "oom_preallocation"];
+/** @param {PostMortem} postmortem An end that nothing confirms may have been a normal one, so it only "ended". */
+export function headlineOf({ victim, confirmed, findings }) {
+  if (!confirmed) return `${victim.name} ended`;
+  return `${victim.name} ${GPU_OOM_KINDS.includes(findings?.[0]?.kind ?? "") ? "ran out of memory" : "failed"}`;
+}
+
+/** @param {{postmortem: PostMortem}} props The findings of a confirmed post-mortem, as far as the reader may see them. */
+export function Causes({ postmortem }) {
+  const { findings = [], log_withheld: withheld } = postmortem;
+  if (withheld) {
+    return html`<div class="cause panel padded stack tight">
+      <h2>${causeOf(postmortem)}</h2>
+      <p>Only the job's owner and admins see the details, since they quote its log. If the log is yours, paste it
+        into <a class="link" href="explain">Explain</a>.</p>
+    </div>`;
+  }
+  return html`<ol class="stack tight">
+    ${findings.map((finding, place) => html`<${Cause} finding=${finding} first=${place === 0 && findings.length > 1} />`)}
+  </ol>`;
+}
 
 /** @type {import("./table.js").Column<PostMortem>[]} */
 const COLUMNS = [
@@ -26,37 +55,43 @@ const COLUMNS = [
   },
   { title: "Where", class: "name", cell: ({ node, gpu }) => html`<${Place} node=${node} gpus=${[gpu]} />` },
   { title: "Owner", class: "name minor", cell: ({ victim }) => html`<${User} name=${victim.user} />` },
-  { title: "Likely cause", class: "wide minor", cell: causeOf },
-  { title: "Died", numeric: true, cell: ({ time }) => dateTime(time) },
+  { title: "Cause", class: "wide minor", cell: causeOf },
+  { title: "Ended", numeric: true, cell: ({ time }) => dateTime(time) },
 ];
 
 /** @param {{postmortems: PostMortem[]}} props */
 export const PostMortemTable = ({ postmortems }) =>
   html`<${Table} label="Post-mortems" columns=${COLUMNS} rows=${postmortems} rowKey=${(/** @type {PostMortem} */ row) => row.id} />`;
 
-/** @param {{filter: import("../lib/router.js").Query}} props With no post-mortems, it draws nothing. */
+/** @param {{postmortems?: PostMortem[]}} props With no post-mortems, it draws nothing. */
+export const PostMortems = ({ postmortems }) =>
+  postmortems?.length
+    ? html`<${Section} title="Post-mortems" note="Processes that failed, or left a nearly full card">
+        <${PostMortemTable} postmortems=${postmortems} />
+      <//>`
+    : null;
+
+/** @param {{filter: import("../lib/router.js").Query}} props */
 export function PostMortemSection({ filter }) {
   /** @type {import("../lib/poll.js").Polled<import("api").PostMortemList>} */
   const { data } = usePoll(apiUrl("postmortems", { ...filter, limit: 10 }), 15);
-  if (!data?.postmortems.length) return null;
-  return html`<${Section} title="Post-mortems" note="Processes that likely ran out of memory">
-    <${PostMortemTable} postmortems=${data.postmortems} />
-  <//>`;
+  return html`<${PostMortems} postmortems=${data?.postmortems} />`;
 }
 
 /** @param {{postmortem: PostMortem}} props */
-export function Death({ postmortem: { id, victim, node, gpu, time } }) {
+export function Death({ postmortem }) {
+  const { id, victim, node, gpu, time, rank } = postmortem;
   const whose = victim.user === useMe() ? "Your " : "";
   return html`<${Notice} level="warning">
-    <strong>${whose}${victim.name} likely ran out of memory</strong> on ${node}, GPU ${gpu}, ${duration(now() - time)} ago.${" "}
+    <strong>${whose}${headlineOf(postmortem)}</strong> on ${node}, GPU ${gpu}${rank != null && ` (rank ${rank})`}, ${duration(now() - time)} ago.${" "}
     <a class="link nowrap" href=${links.postmortem(id)}>Read the post-mortem</a>
   <//>`;
 }
 
-/** @param {{user: string}} props A dead job's alert has resolved, so only this notice tells its owner. */
+/** @param {{user: string}} props A dead job's alert has resolved, so only this notice tells its owner of a failure. */
 export function RecentDeath({ user }) {
   /** @type {import("../lib/poll.js").Polled<import("api").PostMortemList>} */
-  const { data } = usePoll(user && apiUrl("postmortems", { user, limit: 1 }), 15);
-  const latest = data?.postmortems[0];
+  const { data } = usePoll(user && apiUrl("postmortems", { user, limit: 20 }), 15);
+  const latest = data?.postmortems.find(({ confirmed, secondary }) => confirmed && !secondary);
   return latest && now() - latest.time < DAY && html`<${Death} postmortem=${latest} />`;
 }

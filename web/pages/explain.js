@@ -1,11 +1,8 @@
 // Paste a log, read the cause.
 import { onText, useAction } from "../lib/action.js";
 import { apiUrl, request } from "../lib/api.js";
-import { titleOf } from "../lib/findings.js";
-import { sentenceCase } from "../lib/format.js";
 import { html, shared, useRef } from "../lib/ui.js";
-import { Evidence, Fix } from "../components/finding.js";
-import { Marked } from "../components/marked.js";
+import { Cause } from "../components/finding.js";
 import { PageHead } from "../components/layout.js";
 import { Empty, FormError } from "../components/states.js";
 
@@ -22,20 +19,6 @@ RuntimeError: CUDA error: invalid device ordinal
 // These outlive the page, so that a look at another one loses nothing. Logs stay out of the URL and of storage.
 const pasted = shared("");
 const answer = shared(/** @type {Finding[] | null} */ (null));
-
-/** @param {{finding: Finding, first: boolean}} props */
-function Cause({ finding, first }) {
-  return html`<li class="cause panel padded stack tight">
-    <div class="actions">
-      <h2>${titleOf(finding.kind)}</h2>
-      ${first && html`<span class="tag mine">Likeliest</span>`}
-      <span class="tag">${sentenceCase(finding.confidence)} confidence</span>
-    </div>
-    <p><${Marked} text=${finding.summary} /></p>
-    ${finding.evidence.length > 0 && html`<div><h3>Evidence</h3><${Evidence} lines=${finding.evidence} /></div>`}
-    <div><h3>What to do</h3><${Fix} text=${finding.fix} /></div>
-  </li>`;
-}
 
 /** @param {{findings: Finding[] | null}} props */
 function Causes({ findings }) {

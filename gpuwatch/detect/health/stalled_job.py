@@ -40,6 +40,7 @@ class _Stall(Struct):
     working_for: float = 0
     watts: float | None = None
     pids: set[int] = set()
+    logged_at: float | None = None  # the value of `seconds` when its log first grew after it was reported
 
 
 class _State(Struct):
@@ -62,6 +63,8 @@ class StalledJob(Detector[_State]):
                 evaluation.unknown.add(("stalled_job", gpu.uuid))
             else:
                 stall = self._advance(stall, gpu, spinning, attributed.moment.observed)
+                if stall and _has_logged(attributed, gpu, stall) and self._log_shows_progress(stall):
+                    stall = None
                 if stall and stall.seconds >= self.settings.health.stall_after:
                     reported.append(gpu)
             if stall:
@@ -70,6 +73,15 @@ class StalledJob(Detector[_State]):
             for pids in _suspects(attributed, gpu, stalls[gpu.uuid]):
                 evaluation.conditions.append(Condition(_finding(attributed, gpu, pids, stalls)))
         return evaluation
+
+    def _log_shows_progress(self, stall: _Stall) -> bool:
+        """One write does not end a reported stall, since a watchdog prints its timeout while the job still hangs."""
+        stall_after = self.settings.health.stall_after
+        if stall.seconds < stall_after:
+            return True
+        if stall.logged_at is None or stall.seconds - stall.logged_at > stall_after + _RECOVERED_AFTER_SECONDS:
+            stall.logged_at = stall.seconds
+        return stall.seconds - stall.logged_at >= _RECOVERED_AFTER_SECONDS
 
     def _advance(self, stall: _Stall | None, gpu: Gpu, spinning: bool, seconds: float) -> _Stall | None:
         allocations = gpu.allocations or ()
@@ -89,6 +101,16 @@ class StalledJob(Detector[_State]):
             mean = stall.watts or gpu.power_watts
             stall.watts = mean + _POWER_SMOOTHING_WEIGHT * (gpu.power_watts - mean)
         return stall
+
+
+def _has_logged(attributed: AttributedSnapshot, gpu: Gpu, stall: _Stall) -> bool:
+    """Whether any process of a job that spins on this GPU has written to its log. Often only rank 0 writes."""
+    owners = attributed.owners
+    writers = {owners[pid].family or owners[pid].job for pid in attributed.snapshot.growing_logs if pid in owners}
+    if not writers:
+        return False
+    suspects = (owners[pid] for pids in _suspects(attributed, gpu, stall) for pid in pids)
+    return any((owner.family or owner.job) in writers for owner in suspects)
 
 
 def _is_spinning(gpu: Gpu, stall: _Stall | None) -> bool | None:

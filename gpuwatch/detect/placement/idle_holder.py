@@ -91,6 +91,7 @@ class IdleHolder(Detector[State]):
         cpu = contexts[0].process.cpu_seconds
         was_active = self._used_cpu(holder, cpu, layout.attributed.moment.elapsed)
         was_active |= any(context.activity.worked_ago == 0 or context.activity.grew_ago == 0 for context in contexts)
+        was_active |= contexts[0].pid in layout.attributed.snapshot.growing_logs
         if was_active:
             holder.quiet, holder.inherited = 0, False
             return True

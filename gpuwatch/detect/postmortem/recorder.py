@@ -1,91 +1,128 @@
-"""Keeps the node's recent snapshots, and writes a post-mortem when a process vanishes from a nearly full pool."""
+"""Keeps the node's recent snapshots, and writes a post-mortem when a process fails, or leaves a nearly full pool."""
 
-import hashlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
-
-from gpuwatch.detect.lookups import name_of, with_last_known
+from gpuwatch.detect.lookups import with_last_known
 from gpuwatch.detect.memory.pools import Pool, pools_of
-from gpuwatch.detect.postmortem.diagnosis import DYING_SECONDS, Diagnosis, diagnose, held, is_nearly_full
+from gpuwatch.detect.postmortem.account import Departure, account_of, departure_of
+from gpuwatch.detect.postmortem.admission import Admission
+from gpuwatch.detect.postmortem.diagnosis import DYING_SECONDS, diagnose, held, is_nearly_full
 from gpuwatch.detect.postmortem.ring_buffer import RingBuffer
 from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.exits import OomKill
 from gpuwatch.model.finding import Alert
-from gpuwatch.model.job import Owner
-from gpuwatch.model.postmortem import Holder, PostMortem, PostMortemRecord
-from gpuwatch.text import format_size, program_name
+from gpuwatch.model.gpu import XidDetail
+from gpuwatch.model.postmortem import PostMortem, PostMortemRecord
 
-# One OOM also ends a job's other ranks, and often its restarts, so a pool or a job gets one post-mortem in this time.
-_MIN_INTERVAL_SECONDS = 120
-_MAX_PER_HOUR = 20  # for the whole node
-
-
-class _Written(Struct, frozen=True):
-    at: float
-    pool: str
-    owner: Owner
-    cause: str
+# A process can hang in its exit, or on a lost GPU until NCCL's 10 minute timeout, and its log is read only then.
+_DEPARTURE_KEPT_SECONDS = 900
+_MAX_DEPARTURES = _MAX_KERNEL_EVENTS = 256
+# A process notices an Xid at its next synchronisation, and a large one takes many seconds to free its memory.
+_KERNEL_EVENT_WITHIN_SECONDS = 30
+# The fix for these alerts is to end the process, so its end is no surprise.
+_ASKED_TO_END_KINDS = ("stray_context", "unassigned_gpu", "idle_holder", "stalled_job")
 
 
 class FlightRecorder:
     def __init__(self) -> None:
         self._ring_buffer = RingBuffer()
+        self._admission = Admission()
         self._previous: AttributedSnapshot | None = None
         self._pools: dict[str, Pool] = {}
         self._full_at: dict[str, float] = {}
-        self._written: deque[_Written] = deque(maxlen=_MAX_PER_HOUR)
+        self._departures: dict[int, Departure] = {}  # by pid, oldest first
+        self._awaited: set[int] = set()
+        self._xids: deque[tuple[float, str, XidDetail]] = deque(maxlen=_MAX_KERNEL_EVENTS)
+        self._oom_kills: deque[tuple[float, OomKill]] = deque(maxlen=_MAX_KERNEL_EVENTS)
+
+    @property
+    def awaited_jobs(self) -> tuple[str, ...]:
+        """The ids of the jobs that may be about to get a post-mortem."""
+        jobs = (self._departures[pid].draft.victim.job for pid in self._awaited)
+        return tuple(sorted({job.id for job in jobs if job}))
 
     def observe(self, attributed: AttributedSnapshot, firing: Sequence[Alert]) -> list[PostMortemRecord]:
-        now, before = attributed.moment.now, self._previous
-        attributed = with_last_known(attributed, before)
-        self._ring_buffer.add(now, attributed.snapshot)
-        pools = {pool.uuid: pool for gpu in attributed.snapshot.gpus for pool in pools_of(gpu, attributed.snapshot)}
-        records = []
-        if before and not attributed.moment.after_gap:
-            deaths = list(self._deaths(before, attributed, pools, firing))
-            # The rank that died first is probably the one with a known cause on the fullest card.
-            deaths.sort(key=lambda death: (death[1].kind == "unknown", death[1].last.free or 0))
-            for pid, cause in deaths:
-                if self._admit(now, before.owners[pid], cause):
-                    postmortem = _build_postmortem(
-                        before, attributed.snapshot.time, pid, cause, _alerts_on(cause.last, firing)
-                    )
-                    records.append(PostMortemRecord(postmortem, self._ring_buffer.recording(attributed.node)))
+        now, snapshot = attributed.moment.now, attributed.snapshot
+        attributed = with_last_known(attributed, self._previous)
+        self._ring_buffer.add(now, snapshot.without_log_text())
+        pools = {pool.uuid: pool for gpu in snapshot.gpus for pool in pools_of(gpu, snapshot)}
+        self._note_kernel_events(attributed)
+        departed = self._note_departures(attributed, pools, firing)
+        postmortems: dict[str, PostMortem] = {}
+        # The rank that failed first goes first. Failing that, it is probably the one with a cause on the fullest card.
+        for departure, account in sorted(
+            self._accounts(attributed, departed),
+            key=lambda each: (each[1].precedence, each[1].likely_cause == "unknown", each[1].memory_free or 0),
+        ):
+            was_forecast = departure.diagnosis is not None and departure.diagnosis.was_forecast
+            if admitted := self._admission.admit(now, account, departure.place, was_forecast):
+                postmortems[admitted.id] = admitted
         self._full_at = {
             uuid: now if is_nearly_full(pool) else self._full_at[uuid]
             for uuid, pool in pools.items()
             if uuid in self._full_at or is_nearly_full(pool)
         }
         self._previous, self._pools = attributed, pools
-        return records
+        recording = self._ring_buffer.recording(attributed.node) if postmortems else b""
+        return [PostMortemRecord(postmortem, recording) for postmortem in postmortems.values()]
 
-    def _deaths(
+    def _note_kernel_events(self, attributed: AttributedSnapshot) -> None:
+        now = attributed.moment.now
+        self._oom_kills += ((now, kill) for kill in attributed.snapshot.oom_kills)
+        for gpu in attributed.snapshot.gpus:
+            if gpu.xids or gpu.xid_details:
+                self._xids += (
+                    (now, gpu.uuid, each) for each in (*(XidDetail(code=c) for c in gpu.xids), *gpu.xid_details)
+                )
+
+    def _note_departures(
+        self, attributed: AttributedSnapshot, pools: dict[str, Pool], firing: Sequence[Alert]
+    ) -> set[int]:
+        """Returns the pids that have just left. NVML may go on listing one that has exited."""
+        before, now = self._previous, attributed.moment.now
+        exited = {each.pid for each in attributed.snapshot.exits}
+        self._departures = {
+            pid: departure
+            for pid, departure in list(self._departures.items())[-_MAX_DEPARTURES:]
+            if now - departure.at <= _DEPARTURE_KEPT_SECONDS and (departure.has_exited or pid not in attributed.owners)
+        }
+        if before is None:
+            return set()
+        gone = {pid for pid in before.owners if pid not in attributed.owners or pid in exited} - self._departures.keys()
+        pasts: dict[str, list[tuple[float, Pool]]] = {}
+        for pid in sorted(gone):
+            options = [
+                self._departure(before, attributed, pid, pool, pools.get(uuid), firing, pasts)
+                for uuid, pool in self._pools.items()
+                if held(pool, pid) is not None and not before.owners[pid].system
+            ]
+            if options:
+                self._departures[pid] = min(options, key=_likeliest_pool_first)
+        return gone
+
+    def _departure(
         self,
         before: AttributedSnapshot,
         attributed: AttributedSnapshot,
-        pools: dict[str, Pool],
+        pid: int,
+        was: Pool,
+        present: Pool | None,
         firing: Sequence[Alert],
-    ) -> Iterator[tuple[int, Diagnosis]]:
-        for uuid, pool in pools.items():
-            was = self._pools.get(uuid)
-            if was is None or not was.allocations or pool.allocations is None or pool.gpu.fault:
-                continue
-            left = {allocation.pid for allocation in pool.allocations}
-            gone = [allocation.pid for allocation in was.allocations if allocation.pid not in left]
-            if not gone:
-                continue
-            alerts = _alerts_on(pool, firing)
-            recently = before.moment.now - max(DYING_SECONDS, before.moment.elapsed)
-            was_full = uuid in self._full_at and self._full_at[uuid] >= recently
-            if not (was_full or any(alert.kind == "oom_risk" for alert in alerts)) or self._has_recent_record(
-                attributed, uuid
-            ):
-                continue
-            past = self._past(uuid)
-            for pid in sorted(gone, key=lambda pid: -(held(was, pid) or 0)):
-                if cause := diagnose(before, pid, past, alerts):
-                    yield pid, cause
+        pasts: dict[str, list[tuple[float, Pool]]],
+    ) -> Departure:
+        alerts = [alert for alert in firing if was.gpu.uuid in alert.gpu_uuids and alert.mig_uuid in (None, was.uuid)]
+        recently = before.moment.now - max(DYING_SECONDS, before.moment.elapsed)
+        was_full = was.uuid in self._full_at and self._full_at[was.uuid] >= recently
+        is_readable = present is not None and present.allocations is not None and not present.gpu.fault
+        diagnosis = None
+        if is_readable and not attributed.moment.after_gap and (was_full or any(a.kind == "oom_risk" for a in alerts)):
+            if was.uuid not in pasts:
+                pasts[was.uuid] = self._past(was.uuid)
+            diagnosis = diagnose(before, pid, pasts[was.uuid], alerts)
+        was_asked_to_end = any(alert.kind in _ASKED_TO_END_KINDS and pid in alert.pids for alert in firing)
+        pool, time = diagnosis.last if diagnosis else was, attributed.snapshot.time
+        return departure_of(before, pid, time, pool, diagnosis, alerts, is_news=not was_asked_to_end)
 
     def _past(self, uuid: str) -> list[tuple[float, Pool]]:
         """The pool's readings before the present one, newest first."""
@@ -98,72 +135,33 @@ class FlightRecorder:
         )
         return [(now, pool) for now, pool in list(pools)[1:] if pool.free is not None and pool.allocations is not None]
 
-    def _has_recent_record(self, attributed: AttributedSnapshot, uuid: str) -> bool:
-        return any(
-            written.pool == uuid and attributed.moment.now - written.at < _MIN_INTERVAL_SECONDS
-            for written in self._written
-        )
+    def _accounts(self, attributed: AttributedSnapshot, departed: set[int]) -> Iterator[tuple[Departure, PostMortem]]:
+        """A departure is judged once its log is no longer awaited, and again whenever something new is known."""
+        snapshot = attributed.snapshot
+        exits = {each.pid: each for each in snapshot.exits}
+        named = {kill.pid for kill in snapshot.oom_kills} | {d.pid for gpu in snapshot.gpus for d in gpu.xid_details}
+        open_pids = (self._awaited | departed | named | exits.keys()) & self._departures.keys()
+        self._awaited = {pid for pid in snapshot.awaited_exits if pid in open_pids and pid not in exits}
+        for pid in sorted(filter(None, open_pids - self._awaited)):
+            departure = self._departures[pid]
+            departure.has_exited |= pid in exits
+            since = departure.at - _KERNEL_EVENT_WITHIN_SECONDS
+            kill = next((kill for at, kill in self._oom_kills if kill.pid == pid and at >= since), None)
+            if account := account_of(departure, exits.get(pid), kill, self._xids_of(departure, since)):
+                yield departure, account
 
-    def _admit(self, now: float, owner: Owner, cause: Diagnosis) -> bool:
-        unknown = cause.kind == "unknown"
-        last_hour = [written for written in self._written if now - written.at < 3600]
-        for written in last_hour:
-            if written.pool == cause.last.uuid or written.owner.job == owner.job:
-                # On a card that is always full, every normal exit looks like an OOM, so repeats are recorded hourly.
-                repeat = not cause.was_forecast and (written.cause, written.owner.user) == (cause.kind, owner.user)
-                if unknown or repeat or now - written.at < _MIN_INTERVAL_SECONDS:
-                    return False
-        # Records without a cause may use only half of the hour's allowance.
-        if len(last_hour) >= (_MAX_PER_HOUR // 2 if unknown else _MAX_PER_HOUR):
-            return False
-        self._written.append(_Written(now, cause.last.uuid, owner, cause.kind))
-        return True
+    def _xids_of(self, departure: Departure, since: float) -> list[XidDetail]:
+        """Each code once, with the kernel log's details where there are any."""
+        by_code: dict[int, XidDetail] = {}
+        for at, uuid, detail in self._xids:
+            is_near = since <= at <= departure.at + _KERNEL_EVENT_WITHIN_SECONDS and uuid in departure.gpu_uuids
+            known = by_code.get(detail.code)
+            if is_near and (known is None or (detail.pid and known.pid != departure.draft.victim.pid)):
+                by_code[detail.code] = detail
+        return list(by_code.values())
 
 
-def _alerts_on(pool: Pool, firing: Sequence[Alert]) -> list[Alert]:
-    return [alert for alert in firing if pool.gpu.uuid in alert.gpu_uuids and alert.mig_uuid in (None, pool.uuid)]
-
-
-def _build_postmortem(
-    attributed: AttributedSnapshot, time: float, pid: int, cause: Diagnosis, alerts: list[Alert]
-) -> PostMortem:
-    pool, name = cause.last, name_of(attributed, pid)
-    holders = []
-    for allocation in sorted(pool.allocations or (), key=lambda allocation: -(allocation.memory_used or 0)):
-        process, owner = attributed.processes.get(allocation.pid), attributed.owners.get(allocation.pid)
-        holders.append(
-            Holder(
-                pid=allocation.pid,
-                name=program_name(process.command if process else None),
-                user=owner.user if owner else None,
-                job=owner.job if owner else None,
-                memory_used=allocation.memory_used,
-            )
-        )
-    if cause.kind == "unknown":
-        summary = f"{name} ended on {pool.label}, and may simply have finished: {cause.reason}."
-    elif not cause.was_forecast:
-        summary = (
-            f"{name} ended on a nearly full {pool.label}; if memory ran out, it was likely because {cause.reason}."
-        )
-    else:
-        summary = f"{name} likely ran out of memory on {pool.label}: {cause.reason}."
-    return PostMortem(
-        id=hashlib.sha256(f"{attributed.node}|{pool.uuid}|{pid}|{time}".encode(errors="replace")).hexdigest()[:16],
-        node=attributed.node,
-        time=time,
-        gpu=pool.gpu.index,
-        gpu_uuid=pool.gpu.uuid,
-        victim=next(holder for holder in holders if holder.pid == pid),
-        holders=tuple(holders),
-        memory_total=pool.total,
-        memory_free=pool.free,
-        likely_cause=cause.kind,
-        summary=summary,
-        evidence=(
-            f"Just before, {format_size(pool.free or 0)} of {format_size(pool.total or 0)} was free.",
-            *(f"An alert was firing: {alert.summary}" for alert in alerts),
-            "NVML does not report OOMs, so only the job's own log can confirm one.",
-        ),
-        alert_ids=tuple(alert.id for alert in alerts),
-    )
+def _likeliest_pool_first(departure: Departure) -> tuple[bool, bool, int]:
+    """Of the pools that a process was in, the one with a diagnosis comes first, and then the one it used most."""
+    diagnosis = departure.diagnosis
+    return diagnosis is None, not diagnosis or diagnosis.kind == "unknown", -(departure.draft.victim.memory_used or 0)

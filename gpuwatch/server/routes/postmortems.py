@@ -1,15 +1,15 @@
-"""What a GPU looked like when a process likely ran out of memory on it."""
+"""Why processes ended, and what their GPUs looked like just before."""
 
 import re
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, structs
 from werkzeug.exceptions import NotFound
 
 from gpuwatch.model.postmortem import PostMortem, PostMortemRecord
 from gpuwatch.model.usage import PostMortemList
 from gpuwatch.server.routes.history import Name
-from gpuwatch.server.routing import Download, PageQuery, Routes
+from gpuwatch.server.routing import Caller, Download, PageQuery, Routes
 from gpuwatch.store import postmortems, user_jobs
 from gpuwatch.store.history import History
 
@@ -25,11 +25,11 @@ class PostMortemQuery(PageQuery, kw_only=True):
 
 
 @routes.get("/api/v1/postmortems")
-def list_postmortems(history: History, query: PostMortemQuery) -> PostMortemList:
-    """Processes that vanished from a nearly full GPU, newest first."""
+def list_postmortems(history: History, caller: Caller, query: PostMortemQuery) -> PostMortemList:
+    """Processes that failed, or left a nearly full GPU, newest first."""
     with history.database.reading() as db:
         job_ids = [query.job, *(each.job.id for each in user_jobs.find_job(db, query.job))] if query.job else None
-        return postmortems.search(
+        page = postmortems.search(
             db,
             node=query.node,
             gpu_uuid=query.gpu,
@@ -39,12 +39,13 @@ def list_postmortems(history: History, query: PostMortemQuery) -> PostMortemList
             limit=query.limit,
             cursor=query.cursor,
         )
+    return structs.replace(page, postmortems=[shown_to(caller, each) for each in page.postmortems])
 
 
 @routes.get("/api/v1/postmortems/<postmortem_id>")
-def get_postmortem(history: History, postmortem_id: str) -> PostMortem:
-    """Who held what just before, and the likely cause."""
-    return _find(history, postmortem_id).postmortem
+def get_postmortem(history: History, caller: Caller, postmortem_id: str) -> PostMortem:
+    """The cause, and who held what just before. Only the owner and admins get the text of its findings."""
+    return shown_to(caller, _find(history, postmortem_id).postmortem)
 
 
 @routes.get("/api/v1/postmortems/<postmortem_id>/recording", media_types=("application/gzip",))
@@ -55,6 +56,12 @@ def get_postmortem_recording(history: History, postmortem_id: str) -> Download:
         raise NotFound("This post-mortem's recording was too large to keep.")
     name = re.sub(r"[^A-Za-z0-9_-]", "_", f"postmortem-{record.postmortem.node}-{postmortem_id}")
     return Download(record.recording, "application/gzip", f"{name}.jsonl.gz")
+
+
+def shown_to(caller: Caller, postmortem: PostMortem) -> PostMortem:
+    """Every route that returns a post-mortem must pass it through this, since its findings quote a private log."""
+    is_owner = caller.user is not None and caller.user == postmortem.victim.user
+    return postmortem if caller.is_admin or is_owner else postmortem.without_log_text()
 
 
 def _find(history: History, postmortem_id: str) -> PostMortemRecord:

@@ -15,7 +15,8 @@ from gpuwatch.model.usage import Grouping, JobReport, UsageReport
 from gpuwatch.notify.manager import AlertManager
 from gpuwatch.server.cluster import Cluster
 from gpuwatch.server.routes.history import Name, Since, Until
-from gpuwatch.server.routing import Clock, Download, PageQuery, Routes
+from gpuwatch.server.routes.postmortems import shown_to
+from gpuwatch.server.routing import Caller, Clock, Download, PageQuery, Routes
 from gpuwatch.store import postmortems, user_jobs
 from gpuwatch.store.history import History
 from gpuwatch.text import shortened
@@ -29,6 +30,7 @@ _MAX_CSV_ROWS = 50_000
 # Each job costs one search of the alerts, so a Slurm array with more tasks shows the findings of its latest ones.
 _MAX_JOBS_SEARCHED = 50
 _MAX_FINDINGS = 200
+_MAX_POSTMORTEMS = 100
 
 
 class UsageQuery(PageQuery, kw_only=True):
@@ -73,13 +75,15 @@ def get_usage(history: History, cluster: Cluster, clock: Clock, query: UsageQuer
 
 
 @routes.get("/api/v1/usage/job")
-def get_job_report(alerts: AlertManager, history: History, cluster: Cluster, query: JobReportQuery) -> JobReport:
+def get_job_report(
+    alerts: AlertManager, history: History, cluster: Cluster, caller: Caller, query: JobReportQuery
+) -> JobReport:
     """A past or present job: where and when it ran, its peak memory, its findings and its post-mortems."""
     with history.database.reading() as db:
         rows = user_jobs.find_job(db, query.id.strip())
         total, gpus = job_usage(db, [row.id for row in rows])
         jobs = list({(job.kind, job.id): job for _, _, job in rows}.values())
-        job_postmortems = postmortems.search(db, job_ids=[job.id for job in jobs]).postmortems
+        job_postmortems = postmortems.of_jobs(db, [job.id for job in jobs])
     if not gpus:
         raise NotFound(f"No job {shortened(query.id, 80)!r} has been seen on a GPU here.")
     return JobReport(
@@ -93,7 +97,7 @@ def get_job_report(alerts: AlertManager, history: History, cluster: Cluster, que
         usage=total,
         gpus=gpus,
         findings=_findings(alerts, jobs),
-        postmortems=job_postmortems,
+        postmortems=[shown_to(caller, each) for each in job_postmortems[:_MAX_POSTMORTEMS]],
     )
 
 

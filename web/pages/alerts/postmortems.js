@@ -1,4 +1,4 @@
-// What a GPU looked like when a process vanished from it, likely out of memory.
+// Why a process ended, and what its GPU looked like just before.
 import { apiUrl } from "../../lib/api.js";
 import { dateTime, percent, size } from "../../lib/format.js";
 import { links } from "../../lib/links.js";
@@ -13,7 +13,7 @@ import { Icon } from "../../components/icons.js";
 import { PageHead, Section, dotted } from "../../components/layout.js";
 import { JobLink, Place, User } from "../../components/names.js";
 import { Pager } from "../../components/pager.js";
-import { PostMortemTable, causeOf } from "../../components/postmortems.js";
+import { Causes, PostMortemTable, causeOf, headlineOf } from "../../components/postmortems.js";
 import { Empty, loaded } from "../../components/states.js";
 import { Table } from "../../components/table.js";
 import { AlertsHead } from "./head.js";
@@ -29,12 +29,12 @@ export function PostMortemsPage() {
   const polled = usePoll(apiUrl("postmortems", { cursor: route.use().query.get("cursor") }), 15);
   return html`
     <${AlertsHead} tab="Post-mortems" />
-    <${Section} title="Likely out of memory" note="latest first">
+    <${Section} title="Failures, and ends on nearly full cards" note="latest first">
       ${loaded(polled, ({ postmortems, next }) =>
         postmortems.length
           ? html`<${PostMortemTable} postmortems=${postmortems} /><${Pager} next=${next} />`
-          : html`<${Empty} icon="check" title="No process has run out of memory">
-              <p>When one vanishes from a nearly full card, its last minutes are kept here.</p>
+          : html`<${Empty} icon="check" title="No failure has been seen">
+              <p>When a process fails, or leaves a nearly full card, the cause and its last minutes are kept here.</p>
             <//>`,
       )}
     <//>
@@ -42,13 +42,13 @@ export function PostMortemsPage() {
 }
 
 /** @param {{postmortem: PostMortem}} props */
-function Holders({ postmortem: { holders, victim, memory_total: total } }) {
+function Holders({ postmortem: { holders, victim, confirmed, memory_total: total } }) {
   /** @type {import("../../components/table.js").Column<import("api").Holder>[]} */
   const columns = [
     {
       title: "Process",
       class: "wide",
-      cell: ({ name, pid }) => html`${name} ${pid === victim.pid && html`<span class="tag critical">Died</span>`}`,
+      cell: ({ name, pid }) => html`${name} ${pid === victim.pid && (confirmed ? html`<span class="tag critical">Died</span>` : html`<span class="tag">Ended</span>`)}`,
     },
     { title: "User", class: "name", cell: ({ user }) => html`<${User} name=${user} />` },
     { title: "Job", class: "name minor", cell: ({ job }) => html`<${JobLink} job=${job} />` },
@@ -66,21 +66,23 @@ function Holders({ postmortem: { holders, victim, memory_total: total } }) {
 
 /** @param {{postmortem: PostMortem}} props */
 function Report({ postmortem }) {
-  const { id, node, gpu, gpu_uuid: uuid, time, victim } = postmortem;
+  const { id, node, gpu, gpu_uuid: uuid, time, victim, confirmed, rank } = postmortem;
   const range = { name: null, since: time - SECONDS_BEFORE, until: time + SECONDS_AFTER };
   const alerts = useGpuAlerts(node, uuid, range).filter((alert) => postmortem.alert_ids.includes(alert.id));
   const markers = [
     ...markersOf(alerts),
-    { time, level: "critical", label: `${victim.name} died`, href: links.postmortem(id) },
+    { time, level: confirmed ? "critical" : "info", label: `${victim.name} ${confirmed ? "died" : "ended"}`, href: links.postmortem(id) },
   ];
   const about = dotted(
     html`<${Place} node=${node} gpus=${[gpu]} />`,
     dateTime(time),
-    `likely cause: ${causeOf(postmortem).toLowerCase()}`,
+    rank != null && `rank ${rank}`,
+    victim.job && html`<${JobLink} job=${victim.job} />`,
+    causeOf(postmortem),
   );
 
   return html`
-    <${PageHead} title="${victim.name} likely ran out of memory" about=${about}
+    <${PageHead} title=${headlineOf(postmortem)} about=${about}
       trail=${[
         ["Alerts", "alerts"],
         ["Post-mortems", "alerts/postmortems"],
@@ -89,11 +91,15 @@ function Report({ postmortem }) {
         title="gpuwatch replay FILE --serve shows it"><${Icon} name="download" />Download the recording</a>
     <//>
     <p class="lead">${postmortem.summary}</p>
-    <${Section} title="What to do">
-      <p class="panel padded fix">Paste the job's log into <a class="link" href="explain">Explain</a>, to confirm the cause and get a fix.${
-        alerts.length > 0 && " Each alert below has one too."
-      }</p>
-    <//>
+    ${
+      confirmed
+        ? html`<${Causes} postmortem=${postmortem} />`
+        : html`<${Section} title="What to do">
+            <p class="panel padded fix">If it failed, paste its log into <a class="link" href="explain">Explain</a> for the cause and a fix.${
+              alerts.length > 0 && " Each alert below has one too."
+            }</p>
+          <//>`
+    }
     <${Section} title="Evidence"><div class="panel padded"><${Evidence} lines=${postmortem.evidence} /></div><//>
     <${Moment} node=${node} index=${gpu} uuid=${uuid} since=${range.since} until=${Math.min(now(), range.until)} alerts=${alerts} markers=${markers} />
     <${Section} title="Who held what" note="just before"><${Holders} postmortem=${postmortem} /><//>

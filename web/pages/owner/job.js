@@ -10,7 +10,7 @@ import { useRange } from "../../charts/range.js";
 import { FiringSection } from "../../components/firing.js";
 import { Stats, PageHead, Section, dotted } from "../../components/layout.js";
 import { Place, User } from "../../components/names.js";
-import { Death, PostMortemSection } from "../../components/postmortems.js";
+import { Causes, Death, PostMortems } from "../../components/postmortems.js";
 import { Notice, loaded } from "../../components/states.js";
 import { Table } from "../../components/table.js";
 import { OwnerHistory, PastAlerts, Placements, usageStats } from "./parts.js";
@@ -45,7 +45,7 @@ function Job({ id, running, report }) {
       ? started && `running for ${duration(now() - started)}`
       : report && `last seen ${dateTime(report.last_seen)}`,
   );
-  const death = report?.postmortems[0];
+  const death = report?.postmortems.find(({ confirmed }) => confirmed);
   const nodes = new Set(running?.placements.map((placement) => placement.node));
   /** @param {import("api").Alert} alert */
   const isAbout = (alert) => [alert, ...(alert.at_risk ?? [])].some((party) => party.job?.id === job.id);
@@ -53,7 +53,7 @@ function Job({ id, running, report }) {
   return html`
     <${PageHead} title=${jobName(job)} trail=${[["Overview", "./"]]} about=${about} mark=${!running && html`<span class="tag">Ended</span>`} />
     ${running?.command && html`<p class="command mono">${running.command}</p>`}
-    ${death && html`<${Death} postmortem=${death} />`}
+    ${death && html`<${Death} postmortem=${death} /><${Causes} postmortem=${death} />`}
     ${!running && !death && html`<${Notice}>If it failed, <a class="link" href="explain">Explain</a> reads its log and says why.<//>`}
     ${
       report &&
@@ -72,7 +72,7 @@ function Job({ id, running, report }) {
       }
     <//>
     <${OwnerHistory} path="history/job" query=${{ id: job.id }} range=${range} />
-    <${PostMortemSection} filter=${{ job: job.id }} />
+    <${PostMortems} postmortems=${report?.postmortems} />
     <${PastAlerts} alerts=${report?.findings.filter((alert) => alert.state === "resolved")} />
   `;
 }

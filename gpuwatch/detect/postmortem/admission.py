@@ -1,0 +1,66 @@
+"""Decides which post-mortems a node writes, so that a job's ranks make one and a crash loop makes few."""
+
+from collections import deque
+
+from msgspec import Struct, structs
+
+from gpuwatch.model.postmortem import PostMortem
+
+# One failure also ends a job's other ranks, and often its restarts, so a job gets one post-mortem in this time.
+_MIN_INTERVAL_SECONDS = 120
+_MAX_UNCONFIRMED_PER_HOUR = 20
+# One user's sweep of failing jobs must leave room for other users' failures.
+_MAX_CONFIRMED_PER_HOUR, _MAX_CONFIRMED_PER_USER_PER_HOUR = 90, 30
+
+
+class _Written(Struct):
+    at: float
+    place: tuple[str, str]  # the GPU's UUID, and the pool's label
+    postmortem: PostMortem  # without its holders and findings
+
+
+class Admission:
+    def __init__(self) -> None:
+        self._written: deque[_Written] = deque()
+
+    def admit(self, now: float, postmortem: PostMortem, place: str, was_forecast: bool) -> PostMortem | None:
+        """Returns the post-mortem to store, if any. One that improves on an earlier one takes its id."""
+        while self._written and now - self._written[0].at >= 3600:
+            self._written.popleft()
+        for written in self._written:
+            earlier = written.postmortem
+            is_same_job = earlier.victim.job == postmortem.victim.job and now - written.at < _MIN_INTERVAL_SECONDS
+            if is_same_job or earlier.id == postmortem.id:
+                if not postmortem.confirmed or postmortem.precedence >= earlier.precedence:
+                    return None
+                postmortem = structs.replace(postmortem, id=earlier.id, revision=earlier.revision + 1)
+                written.postmortem = _brief(postmortem)
+                return postmortem
+        entry = _Written(now, (postmortem.gpu_uuid, place), _brief(postmortem))
+        if not (self._has_room(postmortem) if postmortem.confirmed else self._is_news(entry, was_forecast)):
+            return None
+        self._written.append(entry)
+        return postmortem
+
+    def _has_room(self, postmortem: PostMortem) -> bool:
+        users = [written.postmortem.victim.user for written in self._written if written.postmortem.confirmed]
+        own = users.count(postmortem.victim.user)
+        return len(users) < _MAX_CONFIRMED_PER_HOUR and own < _MAX_CONFIRMED_PER_USER_PER_HOUR
+
+    def _is_news(self, entry: _Written, was_forecast: bool) -> bool:
+        new = entry.postmortem
+        unknown = new.likely_cause == "unknown"
+        for written in self._written:
+            old = written.postmortem
+            if written.place == entry.place or old.victim.job == new.victim.job:
+                # On a card that is always full, every normal exit looks like an OOM, so repeats are recorded hourly.
+                repeat = not was_forecast and (old.likely_cause, old.victim.user) == (new.likely_cause, new.victim.user)
+                if unknown or repeat or entry.at - written.at < _MIN_INTERVAL_SECONDS:
+                    return False
+        # Those without a cause may use only half of the hour's allowance.
+        count = sum(not written.postmortem.confirmed for written in self._written)
+        return count < (_MAX_UNCONFIRMED_PER_HOUR // 2 if unknown else _MAX_UNCONFIRMED_PER_HOUR)
+
+
+def _brief(postmortem: PostMortem) -> PostMortem:
+    return structs.replace(postmortem, holders=(), findings=(), evidence=())
