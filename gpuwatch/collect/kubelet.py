@@ -1,13 +1,18 @@
-"""Finds this node's pods and their GPUs: from the kubelet's API if it can, else from the files that it keeps."""
+"""Finds this node's pods and their GPUs: from the kubelet's API if it can, else from the files that it keeps.
+
+The API server, where it is set, adds each pod's workload, owner and labels.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from gpuwatch.collect import procfs
+from gpuwatch.collect.kube_objects import ApiPod, described
 from gpuwatch.collect.pod_resources import gpu_ids, list_pods
 from gpuwatch.collect.process_scan import ProcessScan
 from gpuwatch.collect.state_files import read_state_file, reason
@@ -23,6 +28,15 @@ _CONTAINER_LOG = re.compile(r"([^_]+)_([^_]+)_(.+)-([0-9a-f]{64})\.log")  # pod,
 Devices = dict[str, tuple[str, ...] | None]  # by container name
 PodName = tuple[str | None, str | None]  # namespace and name
 _UNNAMED: PodName = None, None
+
+
+class _Grant(NamedTuple):
+    """What the kubelet gave one pod."""
+
+    uid: str | None
+    name: PodName
+    devices: Devices
+    may_have_claims: bool = True  # its source may be unable to show DRA claims
 
 
 class _DeviceEntry(Struct):
@@ -46,11 +60,21 @@ class KubeletSource:
     name = "kubernetes"
     poll_seconds = 20.0
 
-    def __init__(self, settings: KubernetesSettings) -> None:
+    def __init__(self, settings: KubernetesSettings, node: str) -> None:
+        self._settings = settings
         self._socket = Path(settings.kubelet_dir, "pod-resources/kubelet.sock").absolute()
         self._checkpoint = Path(settings.kubelet_dir, "device-plugins/kubelet_internal_checkpoint")
         self._logs = Path(settings.log_dir)
         self._process_scan = ProcessScan(_pod_uid)
+        self._api_server = None
+        if settings.api_server:
+            from gpuwatch.collect.kube_api import ApiServer
+
+            self._api_server = ApiServer(settings, settings.node or node)
+
+    @property
+    def cordoned(self) -> bool | None:
+        return self._api_server.cordoned if self._api_server else None
 
     def is_present(self) -> bool:
         return any(map(_exists, (self._socket, self._checkpoint, self._logs / "pods")))
@@ -64,38 +88,45 @@ class KubeletSource:
         if not self.is_present():
             return (), True
         running = self._process_scan.scan()
-        names = {match[3]: (match[1], match[2]) for match in _matching_names(self._logs / "pods", _POD_FOLDER)}
-        # A recreated pod keeps its name, and the old pod's logs stay for a while, so the running UID takes precedence.
-        uids: dict[PodName, str] = {names[uid]: uid for uid in sorted(names, key=running.__contains__)}
-        from_api = self._ask_api()
-        checkpoint = self._read_checkpoint()
-        devices: dict[tuple[str | None, PodName], Devices] = {}  # by UID and name
-        for pod in from_api or ():
-            name = pod.namespace, pod.name
-            devices[uids.get(name), name] = {container.name: container.device_ids for container in pod.containers}
-        # Where the kubelet manages no GPUs, a pod to which it gave none may still have some by other means.
-        manages_gpus = checkpoint is not None or any(any(pod.values()) for pod in devices.values())
-        if from_api is None:
-            devices = {(uid, names.get(uid, _UNNAMED)): given for uid, given in (checkpoint or {}).items()}
         cgroups = [cgroup for process in processes if (cgroup := read_cgroup(process.cgroup))]
         on_gpu = {cgroup.pod_uid for cgroup in cgroups if cgroup.pod_uid}
+        if self._api_server:
+            self._api_server.refresh(running | on_gpu)
+        api_pods = self._api_server.pods if self._api_server else {}
+        names: dict[str, PodName] = {
+            match[3]: (match[1], match[2]) for match in _matching_names(self._logs / "pods", _POD_FOLDER)
+        }
+        names |= {uid: (pod.metadata.namespace, pod.metadata.name) for uid, pod in api_pods.items()}
+        listed, checkpoint = self._list_pods(), self._read_checkpoint()
+        grants = (
+            _from_checkpoint(checkpoint, names) if listed is None else _from_list(listed, checkpoint, names, running)
+        )
+        # Where the kubelet manages no GPUs, a pod to which it gave none may still have some by other means.
+        manages_gpus = checkpoint is not None or any(any(grant.devices.values()) for grant in grants)
         # The checkpoint lists only pods with devices, so a pod that it omits has none. The API lists every pod, so a
         # pod that it omits has only just started, and its devices are unknown.
-        unlisted_devices = () if from_api is None and manages_gpus else None
-        for uid in on_gpu - {uid for uid, _ in devices}:
-            devices[uid, names.get(uid, _UNNAMED)] = {"": unlisted_devices}  # "" stands for all its containers
+        unlisted_devices = () if listed is None and manages_gpus else None
+        sharing = {uid for uid, pod in api_pods.items() if pod.gpu_groups and uid in running}
+        for uid in (on_gpu | sharing) - {grant.uid for grant in grants}:
+            # "" stands for all its containers.
+            grants.append(_Grant(uid, names.get(uid, _UNNAMED), {"": unlisted_devices}))
         ids = self._container_ids({container_id for cgroup in cgroups for container_id in cgroup.container_ids})
-        pods = [
-            _pod(uid, name, given if manages_gpus else dict.fromkeys(given), ids[name], running)
-            for (uid, name), given in devices.items()
-            if any(given.values()) or uid in on_gpu or name in ids
-        ]
+        pods = []
+        for grant in grants:
+            if any(grant.devices.values()) or grant.uid in on_gpu | sharing or grant.name in ids:
+                api_pod = api_pods.get(grant.uid or "")
+                known = manages_gpus and not (api_pod and _has_other_devices(api_pod, grant))
+                pod = _pod(grant, known, ids.get(grant.name, {}), running, has_checkpoint=checkpoint is not None)
+                # Without the API server, only the checkpoint is known to hide claims.
+                pod = structs.replace(pod, may_have_claims=listed is None and api_pod is None)
+                pods.append(described(pod, api_pod, self._settings) if api_pod else pod)
         pods.sort(key=lambda pod: (pod.namespace or "", pod.name or "", pod.uid or ""))
-        return tuple(pods), from_api is not None or checkpoint is not None
+        return tuple(pods), listed is not None or checkpoint is not None
 
-    def _ask_api(self) -> list[Pod] | None:
+    def _list_pods(self) -> list[Pod] | None:
+        dra_gpus = self._api_server.dra_gpus if self._api_server else {}
         try:
-            return list_pods(self._socket) if _exists(self._socket) else None
+            return list_pods(self._socket, dra_gpus) if _exists(self._socket) else None
         except (OSError, ValueError) as error:
             warn_once(f"the kubelet's pod-resources API failed ({error}), so its checkpoint file is used")
             return None
@@ -126,13 +157,42 @@ class KubeletSource:
         return ids
 
 
-def _pod(uid: str | None, name: PodName, devices: Devices, ids: dict[str, str], running: set[str]) -> Pod:
-    default_devices = None if None in devices.values() else ()
-    containers = tuple(
-        PodContainer(name=container, id=ids.get(container), device_ids=devices.get(container, default_devices))
-        for container in devices | ids
+def _from_checkpoint(checkpoint: dict[str, Devices] | None, names: dict[str, PodName]) -> list[_Grant]:
+    return [_Grant(uid, names.get(uid, _UNNAMED), devices) for uid, devices in (checkpoint or {}).items()]
+
+
+def _from_list(
+    listed: list[Pod], checkpoint: dict[str, Devices] | None, names: dict[str, PodName], running: set[str]
+) -> list[_Grant]:
+    # A recreated pod keeps its name, and the old pod's logs stay for a while, so the running UID takes precedence.
+    uids = {names[uid]: uid for uid in sorted(names, key=running.__contains__)}
+    grants = []
+    for pod in listed:
+        uid = uids.get((pod.namespace, pod.name))
+        # The list leaves out init containers, whose devices the checkpoint has.
+        devices = (checkpoint or {}).get(uid or "", {}) | {each.name: each.device_ids for each in pod.containers}
+        grants.append(_Grant(uid, (pod.namespace, pod.name), devices, pod.may_have_claims))
+    return grants
+
+
+def _has_other_devices(api_pod: ApiPod, grant: _Grant) -> bool:
+    """Whether the pod asked for devices in a way that the kubelet's answer does not show."""
+    return api_pod.has_cdi_devices or (bool(api_pod.spec.resource_claims) and grant.may_have_claims)
+
+
+def _pod(grant: _Grant, known: bool, ids: dict[str, str], running: set[str], has_checkpoint: bool) -> Pod:
+    devices = grant.devices if known else dict.fromkeys(grant.devices)
+    # A container that the list leaves out is an init container, and without the checkpoint its devices are unknown.
+    unlisted = () if has_checkpoint and None not in devices.values() else None
+    return Pod(
+        uid=grant.uid,
+        namespace=grant.name[0],
+        name=grant.name[1],
+        containers=tuple(
+            PodContainer(name=name, id=ids.get(name), device_ids=devices.get(name, unlisted)) for name in devices | ids
+        ),
+        running=grant.uid in running if grant.uid else None,
     )
-    return Pod(uid=uid, namespace=name[0], name=name[1], containers=containers, running=uid in running if uid else None)
 
 
 def _pod_uid(pid: int) -> str | None:

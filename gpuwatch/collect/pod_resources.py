@@ -1,10 +1,13 @@
 """Asks the kubelet's pod-resources API which devices each pod has. It needs the `kubernetes` extra, for gRPC."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from gpuwatch.model.schedulers import Pod, PodContainer
+
+DRA_DRIVER = "gpu.nvidia.com"
+DraGpus = Mapping[tuple[str, str], str]  # device ids, by pool and device name
 
 _LIST_METHOD = "/v1.PodResourcesLister/List"
 _DEADLINE_SECONDS = 5
@@ -19,7 +22,7 @@ def gpu_ids(resource: str, ids: Iterable[str]) -> list[str]:
     return [name for name in ids if is_gpu or name.startswith(("GPU-", "MIG-"))]
 
 
-def list_pods(socket_path: Path) -> list[Pod] | None:
+def list_pods(socket_path: Path, dra_gpus: DraGpus) -> list[Pod] | None:
     """Returns None without gRPC. A kubelet that does not answer is an OSError, and a bad answer a ValueError."""
     try:
         import grpc  # imported here, so that only a Kubernetes node spends its 20 MB
@@ -29,24 +32,46 @@ def list_pods(socket_path: Path) -> list[Pod] | None:
     try:
         with grpc.insecure_channel(f"unix:{socket_path}", options) as channel:
             call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_LIST_METHOD)
-            return read_pods(call(b"", timeout=_DEADLINE_SECONDS))
+            return read_pods(call(b"", timeout=_DEADLINE_SECONDS), dra_gpus)
     except grpc.RpcError as error:
         raise OSError(error.code().name) from None
 
 
-def read_pods(reply: bytes) -> list[Pod]:
+def read_pods(reply: bytes, dra_gpus: DraGpus) -> list[Pod]:
     """Decodes a ListPodResourcesResponse. The field numbers are from the kubelet's api.proto."""
-    pods = map(_fields, _fields(reply)[1])
-    return [Pod(name=_text(pod[1]), namespace=_text(pod[2]), containers=tuple(map(_container, pod[3]))) for pod in pods]
+    pods = []
+    for pod in map(_fields, _fields(reply)[1]):
+        containers = list(map(_fields, pod[3]))
+        pods.append(
+            Pod(
+                name=_text(pod[1]),
+                namespace=_text(pod[2]),
+                containers=tuple(_container(container, dra_gpus) for container in containers),
+                # Before Kubernetes 1.34 a kubelet lists claims only behind a feature gate, so only one that does list
+                # some has shown that it can.
+                may_have_claims=not any(container[5] for container in containers),
+            )
+        )
+    return pods
 
 
-def _container(message: bytes) -> PodContainer:
-    container = _fields(message)
+def _container(container: dict[int, list[bytes]], dra_gpus: DraGpus) -> PodContainer:
     device_ids: list[str] = []
     for devices in map(_fields, container[2]):
         device_ids += gpu_ids(_text(devices[1]), (name.decode() for name in devices[2]))
-    # Dynamic resource allocation names devices in a way that only the API server can turn into UUIDs.
-    return PodContainer(name=_text(container[1]), device_ids=None if container[5] else tuple(device_ids))
+    claimed = [gpu for claim in container[5] for gpu in _claimed_gpus(_fields(claim), dra_gpus)]
+    known = None if None in claimed else (*device_ids, *filter(None, claimed))
+    return PodContainer(name=_text(container[1]), device_ids=known)
+
+
+def _claimed_gpus(claim: dict[int, list[bytes]], dra_gpus: DraGpus) -> Iterator[str | None]:
+    """Yields None for what is or may be a GPU, and cannot be identified. Other drivers' devices are passed over."""
+    for device in map(_fields, claim[4] or [b""]):
+        # Kubelets before 1.31 name no driver.
+        if _text(device[2]) in (DRA_DRIVER, ""):
+            gpu = dra_gpus.get((_text(device[3]), _text(device[4])))
+            # A claim on part of a GPU's capacity has a share id. It is written as the device plugin writes a replica.
+            yield f"{gpu}::0" if gpu and device[5] and "::" not in gpu else gpu
 
 
 def _text(values: list[bytes]) -> str:

@@ -73,7 +73,8 @@ class _Poller(Generic[Fact]):
 class SchedulerWatcher:
     def __init__(self, settings: Settings) -> None:
         self._slurm = _Poller(SlurmSource(settings.slurm))
-        self._kubelet = _Poller(KubeletSource(settings.kubernetes))
+        self._kubelet_source = KubeletSource(settings.kubernetes, settings.agent.node_name)
+        self._kubelet = _Poller(self._kubelet_source)
         self._containers = _Poller(ContainerSource(settings.containers))
         self._pollers = (self._slurm, self._kubelet, self._containers)
         own = procfs.read_cgroup_path(os.getpid())
@@ -91,6 +92,7 @@ class SchedulerWatcher:
             containers=self._containers.latest[0],
             unknown=tuple(name for name in known if not known[name]),
             own_cgroup=self._own_cgroup,
+            cordoned=self._kubelet_source.cordoned,
         )
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from gpuwatch.model.process import Process
-from gpuwatch.model.schedulers import Pod, PodContainer, SlurmJob
+from gpuwatch.model.schedulers import Pod, PodContainer, SlurmJob, Workload
 
 Scheduler = Literal["slurm", "kubernetes", "none"]
 Curve = Callable[[float], float]  # a function of the seconds since the run started
@@ -89,7 +89,15 @@ def metadata_of(run: Run, scheduler: Scheduler, uuids: list[str], first_pid: int
         env = {"NVIDIA_VISIBLE_DEVICES": ",".join(devices)}
         containers = (PodContainer(name="main", id=container, device_ids=devices),)
         pod_name = f"{run.name}-{container[:5]}"
-        pod = Pod(uid=pod_uid, namespace=run.team, name=pod_name, containers=containers, running=True)
+        pod = Pod(
+            uid=pod_uid,
+            namespace=run.team,
+            name=pod_name,
+            containers=containers,
+            running=True,
+            workload=Workload(kind="Job", name=run.name),
+            owner=run.user_name,
+        )
     else:
         cgroup = f"/user.slice/user-{uid}.slice/session-{run.number % 900 + 1}.scope"
         env = {"CUDA_VISIBLE_DEVICES": indices} if run.confined else {}

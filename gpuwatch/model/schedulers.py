@@ -37,9 +37,12 @@ class Pod(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str | None = None
     containers: tuple[PodContainer, ...] = ()
     running: bool | None = None  # the kubelet goes on listing the devices of pods that have finished
+    # Its source cannot show GPUs that came through dynamic resource allocation (DRA), so it may have more than these.
+    may_have_claims: bool = False
     # The rest are from the API server.
     workload: Workload | None = None
     owner: str | None = None
+    has_claims: bool = False
     labels: dict[str, str] | None = None
     # Set where a scheduler shares out GPUs behind the kubelet's back. The pod that holds a GPU for the others, and
     # the pods that use it, have the same groups.

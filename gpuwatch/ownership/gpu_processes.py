@@ -20,6 +20,7 @@ class GpuProcess(Struct):
     gpu_uuids: list[str]  # the GPUs on which it has a context
     kinds: set[str]  # the kinds of those contexts
     beside_collector: bool = False  # whether it is in the same container or job as the collector
+    pod_owner: str | None = None
 
     @property
     def pid(self) -> int:
@@ -44,6 +45,7 @@ class Claims(Struct):
 
     jobs: dict[int, Job] = {}
     grants: dict[int, Grant] = {}
+    users: dict[int, str | None] = {}  # where the owner is not the account that the process runs as
     reservations: list[Reservation] = []
 
 

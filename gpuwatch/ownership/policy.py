@@ -52,11 +52,13 @@ class Policy:
             for gpu in filter(None, (find_gpu(name, gpus) for name in rule.gpus)):
                 self._rules[gpu.uuid].append(rule)
 
-    def ignores(self, process: Process, job: Job) -> bool:
+    def ignores(self, process: Process, job: Job, pod_owner: str | None = None) -> bool:
         settings, name = self._settings, program_of(process.command)
         if _is_service(name):
             return True
-        if process.user in settings.ignore_users or job.namespace in settings.ignore_namespaces:
+        if not {process.user, pod_owner}.isdisjoint(settings.ignore_users):
+            return True
+        if job.namespace in settings.ignore_namespaces:
             return True
         texts = (name, " ".join(process.command)) if process.command else ()
         return any(fnmatchcase(text, pattern) for pattern in settings.ignore_programs for text in texts)
@@ -64,7 +66,7 @@ class Policy:
     def refusal(self, gpu_process: GpuProcess, job: Job) -> Grant | None:
         """If the process breaks the policy, returns the GPUs that it may use. An unreadable process breaks nothing."""
         process = gpu_process.process
-        forbidden = {uuid for uuid in self._rules if self._admits(uuid, process) is False}
+        forbidden = {uuid for uuid in self._rules if self._admits(uuid, gpu_process) is False}
         if violated := forbidden.intersection(gpu_process.gpu_uuids):
             rules = [rule for uuid in sorted(violated) for rule in self._rules[uuid]]
             people = [name for rule in rules for name in (*rule.users, *(f"group {group}" for group in rule.groups))]
@@ -88,17 +90,18 @@ class Policy:
 
     def reserved_for(self, gpu_process: GpuProcess) -> Grant | None:
         """The user's reserved GPUs, if the process keeps to them. A reservation does not bar the other GPUs."""
-        own = tuple(uuid for uuid in self._rules if self._admits(uuid, gpu_process.process))
+        own = tuple(uuid for uuid in self._rules if self._admits(uuid, gpu_process))
         if not own or not set(own).issuperset(gpu_process.gpu_uuids):
             return None
-        evidence = f"The site's policy lets {gpu_process.process.user} use {name_gpus(own, self._gpus)}"
+        user = gpu_process.pod_owner or gpu_process.process.user
+        evidence = f"The site's policy lets {user} use {name_gpus(own, self._gpus)}"
         return Grant(source="policy", gpu_uuids=own, evidence=evidence)
 
-    def _admits(self, uuid: str, process: Process) -> bool | None:
+    def _admits(self, uuid: str, gpu_process: GpuProcess) -> bool | None:
         """Whether the process may use this reserved GPU, or None if its user or groups are unknown."""
-        rules = self._rules[uuid]
+        rules, process = self._rules[uuid], gpu_process.process
         groups = {group for rule in rules for group in rule.groups}
-        names = {process.user, str(process.uid)}
+        names = {process.user, str(process.uid), gpu_process.pod_owner}
         if any(names.intersection(rule.users) for rule in rules) or groups.intersection(process.groups or ()):
             return True
         is_unknown = process.user is None or (groups and process.groups is None)

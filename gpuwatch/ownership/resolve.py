@@ -33,6 +33,7 @@ class _KnownJobs(msgspec.Struct):
 
     families: dict[str, Job] = {}  # a launcher may die
     pods: dict[str, Job] = {}  # the kubelet may stop answering
+    pod_owners: dict[str, str | None] = {}
 
 
 class Ownership:
@@ -72,11 +73,12 @@ class Ownership:
         gpu_processes = find_gpu_processes(snapshot, processes)
         families = find_families(self._node, gpu_processes, processes, self._known.families)
         pods = kubernetes_claims(snapshot, gpu_processes)
-        pod_jobs = {}
+        pod_jobs, pod_owners = {}, {}
         for each in gpu_processes:
             if job := pods.jobs.get(each.pid):
-                # While the kubelet does not name the pod, the process keeps the job that it had.
+                # While the kubelet does not name the pod, the process keeps the job and the owner that it had.
                 pod_jobs[each.key] = pods.jobs[each.pid] = job if job.pod else self._known.pods.get(each.key, job)
+                pod_owners[each.key] = each.pod_owner = pods.users[each.pid] or self._known.pod_owners.get(each.key)
         sources = [
             self._slurm.claims(snapshot, gpu_processes, processes),
             pods,
@@ -92,11 +94,13 @@ class Ownership:
             self._owners = {pid: _without_numbers(owner) for pid, owner in self._owners.items()}
             self._reservations = tuple(each for each in self._reservations if each.job.kind != "slurm")
 
-        seen = _KnownJobs(families, pod_jobs)
+        seen = _KnownJobs(families, pod_jobs, pod_owners)
         # The processes of an unreadable GPU may still be running, so their jobs are kept.
         unread = not snapshot.gpus or any(gpu.allocations is None for gpu in snapshot.gpus)
         if unread and len(self._known.families) < _MAX_KNOWN_PROCESSES:
-            seen = _KnownJobs(self._known.families | seen.families, self._known.pods | seen.pods)
+            seen = _KnownJobs(
+                self._known.families | families, self._known.pods | pod_jobs, self._known.pod_owners | pod_owners
+            )
         self._known = seen
 
 
@@ -123,10 +127,10 @@ def _owner(
         job = msgspec.structs.replace(job, container=jobs[1].container)
     given = next((source.grants[gpu_process.pid] for source in sources if gpu_process.pid in source.grants), None)
     intent = read_intent(gpu_process, gpus, _exposed_sets(gpu_process, job, given, gpus))
-    ignored = policy.ignores(gpu_process.process, job)
+    ignored = policy.ignores(gpu_process.process, job, gpu_process.pod_owner)
     grant = policy.refusal(gpu_process, job) or given or policy.reserved_for(gpu_process) or intent.grant
     return Owner(
-        user=gpu_process.user,
+        user=gpu_process.pod_owner if job.kind == "kubernetes" else gpu_process.user,
         job=job,
         grant=None if ignored else grant,
         ignored=ignored,

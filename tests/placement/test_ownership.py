@@ -224,8 +224,8 @@ def test_reservations_come_from_schedulers_and_leases_whether_or_not_anything_ru
     assert [(held.job.id, held.user, held.gpu_uuids, held.shared) for held in node.attributed().reservations] == [
         ("7", "user1", (uuid(0),), False),
         ("8", None, (uuid(1),), True),
-        ("ns/live", None, (uuid(2),), False),
-        ("ns/sliced", None, (uuid(3),), True),
+        ("ns/live", "ns", (uuid(2),), False),
+        ("ns/sliced", "ns", (uuid(3),), True),
         ("node-01:500", "user2", (uuid(5),), False),
     ]
 

@@ -268,6 +268,6 @@ def test_any_flag_that_is_found_names_a_gpu(words):
 )
 def test_any_bytes_are_read_as_pods_or_refused(data):
     try:
-        assert len(read_pods(data)) <= len(data) // 2
+        assert len(read_pods(data, {})) <= len(data) // 2
     except ValueError as error:
         assert "reply" in str(error) or isinstance(error, UnicodeDecodeError)

@@ -1,30 +1,21 @@
 """The kubelet, the container runtimes and scontrol, as the scheduler watcher reads them."""
 
-import contextlib
 import json
 import os
 import sys
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import grpc
 import pytest
-from google.protobuf import descriptor_pb2, message_factory
-from grpc_tools import protoc
 
 from gpuwatch.collect import kubelet as kubelet_module
 from gpuwatch.collect.containers import ContainerSource
 from gpuwatch.collect.kubelet import KubeletSource
-from gpuwatch.collect.schedulers import SchedulerWatcher
 from gpuwatch.collect.slurm import SlurmSource
-from gpuwatch.config.placement import ContainerSettings, KubernetesSettings, SlurmSettings
-from gpuwatch.config.settings import Settings
+from gpuwatch.config.placement import ContainerSettings, SlurmSettings
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import Container, SlurmJob
 from gpuwatch.ownership.log_once import warn_once
-from tests.placement.nodes import Node, busy, docker_cgroup, pod_cgroup, pod_uid, slurm_cgroup, uuid
-from tests.support.system import wait_for
+from tests.placement.kubelet_rig import claim, kubelet_folders, pod
+from tests.placement.nodes import docker_cgroup, pod_cgroup, slurm_cgroup, uuid
 
 
 @pytest.fixture(autouse=True)
@@ -32,72 +23,13 @@ def forget_logged_warnings():
     warn_once.cache_clear()
 
 
-class Kubelet:
-    """Its folders, with the pods trainer-0 (UID of ones) and sneak (twos), and a real gRPC server on request."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        self.settings = KubernetesSettings(kubelet_dir=str(folder), log_dir=str(folder / "log"))
-        self.checkpoint = folder / "device-plugins/kubelet_internal_checkpoint"
-        for name in ("device-plugins", "pod-resources", "log/containers"):
-            (folder / name).mkdir(parents=True)
-        for name, digit in [("trainer-0", "1"), ("sneak", "2")]:
-            (folder / f"log/pods/research_{name}_{pod_uid(digit)}/main").mkdir(parents=True)
-            (folder / f"log/containers/{name}_research_main-{digit * 64}.log").touch()
-
-    def write_checkpoint(self, ids, registered="nvidia.com/gpu"):
-        entry = {"PodUID": pod_uid(), "ContainerName": "main", "ResourceName": registered, "DeviceIDs": ids}
-        self.checkpoint.write_text(json.dumps({"Data": {"PodDeviceEntries": [entry], "RegisteredDevices": None}}))
-
-    @contextlib.contextmanager
-    def serving(self, pods):
-        """With `pods` None, it refuses as a kubelet does that is asked too often."""
-        proto, descriptors = Path(__file__).with_name("pod_resources.proto"), self.folder / "descriptors"
-        assert protoc.main(["protoc", f"-I{proto.parent}", f"--descriptor_set_out={descriptors}", str(proto)]) == 0
-        files = descriptor_pb2.FileDescriptorSet.FromString(descriptors.read_bytes()).file
-        response = message_factory.GetMessages(files)["v1.Response"]
-
-        def answer(_request, context):
-            if pods is None:
-                context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "rejected by rate limit")
-            return response(pod_resources=pods).SerializeToString()
-
-        methods = {"List": grpc.unary_unary_rpc_method_handler(answer)}
-        server = grpc.server(
-            ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler("v1.PodResourcesLister", methods)]
-        )
-        server.add_insecure_port(f"unix:{self.folder}/pod-resources/kubelet.sock")
-        server.start()
-        try:
-            yield
-        finally:
-            server.stop(None).wait()
-
-    def grants(self):
-        """Of a process in each pod, by job id and container, through the watcher and ownership."""
-        node = Node()
-        for digit in "12":
-            node.run("python a.py", {0: busy(900)}, cgroup=pod_cgroup(digit))
-        watcher = SchedulerWatcher(Settings(kubernetes=self.settings, slurm=SlurmSettings(scontrol="/nonexistent")))
-        try:
-            wait_for(lambda: len(watcher.facts(node.snapshot().processes).pods) >= 2)
-            node.fields["schedulers"] = watcher.facts(node.snapshot().processes)
-        finally:
-            watcher.close()
-        return {(o.job.id, o.job.container): o.grant and o.grant.gpu_uuids for o in node.attributed().owners.values()}
-
-
 @pytest.fixture
 def kubelet():
-    with tempfile.TemporaryDirectory() as folder:  # a socket's path must be short
-        yield Kubelet(Path(folder))
+    with kubelet_folders() as rig:
+        yield rig
 
 
-def pod(name, **container):
-    container |= {"name": "main", "cpu_ids": [0, 300], "added_by_a_later_kubelet": 0.5, "added_later_still": 1 << 40}
-    return {"name": name, "namespace": "research", "containers": [container]}
-
-
+IMAGE_ENV = {"NVIDIA_VISIBLE_DEVICES": "all"}  # as CUDA's images set it
 TRAINER, SNEAK = ("research/trainer-0", "main"), ("research/sneak", "main")
 DEVICES = [
     {"resource_name": "nvidia.com/gpu", "device_ids": [uuid(1), uuid(2)]},
@@ -116,10 +48,39 @@ def test_a_pod_with_dynamic_resources_has_an_unknown_grant(kubelet):
         assert kubelet.grants()[SNEAK] is None
 
 
+def test_only_nvidias_gpu_driver_makes_a_claim_count(kubelet):
+    others = [claim("compute-domain.nvidia.com", "channel-0"), claim("dra.net", "eth1")]
+    pods = [
+        pod("trainer-0", devices=DEVICES, dynamic_resources=others),
+        pod("sneak", dynamic_resources=[claim("gpu.nvidia.com", "gpu-0")]),  # only the API server can identify it
+    ]
+    with kubelet.serving(pods):
+        assert kubelet.grants() == {TRAINER: (uuid(1), uuid(2)), SNEAK: None}
+
+
+@pytest.mark.parametrize("env", [{"NVIDIA_VISIBLE_DEVICES": "void"}, {}, None])
+def test_a_pod_that_the_checkpoint_omits_may_have_a_claim(kubelet, env):
+    kubelet.write_checkpoint([uuid(3)])
+    assert kubelet.grants(env=env) == {TRAINER: (uuid(3),), SNEAK: None}
+
+
+def test_the_checkpoint_has_the_gpu_of_an_init_container(kubelet):
+    kubelet.write_checkpoint([uuid(0)], container="download")
+    (log,) = kubelet.folder.glob("log/containers/trainer-0_*")
+    log.rename(log.with_name(log.name.replace("_main-", "_download-")))
+    with kubelet.serving([pod("trainer-0"), pod("sneak", devices=DEVICES)]):
+        assert kubelet.grants()["research/trainer-0", "download"] == (uuid(0),)
+
+
+def test_without_the_checkpoint_an_init_containers_gpus_are_unknown(kubelet):
+    with kubelet.serving([pod("trainer-0", devices=DEVICES), pod("sneak") | {"containers": [{"name": "later"}]}]):
+        assert kubelet.grants()[SNEAK] is None
+
+
 def test_a_kubelet_that_refuses_leaves_the_checkpoint(kubelet, caplog):
     kubelet.write_checkpoint({"0": [uuid(3)]})
     with kubelet.serving(None):
-        assert kubelet.grants() == {TRAINER: (uuid(3),), SNEAK: ()}
+        assert kubelet.grants(env=IMAGE_ENV) == {TRAINER: (uuid(3),), SNEAK: ()}
     assert caplog.text.count("RESOURCE_EXHAUSTED") == 1
 
 
@@ -127,7 +88,7 @@ def test_without_grpc_the_checkpoint_is_used(kubelet, monkeypatch):
     kubelet.write_checkpoint([uuid(3)])
     (kubelet.folder / "pod-resources/kubelet.sock").touch()
     monkeypatch.setitem(sys.modules, "grpc", None)
-    assert kubelet.grants() == {TRAINER: (uuid(3),), SNEAK: ()}
+    assert kubelet.grants(env=IMAGE_ENV) == {TRAINER: (uuid(3),), SNEAK: ()}
 
 
 def test_a_kubelet_with_no_gpus_to_give_accuses_no_pod(kubelet):
@@ -138,7 +99,7 @@ def test_a_kubelet_with_no_gpus_to_give_accuses_no_pod(kubelet):
 @pytest.mark.parametrize("text", ["", "{", "[]", '{"Data": {"PodDeviceEntries": [{"PodUID": 3}]}}', "\udcff"])
 def test_a_malformed_checkpoint_is_unknown_and_logged_once(kubelet, caplog, text):
     kubelet.checkpoint.write_text(text, errors="surrogateescape")
-    source = KubeletSource(kubelet.settings)
+    source = KubeletSource(kubelet.settings, "node-01")
     for _ in range(2):
         [found], complete = source.read([Process(pid=5, cgroup=pod_cgroup())])
         assert (found.name, {c.device_ids for c in found.containers}, complete) == ("trainer-0", {None}, False)
@@ -147,9 +108,9 @@ def test_a_malformed_checkpoint_is_unknown_and_logged_once(kubelet, caplog, text
 
 def test_a_pod_is_running_while_a_process_is_in_its_cgroup(kubelet, monkeypatch):
     kubelet.write_checkpoint([uuid(3)])
-    assert [found.running for found in KubeletSource(kubelet.settings).read([])[0]] == [False]
+    assert [found.running for found in KubeletSource(kubelet.settings, "node-01").read([])[0]] == [False]
     monkeypatch.setattr(kubelet_module.procfs, "read_cgroup_path", lambda pid: pod_cgroup() if pid == 1 else None)
-    assert [found.running for found in KubeletSource(kubelet.settings).read([])[0]] == [True]
+    assert [found.running for found in KubeletSource(kubelet.settings, "node-01").read([])[0]] == [True]
 
 
 def containers_in(folder, cgroup):

@@ -3,10 +3,11 @@
 from msgspec import Struct
 
 from gpuwatch.detect.base import Detector
+from gpuwatch.detect.commands import end_pod
 from gpuwatch.detect.placement.activity import is_busy
 from gpuwatch.detect.placement.conditions import holding
 from gpuwatch.detect.placement.unaccounted import is_hidden, unaccounted
-from gpuwatch.detect.placement.wording import job_label
+from gpuwatch.detect.placement.wording import job_label, shown_user
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.contexts import is_context
 from gpuwatch.model.evaluation import Evaluation
@@ -14,6 +15,9 @@ from gpuwatch.model.finding import Finding
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.job import Reservation
 from gpuwatch.ownership.devices import name_gpus
+from gpuwatch.ownership.kubernetes import is_placeholder
+from gpuwatch.ownership.launchers import program_of
+from gpuwatch.ownership.policy import MPS_SERVER
 from gpuwatch.text import format_duration
 
 KIND = "idle_allocation"
@@ -62,13 +66,19 @@ class IdleAllocation(Detector[State]):
 
     def _is_not_ignored(self, held: Reservation) -> bool:
         policy = self.settings.policy
-        return held.user not in policy.ignore_users and held.job.namespace not in policy.ignore_namespaces
+        is_listed = held.user in policy.ignore_users or held.job.namespace in policy.ignore_namespaces
+        return not is_listed and not is_placeholder(held.job)
 
 
 def _is_used(gpu: Gpu, held: Reservation, attributed: AttributedSnapshot) -> bool:
     """A job's work may not look like its own, as when it runs through Docker, so any but another job's counts."""
     taken_by_another = False
-    for owner in (attributed.owners[allocation.pid] for allocation in gpu.allocations or () if is_context(allocation)):
+    lists_clients = any(allocation.kind == "mps" for allocation in gpu.allocations or ())
+    for allocation in filter(is_context, gpu.allocations or ()):
+        owner, process = attributed.owners[allocation.pid], attributed.processes.get(allocation.pid)
+        # Some drivers list the MPS server, which has a pod of its own, in place of the clients that work through it.
+        if held.shared and not lists_clients and process and program_of(process.command) == MPS_SERVER:
+            return True
         if owner.job.id == held.job.id or (owner.job.kind != held.job.kind and not owner.system):
             return True
         taken_by_another |= not owner.system
@@ -78,7 +88,7 @@ def _is_used(gpu: Gpu, held: Reservation, attributed: AttributedSnapshot) -> boo
 def _finding(gpu: Gpu, held: Reservation, seconds: float, attributed: AttributedSnapshot) -> Finding:
     job, gpus = held.job, attributed.snapshot.gpus
     label = job_label(job) or "a command under gpuwatch run"
-    details = ", ".join(filter(None, [job.name if job.kind != "kubernetes" else None, held.user]))
+    details = ", ".join(filter(None, [job.name if job.kind != "kubernetes" else None, shown_user(held.user, job)]))
     pids = {pid for pid, owner in attributed.owners.items() if owner.job.id == job.id}
     used = {other.uuid for other in gpus for a in other.allocations or () if a.pid in pids and is_context(a)}
     part = "a share of " if held.shared else ""
@@ -110,6 +120,6 @@ def _fix(held: Reservation, used: int) -> str:
             f"Ask for only what it uses, with {requests.get(job.kind, f'`--gpus {used}`')}, or start a process for "
             f"each GPU, as with `torchrun --nproc-per-node={len(held.gpu_uuids)}`."
         )
-    ways = {"slurm": f"`scancel {job.id}`", "kubernetes": f"`kubectl -n {job.namespace} delete pod {job.pod}`"}
+    ways = {"slurm": f"`scancel {job.id}`", "kubernetes": end_pod(job)}
     ending = f" with {ways[job.kind]}" if job.kind == "slurm" or job.pod else ""
     return f"If it is no longer needed, end it{ending}. If it should be working, check for a fallback to the CPU."
