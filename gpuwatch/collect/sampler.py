@@ -86,7 +86,9 @@ class Sampler:
         """Never raises. It takes at most 2.5 times `collect.nvml_deadline` and 4 s, whatever hangs."""
         with self._lock:
             snapshot = Snapshot(time=time.time(), gpus=(), processes=()) if self._closing else self._sample()
-            snapshot = self._with_logs(snapshot)
+            if logs := self._logs:
+                snapshot = self._read_source("logs", functools.partial(logs.attach, snapshot), snapshot)
+                self._health = replace(self._health, sources=tuple(self._sources.values()))
         if self._closing:
             self.close()
         return snapshot
@@ -128,10 +130,6 @@ class Sampler:
             schedulers=schedulers,
             leases=leases,
         )
-
-    def _with_logs(self, snapshot: Snapshot) -> Snapshot:
-        logs = self._logs
-        return self._read_source("logs", lambda: logs.attach(snapshot), snapshot) if logs else snapshot
 
     def _read_source(
         self, name: str, read: Callable[[], T], fallback: T, is_ok: Callable[[T], bool] = lambda _: True

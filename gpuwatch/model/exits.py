@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
-from gpuwatch.model.finding import Finding
+from gpuwatch.model.finding import Finding, node_finding
 from gpuwatch.model.kinds import title_of
 
 
@@ -28,6 +28,16 @@ class ProcessExit(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 def without_log_text(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """Keeps what kind each finding is. Its summary, evidence and fix can all quote the log, which is private."""
+    # The fields to keep are listed, so that one that is added to Finding later is private until it is listed too.
     return tuple(
-        structs.replace(finding, summary=f"{title_of(finding.kind)}.", evidence=(), fix="") for finding in findings
+        structs.replace(
+            node_finding(each.kind, each.severity, f"{title_of(each.kind)}.", (), ""),
+            confidence=each.confidence,
+            gpus=each.gpus,
+            gpu_uuids=each.gpu_uuids,
+            pids=each.pids,
+            users=each.users,
+            job=each.job,
+        )
+        for each in findings
     )

@@ -69,7 +69,7 @@ def departure_of(
     if pool.free is not None and pool.total:
         evidence.insert(0, f"Just before, {format_size(pool.free)} of {format_size(pool.total)} was free.")
     draft = PostMortem(
-        id=hashlib.sha256(f"{attributed.node}|{pool.uuid}|{pid}|{time}".encode(errors="replace")).hexdigest()[:16],
+        id=hashlib.sha256(f"{attributed.node}|{pool.uuid}|{pid}|{time:.3f}".encode(errors="replace")).hexdigest()[:16],
         node=attributed.node,
         time=time,
         gpu=pool.gpu.index,
