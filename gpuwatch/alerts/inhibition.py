@@ -38,8 +38,10 @@ class _Rule(NamedTuple):
 _IDLE = ("idle_holder", "idle_allocation")
 _RULES = {
     "hardware_fault": _Rule(
-        ("monitor_blind", "stalled_job", "kernel_fault", "throttled", "orphan_memory", *_IDLE), _broken_gpu
+        ("monitor_blind", "stalled_job", "kernel_fault", "throttled", "link_degraded", "orphan_memory", *_IDLE),
+        _broken_gpu,
     ),
+    "fabric_fault": _Rule(("link_degraded", "stalled_job", *_IDLE), _broken_gpu),
     "driver_mismatch": _Rule(("monitor_blind",), lambda cause, symptom: True),
     "oom_risk": _Rule(("memory_leak",), _same_gpu_and_job),
     "unassigned_gpu": _Rule(("stray_context",), _same_gpu_and_job),

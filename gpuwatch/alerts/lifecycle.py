@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct, structs
 
 from gpuwatch.model.attributed import Moment
+from gpuwatch.model.bystanders import merged_bystanders
 from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import SEVERITY_RANK, Alert, Finding, Source
+from gpuwatch.model.kinds import traits_of
 from gpuwatch.model.snapshot import Snapshot
 
 
@@ -51,7 +53,7 @@ class Lifecycle:
         time: float,
         were_observed: Callable[[tuple[str, ...]], bool] = lambda gpu_uuids: True,
     ) -> list[Alert]:
-        """Returns the alerts whose state, severity, pids or nodes changed.
+        """Returns the alerts whose state, severity, pids or nodes changed, or that hit another job.
 
         An alert resolves only if its absence is known: its kind was judged, and its GPUs `were_observed`.
         """
@@ -95,6 +97,9 @@ class Lifecycle:
         # A node stays listed after its part of a job has ended, since the alert did concern it.
         fields["nodes"] = tuple(sorted({*before.nodes, *nodes}))
         changed = (fields["severity"], finding.pids, fields["nodes"]) != (before.severity, before.pids, before.nodes)
+        if traits_of(finding.kind).hits_jobs:  # a job stays listed after it ends, and a new one is a change to store
+            fields["at_risk"] = hit = merged_bystanders(before.at_risk, finding.at_risk)
+            changed |= [one.job for one in hit] != [one.job for one in before.at_risk]
         if changed:
             fields |= {"time": time, "revision": before.revision + 1}
         self._alerts[key] = structs.replace(before, **fields)

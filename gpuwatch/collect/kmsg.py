@@ -1,23 +1,32 @@
-"""Reads Xids from the kernel's log. NVML gives only the code; the log adds the process and the driver's message."""
+"""Reads the GPUs' Xids and the NVSwitches' SXids from the kernel's log.
+
+NVML gives only an Xid's code, and not every Xid. The log adds the process and the driver's message.
+"""
 
 import contextlib
 import os
 import re
 from typing import NamedTuple
 
+from gpuwatch.knowledge import xids
 from gpuwatch.model.gpu import XidDetail
+from gpuwatch.model.network import Sxid
 from gpuwatch.text import shortened
 
 PciAddress = tuple[int, ...]  # domain, bus, device
 
 _XID_FALLEN_OFF_BUS = 79
 _ADDRESS = r"([0-9a-fA-F]{1,8}):([0-9a-fA-F]{2}):([0-9a-fA-F]{2})"
-_RECORD = re.compile(r"(\d{1,9}),\d+,(\d{1,20}),[^;]*;(NVRM: .*)")
+_RECORD = re.compile(r"(\d{1,9}),\d+,(\d{1,20}),[^;]*;((?:NVRM|nvidia-nvswitch\d*): .*)")
 _XID = re.compile(
     rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}[^)]*\): (\d{{1,4}})(?:, |$)"
     r"(?:pid=(?:(?P<pid>\d{1,9})|'?<unknown>'?),? ?(?:name=(?P<name>[^,]*),? ?)?)?(?P<message>.*)"
 )
 _FALLEN = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?(?:PCI:)?{_ADDRESS}.*fallen off the bus")
+# The driver follows each SXid with lines that start "Severity" and "Data", which hold only its registers.
+_SXID = re.compile(r"nvidia-nvswitch\d*: SXid \(PCI:([0-9a-fA-F:.]{7,16})\): (\d{1,6}), (?!Severity |Data \{)(.*)")
+_MAX_MESSAGE_CHARS = 300
+_MAX_SXIDS_PER_SAMPLE = 64
 _MIN_USER_SPACE_PRIORITY = 8  # the kernel's own records have facility 0, and so a priority of 0 to 7
 _SAME_EVENT_WITHIN_MICROSECONDS = 1_000_000  # the driver writes several lines with one GPU and code for some events
 _MAX_READS_PER_SAMPLE = 4096  # so that a flooded log cannot delay a sample
@@ -27,6 +36,11 @@ _MAX_RECORD_BYTES = 8192
 class KernelXid(NamedTuple):
     address: PciAddress
     detail: XidDetail
+
+
+class KernelEvents(NamedTuple):
+    xids: list[KernelXid]
+    sxids: tuple[Sxid, ...] = ()
 
 
 def pci_address(bus_id: str | None) -> PciAddress | None:
@@ -45,7 +59,7 @@ def parse_message(text: str) -> KernelXid | None:
             code=int(match[4]),
             pid=int(match["pid"] or 0) or None,
             process_name=None if match["name"] == "<unknown>" else match["name"] or None,
-            message=shortened(match["message"].strip(), 300) or None,
+            message=shortened(match["message"].strip(), _MAX_MESSAGE_CHARS) or None,
         )
         return KernelXid(_address(match), detail)
     if match := _FALLEN.match(text):
@@ -53,12 +67,19 @@ def parse_message(text: str) -> KernelXid | None:
     return None
 
 
+def parse_sxid(text: str) -> Sxid | None:
+    if not (match := _SXID.match(text)):
+        return None
+    message = shortened(match[3].strip(), _MAX_MESSAGE_CHARS)
+    return Sxid(switch=match[1], code=int(match[2]), fatal=message.startswith("Fatal"), message=message)
+
+
 class KernelLog:
     """Reads what is logged from now on. Most systems let only root open it."""
 
     def __init__(self, path: str) -> None:
         self._descriptor: int | None = None
-        self._last_event_at: dict[tuple[PciAddress, int], int] = {}
+        self._last_events: dict[tuple[PciAddress, int], tuple[int, xids.Xid]] = {}
         with contextlib.suppress(OSError, ValueError):
             self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             os.lseek(self._descriptor, 0, os.SEEK_END)  # opening replays the whole buffer
@@ -67,17 +88,26 @@ class KernelLog:
     def is_open(self) -> bool:
         return self._descriptor is not None
 
-    def read(self) -> list[KernelXid]:
+    def read(self) -> KernelEvents:
         """Returns the events since the last call, with the lines of each joined into one."""
+        records = (_RECORD.match(line) for line in self._drain().decode(errors="replace").split("\n"))
+        lines = [
+            (int(record[2]), record[3]) for record in records if record and int(record[1]) < _MIN_USER_SPACE_PRIORITY
+        ]
+        sxids = sorted(filter(None, (parse_sxid(text) for _, text in lines)), key=lambda sxid: not sxid.fatal)
+        return KernelEvents(self._join_xids(lines), tuple(sxids[:_MAX_SXIDS_PER_SAMPLE]))
+
+    def _join_xids(self, lines: list[tuple[int, str]]) -> list[KernelXid]:
         events: list[KernelXid] = []
         positions: dict[tuple[PciAddress, int], int] = {}
-        for line in self._drain().decode(errors="replace").split("\n"):
-            record = _RECORD.match(line)
-            if not record or int(record[1]) >= _MIN_USER_SPACE_PRIORITY or not (xid := parse_message(record[3])):
+        for stamp, text in lines:
+            if not (xid := parse_message(text)):
                 continue
-            key, stamp = (xid.address, xid.detail.code), int(record[2])
-            if key not in self._last_event_at or stamp - self._last_event_at[key] > _SAME_EVENT_WITHIN_MICROSECONDS:
-                self._last_event_at[key], positions[key] = stamp, len(events)
+            # Lines with one code are two events if they mean different things, such as a reset and then a reboot.
+            key, meaning = (xid.address, xid.detail.code), xids.xid(xid.detail.code, xid.detail.message)
+            last_stamp, last_meaning = self._last_events.get(key, (0, None))
+            if meaning != last_meaning or stamp - last_stamp > _SAME_EVENT_WITHIN_MICROSECONDS:
+                self._last_events[key], positions[key] = (stamp, meaning), len(events)
                 events.append(xid)
             elif key in positions and xid.detail.pid and not events[positions[key]].detail.pid:
                 events[positions[key]] = xid  # often only the last line names the process

@@ -13,12 +13,13 @@ from msgspec.structs import replace
 
 from gpuwatch.collect.background import DaemonThreadPool, Future
 from gpuwatch.collect.host import WallClock, read_boot_id, read_host_memory
-from gpuwatch.collect.kmsg import KernelLog, KernelXid
+from gpuwatch.collect.kmsg import KernelEvents, KernelLog
 from gpuwatch.collect.leases import read_leases
 from gpuwatch.collect.logs.watcher import LogWatcher
 from gpuwatch.collect.nvml.supervisor import NvmlReading, Supervisor
 from gpuwatch.collect.processes import ProcessTable
 from gpuwatch.collect.schedulers import SchedulerWatcher
+from gpuwatch.collect.sysfs import NO_SYSFS_FACTS, SysfsReader
 from gpuwatch.collect.visibility import namespace_check, read_visibility
 from gpuwatch.collect.xids import XidDeduplicator
 from gpuwatch.config.settings import Settings
@@ -39,7 +40,7 @@ _FAILED_READING = NvmlReading(
 
 
 class SourceHealth(Struct, frozen=True):
-    name: str  # nvml, kmsg, procfs, schedulers, leases or logs
+    name: str  # nvml, kmsg, sysfs, procfs, schedulers, leases or logs
     ok: bool
     seconds: float  # how long reading it took in the last sample
 
@@ -70,6 +71,7 @@ class Sampler:
         self._clock = WallClock()
         self._nvml = Supervisor(data_dir / "gpus.json" if data_dir else None, self._boot_id, second_chance)
         self._kernel_log = KernelLog(settings.collect.kernel_log)
+        self._sysfs = SysfsReader(not self._visibility.pid_namespace and not self._visibility.hidepid)
         self._xids = XidDeduplicator()
         self._processes = ProcessTable(settings.collect)
         self._schedulers = SchedulerWatcher(settings)
@@ -99,9 +101,9 @@ class Sampler:
         read_nvml = functools.partial(self._nvml.read, self._settings.collect.nvml_deadline)
         nvml = self._read_source("nvml", read_nvml, _FAILED_READING, _is_complete)
         now, clock_step = self._clock.read()
-        kernel_xids: list[KernelXid] = self._read_source(
-            "kmsg", self._read_kernel_log, [], lambda _: self._kernel_log.is_open
-        )
+        kernel = self._read_source("kmsg", self._read_kernel_log, KernelEvents([]), lambda _: self._kernel_log.is_open)
+        read_sysfs = functools.partial(self._sysfs.read, self._settings.collect.sysfs, nvml.gpus)
+        sysfs = self._read_source("sysfs", read_sysfs, NO_SYSFS_FACTS, lambda _: self._sysfs.is_current)
         processes: tuple[Process, ...] = self._read_source("procfs", lambda: self._read_processes(nvml), ())
         schedulers = self._read_source("schedulers", lambda: self._schedulers.facts(processes), SchedulerFacts())
         leases: tuple[Lease, ...] = self._read_source(
@@ -116,7 +118,7 @@ class Sampler:
         host_memory_total, host_memory_available = read_host_memory()
         return Snapshot(
             time=now,
-            gpus=self._xids.attach(nvml.gpus, nvml.xids, kernel_xids),
+            gpus=self._xids.attach(sysfs.with_slots(nvml.gpus), nvml.xids, kernel.xids),
             processes=processes,
             clock_step=clock_step,
             boot_id=self._boot_id,
@@ -129,6 +131,9 @@ class Sampler:
             hidden_by=self._visibility,
             schedulers=schedulers,
             leases=leases,
+            ports=sysfs.ports,
+            sxids=kernel.sxids,
+            fabric_manager_running=sysfs.fabric_manager_running,
         )
 
     def _read_source(
@@ -147,11 +152,11 @@ class Sampler:
         self._sources[name] = SourceHealth(name, ok, time.monotonic() - started)
         return value
 
-    def _read_kernel_log(self) -> list[KernelXid]:
-        xids = self._kernel_log.read()
+    def _read_kernel_log(self) -> KernelEvents:
+        events = self._kernel_log.read()
         if self._visibility.pid_namespace:  # the kernel logs the host's pids
-            return [xid._replace(detail=replace(xid.detail, pid=None)) for xid in xids]
-        return xids
+            return events._replace(xids=[xid._replace(detail=replace(xid.detail, pid=None)) for xid in events.xids])
+        return events
 
     def _read_processes(self, nvml: NvmlReading) -> tuple[Process, ...]:
         pids = {allocation.pid for gpu in nvml.gpus for allocation in gpu.allocations or ()}
@@ -206,7 +211,7 @@ class Sampler:
                 if not self._closed:
                     self._closed = True
                     self._nvml.children.close()
-                    for part in (self._kernel_log, self._processes, self._schedulers, self._lease_pool):
+                    for part in (self._kernel_log, self._sysfs, self._processes, self._schedulers, self._lease_pool):
                         part.close()
                     if self._logs:
                         self._logs.close()

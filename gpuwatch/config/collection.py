@@ -21,6 +21,9 @@ class CollectSettings(AgentSection, frozen=True, kw_only=True):
     kernel_log: Annotated[
         str, about("The kernel log device, which names the process behind an Xid. Empty: do not read it.")
     ] = "/dev/kmsg"
+    sysfs: Annotated[
+        str, about("Where sysfs is mounted, which shows network ports, PCIe slots and NVSwitches. Empty: skip them.")
+    ] = "/sys"
     read_logs: Annotated[
         bool, about("Read the end of a GPU process's log when it exits, and notice while that log grows.")
     ] = True

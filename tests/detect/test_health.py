@@ -232,3 +232,100 @@ def test_a_crash_loop_is_worded_for_its_latest_crash():
             rig.play(0, node(gpu(holding(pid, 5), xids=(code,))))
         rig.play(10, node(gpu()))
         assert (rig.alert.pids, f"hit Xid {codes[0]} " in rig.alert.summary) == ((pid,), True)
+
+
+def asks(before, after):
+    return XidDetail(code=154, message=f"GPU recovery action changed from 0x0 ({before}) to 0x2 ({after})")
+
+
+@pytest.mark.parametrize(
+    ("readings", "severity", "action", "symptom"),
+    [
+        ({"recovery_action": 1}, "critical", "reset", "driver_asks_reset"),
+        ({"recovery_action": 2}, "critical", "reboot", "driver_asks_reboot"),
+        ({"recovery_action": 4}, "critical", "reset", "driver_asks_reset"),
+        ({"sram_threshold_exceeded": True}, "critical", "replace", "sram_threshold_exceeded"),
+        ({"page_retirement_pending": True}, "warning", "reset", "page_retirement_pending"),
+        ({"retired_pages_corrected": 40, "retired_pages_uncorrected": 21}, "warning", "replace", "retirement_used_up"),
+        ({"remapped_rows_uncorrected": 400}, "warning", "replace", "remapping_used_up"),
+        ({"banks_without_spare_rows": 1}, "warning", "replace", "remapping_used_up"),
+    ],
+)
+def test_a_fault_from_before_the_agent_started_says_what_to_do(readings, severity, action, symptom):
+    rig = Rig(10).play(0, node(gpu(**readings))).play(100, node(gpu(**dict.fromkeys(readings, (1 << 32) - 1))))
+    assert (rig.alert.severity, rig.alert.next_action, rig.alert.symptoms) == (severity, action, (symptom,))
+    assert not rig.play(60, node(gpu(**dict.fromkeys(readings, 0)))).firing
+
+
+def test_a_little_wear_is_quiet():
+    worn = gpu(remapped_rows_corrected=20, retired_pages_corrected=5, lifetime_ecc_uncorrected=2, recovery_action=0)
+    assert not Rig().play(10, node(worn)).changes
+
+
+@pytest.mark.parametrize("code", [31, 45, 145])
+def test_the_recovery_action_makes_a_mild_xid_the_cards_fault_until_its_reset(code):
+    rig = (
+        Rig(2).play(4, HEALTHY).play(0, node(gpu(JOB, xids=(code,)))).play(0, node(gpu(xids=(154,), recovery_action=1)))
+    )
+    rig.interval = 300
+    alert = rig.play(2 * HOUR, node(gpu(recovery_action=1))).alert
+    assert (alert.kind, alert.severity, alert.next_action) == ("hardware_fault", "critical", "reset")
+    assert not [change for change in rig.changes if change.kind == "kernel_fault" and change.time > alert.time + 2]
+    assert not rig.play(900, node(gpu(recovery_action=0))).firing
+
+
+@pytest.mark.parametrize(
+    "told", [{"xids": (154,), "xid_details": (asks("None", "Node Reboot Required"),)}, {"recovery_action": 2}]
+)
+def test_a_reboot_that_the_driver_asks_for_on_every_gpu_is_one_alert(told):
+    def eight(**third):
+        return node(*(gpu(index=index, **told | (third if index == 3 else {})) for index in range(8)))
+
+    alert = Rig().play(4, eight()).play(30, eight(fault="lost", xids=(79,))).alert
+    assert (alert.gpus, alert.next_action) == ((3,), "reboot")
+    assert alert.symptoms == ("lost", "xid_79", "driver_asks_reboot")
+    alert = Rig().play(30, eight(remapped_rows_corrected=3)).alert
+    assert (len(alert.gpus), alert.next_action) == (8, "reboot")
+
+
+def test_a_fatal_nvlink_xid_needs_a_reset_whatever_follows_it():
+    def logged(word):
+        return node(gpu(xids=(145,), xid_details=(XidDetail(code=145, message=f"RLW_CTRL {word} XC0 i0 Link 00"),)))
+
+    rig = Rig(300).play(0, logged("Nonfatal"))
+    assert (rig.alert.severity, rig.alert.next_action) == ("warning", "inspect")
+    rig.play(0, logged("Fatal")).play(0, logged("Nonfatal")).play(2 * HOUR, node(gpu()))
+    assert (rig.alert.severity, rig.alert.next_action, rig.alert.symptoms) == ("critical", "reset", ("xid_145",))
+
+
+def test_every_code_in_the_drivers_header_from_140_on_has_an_entry():
+    assert [code for code in (78, *range(140, 177)) if code not in XIDS] == []
+    assert (xid(173).severity, xid(173).needs_repair) == ("critical", True)
+
+
+def test_a_card_that_does_not_come_back_from_a_reboot_is_named():
+    rig = Rig(10).play(20, node(gpu(), gpu(index=1, serial="1650223"), boot_id="first"))
+    rig.restart(down_for=3 * 24 * HOUR)
+    alert = rig.play(90, node(gpu(), boot_id="second")).alert
+    assert (alert.symptoms, alert.next_action) == (("missing_after_reboot",), "inspect")
+    assert "serial number 1650223" in alert.evidence[-1]
+
+
+@pytest.mark.parametrize(
+    "story",
+    [
+        [(4, node(gpu(JOB, xids=(119,)))), (60, node(gpu()))],
+        [(4, node(gpu())), (0, node(gpu(xids=(119,)))), (60, node(gpu()))],
+        [(60, node(Gpu(index=0, uuid=gpu().uuid, fault="lost")))],
+        [(70, clocks(0x48)), (30, node(gpu(clock_event_reasons=0x48)))],
+    ],
+    ids=["died after the Xid", "died before it was read", "on a lost card", "throttled"],
+)
+def test_an_alert_keeps_the_jobs_that_it_hit_after_they_end(story):
+    rig = Rig().play(10, node(gpu(holding(900, 1)))).play(30, HEALTHY)
+    for seconds, snapshot in story:
+        rig.play(seconds, snapshot)
+    rig.restart()
+    rig.play(4, node(gpu(holding(200, 5), clock_event_reasons=0x48))).play(200, node(gpu(energy_joules=1)))
+    was_still_faulty = not story[-1][1].gpus[0].fault
+    assert [job.user for job in rig.changes[-1].at_risk] == ["user1", "user2"][: 1 + was_still_faulty]

@@ -37,6 +37,7 @@ class StubNode:
     Frames are those of a recording. A GPU's `stub_fault` is "lost", "hang", "crash", "reset_required", "error" or
     "no_permission"; `stub_garbage` pads its utilization samples; `xids` raises those events once; no `memory_total`
     makes it a unified-memory card; `mig_instances` partitions it.
+    `stub_events` raises other events, each a type and its data. `stub_sleeping_nvlinks` are among those that are up.
     An allocation's pid that no frame lists under `processes` is passed on as it is, so it may be a real one.
     `users` runs the processes under their recorded uids. `without` names NVML functions to leave out,
     and `early_535` gives that driver's longer process records.
@@ -74,7 +75,7 @@ class StubNode:
         lines = [state.driver_line(self.header, init_error)]
         for index, gpu in enumerate(frame["gpus"]):
             lines += state.gpu_lines(index, gpu, self.pids)
-            self._xids += [f"xid {index} {code}" for code in gpu.get("xids", [])]
+            self._xids += state.event_lines(index, gpu)
         (self.folder / "next").write_text("\n".join(lines + self._xids) + "\n")
         (self.folder / "next").replace(self.folder / "state")
 

@@ -5,6 +5,10 @@ COMPUTE_MODES = {"default": 0, "prohibited": 2, "exclusive_process": 3}
 MEMORY = ["memory_total", "memory_used", "memory_free"]
 ROW_REMAPS = ["remapped_rows_corrected", "remapped_rows_uncorrected", "row_remap_pending", "row_remap_failed"]
 LINKS = [f"{link}_bytes_per_second" for link in ("pcie_tx", "pcie_rx", "nvlink_tx", "nvlink_rx")]
+NVLINK_ERRORS = ["nvlink_replays", "nvlink_recoveries", "nvlink_crc_errors"]
+RETIRED_PAGES = ["retired_pages_corrected", "retired_pages_uncorrected", "page_retirement_pending"]
+FABRIC = ["fabric_state", "fabric_status", "fabric_health_mask", "fabric_health_summary"]
+XID_EVENT, UNAVAILABLE_EVENT, RECOVERY_ACTION_EVENT = 0x8, 0x4000, 0x8000
 
 
 def _integers(fields, *keys, scale=1, absent=-1):
@@ -22,6 +26,30 @@ def _line(*words):
 def driver_line(header, init_error):
     major, minor = map(int, header["cuda_version"].split("."))
     return _line("driver", header["driver_version"], major * 1000 + minor * 10, init_error)
+
+
+def event_lines(index, gpu):
+    events = [*((XID_EVENT, code) for code in gpu.get("xids", [])), *gpu.get("stub_events", [])]
+    return [_line("event", index, *event) for event in events]
+
+
+def _health_line(gpu):
+    inactive = gpu.get("inactive_nvlinks", [])
+    states = dict.fromkeys(inactive, "0") | dict.fromkeys(gpu.get("stub_sleeping_nvlinks", []), "2")
+    links = "".join(states.get(link, "1") for link in range(gpu.get("nvlinks_up", 0) + len(inactive)))
+    return _line(
+        "health",
+        *(gpu.get(name) or "-" for name in ("serial", "part_number", "vbios_version")),
+        links or "-",
+        *_integers(gpu, "stub_module"),
+        *_integers(gpu, "pcie_generation", "pcie_max_generation", absent=5),
+        *_integers(gpu, "pcie_width", "pcie_max_width", absent=16),
+        *_integers(gpu, "pcie_replays", *NVLINK_ERRORS, absent=0),
+        *_integers(gpu, "recovery_action"),
+        *_integers(gpu, "lifetime_ecc_corrected", "lifetime_ecc_uncorrected", "lifetime_sram_uncorrected", absent=0),
+        *_integers(gpu, "sram_threshold_exceeded", "banks_without_spare_rows", *RETIRED_PAGES),
+        *_integers(gpu, *FABRIC, absent=0),
+    )
 
 
 def gpu_lines(index, gpu, pids):
@@ -49,6 +77,7 @@ def gpu_lines(index, gpu, pids):
         *_reals(gpu, "sm_occupancy"),
         *_reals(gpu, *LINKS, scale=1 / MIB),
     )
+    yield _health_line(gpu)
     for slot, instance in instances.items():
         figures = _integers(instance, "gpu_instance_id", "compute_instance_id", *MEMORY)
         yield _line("instance", slot, instance["uuid"], instance.get("profile") or "1g.10gb", *figures)

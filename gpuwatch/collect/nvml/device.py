@@ -5,9 +5,12 @@ import struct
 from ctypes import byref, c_int, c_uint, c_void_p, create_string_buffer
 
 from gpuwatch.collect.nvml import codes
+from gpuwatch.collect.nvml.field_values import read_field_values
 from gpuwatch.collect.nvml.gpm import GpmReader
 from gpuwatch.collect.nvml.library import GpuFault, Handle, call, check
+from gpuwatch.collect.nvml.links import read_links
 from gpuwatch.collect.nvml.memory import read_memory
+from gpuwatch.collect.nvml.memory_health import read_lifetime_errors, read_memory_errors
 from gpuwatch.collect.nvml.mig import read_instances
 from gpuwatch.collect.nvml.processes import ProcessUtilization, read_allocations
 from gpuwatch.collect.nvml.protocol import Fields
@@ -16,12 +19,14 @@ from gpuwatch.collect.nvml.protocol import Fields
 _SLOW_READINGS_INTERVAL_SECONDS = 29.5
 
 _SM_CLOCK, _MEMORY_CLOCK = 1, 2
-_CORRECTED, _UNCORRECTED, _SINCE_DRIVER_LOAD = 0, 1, 0
 _COMPUTE_MODES: dict[int | None, str] = {0: "default", 2: "prohibited", 3: "exclusive_process"}
 _TEMPERATURE_VERSION = 1 << 24 | 12
-_MEMORY_TEMPERATURE_FIELD = 82
-_FIELD_VALUE = struct.Struct("I24xII4x")  # id, return code, value
+_FI_DEV_MEMORY_TEMP = 82
+_FI_DEV_GET_GPU_RECOVERY_ACTION = 230
 _PCI_INFO = struct.Struct("16xIII40x")  # domain, bus, device
+# These cards sit on a baseboard. A card in a PCIe slot has a module id too, which says nothing of where it is.
+_IS_MODULE = re.compile(r"SXM|HBM3|\b(G?B[23]00|H200(?! NVL)|H20)\b")
+_MAX_MODULE_ID = 254
 _SHARES_HOST_MEMORY = re.compile(r"\b(GB10|Thor|Orin)\b")  # these may report the host's memory as their own
 
 
@@ -44,17 +49,21 @@ class NvmlDevice:
         self._static = {"index": index, "uuid": uuid, **_read_static(handle)}
         self._slow: Fields = {}
         self._slow_due = 0.0
+        self._memory_errors: Fields = {}
+        self._lifetime_errors: Fields = {}
         self._gpm = GpmReader(handle)
         self._utilization = ProcessUtilization(handle)
 
     def check_health_next(self) -> None:
-        """Makes the next read include the slow readings, so that the ECC and remap counters do not lag an Xid."""
+        """Has the next read take the slow readings, so that the counters and the recovery action do not lag an Xid."""
         self._slow_due = 0
 
     def read(self, now: float) -> Fields:
         if now >= self._slow_due:
             self.handle.forget_unsupported()
-            self._slow = _read_slow(self.handle)
+            if (errors := read_memory_errors(self.handle)) != self._memory_errors:
+                self._memory_errors, self._lifetime_errors = errors, read_lifetime_errors(self.handle)
+            self._slow = _read_slow(self.handle) | errors | self._lifetime_errors
             self._slow_due = now + _SLOW_READINGS_INTERVAL_SECONDS
         fields = {**self._static, **self._slow, **self._read_memory_and_processes(), **_read_fast(self.handle)}
         return {name: value for name, value in (fields | self._gpm.read(now)).items() if value is not None}
@@ -80,8 +89,9 @@ def _thousandths(value: int | None) -> float | None:
     return None if value is None else value / 1000
 
 
-def _flag(value: int | None) -> bool | None:
-    return None if value is None else bool(value)
+def _label(text: str | None) -> str | None:
+    """A card that lacks a serial or part number may answer with a placeholder."""
+    return None if not text or text.strip(" 0") in ("", "N/A") else text.strip()
 
 
 def _read_static(gpu: Handle) -> Fields:
@@ -89,8 +99,15 @@ def _read_static(gpu: Handle) -> Fields:
     major, minor = gpu.numbers("nvmlDeviceGetCudaComputeCapability", 2)
     pci = create_string_buffer(_PCI_INFO.size)
     has_pci = not gpu.call("nvmlDeviceGetPciInfo_v3", pci) or not gpu.call("nvmlDeviceGetPciInfo_v2", pci)
+    module = gpu.number("nvmlDeviceGetModuleId") if _IS_MODULE.search(name or "") else None
     return {
         "name": name,
+        "serial": _label(gpu.ask("nvmlDeviceGetSerial")),
+        "part_number": _label(gpu.ask("nvmlDeviceGetBoardPartNumber")),
+        "vbios_version": _label(gpu.ask("nvmlDeviceGetVbiosVersion")),
+        "slot": None if module is None or module > _MAX_MODULE_ID else f"module {module}",
+        "pcie_max_generation": gpu.ask("nvmlDeviceGetMaxPcieLinkGeneration"),
+        "pcie_max_width": gpu.ask("nvmlDeviceGetMaxPcieLinkWidth"),
         "minor": gpu.number("nvmlDeviceGetMinorNumber"),
         "pci_bus_id": "{:08X}:{:02X}:{:02X}.0".format(*_PCI_INFO.unpack(pci.raw)) if has_pci else None,
         "compute_capability": None if major is None else f"{major}.{minor}",
@@ -119,32 +136,21 @@ def _read_fast(gpu: Handle) -> Fields:
         "temperature_celsius": temperature,
         "sm_clock_mhz": gpu.number("nvmlDeviceGetClockInfo", _SM_CLOCK),
         "clock_event_reasons": reasons,
+        # The link changes speed with the load, so its generation means something only beside the utilization.
+        "pcie_generation": gpu.number("nvmlDeviceGetCurrPcieLinkGeneration"),
     }
 
 
 def _read_slow(gpu: Handle) -> Fields:
-    corrected_rows, uncorrected_rows, pending, failed = gpu.numbers("nvmlDeviceGetRemappedRows", 4)
+    memory_celsius, recovery_action = read_field_values(gpu, (_FI_DEV_MEMORY_TEMP, _FI_DEV_GET_GPU_RECOVERY_ACTION))
     return {
         "mig_enabled": gpu.numbers("nvmlDeviceGetMigMode", 2)[0] == 1,
         "compute_mode": _COMPUTE_MODES.get(gpu.number("nvmlDeviceGetComputeMode")),
         "power_limit_watts": _thousandths(gpu.number("nvmlDeviceGetEnforcedPowerLimit")),
         "energy_joules": _thousandths(gpu.number("nvmlDeviceGetTotalEnergyConsumption", wide=True)),
-        "memory_temperature_celsius": _read_memory_temperature(gpu),
+        "memory_temperature_celsius": memory_celsius or None,  # cards with no sensor answer 0
         "fan_percent": gpu.number("nvmlDeviceGetFanSpeed"),
         "memory_clock_mhz": gpu.number("nvmlDeviceGetClockInfo", _MEMORY_CLOCK),
-        "ecc_corrected": gpu.number("nvmlDeviceGetTotalEccErrors", _CORRECTED, _SINCE_DRIVER_LOAD, wide=True),
-        "ecc_uncorrected": gpu.number("nvmlDeviceGetTotalEccErrors", _UNCORRECTED, _SINCE_DRIVER_LOAD, wide=True),
-        "remapped_rows_corrected": corrected_rows,
-        "remapped_rows_uncorrected": uncorrected_rows,
-        "row_remap_pending": _flag(pending),
-        "row_remap_failed": _flag(failed),
-        "pcie_replays": gpu.number("nvmlDeviceGetPcieReplayCounter"),
+        "recovery_action": recovery_action,
+        **read_links(gpu),
     }
-
-
-def _read_memory_temperature(gpu: Handle) -> int | None:
-    field = create_string_buffer(_FIELD_VALUE.pack(_MEMORY_TEMPERATURE_FIELD, 0, 0), _FIELD_VALUE.size)
-    if gpu.call("nvmlDeviceGetFieldValues", 1, field):
-        return None
-    _, code, celsius = _FIELD_VALUE.unpack(field.raw)
-    return None if code or not celsius else int(celsius)  # cards with no sensor answer 0

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gpuwatch.collect.nvml.protocol import Fields
 from gpuwatch.model.gpu import UNIDENTIFIED, Gpu
 
-_IDENTITY = ("index", "uuid", "minor", "name", "pci_bus_id", "compute_capability")
+_IDENTITY = ("index", "uuid", "minor", "name", "pci_bus_id", "compute_capability", "serial", "part_number", "slot")
 
 
 class _SavedInventory(msgspec.Struct):

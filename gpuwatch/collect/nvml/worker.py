@@ -82,9 +82,6 @@ class Worker:
         self._events = self._events or XidEvents()
         if xids := self._events.drain():
             self.send(protocol.XIDS, xids)
-        for device in self._devices.values():
-            if any(uuid == device.uuid for uuid, _ in xids):
-                device.check_health_next()
 
     def _report_gpu(self, index: int) -> None:
         try:
@@ -93,7 +90,7 @@ class Worker:
                 return
             self._devices[index] = device
             if self._events:
-                self._events.watch(device.handle, device.uuid)
+                self._events.watch(device)
             self.send(protocol.READ, index, device.read(time.monotonic()))
         except library.GpuFault as fault:
             self.send(protocol.FAULT, index, str(fault))

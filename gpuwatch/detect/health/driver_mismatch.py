@@ -35,5 +35,7 @@ class DriverMismatch(Detector[_State]):
             fix="Let running jobs finish, then reboot the node. Or stop everything that uses the GPUs, gpuwatch "
             "included, and run `rmmod nvidia_uvm nvidia_drm nvidia_modeset nvidia && modprobe nvidia`. To prevent it, "
             "keep the driver's packages out of unattended upgrades.",
+            next_action="reboot",
+            symptoms=("driver_mismatch",),
         )
         return Evaluation([Condition(finding, clear_after=10)])

@@ -3,15 +3,16 @@
 All of one card's symptoms make one finding, since one failure usually shows as several.
 """
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from gpuwatch.detect.base import Detector, subject
-from gpuwatch.detect.health.card_record import CardRecord, Symptom
-from gpuwatch.detect.lookups import bystanders
+from gpuwatch.detect.base import subject
+from gpuwatch.detect.health.card_record import CardRecord
+from gpuwatch.detect.health.jobs_hit import MachineDetector
+from gpuwatch.detect.health.symptoms import Symptom, gather
 from gpuwatch.knowledge.xids import action_for
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.evaluation import Condition, Evaluation
-from gpuwatch.model.finding import SEVERITY_RANK, Bystander, Finding
+from gpuwatch.model.finding import Finding, NextAction
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.text import counted
 
@@ -30,12 +31,25 @@ _UNREADABLE_FIX = (
 )
 # A card also vanishes from a container that loses access to it, so the fix checks the host before it advises a reboot.
 _VANISHED = Symptom(
+    "vanished",
     "has vanished from the driver's list",
+    "reboot",
     "If `nvidia-smi -L` on the host still lists it, gpuwatch has lost its access: check the device file's mode and "
     f"the agent's device cgroup. Otherwise: {action_for('reboot')}",
     confidence="medium",
     pending_for=_VANISHED_PENDING_SECONDS,
 )
+_NOT_BACK = Symptom(
+    "missing_after_reboot",
+    "did not come back when the node rebooted",
+    "inspect",
+    "See whether `lspci -d 10de:` lists the card, and look for the cause with `dmesg | grep NVRM`. Turn the node off "
+    "and on, which a reboot does not do. If the card is still missing, have it reseated or replaced.",
+    # The driver lists the cards one by one as it starts.
+    pending_for=_DRIVER_START_SECONDS,
+)
+# The card that made the driver ask for a reboot may take this long to show its own fault.
+_REBOOT_CAUSE_WAIT_SECONDS = 15
 
 
 class _State(Struct):
@@ -43,35 +57,60 @@ class _State(Struct):
     cards: dict[str, CardRecord] = {}
 
 
-class HardwareFault(Detector[_State]):
+class HardwareFault(MachineDetector[_State]):
     name = "hardware_fault"
     kinds = ("hardware_fault",)
     state_type = _State
 
-    def observe(self, attributed: AttributedSnapshot) -> Evaluation:
+    def evaluate(self, attributed: AttributedSnapshot) -> Evaluation:
         snapshot, cards, evaluation = attributed.snapshot, self.state.cards, Evaluation()
         if snapshot.boot_id and snapshot.boot_id != self.state.boot_id:
             for card in cards.values() if self.state.boot_id else ():
                 card.restarted()
+                card.seen_since_boot = False
             self.state.boot_id = snapshot.boot_id
         missing = self._missing(attributed)
         # A version mismatch is no outage here: after a driver upgrade, the running collector can still read the cards.
         if not snapshot.gpus or (snapshot.driver_problem and snapshot.driver_problem.reason != "version_mismatch"):
             return _without_gpus(attributed, len(missing))
+        symptoms: dict[str, list[Symptom]] = {}
         for gpu in snapshot.gpus:
             card = cards.get(gpu.uuid) or cards.setdefault(gpu.uuid, CardRecord(gpu.index))
             card.update(attributed, gpu, self.settings.health.ignore_xids)
-            if symptoms := [*_unreadable(gpu), *card.symptoms(attributed.moment.now)]:
-                evaluation.conditions.append(
-                    _condition(gpu.uuid, card, symptoms, bystanders(attributed, gpu.allocations))
-                )
+            symptoms[gpu.uuid] = [*_unreadable(gpu), *card.symptoms(attributed.moment.now)]
         for uuid in missing:
             if cards[uuid].index in snapshot.denied_gpus:
                 evaluation.unknown.add(("hardware_fault", uuid))
             else:
-                symptoms = [_VANISHED, *cards[uuid].symptoms(attributed.moment.now)]
-                evaluation.conditions.append(_condition(uuid, cards[uuid], symptoms, ()))
+                absence = _VANISHED if cards[uuid].seen_since_boot else _NOT_BACK
+                symptoms[uuid] = [absence, *cards[uuid].symptoms(attributed.moment.now)]
+        if unexplained := self._add_requests(symptoms, attributed.moment.now):
+            evaluation.conditions.append(gather(self.name, "The node", snapshot.gpus, [unexplained]))
+        evaluation.conditions += [_condition(uuid, cards[uuid], found) for uuid, found in symptoms.items() if found]
         return evaluation
+
+    def _add_requests(self, symptoms: dict[str, list[Symptom]], now: float) -> Symptom | None:
+        """Adds what the driver asks for to each card's symptoms, and returns a request that is no one card's.
+
+        The driver asks for a reboot on every GPU at once, so that request goes only to the cards that have failed.
+        """
+        reboots: dict[str, Symptom] = {}
+        for uuid, found in symptoms.items():
+            if request := self.state.cards[uuid].request(now):
+                if request.action == "reboot":
+                    reboots[uuid] = request
+                else:
+                    found.append(request)
+        if not reboots:
+            return None
+        request = next(iter(reboots.values()))
+        failed = [uuid for uuid, found in symptoms.items() if any(map(_may_cause_reboot, found))]
+        for uuid in failed or (reboots if len(symptoms) == 1 else ()):
+            symptoms[uuid].append(reboots.get(uuid, request))
+        if failed or len(symptoms) == 1:
+            return None
+        what = "must be rebooted: the driver asks for it, and no one card shows why"
+        return structs.replace(request, what=what, pending_for=_REBOOT_CAUSE_WAIT_SECONDS)
 
     def _missing(self, attributed: AttributedSnapshot) -> list[str]:
         """The cards that were here and are not. Forgets those that were replaced or taken out."""
@@ -95,41 +134,34 @@ def _unreadable(gpu: Gpu) -> list[Symptom]:
     if gpu.fault is None:
         return []
     if gpu.fault == "lost":
-        return [Symptom("is lost: it has fallen off the bus or stopped answering", action_for("reboot"))]
+        return [
+            Symptom("lost", "is lost: it has fallen off the bus or stopped answering", "reboot", action_for("reboot"))
+        ]
     if gpu.fault == "reset_required":
-        return [Symptom("cannot be used until it is reset", action_for("reset", gpu.index))]
+        return [Symptom("reset_required", "cannot be used until it is reset", "reset", action_for("reset", gpu.index))]
     what = {"hang": "hangs every call that reads it", "crash": "crashes the driver's library when it is read"}
     described = what.get(gpu.fault, "answers every reading with an error")
-    return [Symptom(described, _UNREADABLE_FIX, confidence="medium")]
+    return [Symptom("unreadable", described, "reboot", _UNREADABLE_FIX, confidence="medium")]
 
 
-def _condition(uuid: str, card: CardRecord, symptoms: list[Symptom], at_risk: tuple[Bystander, ...]) -> Condition:
-    worst, *others = sorted(symptoms, key=lambda symptom: (-SEVERITY_RANK[symptom.severity], symptom.pending_for))
-    evidence = [worst.detail]
-    for symptom in others:
-        evidence += [f"It also {symptom.what}.", symptom.detail]
-    evidence.append(f"The card is {uuid}{f', at PCI address {card.bus_id}' if card.bus_id else ''}.")
-    finding = Finding(
-        kind="hardware_fault",
-        severity=worst.severity,
-        confidence=worst.confidence,
-        gpus=(card.index,),
-        gpu_uuids=(uuid,),
-        pids=(),
-        users=(),
-        job=None,
-        summary=f"GPU {card.index} {worst.what}.",
-        evidence=tuple(filter(None, evidence)),
-        fix=worst.fix,
-        at_risk=at_risk,
-    )
-    return Condition(finding, worst.pending_for)
+def _may_cause_reboot(symptom: Symptom) -> bool:
+    """Wear that a card has had for months does not explain why the driver asks for a reboot now."""
+    if symptom.name.startswith("xid_"):
+        return symptom.severity != "info"
+    return symptom.severity == "critical" and symptom.action != "replace"
+
+
+def _condition(uuid: str, card: CardRecord, symptoms: list[Symptom]) -> Condition:
+    facts = [uuid, card.serial and f"serial number {card.serial}", card.bus_id and f"at PCI address {card.bus_id}"]
+    note = f"The card is {', '.join(filter(None, facts))}."
+    return gather("hardware_fault", f"GPU {card.index}", [Gpu(index=card.index, uuid=uuid)], symptoms, note)
 
 
 def _without_gpus(attributed: AttributedSnapshot, had: int) -> Evaluation:
     """One finding for the node. A machine that never had GPUs has no problem, and other reasons have other kinds."""
     problem = attributed.snapshot.driver_problem
     reason = problem.reason if problem else "no_gpus"
+    action: NextAction = "reboot" if reason == "hang" else "inspect"
     if reason == "hang":
         summary, pending_for = "The NVIDIA driver hangs, so no GPU can be read.", _DRIVER_START_SECONDS
         fix = f"{_READ_THE_LOG} If `nvidia-smi` hangs too, drain and reboot the node."
@@ -150,5 +182,7 @@ def _without_gpus(attributed: AttributedSnapshot, had: int) -> Evaluation:
         summary=summary,
         evidence=(problem.message,) if problem else (),
         fix=fix,
+        next_action=action,
+        symptoms=("driver_hang" if reason == "hang" else reason,),
     )
     return Evaluation([Condition(finding, pending_for)])

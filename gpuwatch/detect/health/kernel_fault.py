@@ -5,7 +5,7 @@ from msgspec import Struct
 from gpuwatch.detect.base import Detector
 from gpuwatch.detect.health.card_record import MAX_MESSAGE_CHARS
 from gpuwatch.detect.lookups import name_of
-from gpuwatch.knowledge.xids import xid
+from gpuwatch.knowledge.xids import recovery_request, xid
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import Finding
@@ -17,6 +17,8 @@ from gpuwatch.text import counted, shortened
 _SHOWN_SECONDS = 600
 # A failing card takes its programs down with it, and their Xids are then not their fault.
 _AFTER_CARD_FAULT_SECONDS = 60
+# The driver asks for a reset a moment after the Xid that made it necessary, so that one is not their fault either.
+_BEFORE_CARD_FAULT_SECONDS = 5
 _MAX_EPISODES_PER_GPU = 8
 _SUSPECT_CARD_MIN_USERS = 3  # this many users' programs seldom fail on one GPU by coincidence
 
@@ -76,8 +78,11 @@ class KernelFault(Detector[_State]):
 
     def _take_events(self, attributed: AttributedSnapshot, gpu: Gpu, card: _Card) -> None:
         events = [xid(code) for code in gpu.xids if code not in self.settings.health.ignore_xids]
-        if any(event.blame == "card" and event.severity != "info" for event in events):
-            card.failed_at = attributed.moment.now
+        logged = [xid(d.code, d.message) for d in gpu.xid_details if d.code not in self.settings.health.ignore_xids]
+        signs = filter(None, [*events, *logged, recovery_request(gpu.recovery_action)])
+        if any(sign.blame == "card" and sign.severity != "info" for sign in signs):
+            now = card.failed_at = attributed.moment.now
+            card.episodes = [e for e in card.episodes if now - e.last_at > _BEFORE_CARD_FAULT_SECONDS]
         waited, card.waiting = card.waiting, []
         codes = waited + [event.code for event in events if event.blame in ("program", "either")]
         if not codes or card.failed_at is not None:

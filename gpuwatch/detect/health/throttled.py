@@ -2,12 +2,13 @@
 
 from msgspec import Struct, field
 
-from gpuwatch.detect.base import Detector, subject
-from gpuwatch.detect.lookups import bystanders
+from gpuwatch.detect.base import subject
+from gpuwatch.detect.health.jobs_hit import MachineDetector
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.gpu import (
+    CLOCK_EVENTS,
     HARDWARE_SLOWDOWN,
     HARDWARE_THERMAL,
     HELD_DOWN_BY_HARDWARE,
@@ -79,12 +80,12 @@ class _State(Struct):
     episodes: dict[str, _Episode] = field(default_factory=dict, name="spells")
 
 
-class Throttled(Detector[_State]):
+class Throttled(MachineDetector[_State]):
     name = "throttled"
     kinds = ("throttled",)
     state_type = _State
 
-    def observe(self, attributed: AttributedSnapshot) -> Evaluation:
+    def evaluate(self, attributed: AttributedSnapshot) -> Evaluation:
         evaluation, earlier = Evaluation(), self.state.episodes
         self.state.episodes = {}
         for gpu in attributed.snapshot.gpus:
@@ -130,5 +131,6 @@ def _finding(attributed: AttributedSnapshot, gpu: Gpu, episode: _Episode) -> Fin
         summary=f"GPU {gpu.index}'s clocks are held down by {listed(cause for cause, _ in found)}.",
         evidence=tuple(evidence),
         fix=" ".join(fix for _, fix in found),
-        at_risk=bystanders(attributed, gpu.allocations),
+        next_action="inspect",
+        symptoms=tuple(name for name, bit in CLOCK_EVENTS.items() if episode.reasons & bit),
     )
