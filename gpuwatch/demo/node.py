@@ -111,5 +111,5 @@ def _oom_finding(held: float) -> Finding:
         "warning",
         f"A request for 512 MiB did not fit on the card, on top of {format_size(held)} in use.",
         ["log: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 512.00 MiB."],
-        "Its memory grew with every step. Look for tensors that are kept, such as a loss without `.item()`.",
+        "If there is none, use a smaller batch.",
     )

@@ -92,6 +92,10 @@ export function Death({ postmortem }) {
 export function RecentDeath({ user }) {
   /** @type {import("../lib/poll.js").Polled<import("api").PostMortemList>} */
   const { data } = usePoll(user && apiUrl("postmortems", { user, limit: 20 }), 15);
-  const latest = data?.postmortems.find(({ confirmed, secondary }) => confirmed && !secondary);
+  const failures = data?.postmortems.filter(({ confirmed }) => confirmed) ?? [];
+  // The latest may be only another rank's timeout, and its job's first error says more.
+  const latest =
+    failures.find(({ victim, secondary }) => !secondary && victim.job?.id === failures[0].victim.job?.id) ??
+    failures[0];
   return latest && now() - latest.time < DAY && html`<${Death} postmortem=${latest} />`;
 }

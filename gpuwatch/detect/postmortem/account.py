@@ -26,6 +26,11 @@ _CARD_SYMPTOM_KINDS = ("kernel_fault", "hardware_fault", "no_device", "device_bu
 # Other jobs are blamed for an OOM that the log cannot account for if they held this much of the memory. An idle context
 # or a desktop takes less.
 _MIN_NEIGHBOURS_POOL_FRACTION = 0.25
+# What the card showed can change the advice, which a log alone would make "use a smaller batch".
+_FIXES = {
+    "growth": "Its memory grew as it ran, so look for a leak first, such as tensors that are kept from step to step.",
+    "stray": "Ask the stray context's owner to end it first.",
+}
 _NOT_CONFIRMED = "Neither a log nor the kernel shows why it ended."
 
 
@@ -116,6 +121,8 @@ def account_of(
         summary = f"{departure.name} ran out of memory on {departure.place}"
         if diagnosis and diagnosis.kind != "unknown":
             summary, likely_cause = f"{summary}: {diagnosis.reason}.", diagnosis.kind
+            if fix := _FIXES.get(diagnosis.kind if diagnosis.kind == "stray" or diagnosis.was_forecast else ""):
+                findings[0] = structs.replace(findings[0], fix=f"{fix} {findings[0].fix}")
         elif kind == "oom_neighbour":
             summary, likely_cause = f"{summary}: {_neighbours_clause(draft) or 'others held it'}.", "neighbour"
         else:
@@ -132,7 +139,7 @@ def account_of(
         evidence=(*([] if kernel else ["Its own log shows the failure."]), *draft.evidence),
         confirmed=True,
         findings=tuple(structs.replace(finding, job=draft.victim.job, **subject) for finding in findings),
-        secondary=not kernel and (kind in _SECONDARY_KINDS or names_other_rank),
+        secondary=not kernel and (kind in _SECONDARY_KINDS or names_other_rank or findings[0].confidence == "low"),
     )
 
 

@@ -48,7 +48,8 @@ function Holders({ postmortem: { holders, victim, confirmed, memory_total: total
     {
       title: "Process",
       class: "wide",
-      cell: ({ name, pid }) => html`${name} ${pid === victim.pid && (confirmed ? html`<span class="tag critical">Died</span>` : html`<span class="tag">Ended</span>`)}`,
+      cell: ({ name, pid }) =>
+        html`${name} ${pid === victim.pid && (confirmed ? html`<span class="tag critical">Died</span>` : html`<span class="tag">Ended</span>`)}`,
     },
     { title: "User", class: "name", cell: ({ user }) => html`<${User} name=${user} />` },
     { title: "Job", class: "name minor", cell: ({ job }) => html`<${JobLink} job=${job} />` },
@@ -71,7 +72,12 @@ function Report({ postmortem }) {
   const alerts = useGpuAlerts(node, uuid, range).filter((alert) => postmortem.alert_ids.includes(alert.id));
   const markers = [
     ...markersOf(alerts),
-    { time, level: confirmed ? "critical" : "info", label: `${victim.name} ${confirmed ? "died" : "ended"}`, href: links.postmortem(id) },
+    {
+      time,
+      level: confirmed ? "critical" : "info",
+      label: `${victim.name} ${confirmed ? "died" : "ended"}`,
+      href: links.postmortem(id),
+    },
   ];
   const about = dotted(
     html`<${Place} node=${node} gpus=${[gpu]} />`,
