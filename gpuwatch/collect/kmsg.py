@@ -1,4 +1,4 @@
-"""Reads the GPUs' Xids and the NVSwitches' SXids from the kernel's log.
+"""Reads the GPUs' Xids, the NVSwitches' SXids and the OOM killer's victims from the kernel's log.
 
 NVML gives only an Xid's code, and not every Xid. The log adds the process and the driver's message.
 """
@@ -9,6 +9,7 @@ import re
 from typing import NamedTuple
 
 from gpuwatch.knowledge import xids
+from gpuwatch.model.exits import OomKill
 from gpuwatch.model.gpu import XidDetail
 from gpuwatch.model.network import Sxid
 from gpuwatch.text import shortened
@@ -17,7 +18,9 @@ PciAddress = tuple[int, ...]  # domain, bus, device
 
 _XID_FALLEN_OFF_BUS = 79
 _ADDRESS = r"([0-9a-fA-F]{1,8}):([0-9a-fA-F]{2}):([0-9a-fA-F]{2})"
-_RECORD = re.compile(r"(\d{1,9}),\d+,(\d{1,20}),[^;]*;((?:NVRM|nvidia-nvswitch\d*): .*)")
+_RECORD = re.compile(
+    r"(\d{1,9}),\d+,(\d{1,20}),[^;]*;((?:(?:NVRM|nvidia-nvswitch\d*): |(?:Memory cgroup o|O)ut of memory).*)"
+)
 _XID = re.compile(
     rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}[^)]*\): (\d{{1,4}})(?:, |$)"
     r"(?:pid=(?:(?P<pid>\d{1,9})|'?<unknown>'?),? ?(?:name=(?P<name>[^,]*),? ?)?)?(?P<message>.*)"
@@ -25,6 +28,8 @@ _XID = re.compile(
 _FALLEN = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?(?:PCI:)?{_ADDRESS}.*fallen off the bus")
 # The driver follows each SXid with lines that start "Severity" and "Data", which hold only its registers.
 _SXID = re.compile(r"nvidia-nvswitch\d*: SXid \(PCI:([0-9a-fA-F:.]{7,16})\): (\d{1,6}), (?!Severity |Data \{)(.*)")
+# Older kernels write "Kill process".
+_OOM_KILL = re.compile(r"(?:(Memory cgroup out)|Out) of memory[^:]*: Kill(?:ed)? process (\d{1,9}) ")
 _MAX_MESSAGE_CHARS = 300
 _MAX_SXIDS_PER_SAMPLE = 64
 _MIN_USER_SPACE_PRIORITY = 8  # the kernel's own records have facility 0, and so a priority of 0 to 7
@@ -41,6 +46,7 @@ class KernelXid(NamedTuple):
 class KernelEvents(NamedTuple):
     xids: list[KernelXid]
     sxids: tuple[Sxid, ...] = ()
+    oom_kills: tuple[OomKill, ...] = ()
 
 
 def pci_address(bus_id: str | None) -> PciAddress | None:
@@ -95,7 +101,9 @@ class KernelLog:
             (int(record[2]), record[3]) for record in records if record and int(record[1]) < _MIN_USER_SPACE_PRIORITY
         ]
         sxids = sorted(filter(None, (parse_sxid(text) for _, text in lines)), key=lambda sxid: not sxid.fatal)
-        return KernelEvents(self._join_xids(lines), tuple(sxids[:_MAX_SXIDS_PER_SAMPLE]))
+        kills = filter(None, (_OOM_KILL.match(text) for _, text in lines))
+        oom_kills = tuple(OomKill(pid=int(kill[2]), by_cgroup=bool(kill[1])) for kill in kills)
+        return KernelEvents(self._join_xids(lines), tuple(sxids[:_MAX_SXIDS_PER_SAMPLE]), oom_kills)
 
     def _join_xids(self, lines: list[tuple[int, str]]) -> list[KernelXid]:
         events: list[KernelXid] = []

@@ -133,6 +133,7 @@ class Sampler:
             leases=leases,
             ports=sysfs.ports,
             sxids=kernel.sxids,
+            oom_kills=kernel.oom_kills,
             fabric_manager_running=sysfs.fabric_manager_running,
         )
 
@@ -155,7 +156,8 @@ class Sampler:
     def _read_kernel_log(self) -> KernelEvents:
         events = self._kernel_log.read()
         if self._visibility.pid_namespace:  # the kernel logs the host's pids
-            return events._replace(xids=[xid._replace(detail=replace(xid.detail, pid=None)) for xid in events.xids])
+            xids = [xid._replace(detail=replace(xid.detail, pid=None)) for xid in events.xids]
+            return events._replace(xids=xids, oom_kills=())
         return events
 
     def _read_processes(self, nvml: NvmlReading) -> tuple[Process, ...]:

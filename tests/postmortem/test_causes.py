@@ -1,9 +1,12 @@
 """How a log's findings are joined with what the card and the kernel showed, and who sees them."""
 
+import contextlib
+
 import pytest
 from msgspec.structs import replace
 
 from benchmarks.synthetic import START, process
+from gpuwatch.collect.kmsg import KernelLog
 from gpuwatch.collect.recordings import read_recording
 from gpuwatch.config.daemon import ServerSettings
 from gpuwatch.config.settings import Settings
@@ -83,6 +86,18 @@ def test_a_process_that_dies_long_after_its_gpu_was_lost_gets_the_xid():
     rig = Rig().play(10, RUNNING).play(0, fell).play(600, lost)
     rig.play(0, replace(lost, exits=(exit_of(100, "collective_timeout", 610),)))
     assert (only(rig).findings[0].kind, only(rig).secondary) == ("hardware_fault", False)
+
+
+def test_oom_kills_are_read_from_the_kernels_own_log_lines(tmp_path):
+    path = tmp_path / "kmsg"
+    path.touch()
+    with contextlib.closing(KernelLog(str(path))) as log:
+        path.write_text(
+            "3,1,10,-;Memory cgroup out of memory: Killed process 100 (python) total-vm:9kB\n"
+            "3,2,20,-;Out of memory: Kill process 200 (python) score 900 or sacrifice child\n"
+            "11,3,30,-;Out of memory: Killed process 300 (from user space)\n"
+        )
+        assert log.read().oom_kills == (OomKill(pid=100, by_cgroup=True), OomKill(pid=200))
 
 
 def test_the_kernels_oom_kill_confirms_without_a_log():
