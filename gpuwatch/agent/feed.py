@@ -3,6 +3,7 @@
 import logging
 from collections import Counter, deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from gpuwatch.model.batch import SpoolRecord
 from gpuwatch.model.history import Rollup
@@ -19,6 +20,14 @@ _ROLLUP_SECONDS = 10
 # While the disk is full, up to half an hour of history waits in memory.
 _MAX_WAITING_ROLLUPS, _MAX_WAITING_POSTMORTEMS = 180, 8
 ACTIVITIES = ("used", "idle", "stalled", "stray")
+# Each Kubernetes Job has a name of its own, so a workload's counters end once it has held no GPU for this long.
+_KEEP_WORKLOAD_SECONDS = 3600
+
+
+class Holder(NamedTuple):
+    user: str | None
+    namespace: str | None
+    workload: str | None
 
 
 class Feed:
@@ -37,7 +46,8 @@ class Feed:
         # These counters run from the agent's start, and are exported in /metrics.
         self.xids: Counter[tuple[str, int]] = Counter()  # by UUID and code
         self.last_xids: dict[str, int] = {}
-        self.milliseconds: Counter[tuple[str, str]] = Counter()  # by user, and `held` or one of ACTIVITIES
+        self.milliseconds: Counter[tuple[Holder, str]] = Counter()  # the text is `held` or one of ACTIVITIES
+        self._workloads_last_seen: dict[Holder, float] = {}
 
     def publish(self, step: Step) -> None:
         report = step.report
@@ -60,9 +70,7 @@ class Feed:
         if self._forward:
             self._forward(spool_record)
         for rollup in spool_record.rollups:
-            for usage in rollup.usage:
-                for part in ("held", *ACTIVITIES):
-                    self.milliseconds[rollup.user_jobs[usage.user_job].user or "", part] += getattr(usage, part)
+            self._count_usage(rollup)
         self._rollups += spool_record.rollups
         self._postmortems += spool_record.postmortems
         history = self._history
@@ -70,6 +78,21 @@ class Feed:
             self._rollups.popleft()
         while self._postmortems and _is_done(lambda: history.add_postmortem(self._postmortems[0])):
             self._postmortems.popleft()
+
+    def _count_usage(self, rollup: Rollup) -> None:
+        parts = "held", *ACTIVITIES
+        for usage in rollup.usage:
+            user, job = rollup.user_jobs[usage.user_job].user, rollup.user_jobs[usage.user_job].job
+            holder = Holder(user or None, job.namespace if job else None, job.workload if job else None)
+            for part in parts:
+                self.milliseconds[holder, part] += getattr(usage, part)
+            if holder.workload:
+                self._workloads_last_seen[holder] = rollup.end
+        for holder, last_seen in list(self._workloads_last_seen.items()):
+            if rollup.end - last_seen > _KEEP_WORKLOAD_SECONDS:
+                del self._workloads_last_seen[holder]
+                for part in parts:
+                    del self.milliseconds[holder, part]
 
 
 def _is_done(write: Callable[[], bool]) -> bool:

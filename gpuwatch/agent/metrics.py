@@ -11,7 +11,7 @@ from gpuwatch.collect.sampler import SamplerHealth
 from gpuwatch.config.metrics import MetricsSettings
 from gpuwatch.server.metrics.alerts import alert_details
 from gpuwatch.server.metrics.dcgm import dcgm_families
-from gpuwatch.server.metrics.family import family
+from gpuwatch.server.metrics.family import family, workload_labels
 from gpuwatch.server.metrics.gpus import gpu_families, gpu_labels
 from gpuwatch.server.metrics.processes import process_families
 from gpuwatch.text import label_text
@@ -49,8 +49,8 @@ def node_families(latest: LatestSample, feed: Feed, settings: MetricsSettings) -
         ((gpus[uuid] | {"code": str(code)}, count) for (uuid, code), count in feed.xids.copy().items() if uuid in gpus),
     )
     usage = [
-        (labels | {"user": label_text(user)}, part, milliseconds / 1000)
-        for (user, part), milliseconds in feed.milliseconds.copy().items()
+        (labels | {"user": label_text(user)} | workload_labels(namespace, workload), part, milliseconds / 1000)
+        for ((user, namespace, workload), part), milliseconds in feed.milliseconds.copy().items()
     ]
     yield family(
         "gpuwatch_usage_held_seconds_total",

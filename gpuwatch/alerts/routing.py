@@ -6,9 +6,11 @@ from typing import NamedTuple
 from gpuwatch.alerts.record import Pace
 from gpuwatch.config.alerting import AlertRoute, NotifySettings
 from gpuwatch.model.finding import Alert
-from gpuwatch.patterns import node_matches
+from gpuwatch.model.job import Job
+from gpuwatch.patterns import compile_pattern, node_matches
 
 _DEFAULT_ROUTE = AlertRoute()
+_NO_JOB = Job(kind="", id="")
 
 
 class RouteTarget(NamedTuple):
@@ -34,11 +36,18 @@ def route(alert: Alert, settings: NotifySettings, targets: Iterable[RouteTarget]
 
 
 def _matches(route: AlertRoute, alert: Alert) -> bool:
-    accounts = (alert.job.account, alert.job.namespace) if alert.job else ()
+    job = alert.job or _NO_JOB
     return (
         (not route.severities or alert.severity in route.severities)
         and (not route.kinds or alert.kind in route.kinds)
         and (not route.users or any(user in route.users for user in alert.users))
-        and (not route.accounts or any(account in route.accounts for account in accounts))
+        and (not route.accounts or job.account in route.accounts or job.namespace in route.accounts)
+        and (not route.namespaces or _any_matches(route.namespaces, job.namespace))
+        and (not route.workloads or _any_matches(route.workloads, job.workload, job.workload_id))
+        and route.labels.items() <= (job.labels or {}).items()
         and (not route.nodes or any(node_matches(alert.node, pattern) for pattern in route.nodes))
     )
+
+
+def _any_matches(patterns: Iterable[str], *names: str | None) -> bool:
+    return any(compile_pattern(pattern).matches(name.lower()) for name in names if name for pattern in patterns)

@@ -143,7 +143,7 @@ def matcher_for(alert: Alert) -> Matcher:
         user = next(iter(alert.users), None)
         job_name = job.program if job.program and _GENERATED_CONTAINER_NAME.fullmatch(job.name) else job.name
     elif job:
-        job_name = job.id
+        job_name = job.workload_id or job.id  # a controller gives the pod that it restarts a new name
     return Matcher(
         node=escape(alert.node, spaces_separate=True),
         gpu=alert.mig_uuid or next(iter(alert.gpu_uuids), None),

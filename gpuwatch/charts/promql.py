@@ -1,6 +1,7 @@
 """Chart data through PromQL, from the series that agents export."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from gpuwatch.charts.grid import Grid, OwnerFilter, latest_card
 from gpuwatch.charts.prometheus import Prometheus, RangeSeries, equal_to, one_of
@@ -18,7 +19,10 @@ _METRICS = {row.field: METRIC_PREFIX + row.metric for row in READINGS if row.met
 _FACTORS = {row.field: 1 / row.unit.factor for row in READINGS}
 # Replicas of Prometheus, and an agent whose address changes, leave duplicate series. Grouping by these merges them.
 _GPU = "node, gpu, uuid"
-_PROCESS = f"{_GPU}, pid, name, user, job_kind, job_id, job_name, account, job_namespace, job_pod, job_container"
+_PROCESS = (
+    f"{_GPU}, pid, name, user, job_kind, job_id, job_name, account, job_namespace, job_pod, job_container, "
+    "job_workload, job_workload_kind"
+)
 
 
 class PromqlSource:
@@ -118,7 +122,8 @@ def _index(labels: dict[str, str]) -> int:
 def _job(labels: dict[str, str]) -> Job | None:
     if "job_id" not in labels:
         return None
-    details = {field: labels.get(f"job_{field}") for field in ("name", "namespace", "pod", "container")}
+    fields = "name", "namespace", "pod", "container", "workload", "workload_kind"
+    details: dict[str, Any] = {field: labels.get(f"job_{field}") for field in fields}
     return Job(kind=labels.get("job_kind", "process"), id=labels["job_id"], account=labels.get("account"), **details)
 
 

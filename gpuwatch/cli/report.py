@@ -32,6 +32,8 @@ _POLL_SECONDS = 0.25
 @click.option("--until", metavar="TIME", help="A date stands for the start of that day. [default: now]")
 @click.option("--user", metavar="NAME", help="Count only this user.")
 @click.option("--account", metavar="NAME", help="Count only this account.")
+@click.option("--namespace", metavar="NAME", help="Count only this Kubernetes namespace.")
+@click.option("--workload", metavar="NAME", help="Count only this workload, as NAME or NAMESPACE/NAME.")
 @click.option("--node", metavar="NAME", help="Count only this node.")
 @click.option("--job", metavar="ID", help="Tell what became of one job: peak memory, findings and post-mortem.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")

@@ -45,7 +45,7 @@ def _usage_table(report: UsageReport) -> Iterator[str]:
     extra = ["no data"] if report.by == "node" else []
     rows = [[*names, "held", "used", "wasted", "idle", "stalled", "stray", "util", "kWh", *extra]]
     for row in report.rows:
-        label = row.name or ("(none)" if report.by == "account" else "(unknown)")
+        label = row.name or ("(none)" if report.by in ("account", "namespace", "workload") else "(unknown)")
         texts = [row.job.array_id or label, row.job.name, row.user] if row.job else [label, None, row.user]
         missing = [_hours(row.no_data_hours)] if extra else []
         rows.append([*(text or _UNKNOWN for text in texts[: len(names)]), *_usage_cells(row), *missing])
@@ -66,6 +66,7 @@ def job_lines(report: JobReport) -> Iterator[str]:
 def _job_lines(report: JobReport) -> Iterator[str]:
     job, usage = report.jobs[-1], report.usage
     about = [job.name, listed(report.users), job.account and f"account {job.account}"]
+    about += [f"{job.workload_kind} {job.workload_id}"] if job.workload else []
     about += [counted(len(report.jobs), "job")] if len(report.jobs) > 1 else []
     yield f"Job {report.id}" + (f" ({', '.join(filter(None, about))})" if any(about) else "")
     place = f"{counted(len(report.gpus), 'GPU')} of {listed(sorted({gpu.node for gpu in report.gpus}), 4)}"

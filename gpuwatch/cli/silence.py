@@ -18,6 +18,7 @@ from gpuwatch.errors import UserError, user_input
 from gpuwatch.text import counted, format_duration, printable
 
 _MATCHERS = ("node", "gpu", "user", "job", "kind")
+_SCOPES = (*_MATCHERS, "namespace", "workload", "alert_id")
 
 
 @click.group("silence")
@@ -35,6 +36,8 @@ def command() -> None:
 @click.option("--gpu", metavar="GPUS", help="GPUs by index or UUID, such as 0,1 or 4-7.")
 @click.option("--user", metavar="NAMES", help="Users.")
 @click.option("--job", metavar="IDS", help="Jobs by id, array id, group, pod or name; * and ? are wildcards.")
+@click.option("--namespace", metavar="NAMES", help="Kubernetes namespaces.")
+@click.option("--workload", metavar="NAMES", help="Workloads, such as a Deployment or a PyTorchJob, by name.")
 @click.option("--kind", metavar="KINDS", help="Kinds of finding, such as stray_context.")
 @click.option("--for", "duration", default="2h", show_default=True, metavar="TIME", help="Such as 90m, 12h or 7d.")
 @click.option("--reason", metavar="TEXT", help="Why, for whoever finds it later. Required, except with --dry-run.")
@@ -54,12 +57,15 @@ def add(
     # An empty value is most likely an unset shell variable, and leaving it out would silence far more than was meant.
     if empty := [name for name, value in fields.items() if value is not None and not value.strip()]:
         raise UserError(f"--{empty[0].removesuffix('_id')} is empty")
-    if not any(fields[name] for name in (*_MATCHERS, "alert_id")):
-        raise UserError("say what to silence: --alert, --node, --gpu, --user, --job or --kind; --node '*' is all")
+    if not any(fields[name] for name in _SCOPES):
+        raise UserError(
+            "say what to silence: --alert, --node, --gpu, --user, --job, --namespace, --workload or --kind; "
+            "--node '*' is all"
+        )
     body = {name: printable(value) for name, value in (fields | {"author": _author()}).items() if value}
     client = connect(url, data_dir, config, roles=HUB_FIRST)
     if dry_run:
-        answer = client.get("/api/v1/silences/preview", **{name: body.get(name) for name in (*_MATCHERS, "alert_id")})
+        answer = client.get("/api/v1/silences/preview", **{name: body.get(name) for name in _SCOPES})
     else:
         answer = client.post("/api/v1/silences", body)
     silence = json.loads(answer)

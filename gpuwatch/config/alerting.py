@@ -47,6 +47,11 @@ class AlertRoute(Section, frozen=True, kw_only=True):
     kinds: Annotated[tuple[str, ...], about("Any of these kinds of finding.")] = ()
     users: Annotated[tuple[str, ...], about("Any of these owners.")] = ()
     accounts: Annotated[tuple[str, ...], about("Any of these Slurm accounts or Kubernetes namespaces.")] = ()
+    namespaces: Annotated[tuple[str, ...], about("Any of these Kubernetes namespaces; * is a wildcard.")] = ()
+    workloads: Annotated[tuple[str, ...], about("Any of these workloads, as NAME or NAMESPACE/NAME; * too.")] = ()
+    labels: Annotated[
+        dict[str, str], about('All of these pod labels, which kubernetes.labels must list: { team = "vision" }.')
+    ] = {}  # noqa: RUF012 (msgspec copies it)
     nodes: Annotated[tuple[str, ...], about("Any of these nodes: names, wildcards or Slurm host lists.")] = ()
     to: Annotated[
         tuple[str, ...], about("Where it goes: slack, alertmanager, webhook or a channel's name. Empty: nowhere.")

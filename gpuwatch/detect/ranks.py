@@ -2,7 +2,9 @@
 
 from collections.abc import Collection, Iterable
 
+from gpuwatch.detect.commands import in_pod
 from gpuwatch.model.gpu import Gpu
+from gpuwatch.model.job import Job
 from gpuwatch.text import MIB
 
 # Utilization and activity are in percent.
@@ -50,9 +52,12 @@ def rank_name(pid: int, rank: int | None, local_rank: int | None) -> str:
     return f"pid {pid}" if local_rank is None else f"local rank {local_rank} (pid {pid})"
 
 
-def stall_fix(pid: int | None, node: str | None = None) -> str:
+def stall_fix(pid: int | None, node: str | None = None, job: Job | None = None) -> str:
+    dump = f"`py-spy dump --pid {pid or 'PID'}`{f' on {node}' if node else ''}"
+    if job and job.kind == "kubernetes":
+        dump = in_pod(job, "py-spy dump --pid PID")
     return (
-        f"See where it waits with `py-spy dump --pid {pid or 'PID'}`{f' on {node}' if node else ''}, then restart the "
+        f"See where it waits with {dump}, then restart the "
         "job from its last checkpoint. For a hung collective, `NCCL_DEBUG=INFO` and a timeout on the process group "
         "show which rank never arrived."
     )

@@ -8,7 +8,7 @@ from gpuwatch.model.finding import Alert
 from gpuwatch.model.job import Job
 from gpuwatch.model.postmortem import PostMortem
 
-Grouping = Literal["user", "job", "account", "node"]
+Grouping = Literal["user", "job", "account", "namespace", "workload", "node"]
 
 
 class Usage(Struct, frozen=True, kw_only=True):
@@ -26,7 +26,7 @@ class Usage(Struct, frozen=True, kw_only=True):
 
 
 class UsageRow(Usage, frozen=True, kw_only=True):
-    name: str | None  # the user, job id, account or node; null where it is not known
+    name: str | None  # the user, job id, account, NAMESPACE/WORKLOAD and so on; null where it is not known
     user: str | None = None  # by job
     job: Job | None = None  # by job
     no_data_hours: float | None = None  # by node: GPU-hours about which nothing was recorded

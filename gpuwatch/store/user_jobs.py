@@ -28,7 +28,7 @@ class NodeSpan(NamedTuple):
 
 
 def find_job(db: Connection, job_id: str) -> list[UserJobRow]:
-    """By its id, a Slurm step's (7.batch), an array task's (3_7), a whole array's (3) or its group's."""
+    """By its id, a Slurm step's (7.batch), an array task's (3_7), a whole array's (3), its group's or workload's."""
     step = re.fullmatch(r"([0-9_]+)\.\w+", job_id)
     for name in filter(None, (job_id, step and step[1])):
         rows = db.conn.execute(
@@ -36,6 +36,12 @@ def find_job(db: Connection, job_id: str) -> list[UserJobRow]:
             " or array_id between ?1 || '_0' and ?1 || '_:' order by id",
             (name,),
         ).fetchall()
+        if not rows and "/" in name:
+            rows = db.conn.execute(
+                "select id, user, job from tenants where job_id between ?1 || '/' and ?1 || '0'"
+                " and json_extract(job, '$.workload') = ?2 order by id",
+                name.split("/", 1),
+            ).fetchall()
         if rows:
             return [UserJobRow(row, user or None, msgspec.json.decode(job, type=Job)) for row, user, job in rows]
     return []

@@ -19,11 +19,17 @@ _MILLISECONDS_PER_HOUR = 3_600_000
 _JOULES_PER_KWH = 3_600_000
 _SUMMED_COLUMNS = ("held", "used", "idle", "stalled", "stray", "unknown", "busy", "joules")
 _SUMS = ", ".join(f"total({column})" for column in _SUMMED_COLUMNS)
+_NAMESPACE = "json_extract(t.job, '$.namespace')"
+# A bare pod is a workload of its own.
+_WORKLOAD_NAME = "coalesce(json_extract(t.job, '$.workload'), json_extract(t.job, '$.pod'))"
+_WORKLOAD = f"{_NAMESPACE} || '/' || {_WORKLOAD_NAME}"
 # For each grouping, the SQL of its key and the SQL of a group's name.
 _GROUPS = {
     "user": ("t.user", "t.user"),
     "job": ("t.job_id, t.job_kind", "t.job_id"),
     "account": ("t.account", "t.account"),
+    "namespace": (_NAMESPACE, _NAMESPACE),
+    "workload": (_WORKLOAD, _WORKLOAD),
     "node": ("u.node", "(select name from nodes where id = u.node)"),
 }
 
@@ -32,6 +38,8 @@ class Filters(NamedTuple):
     user: str | None = None
     account: str | None = None
     node: str | None = None
+    namespace: str | None = None
+    workload: str | None = None  # NAME or NAMESPACE/NAME
 
 
 _NO_FILTERS = Filters()
@@ -63,7 +71,7 @@ def usage_report(
     counted = _whole_periods(db, *period, now)
     nodes = _node_times(db, counted, filters.node, expected_nodes)
     groups = _groups(db, by, counted, filters)
-    all_owners = filters.user is None and filters.account is None
+    all_owners = filters._replace(node=None) == _NO_FILTERS
     if by == "node" and all_owners:
         groups = list(groups)
         unheld_nodes = sorted(nodes.keys() - {name for name, *_ in groups})
@@ -118,6 +126,8 @@ def _groups(db: Connection, by: Grouping, period: _Period, filters: Filters) -> 
     conditions = {
         "t.user = ?": filters.user,
         "t.account = ?": filters.account,
+        f"{_NAMESPACE} = ?": filters.namespace,
+        f"? in ({_WORKLOAD_NAME}, {_WORKLOAD})": filters.workload,
         "u.node = (select id from nodes where name = ?)": filters.node,
     }
     given = {condition: value for condition, value in conditions.items() if value is not None}

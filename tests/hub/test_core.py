@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuwatch.collect.recordings import read_recording
-from gpuwatch.config.daemon import HubSettings
+from gpuwatch.config.daemon import AgentSettings, HubSettings
 from gpuwatch.config.history import HistorySettings
 from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import Duration
@@ -241,6 +241,13 @@ def test_agents_are_listed_for_prometheus_at_the_address_that_the_hub_sees(hub):
     assert hub.client.get("/api/v1/prometheus/targets").json == []
     push(hub)
     assert [group["targets"] for group in hub.client.get("/api/v1/prometheus/targets").json] == [["127.0.0.1:9480"]]
+
+
+def test_a_pods_ipv6_address_gets_its_brackets(hub):
+    advertise = AgentSettings(advertise="fd00:10::7:9480").advertise  # as the chart's $(POD_IP):9480 expands
+    sender = Sender(node="node-01", agent_id="a", version="0", scrape_address=advertise)
+    hub.hub.ingest(Batch(sender=sender, sent_at=hub.now), "fd00:10::7")
+    assert hub.client.get("/api/v1/prometheus/targets").json[0]["targets"] == ["[fd00:10::7]:9480"]
 
 
 def test_agents_that_prometheus_cannot_reach_are_named(tmp_path):

@@ -24,12 +24,13 @@ def _command(program, folder, address):
 
 
 @contextmanager
-def promql_server(program, folder, hub_url):
-    """Yields its URL."""
+def promql_server(program, folder, hub_url=None, target=None):
+    """Yields its URL. It scrapes the hub's agents, or else the one host:port in `target`."""
     folder.mkdir()
     discovery = {"url": f"{hub_url}/api/v1/prometheus/targets"}
     discovery |= {"refresh_interval": "1s"} if program == "prometheus" else {}
-    scrape = {"job_name": "gpuwatch", "scrape_interval": "1s", "http_sd_configs": [discovery]}
+    scrape = {"job_name": "gpuwatch", "scrape_interval": "1s"}
+    scrape |= {"http_sd_configs": [discovery]} if hub_url else {"static_configs": [{"targets": [target]}]}
     (folder / "scrape.yml").write_text(json.dumps({"scrape_configs": [scrape]}))
     address = f"127.0.0.1:{free_port()}"
     with (folder / "log").open("wb") as log:

@@ -12,7 +12,7 @@ from gpuwatch.cli.status.view import FreeQuery, Status
 from gpuwatch.cli.terminal import SEVERITY_COLOURS, finding_lines, paragraph, styled
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.overview import FreeNode
-from gpuwatch.model.summary import GpuSummary, NodeSummary
+from gpuwatch.model.summary import GpuSummary, NodeSummary, Tenant
 from gpuwatch.text import GIB, counted, format_duration, format_size, listed, printable, shortened
 
 _MAX_PROBLEMS_SHOWN = 12
@@ -125,13 +125,22 @@ def _occupants(gpu: GpuSummary) -> str:
     for tenant in sorted(gpu.tenants, key=lambda tenant: not tenant.misplaced):
         size = format_size(tenant.memory_used) if tenant.memory_used else ""
         if not tenant.system and tenant.memory_used != 0:
-            tenants.append(" ".join(filter(None, [tenant.user, tenant.name, size, "(misplaced)" * tenant.misplaced])))
+            words = [_owner(tenant), tenant.name, size, "(misplaced)" * tenant.misplaced]
+            tenants.append(" ".join(filter(None, words)))
     state = gpu.state.replace("_", " ")
     if gpu.not_free_reason:
         state = gpu.not_free_reason if gpu.state == "in_use" else f"{state} ({gpu.not_free_reason})"
     elif gpu.state == "in_use" and tenants:
         state = ""
     return printable(", ".join(filter(None, [state, *tenants])))
+
+
+def _owner(tenant: Tenant) -> str | None:
+    """The user, and the pod if there is one. Only a pod's job has an id like NAMESPACE/NAME."""
+    namespace, _, name = (tenant.job_id or "").partition("/")
+    if not name or name != tenant.job_name:
+        return tenant.user
+    return f"pod {tenant.job_id}" if tenant.user in (None, namespace) else f"{tenant.user} pod {tenant.job_id}"
 
 
 def _mark(gpu: GpuSummary) -> str:

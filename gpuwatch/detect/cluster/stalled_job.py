@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpuwatch.detect.base import ClusterDetector, Stateless
+from gpuwatch.detect.commands import in_pod
 from gpuwatch.detect.ranks import (
     BLOCKED_STATES,
     HALTED_STATES,
@@ -151,10 +152,15 @@ def _finding(culprits: Sequence[_Rank], spinning: Sequence[_Rank], ranks: Sequen
     process, gpu = culprits[0].process, culprits[0].gpu
     where = listed(sorted({rank.node for rank in spinning}), most=3)
     job = f"Slurm job {process.job.array_id or process.job.id}" if process.job.kind == "slurm" else process.name
+    if process.job.workload:
+        job = f"{process.job.workload_kind} {process.job.workload_id}"
     owner = f" ({process.user})" if process.user else ""
-    fix = stall_fix(process.pid, culprits[0].node)
+    fix = stall_fix(process.pid, culprits[0].node, process.job)
     if process.state == "T":
-        fix = f"If nobody stopped it on purpose, resume it with `kill -CONT {process.pid}` on {culprits[0].node}."
+        resume = f"`kill -CONT {process.pid}` on {culprits[0].node}"
+        if process.job.kind == "kubernetes":
+            resume = in_pod(process.job, "kill -CONT PID")
+        fix = f"If nobody stopped it on purpose, resume it with {resume}."
     return Finding(
         kind="stalled_job",
         severity="warning",

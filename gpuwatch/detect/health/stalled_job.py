@@ -189,5 +189,5 @@ def _finding(attributed: AttributedSnapshot, gpu: Gpu, pids: list[int], stalls: 
         **subject(attributed, [gpu], pids),
         summary=summary + ".",
         evidence=tuple(evidence),
-        fix=stall_fix(look_at),
+        fix=stall_fix(look_at, job=attributed.owners[look_at].job if look_at else None),
     )

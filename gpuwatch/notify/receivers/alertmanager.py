@@ -98,6 +98,7 @@ def _labels(alert: Alert) -> dict[str, str]:
             "job_group": alert.job and alert.job.group,
             "account": alert.job and alert.job.account,
             "namespace": alert.job and alert.job.namespace,
+            "workload": alert.job and alert.job.workload,
         }
     )
 

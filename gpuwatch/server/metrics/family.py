@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from prometheus_client.metrics_core import Metric
 
+from gpuwatch.text import label_text
+
 Labels = dict[str, str]
 
 
@@ -14,6 +16,12 @@ def family(name: str, description: str, samples: Iterable[tuple[Labels, float | 
         if value is not None:
             metric.add_sample(name, labels, value)
     return metric
+
+
+def workload_labels(namespace: str | None, workload: str | None) -> Labels:
+    """Empty outside Kubernetes."""
+    named = {"job_namespace": namespace, "job_workload": workload}
+    return {name: label_text(value) for name, value in named.items() if value}
 
 
 def scaled(value: float | None, factor: float) -> float | None:

@@ -1,5 +1,6 @@
 """Series for each process, or for each job."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -36,6 +37,10 @@ def _owner_labels(pid: int, process: ProcessReport | None, by_pid: bool) -> Labe
             "job_namespace": job.namespace,
             "job_pod": job.pod,
             "job_container": job.container,
+            "job_workload": job.workload,
+            "job_workload_kind": job.workload_kind,
+            # Pod labels are named as kube-state-metrics names them.
+            **{f"label_{re.sub('[^a-zA-Z0-9_]', '_', key)}": value for key, value in (job.labels or {}).items()},
         }
         labels |= {name: label_text(value) for name, value in named.items() if value}
     return labels

@@ -29,6 +29,7 @@ _MAX_DURATION_SECONDS = 366 * 86400
 # Each new alert is checked against every active silence. The second limit keeps one user from using up the first.
 _MAX_ACTIVE, _MAX_ACTIVE_FOR_A_USER = 1000, 50
 _MAX_PREVIEWED_ALERTS = 5
+_MAX_POD_PATTERNS = 100  # each namespace is paired with each workload, and every alert is matched against the pairs
 # An index, a range of indices, a UUID or a wildcard.
 _GPU_TERM = re.compile(r"[0-9]+|(GPU|MIG)-.+|.*[*?\[].*", re.IGNORECASE)
 # Held from looking for an identical silence until the new one is added, since a double click sends two at once.
@@ -49,6 +50,8 @@ class SilenceScope(Struct, kw_only=True, forbid_unknown_fields=True):
     gpu: Annotated[_Name | int | None, Meta(description="Indices or UUIDs, such as 0,1 or 4-7.")] = None
     user: Annotated[_Name | None, Meta(description="For anyone but an admin, always their own name.")] = None
     job: Annotated[_Name | None, Meta(description="Ids, array ids, groups, pods, names or wildcards.")] = None
+    namespace: Annotated[_Name | None, Meta(description="Namespaces. They are stored in job, as NAMESPACE/*.")] = None
+    workload: Annotated[_Name | None, Meta(description="Workloads. They are stored in job, as NAMESPACE/NAME.")] = None
     kind: Annotated[_Name | None, Meta(description="Kinds of finding, such as stray_context.")] = None
 
 
@@ -165,6 +168,10 @@ def _draft(alerts: AlertManager, caller: Caller, scope: SilenceScope) -> Silence
     for field in {"gpu": (), "node": ("gpu",), "job": ("gpu", "node", "kind")}[scope.alert_scope]:
         fields[field] = None
     fields |= _checked_fields(scope, alerts)
+    if scope.namespace or scope.workload:
+        if alert:
+            raise UserError("an alert names its own job, so it does not go with a namespace or a workload")
+        fields["job"] = _pod_pattern(scope)
     # Only a preview gets here with a caller who is neither named nor an admin. It shows what a token would allow.
     own_alerts_only = not caller.is_admin and caller.user is not None
     if own_alerts_only:
@@ -175,6 +182,23 @@ def _draft(alerts: AlertManager, caller: Caller, scope: SilenceScope) -> Silence
         raise UserError("say what to silence: an alert, or a node, gpu, user, job or kind; node * is everything")
     blank = Silence(id=secrets.token_hex(6), reason="", author="", created_at=0, expires_at=0, host_lists=True)
     return structs.replace(blank, **fields, own_alerts_only=own_alerts_only)
+
+
+def _pod_pattern(scope: SilenceScope) -> str:
+    """A pod's job is known as NAMESPACE/POD and as NAMESPACE/WORKLOAD.
+
+    These are not stored as fields of their own, since release 0.1.0 would drop them and silence everything.
+    """
+    if scope.job and scope.workload:
+        raise UserError("give either a job or a workload")
+    namespaces, names = split_terms(scope.namespace or "*"), split_terms(scope.workload or scope.job or "*")
+    if not (namespaces and names):
+        raise UserError(f"{'workload' if namespaces else 'namespace'} names nothing")
+    if scope.namespace and any("/" in term for term in (*namespaces, *names)):
+        raise UserError("with a namespace, write names without a slash, such as llama")
+    if len(namespaces) * len(names) > _MAX_POD_PATTERNS:
+        raise UserError("that is too many namespaces and workloads for one silence; use a wildcard")
+    return ",".join(name if "/" in name else f"{namespace}/{name}" for namespace in namespaces for name in names)
 
 
 def _fields(source: Matcher | SilenceScope) -> dict[str, str | None]:

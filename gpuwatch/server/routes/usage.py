@@ -39,17 +39,19 @@ class UsageQuery(PageQuery, kw_only=True):
     until: Until = "now"
     user: Name | None = None
     account: Name | None = None
+    namespace: Name | None = None
+    workload: Name | None = None
     node: Name | None = None
     format: Annotated[Literal["json", "csv"], Meta(description="CSV has all rows, up to 50,000.")] = "json"
 
 
 class JobReportQuery(Struct, kw_only=True):
-    id: Annotated[Name, Meta(description="A job's id, a Slurm array's or array task's, or a group's.")]
+    id: Annotated[Name, Meta(description="A job's id, a Slurm array's or array task's, or a group's or workload's.")]
 
 
 @routes.get("/api/v1/usage", media_types=("text/csv",))
 def get_usage(history: History, cluster: Cluster, clock: Clock, query: UsageQuery) -> UsageReport | Download:
-    """GPU-hours held, used and wasted, and energy, by user, job, account or node."""
+    """GPU-hours held, used and wasted, and energy, by user, job, account, namespace, workload or node."""
     now, cursor = clock(), query.cursor or "0"
     if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 10):
         raise BadCursor()
@@ -62,7 +64,7 @@ def get_usage(history: History, cluster: Cluster, clock: Clock, query: UsageQuer
             query.by,
             period,
             now,
-            filters=Filters(query.user, query.account, query.node),
+            filters=Filters(query.user, query.account, query.node, query.namespace, query.workload),
             expected_nodes={node.name for node in cluster.nodes()},
             page=range(_MAX_CSV_ROWS) if query.format == "csv" else range(int(cursor), int(cursor) + query.limit),
         )

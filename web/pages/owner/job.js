@@ -41,6 +41,7 @@ function Job({ id, running, report }) {
     `${jobKind(job)} ${job.id}`,
     html`<${User} name=${running?.user ?? report?.users[0]} />`,
     job.account && `account ${job.account}`,
+    job.workload && `${job.workload_kind} ${job.workload}`,
     running
       ? started && `running for ${duration(now() - started)}`
       : report && `last seen ${dateTime(report.last_seen)}`,
