@@ -7,12 +7,14 @@ from collections.abc import Sequence
 
 from gpuwatch.agent.checkpoint import CheckpointFile
 from gpuwatch.agent.feed import Feed
+from gpuwatch.agent.late_toolkit import LateToolkit
 from gpuwatch.agent.latest import LatestSample
 from gpuwatch.collect.policy_check import policy_problems
 from gpuwatch.collect.sampler import Sampler
 from gpuwatch.config.settings import Settings
+from gpuwatch.knowledge.blind_spots import blind_spots, driver_fix
 from gpuwatch.model.finding import Alert
-from gpuwatch.model.snapshot import Snapshot
+from gpuwatch.model.snapshot import RELEASED, Snapshot, Visibility
 from gpuwatch.pipeline.node import Pipeline
 from gpuwatch.server.status import Notices
 from gpuwatch.text import counted
@@ -30,6 +32,7 @@ class Agent:
         firing: Sequence[Alert],
         feed: Feed,
         notices: Notices,
+        late_toolkit: LateToolkit,
     ) -> None:
         """`firing` are this node's alerts from before a restart, which keep their ids."""
         self._latest, self._settings, self._sampler = latest, settings, sampler
@@ -37,7 +40,9 @@ class Agent:
         self.pipeline = Pipeline(latest.node, settings, firing, checkpoint.read())
         self._lock = threading.Lock()  # for the pipeline and the feed
         self._new_settings: Settings | None = None
+        self._late_toolkit = late_toolkit
         self._status: str | None = None
+        self._hidden_by = Visibility()
         self._policy_checked = self._interrupted = False
 
     def sample(self) -> None:
@@ -51,6 +56,7 @@ class Agent:
             self._feed.publish(step)
             self._checkpoint.write_if_due(self.pipeline, step.changes)
         self._log_changes(snapshot)
+        self._late_toolkit.observe(snapshot)
         for alert in step.changes:
             log.info("%s %s, %s: %s", alert.kind, alert.state, alert.severity, alert.summary)
 
@@ -79,6 +85,15 @@ class Agent:
     def _log_changes(self, snapshot: Snapshot) -> None:
         problem = snapshot.driver_problem
         status = problem.message if problem else f"watching {counted(len(snapshot.gpus), 'GPU')} as {self._latest.node}"
+        if problem and problem.reason == RELEASED:
+            status = "the GPUs are released, and are not watched"  # the message counts down, and would be logged anew
+        elif problem and problem.pci_gpus and problem.reason != "version_mismatch":
+            status += f" {driver_fix(problem)}"
+        if snapshot.hidden_by != self._hidden_by:
+            logged, self._hidden_by = blind_spots(self._hidden_by).values(), snapshot.hidden_by
+            for spot in blind_spots(snapshot.hidden_by).values():
+                if spot not in logged:
+                    log.warning("%s %s", spot.summary, spot.fix)
         if status != self._status:
             self._status = status
             log.log(logging.WARNING if problem else logging.INFO, "%s", status)

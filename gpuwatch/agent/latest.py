@@ -29,4 +29,4 @@ class LatestSample:
             return "The first sample has not been taken yet."
         if self.is_stale():
             return f"The latest sample is {format_duration(time.monotonic() - self.taken_at)} old."
-        return live.report.blindness
+        return None if live.report.is_released else live.report.blindness  # a release is meant, and is no outage

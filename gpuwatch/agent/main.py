@@ -16,8 +16,10 @@ from gpuwatch import __version__
 from gpuwatch.agent.checkpoint import CheckpointFile
 from gpuwatch.agent.core import Agent
 from gpuwatch.agent.feed import Feed
+from gpuwatch.agent.late_toolkit import LateToolkit
 from gpuwatch.agent.latest import LatestSample
 from gpuwatch.agent.metrics import node_families, sampler_families, uplink_families
+from gpuwatch.agent.routes import agent_routes
 from gpuwatch.collect.host import read_boot_id
 from gpuwatch.collect.sampler import Sampler
 from gpuwatch.config.daemon import join_address
@@ -66,7 +68,8 @@ def build_agent(
     for former_name in {alert.node for alert in alerts.firing()} - {latest.node}:
         alerts.retire(former_name)
     feed = Feed(alerts, state.history, state.cluster, settings.agent.push_interval, uplink.send if uplink else None)
-    agent = Agent(latest, settings, sampler, CheckpointFile(state.data_dir), alerts.firing(), feed, state.notices)
+    checkpoint, late_toolkit = CheckpointFile(state.data_dir), LateToolkit(state.data_dir)
+    agent = Agent(latest, settings, sampler, checkpoint, alerts.firing(), feed, state.notices, late_toolkit)
 
     def sample() -> None:
         is_first = latest.taken_at is None
@@ -89,6 +92,7 @@ def build_agent(
 
     return agent, Hooks(
         periodic_jobs=[PeriodicJob("sampling", sample, lambda: state.settings.value.agent.interval, at_once=True)],
+        routes=agent_routes(latest.node, sampler),
         metrics=[families],
         not_ready=latest.not_ready,
         reconfigure=reconfigure,

@@ -25,6 +25,7 @@ COMMANDS = {
     "record": "Save this node's raw samples to a file.",
     "replay": "Run a recording through the detectors.",
     "notify": "Send a test message, or see what was sent.",
+    "release": "Have the agent close the GPUs for a while, as for a reset.",
     "retire": "Remove a node from the hub.",
     "config": "Check the settings, and print those in effect.",
 }

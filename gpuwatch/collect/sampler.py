@@ -16,17 +16,20 @@ from gpuwatch.collect.host import WallClock, read_boot_id, read_host_memory
 from gpuwatch.collect.kmsg import KernelEvents, KernelLog
 from gpuwatch.collect.leases import read_leases
 from gpuwatch.collect.logs.watcher import LogWatcher
+from gpuwatch.collect.nvml import problems
+from gpuwatch.collect.nvml.release import ReleaseTimer
 from gpuwatch.collect.nvml.supervisor import NvmlReading, Supervisor
+from gpuwatch.collect.platform import ProblemContext
 from gpuwatch.collect.processes import ProcessTable
 from gpuwatch.collect.schedulers import SchedulerWatcher
 from gpuwatch.collect.sysfs import NO_SYSFS_FACTS, SysfsReader
-from gpuwatch.collect.visibility import namespace_check, read_visibility
+from gpuwatch.collect.visibility import RefusalWatcher, grpc_problem, namespace_check
 from gpuwatch.collect.xids import XidDeduplicator
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.lease import Lease
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import SchedulerFacts
-from gpuwatch.model.snapshot import DriverProblem, Snapshot
+from gpuwatch.model.snapshot import DriverProblem, Snapshot, Visibility
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -67,7 +70,10 @@ class Sampler:
         self._lock = threading.Lock()
         self._closing = self._closed = False
         self._boot_id = read_boot_id()
-        self._visibility = read_visibility()
+        self._refusals = RefusalWatcher()
+        self._visibility = self._refusals.visibility
+        self._problem_context = ProblemContext()
+        self._release = ReleaseTimer(data_dir / "release.json" if data_dir else None, self._boot_id)
         self._clock = WallClock()
         self._nvml = Supervisor(data_dir / "gpus.json" if data_dir else None, self._boot_id, second_chance)
         self._kernel_log = KernelLog(settings.collect.kernel_log)
@@ -87,6 +93,8 @@ class Sampler:
     def sample(self) -> Snapshot:
         """Never raises. It takes at most 2.5 times `collect.nvml_deadline` and 4 s, whatever hangs."""
         with self._lock:
+            if (seconds_left := self._release.seconds_left) and not self._closing:
+                return self._released_snapshot(seconds_left)
             snapshot = Snapshot(time=time.time(), gpus=(), processes=()) if self._closing else self._sample()
             if logs := self._logs:
                 snapshot = self._read_source("logs", functools.partial(logs.attach, snapshot), snapshot)
@@ -94,6 +102,27 @@ class Sampler:
         if self._closing:
             self.close()
         return snapshot
+
+    def release(self, seconds: float) -> int:
+        """Closes the GPUs for that long, or ends a release if it is 0. Returns how many children could not be ended."""
+        with self._lock:
+            self._release.set(seconds)
+            if seconds:
+                self._nvml.release()
+            return self._nvml.children.stuck_count
+
+    def _released_snapshot(self, seconds_left: float) -> Snapshot:
+        """The kernel log is left unread, so its Xids arrive when the release ends."""
+        now, clock_step = self._clock.read()
+        return Snapshot(
+            time=now,
+            gpus=self._nvml.release(),
+            processes=(),
+            clock_step=clock_step,
+            boot_id=self._boot_id,
+            driver_problem=problems.released(seconds_left),
+            hidden_by=self._visibility,
+        )
 
     def _sample(self) -> Snapshot:
         if self._next_settings is not self._settings:
@@ -115,6 +144,7 @@ class Sampler:
             nvml_stuck_children=self._nvml.children.stuck_count,
             nvml_cpu_seconds=self._nvml.children.cpu_seconds,
         )
+        self._visibility = self._read_visibility(nvml)
         host_memory_total, host_memory_available = read_host_memory()
         return Snapshot(
             time=now,
@@ -124,7 +154,7 @@ class Sampler:
             boot_id=self._boot_id,
             driver_version=nvml.driver_version,
             cuda_version=nvml.cuda_version,
-            driver_problem=nvml.problem,
+            driver_problem=self._problem_context.add_to(nvml.problem),
             denied_gpus=nvml.denied,
             host_memory_total=host_memory_total,
             host_memory_available=host_memory_available,
@@ -165,7 +195,18 @@ class Sampler:
         check_pid = (
             namespace_check(pids, nvml.driver_version, nvml.reader_pid) if self._visibility.pid_namespace else None
         )
-        return self._processes.read(pids, check_pid)
+        processes = self._processes.read(pids, check_pid)
+        self._refusals.observe(process for process in processes if process.pid in pids)
+        return processes
+
+    def _read_visibility(self, nvml: NvmlReading) -> Visibility:
+        return replace(
+            self._refusals.visibility,
+            slurm_private_data=self._schedulers.slurm_source.hidden_from,
+            grpc=grpc_problem(self._settings.kubernetes.kubelet_dir),
+            kernel_log=None if self._kernel_log.is_open else self._settings.collect.kernel_log or None,
+            gpm=nvml.gpm_refused,
+        )
 
     def _read_leases(self) -> tuple[Lease, ...]:
         wait = 0.0
@@ -213,6 +254,7 @@ class Sampler:
                 if not self._closed:
                     self._closed = True
                     self._nvml.children.close()
+                    self._refusals.close()
                     for part in (self._kernel_log, self._sysfs, self._processes, self._schedulers, self._lease_pool):
                         part.close()
                     if self._logs:

@@ -72,7 +72,8 @@ class _Poller(Generic[Fact]):
 
 class SchedulerWatcher:
     def __init__(self, settings: Settings) -> None:
-        self._slurm = _Poller(SlurmSource(settings.slurm))
+        self.slurm_source = SlurmSource(settings.slurm)
+        self._slurm = _Poller(self.slurm_source)
         self._kubelet_source = KubeletSource(settings.kubernetes, settings.agent.node_name)
         self._kubelet = _Poller(self._kubelet_source)
         self._containers = _Poller(ContainerSource(settings.containers))

@@ -1,6 +1,8 @@
 """Finds Slurm's jobs on this node, and asks the controller about each of them once."""
 
 import os
+import pwd
+import re
 import shutil
 import socket
 import subprocess
@@ -22,6 +24,7 @@ from gpuwatch.ownership.slurm import job_in_variable
 
 _DEADLINE_SECONDS = 20
 _RETRY_SECONDS = 60  # a controller that is struggling must not be asked by every node at every sample
+_PRIVATE_JOBS = re.compile(r"^PrivateData\s*=.*\bjobs\b", re.MULTILINE)
 
 
 class SlurmSource:
@@ -33,6 +36,8 @@ class SlurmSource:
         self._process_scan = ProcessScan(_step_daemon)
         self._answers: dict[str, SlurmJob] = {}
         self._retry_at = 0.0
+        # The user from whom PrivateData hides jobs. It stays set between jobs, until another user's job is described.
+        self.hidden_from: str | None = None
 
     def is_present(self) -> bool:
         return shutil.which(self._settings.scontrol) is not None
@@ -60,13 +65,42 @@ class SlurmSource:
         return tuple(structs.replace(job, sluid=sluids.get(job.id)) for job in jobs), complete
 
     def _ask(self, job_id: str, runs_here: bool) -> None:
+        reply, problem = self._scontrol("show", "job", "-d", job_id)
+        if problem and "Invalid job id" not in problem:
+            warn_once(f"scontrol failed, so Slurm's jobs are known only from their processes: {problem}")
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            return
+        if problem and runs_here and self._are_jobs_private():
+            self.hidden_from = _own_user()
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            return
+        self._answers[job_id] = SlurmJob(id=job_id)
+        if not problem:
+            node = self._settings.node or socket.gethostname().partition(".")[0]
+            try:
+                self._answers[job_id] = read_job(reply, job_id, node, runs_here)
+            except ValueError as error:
+                warn_once(f"cannot read scontrol's reply: {error}")
+            if _is_anothers(self._answers[job_id]):
+                self.hidden_from = None
+
+    def _are_jobs_private(self) -> bool:
+        """Slurm denies a hidden job in the same words as one that has ended and left processes behind."""
+        if self.hidden_from:
+            return True
+        if os.getuid() == 0 or any(map(_is_anothers, self._answers.values())):
+            return False
+        return bool(_PRIVATE_JOBS.search(self._scontrol("show", "config")[0]))
+
+    def _scontrol(self, *arguments: str) -> tuple[str, str | None]:
+        """The reply, and what went wrong if anything did."""
         # The variables that are dropped would change the reply's format, or send the query to another cluster.
         env = {
             name: value for name, value in os.environ.items() if not name.startswith(("SCONTROL_", "SLURM_CLUSTERS"))
         }
         try:
             done = subprocess.run(
-                [self._settings.scontrol, "show", "job", "-d", job_id],
+                [self._settings.scontrol, *arguments],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 encoding="utf-8",
@@ -74,23 +108,23 @@ class SlurmSource:
                 timeout=_DEADLINE_SECONDS,
                 env=env,
             )
-            last_error_line = done.stderr.strip().rpartition("\n")[2]
-            problem = (last_error_line or f"exit {done.returncode}") if done.returncode else None
         except subprocess.TimeoutExpired:
-            problem = f"no answer in {_DEADLINE_SECONDS} s"
+            return "", f"no answer in {_DEADLINE_SECONDS} s"
         except OSError as error:
-            problem = error.strerror or str(error)
-        if problem and "Invalid job id" not in problem:
-            warn_once(f"scontrol failed, so Slurm's jobs are known only from their processes: {problem}")
-            self._retry_at = time.monotonic() + _RETRY_SECONDS
-            return
-        self._answers[job_id] = SlurmJob(id=job_id)
-        if not problem:
-            node = self._settings.node or socket.gethostname().partition(".")[0]
-            try:
-                self._answers[job_id] = read_job(done.stdout, job_id, node, runs_here)
-            except ValueError as error:
-                warn_once(f"cannot read scontrol's reply: {error}")
+            return "", error.strerror or str(error)
+        last_error_line = done.stderr.strip().rpartition("\n")[2]
+        return done.stdout, (last_error_line or f"exit {done.returncode}") if done.returncode else None
+
+
+def _own_user() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return str(os.getuid())
+
+
+def _is_anothers(job: SlurmJob) -> bool:
+    return job.user not in (None, _own_user())
 
 
 def _step_daemon(pid: int) -> tuple[str, str | None] | None:

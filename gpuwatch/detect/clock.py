@@ -17,12 +17,20 @@ class SteadyClock(Struct):
     now: float = 0
     last_time: float | None = None
     intervals: list[float] = []
+    was_paused: bool = False
+
+    def pause(self, snapshot: Snapshot) -> Moment:
+        """Passes over a snapshot in which nothing was observed. The next one follows a gap, however soon it comes."""
+        moment = self.advance(snapshot)
+        self.was_paused = True
+        return Moment(moment.now, moment.elapsed, after_gap=True)
 
     def advance(self, snapshot: Snapshot) -> Moment:
         return self.advance_to(snapshot.time, snapshot.clock_step)
 
     def advance_to(self, time: float, clock_step: float = 0) -> Moment:
         previous, self.last_time = self.last_time, time
+        was_paused, self.was_paused = self.was_paused, False
         if previous is None:
             return Moment(self.now)
         elapsed = time - previous - clock_step
@@ -32,4 +40,5 @@ class SteadyClock(Struct):
         usual = median(self.intervals) if self.intervals else elapsed
         if elapsed:
             self.intervals = [*self.intervals, elapsed][-_REMEMBERED_INTERVALS:]
-        return Moment(self.now, elapsed, after_gap=elapsed > _GAP_AFTER_INTERVALS * usual + _GAP_SLACK_SECONDS)
+        is_late = elapsed > _GAP_AFTER_INTERVALS * usual + _GAP_SLACK_SECONDS
+        return Moment(self.now, elapsed, after_gap=is_late or was_paused)

@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from typing import Literal
 
@@ -35,7 +34,8 @@ class ProgramResult(Struct, frozen=True):
 
 def run_program(command: Sequence[str], seconds: float) -> ProgramResult:
     """Never hangs, whatever the program or its children do, and keeps what it printed before a failure."""
-    with tempfile.TemporaryFile() as output:
+    # The output goes to a file in memory: a pipe could fill, and a pod may have no folder that can be written.
+    with os.fdopen(os.memfd_create("output"), "w+b") as output:
         try:
             process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True

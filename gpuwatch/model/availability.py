@@ -37,6 +37,8 @@ def why_not_free(
     blocking = [f for f in findings if gpu.uuid in f.gpu_uuids and f.severity in traits_of(f.kind).blocks_gpu_at]
     if fault := next((finding for finding in blocking if finding.kind == "hardware_fault"), None):
         return _faulty(fault)
+    if report.is_released:
+        return NotFree("unknown", "released by an admin")
     if gpu.fault or gpu.allocations is None:
         return NotFree("faulty" if gpu.fault else "unknown", "cannot be read")
     if gpu.compute_mode == "prohibited":

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.job import Grant, Job, Reservation
 from gpuwatch.model.network import Port
-from gpuwatch.model.snapshot import DriverProblem
+from gpuwatch.model.snapshot import RELEASED, DriverProblem, Visibility
 
 
 class ProcessReport(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -42,6 +42,11 @@ class NodeReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reservations: tuple[Reservation, ...] = ()
     ports: tuple[Port, ...] = ()
     fabric_manager_running: bool | None = None
+    hidden_by: Visibility = Visibility()
+
+    @property
+    def is_released(self) -> bool:
+        return self.driver_problem is not None and self.driver_problem.reason == RELEASED
 
     @property
     def blindness(self) -> str | None:

@@ -9,22 +9,33 @@ from gpuwatch.model.network import Port, Sxid
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import SchedulerFacts
 
+RELEASED = "released"  # the reason while an admin has had the agent close the GPUs
+
 
 class DriverProblem(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What is wrong with the driver. After an upgrade, a collector that was already running may still read GPUs."""
 
-    reason: str  # no_library, no_driver, version_mismatch, no_permission, no_gpus, hang or error
+    reason: str  # no_library, no_driver, version_mismatch, no_permission, no_gpus, hang, error or released
     message: str  # one sentence for people
     kernel_module_version: str | None = None
     library_version: str | None = None
+    pci_gpus: int = 0  # NVIDIA GPUs on the PCI bus, less those that are meant for virtual machines
+    module_loaded: bool | None = None
+    rival_module: str | None = None  # another kernel module that has the GPUs, such as nouveau
+    platform: str | None = None  # where the collector runs: host, docker, podman, kubernetes, gke or bottlerocket
 
 
 class Visibility(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What stands between the collector and other people's processes. The defaults mean nothing does."""
+    """What hides things from the collector. The defaults mean nothing does."""
 
     pid_namespace: bool = False  # it runs outside the host's PID namespace
     hidepid: bool = False  # /proc hides other users' processes from it
-    environments: bool = False  # it may not read other users' environments and memory maps
+    environments: bool = False  # it was refused other users' environments and memory maps
+    apparmor: str | None = None  # the profile that confined it when they were refused
+    slurm_private_data: str | None = None  # its user, if Slurm hides other users' jobs from that user
+    grpc: str | None = None  # why gRPC cannot be imported, on a node with a kubelet
+    kernel_log: str | None = None  # the path of the kernel log, if that cannot be opened
+    gpm: bool = False  # the driver refuses it the GPUs' performance counters
 
 
 class Snapshot(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -13,10 +13,11 @@ from gpuwatch.detect.engine import Engine
 from gpuwatch.detect.node import DETECTORS
 from gpuwatch.detect.postmortem.recorder import FlightRecorder
 from gpuwatch.detect.sanity import plausible
+from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.postmortem import PostMortemRecord
 from gpuwatch.model.report import NodeReport
-from gpuwatch.model.snapshot import Snapshot
+from gpuwatch.model.snapshot import RELEASED, Snapshot
 from gpuwatch.ownership.resolve import Ownership
 from gpuwatch.pipeline.reporting import Reporter
 
@@ -61,6 +62,11 @@ class Pipeline:
         return self._engine.failures
 
     def step(self, snapshot: Snapshot) -> Step:
+        if snapshot.driver_problem and snapshot.driver_problem.reason == RELEASED:
+            # Nothing was read, so no detector is asked, and every alert and timer stays as it is.
+            moment = self._clock.pause(snapshot)
+            unread = AttributedSnapshot(node=self._node, moment=moment, snapshot=snapshot, processes={}, owners={})
+            return Step(self._reporter.report(unread), [], self._lifecycle.firing, [])
         snapshot = plausible(snapshot)
         attributed = self._ownership.attributed(snapshot, self._clock.advance(snapshot))
         # The recorder goes first: it needs the alerts that were firing when a process was last seen.

@@ -52,6 +52,7 @@ class Reporter:
             driver_version=snapshot.driver_version,
             cuda_version=snapshot.cuda_version,
             driver_problem=snapshot.driver_problem,
+            hidden_by=snapshot.hidden_by,
             host_memory_total=snapshot.host_memory_total,
             host_memory_available=snapshot.host_memory_available,
             gpus=gpus,

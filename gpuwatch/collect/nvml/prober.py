@@ -32,6 +32,12 @@ class Prober:
     def reset(self) -> None:
         self.problem, self._driver_changed, self._driver_due = None, False, math.inf
 
+    def stop(self) -> None:
+        self.reset()
+        if probe := self._probe:
+            self._probe = None
+            self._children.stop(probe)
+
     def step(self, deadline: float, until: float, count: int, driver_version: str | None) -> bool:
         """Returns whether the reader, which knows of `count` GPUs, must be restarted to see a recovery or change."""
         just_started = self._probe is None and self._start()

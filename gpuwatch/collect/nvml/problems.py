@@ -2,7 +2,8 @@
 
 from gpuwatch.collect.nvml import codes
 from gpuwatch.collect.nvml.kernel_module import module_version
-from gpuwatch.model.snapshot import DriverProblem
+from gpuwatch.model.snapshot import RELEASED, DriverProblem
+from gpuwatch.text import format_duration
 
 NO_GPUS = DriverProblem(reason="no_gpus", message="The NVIDIA driver is loaded, but it reports no GPUs.")
 NO_PERMISSION = DriverProblem(
@@ -16,10 +17,19 @@ _BY_CODE = {
         reason="no_library",
         message="libnvidia-ml.so.1 was not found: the NVIDIA driver is not installed, or not mounted in the container.",
     ),
-    codes.DRIVER_NOT_LOADED: DriverProblem(reason="no_driver", message="The NVIDIA kernel module is not loaded."),
+    codes.DRIVER_NOT_LOADED: DriverProblem(
+        reason="no_driver", message="The NVIDIA kernel module is not loaded, or its device files are missing."
+    ),
     codes.NO_PERMISSION: NO_PERMISSION,
     codes.OPERATING_SYSTEM: NO_PERMISSION,
 }
+
+
+def released(seconds_left: float) -> DriverProblem:
+    left = format_duration(seconds_left)
+    return DriverProblem(
+        reason=RELEASED, message=f"An admin has released the GPUs, so they are not watched for another {left}."
+    )
 
 
 def start_failure(code: int, explanation: str, library: str | None, running: str | None) -> DriverProblem:

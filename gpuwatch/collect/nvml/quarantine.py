@@ -54,6 +54,10 @@ class Quarantine:
         for gpu in self._gpus.values():
             gpu.probe_due = next_probe()
 
+    def hasten(self) -> None:
+        for gpu in self._gpus.values():
+            gpu.probe_due = 0
+
     def due(self) -> list[int]:
         return [index for index, gpu in self._gpus.items() if gpu.probe_due <= time.monotonic()]
 

@@ -4,6 +4,7 @@ One long-lived child, the reader, reads the healthy GPUs. When it hangs or dies,
 quarantined and a new reader takes the rest. The prober then tries that GPU from children of its own.
 """
 
+import logging
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,8 +17,12 @@ from gpuwatch.collect.nvml.inventory import Inventory
 from gpuwatch.collect.nvml.prober import Prober
 from gpuwatch.collect.nvml.protocol import Message
 from gpuwatch.collect.nvml.quarantine import Quarantine
+from gpuwatch.collect.nvml.release import awaits_reset, has_open
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.snapshot import DriverProblem
+from gpuwatch.text import named
+
+log = logging.getLogger(__name__)
 
 _MAX_DEADLINES_PER_READ = 2.5  # enough for two hung GPUs to time out, and for the others to be read
 _DRIVER_CHECK_INTERVAL_SECONDS = 10
@@ -35,6 +40,7 @@ class NvmlReading:
     cuda_version: str | None = None
     reader_pid: int | None = None
     denied: tuple[int, ...] = ()
+    gpm_refused: bool = False
 
 
 class Supervisor:
@@ -46,7 +52,8 @@ class Supervisor:
         self._quarantine = Quarantine(second_chance)
         self._prober = Prober(self.children, self._quarantine)
         self._reader: Child | None = None
-        self._readers_started = 0
+        self._restarts = 0
+        self._next_is_restart = False  # it is not, for the first reader and after one that was closed on purpose
         self._reader_is_outdated = False
         self._versions: tuple[str | None, str | None] = None, None
         self._problem: DriverProblem | None = None  # why there is no reader
@@ -54,6 +61,8 @@ class Supervisor:
         self._driver_check_due = time.monotonic() + _DRIVER_CHECK_INTERVAL_SECONDS
         self._events_resume_at = 0.0
         self._asked_kernel_module = False
+        self._gpm_refused = False
+        self._closed_for: list[int] = []  # the GPUs for whose reset the latest reader was stopped
         # What the current read has gathered.
         self._read: dict[int, Gpu] = {}
         self._denied: set[int] = set()
@@ -61,12 +70,12 @@ class Supervisor:
 
     @property
     def restarts(self) -> int:
-        return max(self._readers_started - 1, 0)
+        return self._restarts
 
     def read(self, deadline: float) -> NvmlReading:
         """`deadline` is how long one GPU may take. This returns within a small multiple of it."""
         until = time.monotonic() + deadline * _MAX_DEADLINES_PER_READ
-        self._read, self._denied, self._xids = {}, set(), []
+        self._read, self._denied, self._xids, self._gpm_refused = {}, set(), [], False
         for target in self.children.reap():
             if isinstance(target, int):  # a child that survives SIGKILL confirms the GPU's fault
                 self._quarantine.confirm(target)
@@ -79,7 +88,33 @@ class Supervisor:
                 self._read_healthy(deadline, until)
         except Interrupted:
             return NvmlReading()
-        return self._outcome()
+        reading = self._outcome()
+        self._close_for_reset([gpu for gpu in reading.gpus if awaits_reset(gpu)])
+        return reading
+
+    def release(self) -> tuple[Gpu, ...]:
+        """Ends every child, until the next `read`. Returns the GPUs' names, with no readings."""
+        self._close_reader()
+        self._prober.stop()
+        self._quarantine.hasten()  # the GPU may be reset meanwhile
+        self._retry_at = 0
+        self.children.reap()
+        return self._inventory.assemble({}, {}, ())
+
+    def _close_for_reset(self, gpus: list[Gpu]) -> None:
+        """The next reader skips a quarantined GPU. If NVML opens it even so, each sample has a reader of its own."""
+        if not (gpus and self._reader and not self._reader.busy and has_open(self._reader.pid, gpus)):
+            self._closed_for = []
+            return
+        self._close_reader()
+        if (indices := [gpu.index for gpu in gpus]) != self._closed_for:
+            self._closed_for = indices
+            log.info("NVML is closed between samples, so that %s can be reset", named("GPU", indices))
+
+    def _close_reader(self) -> None:
+        if self._reader:
+            self._next_is_restart = False
+        self._drop_reader()
 
     def _outcome(self) -> NvmlReading:
         problem = self._problem or self._prober.problem
@@ -93,7 +128,8 @@ class Supervisor:
         if self._denied and not gpus:
             problem = problems.NO_PERMISSION
         reader_pid = self._reader.pid if self._reader else None
-        return NvmlReading(gpus, self._xids, problem, *self._versions, reader_pid, tuple(sorted(self._denied)))
+        denied = tuple(sorted(self._denied))
+        return NvmlReading(gpus, self._xids, problem, *self._versions, reader_pid, denied, self._gpm_refused)
 
     def _read_healthy(self, deadline: float, until: float) -> None:
         while time.monotonic() < until and (reader := self._reader or self._start_reader()):
@@ -132,7 +168,8 @@ class Supervisor:
             except OSError as error:
                 self._back_off(DriverProblem(reason="error", message=f"No process could start to read NVML: {error}."))
                 return None
-            self._readers_started += 1
+            self._restarts += self._next_is_restart
+            self._next_is_restart = True
             self._reader_is_outdated = False
             self._read.clear()  # the new reader may number the GPUs differently
         return self._reader
@@ -148,6 +185,7 @@ class Supervisor:
             case (protocol.READ, index, fields):
                 self._read[index] = msgspec.convert(fields, Gpu)
                 self._inventory.record(self._read[index])
+                self._gpm_refused |= protocol.GPM_REFUSED in fields
             case (protocol.DENIED, index):
                 self._denied.add(index)
             case (protocol.FAULT, index, fault):

@@ -69,6 +69,7 @@ class StalledAcrossNodes(ClusterDetector[Stateless]):
     def observe(self, cluster: ClusterSnapshot) -> Evaluation:
         evaluation, now, after = Evaluation(), cluster.moment.now, self.settings.hub.node_down_after
         silent = {node.name for node in cluster.nodes if not node.is_fresh(now, after)}
+        silent |= {node.name for node in cluster.nodes if node.report and node.report.is_released}
         evaluation.unknown |= {(self.name, node) for node in silent}
         stalls: dict[_JobKey, list[Alert]] = defaultdict(list)
         for alert in (alert for node in cluster.nodes for alert in node.firing):

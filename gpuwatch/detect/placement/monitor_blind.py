@@ -7,33 +7,30 @@ from msgspec import Struct
 from gpuwatch.detect.base import Detector
 from gpuwatch.detect.placement.conditions import holding
 from gpuwatch.detect.placement.unaccounted import is_hidden, unaccounted
+from gpuwatch.knowledge.blind_spots import ACCESS_FIX, NAMESPACE_FIX, POD_PLATFORMS, blind_spots, driver_fix
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.evaluation import Evaluation
 from gpuwatch.model.finding import Finding, Severity, node_finding
+from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.devices import name_gpus
 from gpuwatch.text import counted, format_size, named
 
 KIND = "monitor_blind"
-_NAMESPACE_FIX = (
-    "Run the agent in the host's PID namespace: `--pid=host` for Docker and Podman, or `hostPID: true` in Kubernetes."
-)
-_HIDEPID_FIX = (
-    "Run the agent as root, or add its user to the group in /proc's `gid=` mount option. "
-    "Under systemd, leave `ProtectProc=` unset."
-)
-_ACCESS_FIX = (
-    "Check that `nvidia-smi` works as the agent's user, and that it may open /dev/nvidia*. "
-    "A container that has lost its GPUs must be created anew."
-)
 _LISTS_FIX = "Run the agent as root. For MIG in a container, make it privileged, with `NVIDIA_MIG_MONITOR_DEVICES=all`."
-_ENVIRONMENTS_FIX = "Run the agent as root, or with `CAP_SYS_PTRACE` and `CAP_DAC_READ_SEARCH`."
+# A hang and a version mismatch are not here, since each has a finding of its own.
+_OUT_OF_REACH = ("no_library", "no_driver", "no_gpus", "no_permission", "error")
+# The agent may start before the driver at boot, and an upgrade unloads the driver for a while.
+_MIN_DRIVER_ABSENT_SECONDS = 120
+# On a new Kubernetes node, the GPU Operator first builds the driver and then installs the container toolkit.
+_MIN_DRIVER_ABSENT_IN_POD_SECONDS = 900
 
 
-class BlindSpot(Struct, frozen=True):
+class _Reason(Struct, frozen=True):
     summary: str
     evidence: str
     fix: str
     severity: Severity = "warning"
+    min_seconds: float = 0  # it is reported once it has held this long, if that is longer than `misplaced_after`
 
 
 class State(Struct):
@@ -41,7 +38,7 @@ class State(Struct):
     observed: float = 0
     seconds: dict[str, float] = {}  # for how long each reason has held
     # The reasons that have been reported. Each is kept until its cause is gone, even while no hidden job is running.
-    standing: dict[str, BlindSpot] = {}
+    standing: dict[str, _Reason] = {}
 
 
 class MonitorBlind(Detector[State]):
@@ -60,11 +57,14 @@ class MonitorBlind(Detector[State]):
             "namespace": hidden_by.pid_namespace,
             "hidepid": hidden_by.hidepid,
             "environments": hidden_by.environments,
+            "driver": "driver" in found,
             "unexplained": "unexplained" in state.standing and bool(unaccounted(attributed.snapshot)),
         }
         state.standing = {reason: kept for reason, kept in state.standing.items() if causes.get(reason)}
         state.standing |= {
-            reason: found[reason] for reason, lasted in state.seconds.items() if lasted >= settings.misplaced_after
+            reason: found[reason]
+            for reason, lasted in state.seconds.items()
+            if lasted >= max(settings.misplaced_after, found[reason].min_seconds)
         }
         if not state.standing:
             undecided = state.observed < settings.misplaced_after
@@ -72,47 +72,79 @@ class MonitorBlind(Detector[State]):
         return Evaluation([holding(_finding(list(state.standing.values())), attributed, settings)])
 
 
-def _reasons(attributed: AttributedSnapshot, seen_gpus: set[int]) -> Iterator[tuple[str, BlindSpot]]:
-    snapshot, problem = attributed.snapshot, attributed.snapshot.driver_problem
-    if problem and (problem.reason == "no_permission" or (seen_gpus and problem.reason in ("error", "no_library"))):
-        yield "driver", BlindSpot("gpuwatch cannot read this node's GPUs.", problem.message, _ACCESS_FIX)
+def _reasons(attributed: AttributedSnapshot, seen_gpus: set[int]) -> Iterator[tuple[str, _Reason]]:
+    snapshot = attributed.snapshot
+    if driver := _driver_out_of_reach(snapshot, had_gpus=bool(seen_gpus)):
+        yield "driver", driver
     # A GPU that the agent could never open belongs to another job or container, so only lost access is reported.
     elif withdrawn := sorted(seen_gpus.intersection(snapshot.denied_gpus)):
         summary = f"gpuwatch may no longer open {named('GPU', withdrawn)}."
-        yield "denied", BlindSpot(summary, "A file mode or a device cgroup forbids it.", _ACCESS_FIX)
+        yield "denied", _Reason(summary, "A file mode or a device cgroup forbids it.", ACCESS_FIX)
     if unlisted := [gpu.uuid for gpu in snapshot.gpus if gpu.allocations is None and not gpu.fault]:
         summary = f"gpuwatch cannot list the processes on {name_gpus(unlisted, snapshot.gpus)}."
-        yield "lists", BlindSpot(summary, "The driver refuses to say which processes are there.", _LISTS_FIX)
+        yield "lists", _Reason(summary, "The driver refuses to say which processes are there.", _LISTS_FIX)
     yield from _hidden_processes(attributed)
     visible = (
         attributed.processes[pid]
         for pid, owner in attributed.owners.items()
         if pid in attributed.processes and not owner.ignored
     )
-    if snapshot.hidden_by.environments and (closed := sum(process.env is None for process in visible)):
-        summary = "gpuwatch may not read other users' environments, so it knows less about which GPUs they were given."
+    hidden_by = snapshot.hidden_by
+    if hidden_by.environments and (closed := sum(process.env is None for process in visible)):
         evidence = f"The environment of {counted(closed, 'GPU process', 'GPU processes')} could not be read."
-        yield "environments", BlindSpot(summary, evidence, _ENVIRONMENTS_FIX, "info")
+        # Someone may have chosen to run the agent without privileges, but nobody chose what AppArmor's default hides.
+        yield (
+            "environments",
+            _from_table(snapshot, "environments", evidence, "warning" if hidden_by.apparmor else "info"),
+        )
+    if hidden_by.slurm_private_data:
+        evidence = "scontrol denies that a job which runs on this node exists, and PrivateData includes jobs."
+        yield "slurm", _from_table(snapshot, "slurm_private_data", evidence)
 
 
-def _hidden_processes(attributed: AttributedSnapshot) -> Iterator[tuple[str, BlindSpot]]:
+def _from_table(snapshot: Snapshot, cause: str, evidence: str, severity: Severity = "warning") -> _Reason:
+    spot = blind_spots(snapshot.hidden_by)[cause]
+    return _Reason(spot.summary, evidence, spot.fix, severity)
+
+
+def _driver_out_of_reach(snapshot: Snapshot, had_gpus: bool) -> _Reason | None:
+    """Needs a sign that the node has GPUs, since the agent may run on every machine of a cluster."""
+    problem = snapshot.driver_problem
+    if problem is None or problem.reason not in _OUT_OF_REACH:
+        return None
+    gpu_pods = sum(any(container.device_ids for container in pod.containers) for pod in snapshot.schedulers.pods)
+    signs = [f"The PCI bus has {counted(problem.pci_gpus, 'NVIDIA GPU')}."] if problem.pci_gpus else []
+    signs += [f"The kubelet has given GPUs to {counted(gpu_pods, 'pod')}."] if gpu_pods else []
+    lost_access = problem.reason == "no_permission" or (had_gpus and problem.reason in ("error", "no_library"))
+    if not signs and not lost_access:
+        return None
+    min_seconds = 0
+    if problem.platform in POD_PLATFORMS and not gpu_pods and problem.reason != "no_permission":
+        min_seconds = _MIN_DRIVER_ABSENT_IN_POD_SECONDS
+    elif problem.reason in ("no_driver", "no_gpus") and (had_gpus or not gpu_pods):
+        min_seconds = _MIN_DRIVER_ABSENT_SECONDS
+    evidence = " ".join([problem.message, *signs])
+    return _Reason("gpuwatch cannot read this node's GPUs.", evidence, driver_fix(problem), min_seconds=min_seconds)
+
+
+def _hidden_processes(attributed: AttributedSnapshot) -> Iterator[tuple[str, _Reason]]:
     items = unaccounted(attributed.snapshot)
     if not any(is_hidden(item, attributed) for item in items):
         return
     where = name_gpus([item.gpu.uuid for item in items], attributed.snapshot.gpus)
     size = sum(item.size for item in items)
     evidence = f"Processes that it cannot see {f'hold {format_size(size)}' if size else 'are'} on {where}."
-    consequence = "so it cannot tell whose the GPUs' processes are."
     if attributed.snapshot.hidden_by.pid_namespace:
-        yield "namespace", BlindSpot(f"gpuwatch runs in its own PID namespace, {consequence}", evidence, _NAMESPACE_FIX)
+        yield "namespace", _from_table(attributed.snapshot, "pid_namespace", evidence)
     elif attributed.snapshot.hidden_by.hidepid:
-        yield "hidepid", BlindSpot(f"/proc hides other users from gpuwatch, {consequence}", evidence, _HIDEPID_FIX)
+        yield "hidepid", _from_table(attributed.snapshot, "hidepid", evidence)
     else:
-        fix = f"{_NAMESPACE_FIX} If /proc is mounted with `hidepid`, run it as root."
-        yield "unexplained", BlindSpot(f"Processes are hidden from gpuwatch, {consequence}", evidence, fix)
+        fix = f"{NAMESPACE_FIX} If /proc is mounted with `hidepid`, run it as root."
+        summary = "Processes are hidden from gpuwatch, so it cannot tell whose the GPUs' processes are."
+        yield "unexplained", _Reason(summary, evidence, fix)
 
 
-def _finding(reasons: list[BlindSpot]) -> Finding:
+def _finding(reasons: list[_Reason]) -> Finding:
     reasons.sort(key=lambda reason: reason.severity == "info")
     evidence = [reason.evidence for reason in reasons]
     fix = " ".join(dict.fromkeys(reason.fix for reason in reasons))

@@ -7,6 +7,7 @@ from werkzeug.exceptions import NotFound
 
 from gpuwatch.config.values import Size
 from gpuwatch.errors import user_input
+from gpuwatch.knowledge.blind_spots import BlindSpot, blind_spots
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.overview import FreeNode, Overview, add_up, find_free
 from gpuwatch.model.report import NodeReport
@@ -46,6 +47,7 @@ class NodeDetail(NodeSummary, frozen=True, kw_only=True):
     now: float
     report: NodeReport | None  # every reading and process; null while the node is down
     alerts: list[Alert]
+    blind_spots: tuple[BlindSpot, ...] = ()  # what is hidden from its agent, unless an alert already says so
 
 
 class FreeQuery(Struct, kw_only=True):
@@ -103,7 +105,11 @@ def get_node(alerts: AlertManager, cluster: Cluster, clock: Clock, name: str) ->
     if node is None:
         raise NotFound(f"No node is called {name!r}.")
     firing = alerts.firing(name)
-    return NodeDetail(**structs.asdict(node.summary), now=clock(), report=node.report, alerts=firing)
+    spots = blind_spots(node.report.hidden_by).values() if node.report else ()
+    unsaid = tuple(spot for spot in spots if not any(spot.fix in alert.fix for alert in firing))
+    return NodeDetail(
+        **structs.asdict(node.summary), now=clock(), report=node.report, alerts=firing, blind_spots=unsaid
+    )
 
 
 @routes.get("/api/v1/free-gpus")

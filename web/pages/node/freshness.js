@@ -1,9 +1,10 @@
 import { dateTime, duration } from "../../lib/format.js";
 import { html } from "../../lib/ui.js";
+import { Fix } from "../../components/finding.js";
 import { Notice } from "../../components/states.js";
 
 /**
- * Says why a node's readings are missing.
+ * Says why a node's readings, or some of them, are missing.
  * @param {{node: import("api").NodeDetail}} props
  */
 export function Freshness({ node }) {
@@ -16,5 +17,6 @@ export function Freshness({ node }) {
     <//>`;
   }
   if (node.problem) return html`<${Notice} level="warning"><strong>No GPU can be read.</strong> ${node.problem}<//>`;
-  return !node.report && html`<${Notice}>Waiting for this node's next report.<//>`;
+  if (!node.report) return html`<${Notice}>Waiting for this node's next report.<//>`;
+  return (node.blind_spots ?? []).map((spot) => html`<${Notice}>${spot.summary}<${Fix} text=${spot.fix} /><//>`);
 }
