@@ -53,7 +53,7 @@ class Lifecycle:
         time: float,
         were_observed: Callable[[tuple[str, ...]], bool] = lambda gpu_uuids: True,
     ) -> list[Alert]:
-        """Returns the alerts whose state, severity, pids or nodes changed, or that hit another job.
+        """Returns the alerts whose state, severity, pids, nodes or symptoms changed, or that hit another job.
 
         An alert resolves only if its absence is known: its kind was judged, and its GPUs `were_observed`.
         """
@@ -97,6 +97,7 @@ class Lifecycle:
         # A node stays listed after its part of a job has ended, since the alert did concern it.
         fields["nodes"] = tuple(sorted({*before.nodes, *nodes}))
         changed = (fields["severity"], finding.pids, fields["nodes"]) != (before.severity, before.pids, before.nodes)
+        changed |= set(finding.symptoms) != set(before.symptoms)
         if traits_of(finding.kind).hits_jobs:  # a job stays listed after it ends, and a new one is a change to store
             fields["at_risk"] = hit = merged_bystanders(before.at_risk, finding.at_risk)
             changed |= [one.job for one in hit] != [one.job for one in before.at_risk]

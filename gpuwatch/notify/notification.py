@@ -10,6 +10,7 @@ from gpuwatch.alerts.lifecycle import open_alert
 from gpuwatch.alerts.record import Event
 from gpuwatch.alerts.search import harm
 from gpuwatch.model.finding import Alert, node_finding
+from gpuwatch.model.job import Job
 from gpuwatch.model.kinds import title_of, traits_of
 from gpuwatch.text import counted, format_duration, format_size, listed, named, printable, shortened
 
@@ -130,8 +131,9 @@ def _section(event: Event, group: list[Alert], alone: bool, base_url: str | None
         lines[1:1] = [f"• {line}" for line in worst.evidence[:_MAX_EVIDENCE]]
     if len(group) > len(described):
         lines.append(f"{len(group)} alerts like this, on {listed(nodes, most=20)}.")
-    if active and (at_risk := _at_risk(group)):
-        lines.append(f"At risk: {at_risk}.")
+    hits_jobs = traits_of(worst.kind).hits_jobs  # such a job may have died, which still matters once the fault is over
+    if (active or hits_jobs) and (at_risk := _at_risk(group)):
+        lines.append(f"{'Jobs hit' if hits_jobs else 'At risk'}: {at_risk}.")
     users = sorted({user for alert in group for user in alert.users})
     return MessageSection(
         heading=None if alone else _heading(group),
@@ -154,8 +156,8 @@ def _facts(event: Event, alert: Alert, users: list[str], now: float) -> list[str
     facts: list[str] = [alert.severity] if alert.state == "firing" else []
     if users:
         facts.append(listed(users, most=4))
-    if alert.job and alert.job.kind in ("slurm", "kubernetes", "docker", "podman"):
-        facts.append(f"{alert.job.kind} job {shortened(alert.job.array_id or alert.job.id, 60)}")
+    if job := _scheduled_job(alert.job):
+        facts.append(job)
     if len(alert.nodes) > 1:
         facts.append(f"across {listed((shortened(node, 64) for node in alert.nodes), most=6)}")
     if alert.pids:
@@ -169,12 +171,20 @@ def _facts(event: Event, alert: Alert, users: list[str], now: float) -> list[str
     return facts
 
 
+def _scheduled_job(job: Job | None) -> str | None:
+    """Names a job whose id means something to people."""
+    if job and job.kind in ("slurm", "kubernetes", "docker", "podman"):
+        return f"{job.kind} job {shortened(job.array_id or job.id, 60)}"
+    return None
+
+
 def _at_risk(group: list[Alert]) -> str:
     names = {}
     for bystander in (bystander for alert in group for bystander in alert.at_risk):
         details = [f"pid {listed(bystander.pids, most=2)}" if bystander.pids else None]
         details.append(format_size(bystander.memory_used) if bystander.memory_used else None)
-        name = f"{bystander.user}'s job" if bystander.user else "a job"
+        job = _scheduled_job(bystander.job)
+        name = f"{bystander.user}'s {job or 'job'}" if bystander.user else job or "a job"
         names[bystander.user, bystander.job] = f"{name} ({', '.join(filter(None, details))})" if any(details) else name
     return listed(names.values(), most=4)
 

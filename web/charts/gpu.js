@@ -8,6 +8,7 @@ import {
   duration,
   knownSum,
   megahertz,
+  number,
   percent,
   size,
   sum,
@@ -200,4 +201,33 @@ export function ClockChart(props) {
   const known = history.gpu?.clock_event_reasons.some((reasons) => reasons != null);
   return html`<${Chart} ...${props} title="Clock and throttling" format=${megahertz} shadings=${shadings}
     series=${reading(history, "sm_clock_mhz", "SM clock")} note=${known && !shadings.length && "Not throttled in this range"} />`;
+}
+
+const LINK_COUNTERS = [
+  { name: "pcie_replays", label: "PCIe replays", color: "series-1" },
+  { name: "nvlink_crc_errors", label: "NVLink CRC errors", color: "series-2" },
+];
+
+/** How far each link counter rose in each step. One that fell was reset, which leaves a gap.
+ * @param {GpuHistory} history @returns {Series[]} */
+function linkErrorSeries(history) {
+  return LINK_COUNTERS.flatMap(({ name, label, color }) => {
+    const band = history.gpu?.readings?.[name];
+    if (!band) return [];
+    const values = band.max.map((count, at) => {
+      const before = band.max[at - 1] ?? band.min[at];
+      return count == null || before == null || count < before ? null : count - before;
+    });
+    return [{ label, values, color }];
+  });
+}
+
+/** @param {GpuHistory} history */
+export const hasLinkErrors = (history) => linkErrorSeries(history).some((one) => one.values.some(Boolean));
+
+/** @param {GpuChartProps} props */
+export function LinkErrorChart(props) {
+  const { history } = props;
+  return html`<${Chart} ...${props} title="Link errors" format=${number} series=${linkErrorSeries(history)}
+    note=${hasLinkErrors(history) ? `New in each ${duration(history.step)}` : "None in this range"} />`;
 }

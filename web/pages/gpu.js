@@ -1,5 +1,5 @@
 import { apiUrl } from "../lib/api.js";
-import { cardName, celsius, megahertz, percent, sentenceCase, size, watts } from "../lib/format.js";
+import { cardName, celsius, counted, megahertz, percent, sentenceCase, size, watts } from "../lib/format.js";
 import { links } from "../lib/links.js";
 import { usePoll } from "../lib/poll.js";
 import { html } from "../lib/ui.js";
@@ -34,6 +34,7 @@ function GpuHistory({ node, uuid }) {
         <${gpuCharts.PowerChart} ...${props} />
         <${gpuCharts.TemperatureChart} ...${props} />
         <${gpuCharts.ClockChart} ...${props} />
+        ${gpuCharts.hasLinkErrors(history) && html`<${gpuCharts.LinkErrorChart} ...${props} />`}
       `;
     })}
   <//>`;
@@ -69,6 +70,11 @@ function Readings({ summary, gpu }) {
       note: gpu.max_sm_clock_mhz && `of ${megahertz(gpu.max_sm_clock_mhz)}`,
     },
   ];
+  if (gpu.pcie_width && gpu.pcie_generation) {
+    const best = gpu.pcie_max_width && gpu.pcie_max_generation && `of Gen${gpu.pcie_max_generation} x${gpu.pcie_max_width}`;
+    const note = [best, gpu.nvlinks_up && `${counted(gpu.nvlinks_up, "NVLink")} up`].filter(Boolean).join(", ");
+    stats.push({ label: "PCIe link", value: `Gen${gpu.pcie_generation} x${gpu.pcie_width}`, note });
+  }
   return html`<${Stats} stats=${stats} />`;
 }
 

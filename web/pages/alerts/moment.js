@@ -19,6 +19,7 @@ const CHARTS = {
   activity: gpuCharts.ActivityChart,
   power: gpuCharts.PowerChart,
   clock: gpuCharts.ClockChart,
+  links: gpuCharts.LinkErrorChart,
   temperature: gpuCharts.TemperatureChart,
 };
 
