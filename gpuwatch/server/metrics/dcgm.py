@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterator, Mapping
 from prometheus_client.metrics_core import Metric
 
 from gpuwatch.config.metrics import MetricsSettings
+from gpuwatch.knowledge.xids import xid
 from gpuwatch.model.gpu import Gpu, MigInstance
 from gpuwatch.model.job import Job
 from gpuwatch.model.readings import READINGS
 from gpuwatch.model.report import NodeReport
 from gpuwatch.server.metrics.family import Labels, family, scaled
 from gpuwatch.text import MIB, label_text
+
+_FABRIC_FAILED = 4  # in DCGM's dcgmFabricManagerStatus_t, whose lower values are those of `fabric_state`
 
 
 def _reserve(device: Gpu | MigInstance) -> int | None:
@@ -62,7 +65,15 @@ def dcgm_families(report: NodeReport, last_xids: Mapping[str, int], settings: Me
     yield family(
         "DCGM_FI_DEV_XID_ERRORS",
         "The last Xid since the agent started, or 0.",
-        ((labels | {"err_code": str(code)}, code) for labels, code in codes),
+        (
+            (labels | {"err_code": str(code), "err_msg": xid(code).meaning if code else "No Error"}, code)
+            for labels, code in codes
+        ),
+    )
+    yield family(
+        "DCGM_FI_DEV_FABRIC_MANAGER_STATUS",
+        "Registration with the NVLink fabric: 1 not started, 2 in progress, 3 succeeded, 4 failed.",
+        ((labels, _FABRIC_FAILED if gpu.fabric_status else gpu.fabric_state) for labels, gpu in gpus),
     )
 
 
@@ -71,7 +82,7 @@ def _card_labels(report: NodeReport, gpu: Gpu, settings: MetricsSettings) -> Lab
         "gpu": str(gpu.index),
         "UUID": gpu.uuid,
         "pci_bus_id": gpu.pci_bus_id or "",
-        "device": f"nvidia{gpu.index if gpu.minor is None else gpu.minor}",
+        "device": f"nvidia{gpu.index}",  # dcgm-exporter uses the index, though /dev goes by the minor number
         "modelName": gpu.name or "",
         settings.dcgm_hostname_label: report.node,
         "DCGM_FI_DRIVER_VERSION": report.driver_version or "",
