@@ -18,6 +18,7 @@ class Card(NamedTuple):
     idle_watts: float
     limit_watts: float
     clock_mhz: float
+    pcie_generation: int
     has_gpm: bool = False  # only Hopper and newer report SM activity
 
     def share(self, fraction: float) -> int:
@@ -25,11 +26,11 @@ class Card(NamedTuple):
         return int(self.memory * fraction) // (2 * MIB) * 2 * MIB
 
 
-V100 = Card("Tesla V100-SXM2-32GB", "7.0", 32510 * MIB, 410 * MIB, 42, 300, 1530)
-A100 = Card("NVIDIA A100-SXM4-80GB", "8.0", 81920 * MIB, 416 * MIB, 62, 400, 1410)
-H100 = Card("NVIDIA H100 80GB HBM3", "9.0", 81559 * MIB, 518 * MIB, 72, 700, 1980, has_gpm=True)
-H200 = Card("NVIDIA H200", "9.0", 143771 * MIB, 518 * MIB, 78, 700, 1980, has_gpm=True)
-L40S = Card("NVIDIA L40S", "8.9", 46068 * MIB, 424 * MIB, 34, 350, 2520)
+V100 = Card("Tesla V100-SXM2-32GB", "7.0", 32510 * MIB, 410 * MIB, 42, 300, 1530, 3)
+A100 = Card("NVIDIA A100-SXM4-80GB", "8.0", 81920 * MIB, 416 * MIB, 62, 400, 1410, 4)
+H100 = Card("NVIDIA H100 80GB HBM3", "9.0", 81559 * MIB, 518 * MIB, 72, 700, 1980, 5, has_gpm=True)
+H200 = Card("NVIDIA H200", "9.0", 143771 * MIB, 518 * MIB, 78, 700, 1980, 5, has_gpm=True)
+L40S = Card("NVIDIA L40S", "8.9", 46068 * MIB, 424 * MIB, 34, 350, 2520, 4)
 
 
 def read_card(card: Card, bare: Gpu, allocations: list[Allocation], activity: float) -> Gpu:
@@ -54,5 +55,9 @@ def read_card(card: Card, bare: Gpu, allocations: list[Allocation], activity: fl
         max_sm_clock_mhz=card.clock_mhz,
         clock_event_reasons=POWER_CAP if load > 0.97 else 0 if utilization else _IDLE_CLOCK_REASON,
         ecc_uncorrected=0,
+        pcie_generation=card.pcie_generation,
+        pcie_max_generation=card.pcie_generation,
+        pcie_width=16,
+        pcie_max_width=16,
         allocations=tuple(allocations),
     )

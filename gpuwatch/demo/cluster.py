@@ -39,15 +39,22 @@ def build_cluster(size: int, origin: float) -> list[SimulatedNode]:
     leaks += [busy("pod", A100, 0), busy("pod", A100, 2, 3), busy("pod", A100, 5)]
     nodes = [
         SimulatedNode(lab_name, V100, "none", [*lab, busy("lab", V100, 1, 2)]),
-        SimulatedNode(next_name("hpc"), H100, "slurm", ranks),
+        SimulatedNode(next_name("hpc"), H100, "slurm", ranks, {5: incidents.bad_riser(origin)}),
         SimulatedNode(next_name("hpc"), H100, "slurm", stalled, {7: incidents.off_the_bus(origin)}),
-        SimulatedNode(next_name("k8s"), A100, "kubernetes", leaks, {2: incidents.thermal_slowdown(origin)}),
+        SimulatedNode(
+            next_name("k8s"),
+            A100,
+            "kubernetes",
+            leaks,
+            {2: incidents.thermal_slowdown(origin), 7: incidents.worn_memory},
+        ),
     ]
     if size < len(nodes):
         # Too few nodes to spread the incidents over, so one takes them all.
         lab += [incidents.leaking_ranks(V100, (1, 2), origin), incidents.stall(V100, (4,), origin)]
         lab.append(incidents.fast_leak(V100, 3, origin, ceiling=incidents.FULL - incidents.NOTEBOOK_SHARE))
         faults = {5: incidents.off_the_bus(origin), 0: incidents.thermal_slowdown(origin)}
+        faults[2] = incidents.bad_riser(origin)
         nodes, counts = [SimulatedNode(lab_name, V100, "none", lab, faults)], {"lab": 1}
     elif size >= len(nodes) + 2:
         nodes += [SimulatedNode(next_name("hpc"), H200, "slurm", [busy("wide", H200, *_WHOLE_NODE)]) for _ in range(2)]

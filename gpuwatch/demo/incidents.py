@@ -1,5 +1,6 @@
 """What goes wrong in the demo. `origin` is when it opens; each incident either lasts or repeats."""
 
+import math
 from collections.abc import Callable
 
 from msgspec import structs
@@ -116,3 +117,18 @@ def thermal_slowdown(origin: float) -> Fault:
         return structs.replace(gpu, temperature_celsius=89, sm_clock_mhz=840, clock_event_reasons=_THERMAL_SLOWDOWN)
 
     return fault
+
+
+def bad_riser(origin: float) -> Fault:
+    """The PCIe link has been replaying packets for half an hour when the demo opens, and then lost half its lanes."""
+
+    def fault(gpu: Gpu, since: float, time: float) -> Gpu:
+        age = max(0, time - origin + 30 * MINUTE)
+        replays = round(4 * age + 200 * math.sin(age / 100))
+        return structs.replace(gpu, pcie_replays=replays, pcie_width=8 if age > 12 * MINUTE else gpu.pcie_width)
+
+    return fault
+
+
+def worn_memory(gpu: Gpu, since: float, time: float) -> Gpu:
+    return structs.replace(gpu, remapped_rows_corrected=9, remapped_rows_uncorrected=402)
