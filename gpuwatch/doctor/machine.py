@@ -135,7 +135,7 @@ def check_access(snapshot: Snapshot, settings: Settings) -> Iterator[Check]:
         ),
         (
             bool(settings.collect.kernel_log) and not kernel_log.is_open,
-            f"{settings.collect.kernel_log} cannot be read, so an Xid will not name its process",
+            f"{settings.collect.kernel_log} cannot be read, so some Xids and every SXid are missed",
             "Run an agent as root, or with CAP_SYSLOG.",
         ),
     ]
