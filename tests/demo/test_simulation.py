@@ -8,7 +8,7 @@ from gpuwatch.pipeline.node import Pipeline
 
 ORIGIN = 1_800_000_000
 HOUR = 3600
-LASTING = {"stray_context", "idle_holder", "stalled_job", "hardware_fault"}
+LASTING = {"stray_context", "idle_holder", "stalled_job", "hardware_fault", "link_degraded"}
 LEAKS = {"memory_leak", "oom_risk"}
 
 

@@ -10,7 +10,7 @@ from gpuwatch.collect.nvml.gpm import GpmReader
 from gpuwatch.collect.nvml.library import GpuFault, Handle, call, check
 from gpuwatch.collect.nvml.links import read_links
 from gpuwatch.collect.nvml.memory import read_memory
-from gpuwatch.collect.nvml.memory_health import read_lifetime_errors, read_memory_errors
+from gpuwatch.collect.nvml.memory_health import read_memory_errors
 from gpuwatch.collect.nvml.mig import read_instances
 from gpuwatch.collect.nvml.processes import ProcessUtilization, read_allocations
 from gpuwatch.collect.nvml.protocol import Fields
@@ -49,8 +49,6 @@ class NvmlDevice:
         self._static = {"index": index, "uuid": uuid, **_read_static(handle)}
         self._slow: Fields = {}
         self._slow_due = 0.0
-        self._memory_errors: Fields = {}
-        self._lifetime_errors: Fields = {}
         self._gpm = GpmReader(handle)
         self._utilization = ProcessUtilization(handle)
 
@@ -61,9 +59,7 @@ class NvmlDevice:
     def read(self, now: float) -> Fields:
         if now >= self._slow_due:
             self.handle.forget_unsupported()
-            if (errors := read_memory_errors(self.handle)) != self._memory_errors:
-                self._memory_errors, self._lifetime_errors = errors, read_lifetime_errors(self.handle)
-            self._slow = _read_slow(self.handle) | errors | self._lifetime_errors
+            self._slow = _read_slow(self.handle) | read_memory_errors(self.handle)
             self._slow_due = now + _SLOW_READINGS_INTERVAL_SECONDS
         fields = {**self._static, **self._slow, **self._read_memory_and_processes(), **_read_fast(self.handle)}
         return {name: value for name, value in (fields | self._gpm.read(now)).items() if value is not None}

@@ -43,12 +43,12 @@ def read_memory_errors(gpu: Handle) -> Fields:
         "retired_pages_corrected": corrected_pages,
         "retired_pages_uncorrected": uncorrected_pages,
         "page_retirement_pending": _FLAGS.get(page_pending),
+        **_read_lifetime_errors(gpu),
         **_read_sram(gpu),
     }
 
 
-def read_lifetime_errors(gpu: Handle) -> Fields:
-    """These change only when one of the readings of `read_memory_errors` does."""
+def _read_lifetime_errors(gpu: Handle) -> Fields:
     banks = gpu.ask("nvmlDeviceGetRowRemapperHistogram")
     return {
         "lifetime_ecc_corrected": gpu.ask("nvmlDeviceGetTotalEccErrors", _MEMORY_ERROR_TYPE_CORRECTED, _AGGREGATE_ECC),
