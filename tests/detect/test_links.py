@@ -105,6 +105,11 @@ def test_an_nvlink_that_goes_down_needs_a_reset_unless_mig_or_a_lost_peer_explai
     assert rig.play(120, cards(each=less, fault="lost")).alert.kind == "hardware_fault"
 
 
+def test_nvlinks_that_were_never_up_on_one_card_alone_are_only_shown():
+    assert found(Rig().play(4, cards(each={"nvlinks_up": 18}, nvlinks_up=17))) == [((0,), "info", None, "nvlink_down")]
+    assert not Rig().play(4, cards(each={"nvlinks_up": 12}, nvlinks_up=0)).changes  # it has no bridge
+
+
 def ports(**first):
     healthy = {"up": True, "gigabits_per_second": 400, "times_down": 1, "errors": 7}
     unused = Port(device="mlx5_1", up=False, errors=first.get("errors"))
@@ -155,6 +160,13 @@ def test_a_fabric_fault_is_one_alert_for_a_gpu_or_for_the_node(readings, severit
     rig = Rig(20).play(220, cards(each=JOINED, **readings))
     assert found(rig.play(100, cards())) == [((0,), severity, "inspect", symptom)]
     assert not rig.play(60, cards(each=JOINED)).firing
+
+
+def test_a_recovery_that_leaves_the_fabric_unhealthy_is_critical_only_if_it_lasts():
+    recovering = cards(each=JOINED, fabric_health_mask=0x1A6, fabric_health_summary=2)
+    rig = Rig(20).play(160, recovering)
+    assert not rig.changes
+    assert rig.play(60, recovering).alert.severity == "critical"
 
 
 def test_a_fabric_that_is_starting_or_gives_sentinels_is_quiet():

@@ -9,7 +9,7 @@ from gpuwatch.detect.health.repairs import REPAIRED_AFTER_WORK_SECONDS, has_new_
 from gpuwatch.detect.health.symptoms import Symptom, gather
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.evaluation import Evaluation
-from gpuwatch.model.finding import Severity
+from gpuwatch.model.finding import SEVERITY_RANK, Severity
 from gpuwatch.model.gpu import FABRIC_COMPLETED, Gpu
 from gpuwatch.model.network import Sxid
 from gpuwatch.text import counted, format_duration, named
@@ -84,8 +84,10 @@ class _Registration(Struct, frozen=True):
             what = f"is wrongly set up on the NVLink fabric: {_WRONG_CONFIGURATIONS.get(code, f'reason {code}')}"
             details.append(_health("fabric_configuration", what, "critical"))
         yield from details
-        if not details and self.summary in _SUMMARIES:
-            yield _SUMMARIES[self.summary]
+        # The summary adds nothing unless it is graver than the details. It is so during a recovery too, which may end.
+        summary = _SUMMARIES.get(self.summary)
+        if summary and all(SEVERITY_RANK[summary.severity] > SEVERITY_RANK[detail.severity] for detail in details):
+            yield structs.replace(summary, pending_for=_START_SECONDS if details else 0)
 
 
 class _SwitchError(Struct):

@@ -82,7 +82,7 @@ class GpuLinks(Struct, omit_defaults=True):
 
     def symptoms(self, gpu: Gpu, siblings: Sequence["GpuLinks"]) -> Iterator[Symptom]:
         """`siblings` are the node's other cards of the same model."""
-        yield from self._nvlink_symptoms(gpu)
+        yield from self._nvlink_symptoms(gpu, [sibling.nvlinks.best for sibling in siblings])
         widths = [sibling.width.best for sibling in siblings]
         is_judged = self.generation.now is not None or not _NARROWS_WHEN_IDLE.search(gpu.name or "")
         if is_judged and (short := _shortfall(self.width, gpu.pcie_max_width, self.slot_width, widths)):
@@ -101,7 +101,7 @@ class GpuLinks(Struct, omit_defaults=True):
         if "pcie_replays" in self.errors and (count := self.errors["pcie_replays"].climb(_replay_limit(gpu))):
             yield _pcie_symptom(gpu, "pcie_replays", _counted_lately(count, "PCIe replays"), "warning")
 
-    def _nvlink_symptoms(self, gpu: Gpu) -> Iterator[Symptom]:
+    def _nvlink_symptoms(self, gpu: Gpu, siblings: Sequence[float]) -> Iterator[Symptom]:
         if self.nvlinks.has_fallen:
             yield Symptom(
                 "nvlink_down",
@@ -111,6 +111,10 @@ class GpuLinks(Struct, omit_defaults=True):
                 detail=f"Inactive: {named('link', gpu.inactive_nvlinks)}." if gpu.inactive_nvlinks else None,
                 pending_for=_FALL_PENDING_SECONDS,
             )
+        elif self.nvlinks.now and (short := _shortfall(self.nvlinks, int(max(siblings, default=0)), None, siblings)):
+            # The links may have failed before gpuwatch first saw the card, or may never have been connected.
+            what = f"has {counted(int(self.nvlinks.now), 'NVLink')} up, where {short.reason} {short.expected:.0f}"
+            yield Symptom("nvlink_down", what, "inspect", action_for("links"), "info", "medium")
         for name, limit in _NVLINK_LIMITS.items():
             if name in self.errors and (count := self.errors[name].climb(limit.errors)):
                 fix = (
