@@ -7,6 +7,12 @@ from tests.vm.manual import commands
 TOKENS = {
     f"GPUWATCH_{name}": f"{name.lower()}-for-the-virtual-machine" for name in ("TOKEN", "READ_TOKEN", "INGEST_TOKEN")
 }
+OUT_OF_MEMORY = """Traceback (most recent call last):
+  File "/work/train.py", line 41, in <module>
+    loss.backward()
+torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 90.00 GiB. GPU 0 has a total capacity of 79.10 GiB of \
+which 78.10 GiB is free.
+"""
 UNITS = "gpuwatch-agent gpuwatch-hub"
 
 
@@ -42,6 +48,22 @@ class Daemon:
             f"{kind} {containing}", lambda: next((one for one in self.alerts(kind) if containing in str(one)), None)
         )
 
+    def assert_confirms_the_death_of(self, pid):
+        """The process writes PyTorch's error to its standard error, wherever that leads, and ends."""
+        self.process(pid)
+        self.guest.run(f"cat >> /proc/{pid}/fd/2", "sleep 2", f"kill -KILL {pid}", input=OUT_OF_MEMORY)
+        self.guest.show_gpus()
+
+        def confirmed():
+            found = self.get("postmortems").get("postmortems", [])
+            return next((one for one in found if one["victim"]["pid"] == pid and one["confirmed"]), None)
+
+        assert self.guest.wait("a confirmed post-mortem", confirmed)["findings"][0]["kind"] == "oom_capacity"
+
+
+def journal(guest, unit):
+    return guest.run(f"journalctl --boot --output cat --unit {unit}")
+
 
 def install_unit(guest, role, **variables):
     """Follows the manual, and fills in the environment file before the last command starts the unit."""
@@ -54,7 +76,8 @@ def install_unit(guest, role, **variables):
 @contextmanager
 def units_removed_afterwards(guest):
     try:
-        with guest.alarm(f"systemctl show --property NRestarts {UNITS} | grep '=[1-9]' || true"):
+        ended = "journalctl --boot --output cat --since=@{} --unit 'gpuwatch-*' | grep -E 'Deactivated|exited' || true"
+        with guest.alarm(ended.format(guest.run("date +%s"))):
             yield
     finally:
         guest.run(

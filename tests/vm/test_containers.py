@@ -19,11 +19,10 @@ def dockerd(guest):
 
 @pytest.fixture
 def docker(guest, dockerd):
-    with guest.alarm(
-        "docker ps --quiet --filter status=exited --filter status=restarting | xargs -r -n1 docker logs 2>&1"
-    ):
+    ended = "docker ps --quiet --filter ancestor=gpuwatch --filter status=exited --filter status=restarting"
+    with guest.alarm(f"{ended} | xargs -r -n1 docker logs 2>&1"):
         yield
-    print(guest.run("docker ps --all --quiet | xargs -r -n1 docker logs --tail 30 2>&1"))
+    print(guest.run("docker ps --all --quiet | xargs -r -n1 docker logs --tail 30 2>&1", check=False))
     guest.run("docker ps --all --quiet | xargs -r docker rm --force", "docker volume prune --force")
 
 
@@ -37,12 +36,22 @@ def assert_sees_the_host_and_containers(guest, hub):
     process = hub.process(contained, lambda process: process["job"].get("name") == "trainer")
     assert (process["user"], process["job"]["kind"], process["grant"]["gpu_uuids"]) == ("user2", "docker", [UUIDS[2]])
     assert hub.alerts("monitor_blind") == []
+    hub.assert_confirms_the_death_of(contained)
 
 
 def test_docker_run(guest, docker):
     _build, *start = commands("Containers", {"hub.example.org": DOCKERS_HOST})  # buildah has built the image
     guest.run(EXPORT, *start)
     assert_sees_the_host_and_containers(guest, Daemon(guest, "127.0.0.1:9481"))
+
+
+def test_under_dockers_apparmor_profile_the_agent_says_what_is_hidden(guest, docker):
+    *_, start = commands(
+        "Containers", {"--security-opt apparmor=unconfined": "", "--hub http://hub.example.org:9481": ""}
+    )
+    guest.show_gpus([guest.start_as("user1", "sleep 3000", CUDA_VISIBLE_DEVICES="0")])
+    agent = guest.run(start)
+    guest.wait("the notice", lambda: "AppArmor's profile docker-default" in guest.run(f"docker logs {agent} 2>&1"))
 
 
 def test_compose(guest, docker):

@@ -131,8 +131,19 @@ def test_doctor_runs_in_the_agents_pod(guest, cluster, hub):
     assert "H100" in output and "Traceback" not in output
 
 
+def test_the_cause_of_a_pods_death_is_confirmed_from_its_log(hub, trainer):
+    hub.assert_confirms_the_death_of(trainer[0])
+
+
 def test_the_agent_leaves_while_the_operator_upgrades_the_driver(guest, cluster, hub):
     agent = running(guest, cluster, "app.kubernetes.io/component=agent")
     cluster.run("kubectl", "label", "--overwrite", "node", "node-01", f"{OPERATORS_LABEL}=paused-for-driver-upgrade")
     guest.wait("the pod to go", lambda: not get(cluster, "pods", "-l", "app.kubernetes.io/component=agent"))
     assert agent not in guest.run("ctr --namespace k8s.io tasks list --quiet")
+
+
+def test_an_agent_that_comes_back_without_the_runtime_class_says_that_it_is_blind(cluster, hub):
+    upgrade = ["upgrade", "gpuwatch", "deploy/helm/gpuwatch", "--namespace=gpuwatch", "--reuse-values"]
+    cluster.run("helm", *upgrade, "--set=agent.runtimeClassName=")
+    cluster.run("kubectl", "label", "--overwrite", "node", "node-01", f"{OPERATORS_LABEL}=true")
+    assert hub.alert("monitor_blind", "runtime class")["severity"] != "info"

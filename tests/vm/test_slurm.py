@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.vm.daemons import Daemon, install_unit, units_removed_afterwards
+from tests.vm.daemons import Daemon, install_unit, journal, units_removed_afterwards
 from tests.vm.guest import UUIDS
 from tests.vm.manual import commands
 
@@ -53,12 +53,13 @@ def jobs(guest, slurm):
     return idle, busy, pid
 
 
-def test_a_job_is_known_by_its_cgroup_and_variables_while_slurm_hides_it(guest, jobs, agent):
+def test_a_job_is_known_by_its_cgroup_and_variables_and_the_agent_says_that_slurm_hides_it(guest, jobs, agent):
     _, job, pid = jobs
-    assert guest.run(f"cat /proc/{pid}/cgroup").startswith("0::/system.slice/slurmstepd.scope/job_")
+    assert guest.run(f"cat /proc/{pid}/cgroup").startswith(f"0::/system.slice/node-01_slurmstepd.scope/job_{job}/")
     process = agent.process(pid, lambda process: "grant" in process and "user" in process)
     assert (process["user"], process["job"]["kind"], process["job"]["id"]) == ("user2", "slurm", job)
     assert (process["grant"]["source"], process["grant"]["gpu_uuids"]) == ("slurm", [UUIDS[2]])
+    guest.wait("the notice", lambda: "PrivateData" in journal(guest, "gpuwatch-agent"))
 
 
 def test_as_an_operator_the_agent_also_sees_a_job_that_uses_no_gpu(guest, jobs, agent):
@@ -80,3 +81,7 @@ def test_a_job_on_another_jobs_gpu_is_reported(guest, jobs, agent):
     guest.show_gpus([pid], [], [pid])
     alert = agent.alert("unassigned_gpu")
     assert "user2" in alert["summary"] and "GPU 0" in alert["summary"]
+
+
+def test_the_cause_of_a_jobs_death_is_confirmed_from_its_log(jobs, agent):
+    agent.assert_confirms_the_death_of(jobs[-1])

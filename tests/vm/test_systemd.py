@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.vm.daemons import TOKENS, UNITS, Daemon, install_unit, units_removed_afterwards
+from tests.vm.daemons import TOKENS, UNITS, Daemon, install_unit, journal, units_removed_afterwards
 from tests.vm.guest import UUIDS
 from tests.vm.manual import commands
 
@@ -17,10 +17,6 @@ def hub(guest):
         start_agent = install_unit(guest, "agent", GPUWATCH_HUB="http://127.0.0.1:9481", **ingest)
         guest.run(start_hub, "systemctl reload gpuwatch-hub", start_agent, "systemctl reload gpuwatch-agent")
         yield Daemon(guest, "127.0.0.1:9481")
-
-
-def journal(guest, unit):
-    return guest.run(f"journalctl --boot --output cat --unit {unit}")
 
 
 def test_the_guest_is_the_system_that_it_is_meant_to_be_and_doctor_finds_its_gpus(guest):
@@ -63,6 +59,18 @@ def test_a_reload_applies_the_config_file(guest, hub):
     hub.process(pid, lambda process: "3001" in process.get("command", ""))
     guest.run(f"systemctl reload {UNITS}")
     hub.process(pid, lambda process: "3001" not in process.get("command", "3001"))
+
+
+def test_root_has_the_agent_release_the_driver_and_take_it_again(guest, hub):
+    def holders():
+        pids = "$(cat /sys/fs/cgroup/system.slice/gpuwatch-agent.service/cgroup.procs)"
+        return guest.run(f"for pid in {pids}; do grep -l libnvidia-ml /proc/$pid/maps || true; done")
+
+    assert holders()
+    guest.run("gpuwatch release")
+    assert not holders()
+    guest.run("gpuwatch release --end")
+    guest.wait("the agent to load the library", holders)
 
 
 def test_after_a_reboot_both_are_back_with_their_state_and_the_hub_takes_its_agent_at_once(guest, hub):
