@@ -1,5 +1,7 @@
 """`make test-vm`. Each file is one part, and can run alone; its tests run in order and share what they start."""
 
+import fcntl
+
 import pytest
 
 from tests.support.system import need_root
@@ -10,12 +12,18 @@ from tests.vm.guest import Guest, booted
 @pytest.fixture(scope="session")
 def machine():
     need_root()
-    if (kept := Guest()).is_connected():
-        yield kept
-        return
-    disk.build()
-    with booted() as guest:
-        yield guest
+    disk.WORK.mkdir(exist_ok=True)
+    with (disk.WORK / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            pytest.exit("another run is using the guest", 2)
+        if (kept := Guest()).is_connected():
+            yield kept
+        else:
+            disk.build()
+            with booted() as guest:
+                yield guest
 
 
 @pytest.fixture(scope="module")
