@@ -71,7 +71,8 @@ function Readings({ summary, gpu }) {
     },
   ];
   if (gpu.pcie_width && gpu.pcie_generation) {
-    const best = gpu.pcie_max_width && gpu.pcie_max_generation && `of Gen${gpu.pcie_max_generation} x${gpu.pcie_max_width}`;
+    const best =
+      gpu.pcie_max_width && gpu.pcie_max_generation && `of Gen${gpu.pcie_max_generation} x${gpu.pcie_max_width}`;
     const note = [best, gpu.nvlinks_up && `${counted(gpu.nvlinks_up, "NVLink")} up`].filter(Boolean).join(", ");
     stats.push({ label: "PCIe link", value: `Gen${gpu.pcie_generation} x${gpu.pcie_width}`, note });
   }
