@@ -65,7 +65,7 @@ def job_lines(report: JobReport) -> Iterator[str]:
 
 def _job_lines(report: JobReport) -> Iterator[str]:
     job, usage = report.jobs[-1], report.usage
-    about = [job.name, listed(report.users), job.account and f"account {job.account}"]
+    about = [None if job.pod else job.name, listed(report.users), job.account and f"account {job.account}"]
     about += [f"{job.workload_kind} {job.workload_id}"] if job.workload else []
     about += [counted(len(report.jobs), "job")] if len(report.jobs) > 1 else []
     yield f"Job {report.id}" + (f" ({', '.join(filter(None, about))})" if any(about) else "")

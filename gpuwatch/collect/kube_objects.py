@@ -106,7 +106,9 @@ def workload_of(pod: ApiPod) -> Workload | None:
                 return Workload(kind=kind, name=owner.name.removesuffix(f"-{labels[label]}"))
     if owner.kind == "Job" and owner.api_version.startswith("batch/"):
         return _job_workload(pod, owner.name)
-    # PyTorchJob, TFJob, MPIJob, Volcano's Job and the like each describe one distributed job.
+    if owner.kind == "Job" and owner.api_version.startswith("batch.volcano.sh/"):
+        return Workload(kind="VCJob", name=owner.name, run=owner.name)  # kubectl's name for it, since `job` is taken
+    # PyTorchJob, TFJob, MPIJob and the like each describe one distributed job.
     is_one_job = owner.kind.endswith("Job") or owner.kind == "RayCluster"
     return Workload(kind=owner.kind, name=owner.name, run=owner.name if is_one_job else None)
 

@@ -20,6 +20,7 @@ _MAX_BACKGROUND_PROCESS_BYTES = GIB
 _MAX_UNLISTED_BYTES = GIB
 # An empty card reads a few percent now and then, such as when the driver wakes up.
 _MAX_EMPTY_UTILIZATION_PERCENT = 10
+_GRACE_SUPERCHIP = re.compile(r"\bG[HB][23]00\b")
 
 
 class NotFree(NamedTuple):
@@ -74,7 +75,13 @@ def _in_use(report: NodeReport, gpu: Gpu, instance: MigInstance | None) -> NotFr
     # Processes that are hidden from us still show in the memory and utilization of the card.
     unlisted = ((instance or gpu).memory_used or 0) - sum(allocation.memory_used or 0 for allocation in allocations)
     hidden_work = instance is None and not allocations and (gpu.utilization or 0) > _MAX_EMPTY_UTILIZATION_PERCENT
-    return IN_USE_BY_UNKNOWN if unlisted >= _MAX_UNLISTED_BYTES or hidden_work else None
+    hidden_memory = unlisted >= _MAX_UNLISTED_BYTES and not is_managed_by_kernel(gpu)
+    return IN_USE_BY_UNKNOWN if hidden_memory or hidden_work else None
+
+
+def is_managed_by_kernel(gpu: Gpu) -> bool:
+    """Whether the GPU's memory is a NUMA node, where the kernel caches files and keeps the pages of ended processes."""
+    return bool(_GRACE_SUPERCHIP.search(gpu.name or ""))
 
 
 def _background_pids(report: NodeReport, gpu: Gpu) -> set[int]:
@@ -93,5 +100,7 @@ def _reserved(report: NodeReport, gpu: Gpu, instance: MigInstance | None) -> Not
             continue
         if held.job.kind == "lease":  # its id ends in the launcher's pid
             return NotFree("reserved", f"leased by {held.user or 'someone'}, pid {held.job.id.rpartition(':')[2]}")
+        if held.job.pod:
+            return NotFree("reserved", f"held for pod {held.job.id}")
         return NotFree("reserved", f"held for {held.job.kind} job {held.job.id}")
     return None

@@ -121,7 +121,7 @@ def test_each_controllers_pods_get_their_workload_and_only_ranks_are_one_job(sit
         ("batch/v1 Job pi-launcher", {"labels": launcher}, "MPIJob pi research/mpijob/pi"),
         ("kubeflow.org/v1 PyTorchJob llama", {}, "PyTorchJob llama research/pytorchjob/llama"),
         ("ray.io/v1 RayCluster rl", {}, "RayCluster rl research/raycluster/rl"),
-        ("batch.volcano.sh/v1alpha1 Job vc", {}, "Job vc research/job/vc"),
+        ("batch.volcano.sh/v1alpha1 Job vc", {}, "VCJob vc research/vcjob/vc"),
         (None, {}, "None None None"),
     ]
     site.add(*(api_pod(f"pod-{i}", "node-a", controller, **rest) for i, (controller, rest, _) in enumerate(cases)))

@@ -45,7 +45,11 @@ function AlertScopes({ alert, scope, setScope }) {
   /** @type {[string, Scope][]} */
   const scopes = [[describe(alert), scopeOf(alert)]];
   const every = limitedUser() ? "Every alert of yours" : "Every alert";
-  if (alert.job) scopes.push([`${every} about ${jobName(alert.job)}`, { alert_id: alert.id, alert_scope: "job" }]);
+  if (alert.job)
+    scopes.push([
+      `${every} about ${alert.job.workload ?? jobName(alert.job)}`,
+      { alert_id: alert.id, alert_scope: "job" },
+    ]);
   scopes.push([`${every} on ${alert.node}`, { node: alert.node }]);
   return html`<fieldset class="field">
     <legend>What</legend>

@@ -16,7 +16,14 @@ import { usageStats } from "./owner/parts.js";
 /** @typedef {import("api").UsageRow} Row */
 /** @typedef {import("api").UsageReport} Report */
 
-const GROUPINGS = { user: "User", job: "Job", account: "Account", namespace: "Namespace", workload: "Workload", node: "Node" };
+const GROUPINGS = {
+  user: "User",
+  job: "Job",
+  account: "Account",
+  namespace: "Namespace",
+  workload: "Workload",
+  node: "Node",
+};
 // What a click on a row groups that row's hours by.
 const NARROWER = { account: "user", namespace: "workload", workload: "job" };
 const PERIODS = ["24h", "7d", "30d"];
@@ -26,7 +33,8 @@ const MIN_BAR_FRACTION = 0.002; // as a share of the longest
 
 /** @type {(row: Row, by: Report["by"]) => import("../lib/ui.js").Children} */
 function owner({ name, job, user }, by) {
-  if (name == null) return html`<span class="note">${by === "namespace" || by === "workload" ? "Not in a pod" : "Not known"}</span>`;
+  if (name == null)
+    return html`<span class="note">${by === "namespace" || by === "workload" ? "Not in a pod" : "Not known"}</span>`;
   if (by === "user") return html`<${User} name=${name} />`;
   if (by === "job") return html`<${JobLink} job=${job} /> <span class="note minor">${user}</span>`;
   const href = by === "node" ? links.node(name) : here({ by: NARROWER[by], [by]: name, cursor: null });

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from gpuwatch.detect.base import ClusterDetector, Stateless
 from gpuwatch.detect.commands import in_pod
+from gpuwatch.detect.placement.wording import shown_user
 from gpuwatch.detect.ranks import (
     BLOCKED_STATES,
     HALTED_STATES,
@@ -155,7 +156,7 @@ def _finding(culprits: Sequence[_Rank], spinning: Sequence[_Rank], ranks: Sequen
     job = f"Slurm job {process.job.array_id or process.job.id}" if process.job.kind == "slurm" else process.name
     if process.job.workload:
         job = f"{process.job.workload_kind} {process.job.workload_id}"
-    owner = f" ({process.user})" if process.user else ""
+    owner = f" ({user})" if (user := shown_user(process.user, process.job)) else ""
     fix = stall_fix(process.pid, culprits[0].node, process.job)
     if process.state == "T":
         resume = f"`kill -CONT {process.pid}` on {culprits[0].node}"

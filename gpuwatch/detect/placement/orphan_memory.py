@@ -1,6 +1,5 @@
 """orphan_memory: memory that no live process accounts for."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, field
@@ -10,6 +9,7 @@ from gpuwatch.detect.placement.activity import is_busy
 from gpuwatch.detect.placement.conditions import holding
 from gpuwatch.detect.placement.unaccounted import Unaccounted, is_hidden, unaccounted, unlisted_memory
 from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.availability import is_managed_by_kernel
 from gpuwatch.model.evaluation import Evaluation
 from gpuwatch.model.finding import Bystander, Confidence, Finding
 from gpuwatch.text import MIB, format_duration, format_size, listed
@@ -19,8 +19,6 @@ KIND = "orphan_memory"
 _MAX_ORPHAN_GROWTH_BYTES = 256 * MIB
 # A hidden process shows activity only now and then, so one sign of it rules out orphans for this long.
 _HIDDEN_HOLD_SECONDS = 300
-# The kernel manages these cards' memory, and may keep files cached in it.
-_KERNEL_MANAGED = re.compile(r"\bG[HB][23]00\b")
 
 
 class Episode(Struct):
@@ -89,7 +87,7 @@ def _finding(item: Unaccounted, attributed: AttributedSnapshot, confidence: Conf
         evidence.append(f"The driver still lists pid {listed(dead)}, which no longer exists.")
     if seconds:
         evidence.append(f"That has been so for {format_duration(seconds)}.")
-    if cached := _KERNEL_MANAGED.search(gpu.name or ""):
+    if cached := is_managed_by_kernel(gpu):
         evidence.append("On this card the kernel may be caching files in GPU memory, which it frees when asked.")
     device = "/dev/nvidia*" if gpu.minor is None else f"/dev/nvidia{gpu.minor}"
     sharers = [(allocation, attributed.owners[allocation.pid]) for allocation in living]
