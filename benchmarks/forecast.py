@@ -1,4 +1,4 @@
-"""Scores the OOM forecast, beside a rule that warns at 90% full, on the recordings and on generated families.
+"""Scores the OOM forecast, beside two rules that Prometheus users write, on the recordings and on generated families.
 
 python -m benchmarks.forecast [--seeds 10]
 """
@@ -7,6 +7,7 @@ import argparse
 import sys
 from collections.abc import Iterable, Sequence
 
+from benchmarks.baselines import RULES, Reading, Rule
 from benchmarks.score import (
     CASES,
     MAX_ETA_ERROR,
@@ -26,23 +27,25 @@ from gpuwatch.model.snapshot import Snapshot
 
 PACES = [(1, 1), (1, 5), (20, 3)]  # (stretch, every): a sample each second, each 5 s and each minute
 FIRST_HELD_OUT_SEED = 1000  # the tests and all tuning use lower ones
-FULL_CARD_FRACTION = 0.9
 MIN_RIGHT = 0.95  # of the generated cases, some of which no rule could get right
 
-Result = tuple[Score, Score]  # gpuwatch's, and the 90% rule's
+Result = tuple[Score, ...]  # gpuwatch's, then each rule's
 
 
-def full_card_rule(snapshots: Sequence[Snapshot], label: Label) -> Score:
+def score_rule(rule: Rule, snapshots: Sequence[Snapshot], label: Label, stretch: float = 1) -> Score:
     """Scored leniently: it need not name a process or stay firing, and may warn at any time before the deadline."""
-    start = snapshots[0].time
-    cards = ((snapshot.time - start, snapshot.gpus[0]) for snapshot in snapshots)
-    full = [at for at, gpu in cards if gpu.memory_used >= FULL_CARD_FRACTION * gpu.memory_total]
+    start, stretch = snapshots[0].time, stretch * label.get("stretch", 1)
+    series = [
+        Reading((snapshot.time - start) * stretch, snapshot.gpus[0].memory_used, snapshot.gpus[0].memory_total)
+        for snapshot in snapshots
+    ]
+    firing = [at / stretch for at in rule(series)]
     if not label["expect"]:
-        wrong = [at for at in full if at > label.get("quiet_by", -1)]
+        wrong = [at for at in firing if at > label.get("quiet_by", -1)]
         return Score([f"false alarm at {wrong[0]:.0f} s"] if wrong else [])
     want = label["expect"][0]
     begins, deadline = want["between"]
-    first = next((at for at in full if at >= begins), None)
+    first = next((at for at in firing if at >= begins), None)
     score = Score([] if first is not None and first <= deadline else ["missed, or too late"])
     if first is not None and first < want.get("oom_at", 0):
         score.forecasts.append(Forecast((want["oom_at"] - first) / (want["oom_at"] - begins), 0))
@@ -55,7 +58,8 @@ def score_recordings(stretch: float, every: int) -> list[Result]:
         if stretch == 1 or not label.get("real_time_only"):
             snapshots = list(read_recording(folder / label["file"])[1])
             ours = score_snapshots(snapshots, label, stretch, every)
-            results.append((ours, full_card_rule(thinned(snapshots, every), label)))
+            kept = thinned(snapshots, every)
+            results.append((ours, *(score_rule(rule, kept, label, stretch) for rule in RULES.values())))
     return results
 
 
@@ -66,7 +70,8 @@ def score_family(family: Family, seeds: Iterable[int]) -> list[Result]:
             shape, snapshots = generate(family, seed, every)
             if stretch == 1 or not shape.real_time_only:
                 label = label_of(shape)
-                results.append((score_snapshots(snapshots, label, stretch), full_card_rule(snapshots, label)))
+                rules = (score_rule(rule, snapshots, label, stretch) for rule in RULES.values())
+                results.append((score_snapshots(snapshots, label, stretch), *rules))
     return results
 
 
@@ -79,12 +84,12 @@ def cells_of(scores: Sequence[Score]) -> list[str]:
 
 
 def print_row(name: str, results: Sequence[Result]) -> None:
-    ours, rule = map(cells_of, zip(*results, strict=True))
-    print(f"| {' | '.join([name, *ours, *rule[:-1]])} |", flush=True)  # the 90% rule gives no ETA
+    ours, *rules = map(cells_of, zip(*results, strict=True))
+    print(f"| {' | '.join([name, *ours, *(cell for rule in rules for cell in rule[:-1])])} |", flush=True)
 
 
 def meets_targets(results: Sequence[Result], least_right: float) -> bool:
-    scores = [ours for ours, _ in results]
+    scores = [ours for ours, *_ in results]
     median = median_forecast(scores)
     right = sum(not score.faults for score in scores) >= least_right * len(scores)
     return right and median is not None and median.meets_targets
@@ -96,8 +101,9 @@ def main() -> int:
     count = parser.parse_args().seeds
     if count < 1:
         parser.error("--seeds must be positive")
-    print("| Cases | Right | False alarms | Time left | ETA error | 90% rule: right | False alarms | Time left |")
-    print("|---" * 8 + "|")
+    rules = "".join(f" {name}: right | False alarms | Time left |" for name in RULES)
+    print(f"| Cases | Right | False alarms | Time left | ETA error |{rules}")
+    print("|---" * (5 + 3 * len(RULES)) + "|")
     met, generated = [], []
     for stretch, every in PACES:
         results = score_recordings(stretch, every)

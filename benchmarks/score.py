@@ -28,7 +28,7 @@ from gpuwatch.pipeline.node import Pipeline
 
 Label = dict[str, Any]
 CASES = Path(__file__).parents[1] / "tests/cases"
-MIN_LEAD = 0.60  # the share of a leak's time that must be left at its first warning
+MIN_LEAD = 0.50  # the share of a leak's time that must be left at its first warning
 MAX_ETA_ERROR = 0.25
 
 

@@ -52,6 +52,7 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # as `xid_79` or `pcie_width` is the same each time that the fault returns.
     next_action: NextAction | None = None
     symptoms: tuple[str, ...] = ()
+    headroom_bytes: int | None = None  # what is free when the job is at its recent peak
 
     @property
     def key(self) -> str:

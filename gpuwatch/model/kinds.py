@@ -29,6 +29,8 @@ class Kind(Struct, frozen=True, omit_defaults=True):
     blocks_gpu_at: tuple[str, ...] = ()
     # It harms whatever runs on its GPUs, so `at_risk` keeps every job that was there while it fired.
     hits_jobs: bool = False
+    # Many healthy jobs have it, so the overview shows it on the GPU's tile and does not count it as a problem.
+    tile_only: bool = False
 
 
 KINDS = {
@@ -38,6 +40,7 @@ KINDS = {
     "unassigned_gpu": Kind("GPU used without a grant", priority=3, misplaced_label="Not granted", one_shot=True),
     "oom_risk": Kind("Memory about to run out", priority=10),
     "memory_leak": Kind("Memory leak", priority=2),
+    "low_headroom": Kind("Little memory to spare", priority=-1, tile_only=True),
     "idle_holder": Kind("Idle process holds memory", charts=("activity", "memory")),
     "idle_allocation": Kind("Granted GPU unused", gpu_cost="held and unused", charts=("activity",)),
     "orphan_memory": Kind("Memory with no process", one_shot=True),

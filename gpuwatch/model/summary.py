@@ -43,11 +43,12 @@ class GpuSummary(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False
     utilization: float | None
     power_watts: float | None = None
     temperature_celsius: float | None = None
-    severity: Severity | None = None  # of its worst alert
+    severity: Severity | None = None  # of its worst alert, leaving out `low_headroom`
     users: tuple[str, ...] = ()
     tenants: tuple[Tenant, ...] = ()  # largest first
     free_instances: tuple[FreeInstance, ...] = ()
     not_free_reason: str | None = None  # left out for a card that is simply in use by `users`
+    headroom_bytes: int | None = None  # the least of its jobs', while one has `low_headroom`
 
 
 class NodeSummary(Struct, frozen=True, kw_only=True):
@@ -65,7 +66,8 @@ class NodeSummary(Struct, frozen=True, kw_only=True):
 
 
 def worst_severity(findings: Sequence[Finding]) -> Severity | None:
-    worst = max(findings, key=lambda finding: SEVERITY_RANK[finding.severity], default=None)
+    problems = (finding for finding in findings if not traits_of(finding.kind).tile_only)
+    worst = max(problems, key=lambda finding: SEVERITY_RANK[finding.severity], default=None)
     return worst.severity if worst else None
 
 
@@ -137,6 +139,7 @@ def _summarize_gpu(
             if not why_not_free(report, findings, gpu, instance)
         ),
         not_free_reason=None if state == "in_use" and users else reason,
+        headroom_bytes=min((f.headroom_bytes for f in findings if f.headroom_bytes is not None), default=None),
     )
 
 

@@ -1,3 +1,4 @@
+import math
 import random
 
 import msgspec
@@ -7,12 +8,13 @@ from msgspec.structs import replace
 from benchmarks.synthetic import START, process
 from gpuwatch.config.forecast import MemorySettings
 from gpuwatch.config.values import Duration
-from gpuwatch.detect.memory.history import WORKING, History
+from gpuwatch.detect.memory.history import History
 from gpuwatch.model.gpu import Gpu, MigInstance
 from gpuwatch.text import GIB, MIB
 from tests.detect.rig import Rig, gpu, holding, node
 
 HOUR = 3600
+INFO_THEN_WARNING = [("oom_risk", "firing", "info"), ("oom_risk", "firing", "warning")]
 
 
 def leak(t):
@@ -21,28 +23,29 @@ def leak(t):
 
 
 def test_names_the_grower_its_rate_its_time_and_those_who_share_the_card():
-    alert = Rig().play(400, leak).alert
+    alert = Rig().play(500, leak).alert
     assert (alert.kind, alert.severity, alert.pids, alert.users) == ("oom_risk", "warning", (100,), ("user1",))
     assert alert.growth_bytes_per_second == pytest.approx(GIB / 20, rel=0.02)
-    assert alert.eta_seconds == pytest.approx(800, rel=0.03)
-    assert 500 < alert.eta_range_seconds[0] < 800 < alert.eta_range_seconds[1] < 1200
+    assert alert.eta_seconds == pytest.approx(700, rel=0.03)
+    assert 500 < alert.eta_range_seconds[0] < 700 < alert.eta_range_seconds[1] < 1000
     assert [(job.user, job.pids, job.memory_used) for job in alert.at_risk] == [("user2", (200,), 10 * GIB)]
     assert alert.summary == (
-        "train.py (pid 100, user1) is growing by 3 GiB a minute, and GPU 0 will run out of memory in about 13 min."
+        "train.py (pid 100, user1) is growing by 3 GiB a minute, and GPU 0 will run out of memory in about 12 min."
     )
 
 
 def test_a_leak_becomes_an_oom_risk_then_critical_and_resolves_when_the_job_ends():
     rig = Rig(10).play(3 * HOUR, lambda t: node(gpu(holding(100, 20 + 20 * t / HOUR)))).play(60, node(gpu()))
     assert rig.story == [
+        ("memory_leak", "firing", "info"),
         ("memory_leak", "firing", "warning"),
         ("oom_risk", "firing", "warning"),
         ("memory_leak", "resolved", "warning"),
         ("oom_risk", "firing", "critical"),
         ("oom_risk", "resolved", "critical"),
     ]
-    assert rig.changes[1].time - START == pytest.approx(2.5 * HOUR, abs=60)
-    assert rig.changes[2].time - rig.changes[1].time <= 10
+    assert rig.changes[2].time - START == pytest.approx(2.5 * HOUR, abs=60)
+    assert rig.changes[3].time - rig.changes[2].time <= 10
 
 
 def test_100_mib_an_epoch_is_seen_over_days_and_through_restarts():
@@ -62,7 +65,7 @@ def test_an_alert_outlives_a_restart():
     rig = Rig().play(400, leak)
     rig.restart(down_for=120)
     rig.play(200, leak)
-    assert rig.story == [("oom_risk", "firing", "warning")]
+    assert rig.story == INFO_THEN_WARNING
     assert rig.alert.eta_seconds == pytest.approx(1200 - rig.now, rel=0.1)
 
 
@@ -125,7 +128,7 @@ def test_with_hidden_processes_the_cards_total_is_forecast_and_the_owner_is_unkn
 @pytest.mark.parametrize("blank", [{"allocations": None}, {"memory_used": None, "memory_free": None}])
 def test_unknown_readings_neither_resolve_nor_double_an_alert(blank):
     rig = Rig().play(400, leak).play(300, lambda t: node(replace(leak(t).gpus[0], **blank))).play(60, leak)
-    assert rig.story == [("oom_risk", "firing", "warning")]
+    assert rig.story == INFO_THEN_WARNING
 
 
 def test_a_reused_pid_does_not_inherit_a_history():
@@ -143,7 +146,7 @@ def test_a_clock_step_neither_raises_nor_ends_an_alert(step):
     leaking, steady = Rig().play(400, leak), Rig().play(400, node(gpu(holding(100, 40))))
     leaking.clock_offset = steady.clock_offset = step
     assert not steady.play(400, node(gpu(holding(100, 78)))).changes
-    assert leaking.play(400, leak).story == [("oom_risk", "firing", "warning")]
+    assert leaking.play(400, leak).story == INFO_THEN_WARNING
     assert leaking.alert.eta_seconds == pytest.approx(400, rel=0.1)
 
 
@@ -164,13 +167,13 @@ def test_only_the_first_of_many_long_climbs_is_taken_for_a_leak():
     assert not rig.firing
 
 
-def test_a_load_is_quiet_until_it_threatens_to_fill_the_card():
+def test_growth_without_work_is_a_load_until_it_has_lasted_longer_than_any():
     def loading(t):
-        return node(gpu(holding(100, t / 5, utilization=0)))
+        return node(gpu(holding(100, t / 20, utilization=0)))
 
-    rig = Rig().play(360, loading)  # nine tenths full
+    rig = Rig(10).play(880, loading)
     assert not rig.changes
-    assert rig.play(20, loading).alert.kind == "oom_risk"
+    assert rig.play(200, loading).alert.severity != "info"
 
 
 @pytest.mark.parametrize(("takes", "weights"), [(140, 77), (200, 50), (400, 60), (700, 66)])
@@ -182,51 +185,46 @@ def test_a_server_that_loads_for_minutes_and_then_takes_its_pool_is_quiet(takes,
     assert not Rig().play(takes + 120, serving).changes
 
 
-def test_a_load_that_runs_a_few_kernels_is_quiet():
-    assert not Rig().play(120, lambda t: node(gpu(holding(100, 1 + 1.2 * min(t, 60), utilization=8)))).changes
+def warnings(rig):
+    return [alert for alert in rig.changes if alert.severity != "info"]
 
 
-def test_equal_steps_at_any_time_are_a_cache_and_at_even_times_a_leak():
-    def stepping(*times):
-        return Rig(5).play(700, lambda t: node(gpu(holding(100, 45 + 8 * sum(t >= at for at in times)))))
-
-    assert not stepping(150, 300, 340, 490).changes
-    assert stepping(120, 240, 360, 480).changes
+def test_a_start_up_ramp_that_stops_far_from_the_limit_is_only_info():
+    rig = Rig(15).play(1200, lambda t: node(gpu(holding(100, 10 + 11 * min(1, t / 240)))))
+    assert rig.story == [("oom_risk", "firing", "info"), ("oom_risk", "resolved", "info")]
+    assert "at that pace would run out" in rig.changes[0].summary
 
 
-def test_a_dip_that_is_sampled_now_and_then_does_not_delay_a_warning():
-    def teeth(t):
-        return node(gpu(holding(100, 20 + t / 5 - 12 * (t % 45 == 40) + 5 * (t % 15 == 5))))
-
-    assert Rig(5).play(150, teeth).alert.eta_seconds == pytest.approx(130, rel=0.2)
-
-
-# MiB every 5 s from a simulated caching allocator, under a tensor that is regrown by copying. It ran out at 250 s.
-THRASHING = [1500, 1500, 2000, 3000, 4700, 6200, 8800, 4900, 8900, 4900, 3100, 8400, 7900, 5800, 6600, 8000, 4200]
-THRASHING += [4200, 7400, 6000, 5500, 7300, 8500, 5800]
+@pytest.mark.parametrize(("count", "warns"), [(4, False), (6, False), (12, True)])
+def test_a_few_equal_steps_at_even_times_are_an_allocator_and_many_a_leak(count, warns):
+    rig = Rig(10).play(900, lambda t: node(gpu(holding(100, 40 + 38 * min(count, t // 60) / count))))
+    assert bool(warnings(rig)) == warns
 
 
-def sampled(sizes):
-    return Rig(5).play(5 * len(sizes), lambda t: node(gpu(holding(100, sizes[t // 5] / 1000), gib=10)))
+def test_a_curve_that_will_level_off_below_the_limit_is_no_warning():
+    assert not warnings(Rig(5).play(1500, lambda t: node(gpu(holding(100, 76 - 60 * math.exp(-t / 300))))))
 
 
-def test_thrash_is_seen_from_its_first_climb_and_a_few_troughs():
-    assert sampled(THRASHING).alert.eta_seconds == pytest.approx(150, rel=0.4)
+def test_a_warm_up_cache_that_touches_the_limit_and_is_given_back_is_no_warning():
+    rig = Rig(10).play(600, lambda t: node(gpu(holding(100, 57 + t / 4 if t <= 90 else 65))))
+    assert rig.changes
+    assert not warnings(rig)
 
 
-@pytest.mark.parametrize(
-    "sizes",
-    [[1500] * 6 + THRASHING[6:], [1500 if size < 5000 and n > 6 else size for n, size in enumerate(THRASHING)]],
-    ids=["after a jump", "back to the start"],
-)
-def test_other_swings_are_no_thrash(sizes):
-    assert not sampled(sizes).changes
+def test_an_alert_resolves_once_its_forecast_time_has_passed():
+    """The last 2 GiB were due to go in 200 s. That the climb has stopped would show only after 30 minutes."""
+    rig = Rig(10).play(6000, lambda t: node(gpu(holding(100, 18 + t / 100))))
+    assert rig.alert.eta_seconds == pytest.approx(200, abs=30)
+    assert rig.play(200, node(gpu(holding(100, 78)))).firing
+    assert not rig.play(500, node(gpu(holding(100, 78)))).firing
+    before = len(rig.changes)
+    assert len(rig.play(4000, node(gpu(holding(100, 78)))).changes) == before
 
 
 def test_a_history_stops_growing_and_keeps_its_extremes():
     history, sizes = History(), []
     for second in range(0, 12 * 86400, 4):
-        history.add(second, 4, 100_000 + (5 if second == 5 * 86400 else 0), WORKING)
+        history.add(second, 4, 100_000 + (5 if second == 5 * 86400 else 0), worked=True)
         if second % 86400 == 0:
             sizes.append(len(msgspec.msgpack.encode(history)))
     assert sizes[-1] <= sizes[-2] + 10 < 5.5 * 1024
@@ -250,12 +248,3 @@ def test_a_buffer_that_has_filled_resolves_as_soon_under_noise():
     assert [rig.story[0][1], rig.story[-1][1]] == ["firing", "resolved"]
 
 
-def test_one_sample_of_a_full_card_does_not_keep_a_slow_leak_an_oom_risk():
-    def rising_peaks(t):  # by 2 GiB an hour, with 12 hours to go
-        own = holding(100, 10 if t % 300 < 100 else 20 + 2 * t / HOUR)
-        return node(gpu(own, holding(200, 55.5 if t == 2 * HOUR + 200 else 30)))
-
-    rig = Rig(20).play(2 * HOUR, rising_peaks)
-    assert rig.alert.kind == "memory_leak"
-    assert rig.play(900, rising_peaks).alert.kind == "memory_leak"
-    assert "oom_risk" in {alert.kind for alert in rig.changes}

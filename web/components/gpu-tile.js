@@ -60,24 +60,27 @@ function occupant(gpu) {
 }
 
 /** @param {GpuSummary} gpu */
-function memoryText({ state, memory_used: used, memory_total: total, free_instances: instances }) {
+function memoryText({ state, memory_used: used, memory_total: total, free_instances: instances, headroom_bytes: left }) {
   if (instances?.length) return `${instances.length} MIG free`;
   if (state === "free") return total ? `${Math.round(total / GIB)}G` : "";
   if (used == null) return DASH;
+  if (left != null) return `${left < GIB ? "<1" : Math.round(left / GIB)}G left`;
   return used && used < GIB ? "<1G" : `${Math.round(used / GIB)}G`;
 }
 
 /** @param {{node: string, gpu: GpuSummary, me: string}} props */
 export function GpuTile({ node, gpu, me }) {
+  const isTight = gpu.headroom_bytes != null;
+  const used = `${size(gpu.memory_used)} of ${size(gpu.memory_total)} used`;
   return html`<a href=${links.gpu(node, gpu.index)} class=${classes("tile", gpu.state, gpu.severity, gpu.users?.includes(me) && "mine")}>
     <span class="tile-line">
       <span class="spoken">${node} GPU</span><span class="tile-index">${gpu.index}</span>
       <span class="tile-name clip" title=${gpu.not_free_reason && stateText(gpu)}>${occupant(gpu)}</span>
-      ${gpu.severity && html`<${Mark} level=${gpu.severity} />`}
+      ${(gpu.severity || isTight) && html`<${Mark} level=${gpu.severity ?? "info"} />`}
     </span>
     <${MemoryBar} gpu=${gpu} me=${me} />
     <span class="tile-line tile-stats">
-      <span class="clip" title="${size(gpu.memory_used)} of ${size(gpu.memory_total)} used">${memoryText(gpu)}</span>
+      <span class="clip" title=${isTight ? `Little memory to spare: ${used}` : used}>${memoryText(gpu)}</span>
       ${gpu.state === "in_use" && html`<span title="Utilization">${percent(gpu.utilization)}</span>`}
     </span>
   </a>`;

@@ -17,6 +17,15 @@ export const chartsOf = (kind) => traitsOf(kind).charts ?? ["memory"];
 /** @param {{kind: string}} finding */
 export const isMisplaced = ({ kind }) => Boolean(traitsOf(kind).misplaced_label);
 
+/**
+ * The page without the alerts that only a GPU's tile shows. They are listed last, so no problem follows one.
+ * @param {import("api").AlertPage} page
+ */
+export function problemsOnly(page) {
+  const alerts = page.alerts.filter(({ kind }) => !traitsOf(kind).tile_only);
+  return alerts.length < page.alerts.length ? { alerts, next: null, firing_total: alerts.length } : page;
+}
+
 /** @type {(node: import("api").NodeDetail, uuid: string, pid: number) => Alert | undefined} */
 export const misplacement = (node, uuid, pid) =>
   node.alerts.find((alert) => isMisplaced(alert) && alert.gpu_uuids.includes(uuid) && alert.pids.includes(pid));
@@ -48,8 +57,10 @@ export function costOf(alert) {
   const costs = [];
   if (alert.eta_seconds != null && alert.state === "firing") {
     const left = alert.observed_at + alert.eta_seconds - now();
-    costs.push(left < 30 ? "Out of memory at any moment" : `Out of memory in about ${duration(left)}`);
+    const when = left < 30 ? "at any moment" : `in about ${duration(left)}`;
+    costs.push(alert.severity === "info" ? `Out of memory ${when}, if it goes on` : `Out of memory ${when}`);
   }
+  if (alert.headroom_bytes != null) costs.push(`${size(alert.headroom_bytes)} of headroom`);
   const gpuCost = traitsOf(alert.kind).gpu_cost;
   if (gpuCost && (alert.nodes?.length ?? 0) > 1) {
     // `gpus` are only those of the rank at fault, while the whole job waits.

@@ -1,12 +1,12 @@
-"""`oom_risk` and `memory_leak`. They share one detector, since one becomes the other as time runs short."""
+"""`low_headroom`, `memory_leak` and `oom_risk`. They share one detector, since each gives way to the next."""
 
 from msgspec import Struct
 
 from gpuwatch.detect.base import Detector
 from gpuwatch.detect.lookups import with_last_known
-from gpuwatch.detect.memory.findings import growth_finding, squeeze_finding
+from gpuwatch.detect.memory.findings import growth_finding, headroom_finding, squeeze_finding
 from gpuwatch.detect.memory.growth import Forecast, PoolForecaster
-from gpuwatch.detect.memory.history import History, work_of
+from gpuwatch.detect.memory.history import History
 from gpuwatch.detect.memory.pools import Pool, pools_of
 from gpuwatch.detect.memory.squeeze import find_squeeze
 from gpuwatch.detect.memory.track import UNKNOWN_OWNER, Track
@@ -15,14 +15,11 @@ from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.job import Job
 from gpuwatch.text import MIB
 
-# Healthy jobs creep by tens of MiB as libraries load kernels, so a climb must be more than either of these.
-_MIN_RISE_MIB = 160
-_MIN_RISE_POOL_FRACTION = 0.004
 # A process that drops out of NVML's list for a moment keeps its history.
 _FORGET_PROCESS_AFTER_SECONDS = 30
 _MAX_ABSENT_PROCESSES = 32  # per pool, so that many short-lived processes cannot grow the state
 _FORGET_POOL_AFTER_SECONDS = 3600
-_SQUEEZE_PENDING_SECONDS = 10
+_PENDING_SECONDS = 10  # so that one wild reading raises neither a squeeze nor low headroom
 # The forecaster already waits before it ends a climb. These are short, so a leak's alert soon yields to the OOM's.
 _CLEAR_SECONDS = {"memory_leak": 5, "oom_risk": 20}
 
@@ -39,7 +36,7 @@ class _State(Struct):
 
 class MemoryForecast(Detector[_State]):
     name = "memory"
-    kinds = ("oom_risk", "memory_leak")
+    kinds = ("oom_risk", "memory_leak", "low_headroom")
     state_type = _State
     _previous: AttributedSnapshot | None = None  # used only for process names, so it is not saved
 
@@ -68,9 +65,7 @@ class MemoryForecast(Detector[_State]):
         free = pool.free / MIB
         if any(track.growth or any(track.trends) for track in tracks):
             jobs: dict[Job | None, list[Forecast]] = {}
-            for forecast in PoolForecaster(
-                tracks, pool.total / MIB, free, attributed.moment, self.settings.memory
-            ).forecasts():
+            for forecast in PoolForecaster(tracks, free, attributed.moment, self.settings.memory).forecasts():
                 owner = attributed.owners.get(forecast.track.pid)
                 jobs.setdefault(owner.job if owner else None, []).append(forecast)
             for forecasts in jobs.values():
@@ -79,15 +74,32 @@ class MemoryForecast(Detector[_State]):
         for track in tracks:
             if squeeze := find_squeeze(track, tracks, free, attributed):
                 finding = squeeze_finding(attributed, pool, squeeze, self.settings.memory)
-                conditions.append(Condition(finding, _SQUEEZE_PENDING_SECONDS, clear_after=60))
+                conditions.append(Condition(finding, _PENDING_SECONDS, clear_after=60))
+        conditions += _low_headroom(attributed, pool, tracks, free, conditions)
         return all_read
+
+
+def _low_headroom(
+    attributed: AttributedSnapshot, pool: Pool, tracks: list[Track], free: float, others: list[Condition]
+) -> list[Condition]:
+    """One for each job, from its process with the largest step. A job that has been warned of an OOM needs none."""
+    warned = {pid for other in others if other.finding.severity != "info" for pid in other.finding.pids}
+    by_job: dict[Job, Condition] = {}
+    for track in sorted(tracks, key=lambda track: track.steps.largest):
+        # Memory with no visible owner belongs to one job after another, so its steps say nothing of the present one.
+        if track.pid == UNKNOWN_OWNER or track.pid in warned:
+            continue
+        left = track.steps.low_headroom(track.history, track.size, free, attributed.moment.now)
+        if left is not None:
+            finding = headroom_finding(attributed, pool, track, left)
+            by_job[attributed.owners[track.pid].job] = Condition(finding, _PENDING_SECONDS)
+    return list(by_job.values())
 
 
 def _update(
     tracks: dict[int, Track], attributed: AttributedSnapshot, pool: Pool, total: int
 ) -> tuple[list[Track], bool]:
     """Feeds the sample to the pool's tracks. Returns those that were read, and whether every known one was."""
-    min_rise = max(_MIN_RISE_MIB, _MIN_RISE_POOL_FRACTION * total / MIB)
     read: dict[int, Track] = {}
 
     def feed(pid: int, size: int, utilization: float | None) -> None:
@@ -98,7 +110,7 @@ def _update(
             track = tracks[pid] = Track(pid, start, History())
         elif start is not None:
             track.start = start
-        track.add(attributed.moment, size, work_of(utilization), min_rise)
+        track.add(attributed.moment, size, utilization, total / MIB)
         read[pid] = track
 
     for allocation in pool.allocations or ():

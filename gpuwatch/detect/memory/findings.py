@@ -1,24 +1,30 @@
-"""Puts forecasts and squeezes into words."""
+"""Puts forecasts, squeezes and low headroom into words."""
 
 from gpuwatch.config.forecast import MemorySettings
 from gpuwatch.detect.base import subject
 from gpuwatch.detect.lookups import bystanders, name_of
 from gpuwatch.detect.memory.growth import CRITICAL, LEAK, Forecast
-from gpuwatch.detect.memory.history import WORKING
 from gpuwatch.detect.memory.pools import Pool
 from gpuwatch.detect.memory.squeeze import Squeeze
 from gpuwatch.detect.memory.track import UNKNOWN_OWNER, Track
 from gpuwatch.model.attributed import AttributedSnapshot
-from gpuwatch.model.finding import Confidence, Finding
+from gpuwatch.model.finding import Finding
 from gpuwatch.text import MIB, counted, format_duration, format_size, listed
-
-_HIGH_CONFIDENCE_MIN_RISES = 12  # this many equal rises do not happen by chance
 
 _FIND_THE_LEAK = (
     "Save a checkpoint while there is time. Then look for tensors kept from step to step: log `loss.item()` and not "
     "`loss`, `.detach().cpu()` what goes into lists, and evaluate under `torch.no_grad()`. "
     "`torch.cuda.memory._record_memory_history()` shows what piles up. A cache that is meant to fill will stop, and "
     "this alert then resolves."
+)
+_MAKE_ROOM = (
+    "Nothing has failed. Save checkpoints often enough that an OOM would cost little. For more room, lower the batch "
+    "size or cap the sequence length, or try `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`."
+)
+# The odds are those that `python -m benchmarks.real_runs` measures.
+_HEADROOM_ODDS = (
+    "Most such jobs finish. On real training runs, this marked about half of those that ran out of memory and a "
+    "sixth of the rest, so it is shown and never sent."
 )
 _FIND_THE_OWNER = (
     "Have the jobs on this GPU save a checkpoint. To see whose memory it is, run gpuwatch on the host, or in the "
@@ -35,18 +41,22 @@ def growth_finding(
     pids = [forecast.track.pid for forecast in forecasts if forecast.track.pid != UNKNOWN_OWNER]
     rate = sum(forecast.growth.trend.rate for forecast in forecasts) * MIB
     urgency = max(forecast.growth.urgency for forecast in forecasts)
+    warned = any(forecast.growth.warned for forecast in forecasts)
+    outcome = "will" if warned else "at that pace would"
     at_risk = bystanders(attributed, pool.allocations, but=attributed.owners[pids[0]].job if pids else None)
     when = f"in about {format_duration(first.eta)}" if first.eta >= 5 else "at any moment"
     if pids:
         who = name_of(attributed, pids[0]) + (f" with {counted(len(pids) - 1, 'sibling')}" if pids[1:] else "")
-        summary = f"{who} is growing by {_format_rate(rate)}, and {pool.label} will run out of memory {when}."
+        summary = f"{who} is growing by {_format_rate(rate)}, and {pool.label} {outcome} run out of memory {when}."
     else:
-        summary = (
-            f"{pool.label} is filling by {_format_rate(rate)} and will run out of memory {when}; the owner is unknown."
-        )
+        summary = f"{pool.label} is filling by {_format_rate(rate)} and {outcome} run out of memory {when}; the owner is unknown."
     evidence = [line for forecast in forecasts[:3] for line in _climb_evidence(attributed, forecast)]
     earliest, latest = format_duration(first.earliest), format_duration(first.latest)
     evidence.append(f"{_format_free(pool)}; at this pace that lasts {earliest} to {latest}.")
+    if not warned:
+        evidence.append(
+            "Growth this young, or this far from the limit, usually stops by itself, so nothing is sent yet."
+        )
     if others := [track for track in tracks if track.growth and track.pid not in (*pids, first.track.pid)]:
         evidence.append(f"The forecast also counts the growth of {listed(_who(attributed, t) for t in others)}.")
     if at_risk:
@@ -54,8 +64,8 @@ def growth_finding(
         evidence.append(f"Whoever allocates next fails, and the memory is shared with {listed(sharers, 5)}.")
     return Finding(
         kind="memory_leak" if urgency == LEAK else "oom_risk",
-        severity="critical" if urgency == CRITICAL else "warning",
-        confidence=_confidence(first),
+        severity="info" if not warned else "critical" if urgency == CRITICAL else "warning",
+        confidence="low" if not warned else "high" if first.eta <= first.growth.trend.span else "medium",
         **subject(attributed, [pool.gpu], pids),
         summary=summary,
         evidence=tuple(evidence),
@@ -101,27 +111,31 @@ def squeeze_finding(attributed: AttributedSnapshot, pool: Pool, squeeze: Squeeze
     )
 
 
+def headroom_finding(attributed: AttributedSnapshot, pool: Pool, track: Track, left: float) -> Finding:
+    return Finding(
+        kind="low_headroom",
+        severity="info",
+        confidence="low",
+        **subject(attributed, [pool.gpu], [track.pid]),
+        summary=f"{name_of(attributed, track.pid)} has {format_size(left * MIB)} of headroom on {pool.label}, and has "
+        f"grown by up to {format_size(track.steps.largest * MIB)} at a time since it warmed up.",
+        evidence=(f"It holds {format_size(track.size * MIB)}, and {_format_free(pool)}.", _HEADROOM_ODDS),
+        fix=_MAKE_ROOM,
+        mig_uuid=pool.mig.uuid if pool.mig else None,
+        headroom_bytes=round(left * MIB),
+    )
+
+
 def _climb_evidence(attributed: AttributedSnapshot, forecast: Forecast) -> list[str]:
     track, growth, trend = forecast.track, forecast.growth, forecast.growth.trend
     whose = "Memory that no visible process accounts for" if track.pid == UNKNOWN_OWNER else f"Pid {track.pid}"
     lines = [
-        f"{whose} went from {format_size(growth.base * MIB)} to "
-        f"{format_size((trend.level if trend.of_peaks else track.size) * MIB)}"
-        f"{' at its peaks' if trend.of_peaks else ''} in {format_duration(attributed.moment.now - growth.since)}."
+        f"{whose} went from {format_size(growth.base * MIB)} to {format_size(track.size * MIB)} "
+        f"in {format_duration(attributed.moment.now - growth.since)}."
     ]
-    if trend.peaks_are_cache:
-        lines.append("Its peaks stay level while its troughs rise: the allocator keeps freeing its cache to go on.")
-    elif trend.excess > 2 * trend.rate * trend.pause:
+    if trend.excess > 2 * trend.rate * trend.pause:
         lines.append(f"Its peaks stand {format_size(trend.excess * MIB)} above its troughs, and must fit too.")
     return lines
-
-
-def _confidence(forecast: Forecast) -> Confidence:
-    trend = forecast.growth.trend
-    if forecast.growth.stopped_for:
-        return "low"
-    sure = trend.rises >= _HIGH_CONFIDENCE_MIN_RISES and trend.work >= WORKING and forecast.eta <= trend.span
-    return "high" if sure else "medium"
 
 
 def _who(attributed: AttributedSnapshot, track: Track) -> str:

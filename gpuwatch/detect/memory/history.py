@@ -14,35 +14,18 @@ _BUCKETS_PER_MERGE = 4
 _TIERS = 7
 _BUCKETS_PER_TIER = 48
 
-# Whether the process ran kernels during a bucket, and whether they kept the card busy. Merging keeps the greatest.
-WORK_UNKNOWN, IDLE, WORKING, BUSY = range(4)
-_MIN_BUSY_UTILIZATION = 50  # converting or initialising weights takes much less
-# NVML's per-process utilization is a sparse sample: a busy job on a shared card can show in under a fifth of them.
-_MIN_WORKING_BUCKET_FRACTION = 0.15
+# Healthy jobs creep by tens of MiB as libraries load kernels, so a rise must be more than either of these.
+_MIN_RISE_MIB = 160
+_MIN_RISE_POOL_FRACTION = 0.004
+
+
+def min_rise(pool_size: float) -> float:
+    return max(_MIN_RISE_MIB, _MIN_RISE_POOL_FRACTION * pool_size)
 
 
 class Extremes(NamedTuple):
     low: int
     high: int
-
-
-def work_of(utilization: float | None) -> int:
-    if utilization is None:
-        return WORK_UNKNOWN
-    return BUSY if utilization >= _MIN_BUSY_UTILIZATION else WORKING if utilization else IDLE
-
-
-def work_during(work: list[int]) -> int:
-    """The level of work in both halves of the buckets, so that a load that ends in a burst of work stays a load."""
-    if max(work) == WORK_UNKNOWN:
-        return WORK_UNKNOWN
-    halves = work[: len(work) // 2], work[len(work) // 2 :]
-    for level in (BUSY, WORKING):
-        if all(
-            sum(done >= level for done in half) >= max(2, _MIN_WORKING_BUCKET_FRACTION * len(half)) for half in halves
-        ):
-            return level
-    return IDLE
 
 
 class Tier(Struct, array_like=True):
@@ -51,14 +34,16 @@ class Tier(Struct, array_like=True):
     times: list[int] = []  # when each bucket began
     lows: list[int] = []
     highs: list[int] = []
-    work: list[int] = []
+    worked: list[bool] = []  # whether the process ran kernels, or NVML could not say
     unmerged: int = 0
 
-    def append(self, time: int, low: int, high: int, work: int) -> None:
-        for column, value in ((self.times, time), (self.lows, low), (self.highs, high), (self.work, work)):
-            column.append(value)
-            if len(column) > _BUCKETS_PER_TIER:
-                del column[0]
+    def append(self, time: int, low: int, high: int, worked: bool) -> None:
+        self.times.append(time)
+        self.lows.append(low)
+        self.highs.append(high)
+        self.worked.append(worked)
+        if len(self.times) > _BUCKETS_PER_TIER:
+            del self.times[0], self.lows[0], self.highs[0], self.worked[0]
         self.unmerged += 1
 
 
@@ -66,40 +51,36 @@ class _OpenBucket(Struct, array_like=True):
     time: float
     low: int
     high: int
-    work: int
+    worked: bool
 
 
 class History(Struct, array_like=True):
     tiers: list[Tier] = []
     open: _OpenBucket | None = None
 
-    @property
-    def began(self) -> float:
-        """The oldest time that is remembered."""
-        return min((tier.times[0] for tier in self.tiers), default=0)
-
-    def add(self, now: float, interval: float, size: int, work: int) -> int:
+    def add(self, now: float, interval: float, size: int, worked: bool) -> int:
         """Returns how many tiers, counted from the finest, gained a bucket. `interval` is the time between samples."""
         bucket = self.open
         if bucket is None:
-            bucket = self.open = _OpenBucket(now, size, size, work)
+            bucket = self.open = _OpenBucket(now, size, size, worked)
         else:
-            bucket.low, bucket.high, bucket.work = min(bucket.low, size), max(bucket.high, size), max(bucket.work, work)
+            bucket.low, bucket.high = min(bucket.low, size), max(bucket.high, size)
+            bucket.worked |= worked
         if now + interval - bucket.time < _MIN_BUCKET_SECONDS:
             return 0
         self.open = None
-        return self._close(round(bucket.time), bucket.low, bucket.high, bucket.work)
+        return self._close(round(bucket.time), bucket.low, bucket.high, bucket.worked)
 
-    def _close(self, time: int, low: int, high: int, work: int) -> int:
+    def _close(self, time: int, low: int, high: int, worked: bool) -> int:
         for depth in range(_TIERS):
             if depth == len(self.tiers):
                 self.tiers.append(Tier())
             tier = self.tiers[depth]
-            tier.append(time, low, high, work)
+            tier.append(time, low, high, worked)
             if tier.unmerged < _BUCKETS_PER_MERGE:
                 return depth + 1
             tier.unmerged = 0
-            time, work = tier.times[-_BUCKETS_PER_MERGE], max(tier.work[-_BUCKETS_PER_MERGE:])
+            time, worked = tier.times[-_BUCKETS_PER_MERGE], any(tier.worked[-_BUCKETS_PER_MERGE:])
             low, high = min(tier.lows[-_BUCKETS_PER_MERGE:]), max(tier.highs[-_BUCKETS_PER_MERGE:])
         return _TIERS
 

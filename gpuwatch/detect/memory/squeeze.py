@@ -40,7 +40,7 @@ def _could_squeeze(track: Track, victim: Track, attributed: AttributedSnapshot) 
     if owner and owner.job == attributed.owners[victim.pid].job:
         return False
     # A small neighbour that does no work here is a stray context, whose own alert names those it puts at risk.
-    return track.size * MIB > MAX_CONTEXT_BYTES or (track.pid != UNKNOWN_OWNER and track.worked_from is not None)
+    return track.size * MIB > MAX_CONTEXT_BYTES or (track.pid != UNKNOWN_OWNER and track.has_worked)
 
 
 def _taken_since(track: Track, peak: RecurringPeak) -> int:

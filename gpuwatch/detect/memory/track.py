@@ -1,10 +1,12 @@
 """All that is remembered about one process in one pool. Sizes are MiB."""
 
-from msgspec import Struct
+import math
 
-from gpuwatch.detect.memory.history import WORKING, History
+from msgspec import Struct, field
+
+from gpuwatch.detect.memory.headroom import Steps
+from gpuwatch.detect.memory.history import History, min_rise
 from gpuwatch.detect.memory.peaks import MIN_PEAK_HEIGHT_MIB, RecurringPeak, find_peak_seen_once, find_recurring_peak
-from gpuwatch.detect.memory.thrash import find_thrash
 from gpuwatch.detect.memory.trend import Trend, find_trend
 from gpuwatch.model.attributed import Moment
 
@@ -22,10 +24,9 @@ class Growth(Struct, array_like=True):
     trend: Trend  # the latest fit
     since: float
     base: int
-    longest_cycle: float = 0  # the seconds of the longest rise that ended in a fall
-    stopped_for: float = 0
+    due_by: float = math.inf  # the end of the latest fit's range; with no OOM by then, the forecast was wrong
+    warned: bool = False  # until then it is `info`
     urgency: int = 0
-    urgent_samples: int = 0  # those whose forecast was within `memory.oom_within`
 
 
 class Track(Struct, array_like=True):
@@ -40,21 +41,21 @@ class Track(Struct, array_like=True):
     growth: Growth | None = None
     recurring: RecurringPeak | None = None
     recurring_until: float = 0
-    worked_from: float | None = None
+    steps: Steps = field(default_factory=Steps)
+    ended_at: float = -math.inf  # when its last reported climb ended
 
-    def add(self, moment: Moment, size: int, work: int, min_rise: float) -> None:
-        self.size, self.absent_for = size, 0
-        if size > self.peak:
-            self.peak = size
-        if work >= WORKING and self.worked_from is None:
+    @property
+    def has_worked(self) -> bool:
+        return self.work_samples >= _MIN_WORK_SAMPLES
+
+    def add(self, moment: Moment, size: int, utilization: float | None, pool_size: float) -> None:
+        worked = utilization != 0  # where NVML cannot say, as on MIG, the process is taken to work
+        self.steps.add(moment, size - self.peak, worked, pool_size)
+        self.size, self.peak, self.absent_for = size, max(size, self.peak), 0
+        if utilization and not self.has_worked:
             self.work_samples += 1
-            if self.work_samples >= _MIN_WORK_SAMPLES:
-                self.worked_from = moment.now
-        grown = self.history.add(moment.now, moment.observed, size, work)
-        if grown:
-            self.trends[:grown] = [
-                find_trend(tier, min_rise) or find_thrash(tier, min_rise) for tier in self.history.tiers[:grown]
-            ]
+        grown = self.history.add(moment.now, moment.observed, size, worked)
+        self.trends[:grown] = [find_trend(tier, min_rise(pool_size)) for tier in self.history.tiers[:grown]]
 
     def recurring_peak(self, moment: Moment) -> RecurringPeak | None:
         if self.peak <= self.size + MIN_PEAK_HEIGHT_MIB:

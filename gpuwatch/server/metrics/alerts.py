@@ -45,5 +45,6 @@ def alert_details(firing: Sequence[Alert]) -> Iterator[Metric]:
         ("start_time_seconds", "started_at", "When a firing alert began, in Unix seconds."),
         ("wasted_bytes", "wasted_bytes", "GPU memory that an alert's cause wastes."),
         ("eta_seconds", "eta_seconds", "The forecast time until memory runs out."),
+        ("headroom_bytes", "headroom_bytes", "GPU memory that is free when a job with low headroom is at its peak."),
     ):
         yield family(f"gpuwatch_alert_{name}", description, ((labels, getattr(a, field)) for labels, a in alerts))

@@ -1,6 +1,6 @@
 // Is anything wrong, is it mine, what do I do, and where is a free GPU?
 import { apiUrl } from "../../lib/api.js";
-import { concerns, folded } from "../../lib/findings.js";
+import { concerns, folded, problemsOnly } from "../../lib/findings.js";
 import { DASH, counted, number, percent, size, totalPower } from "../../lib/format.js";
 import { links } from "../../lib/links.js";
 import { usePoll } from "../../lib/poll.js";
@@ -136,7 +136,7 @@ export function OverviewPage() {
   isLarge.current = Boolean(cluster.data?.compact);
 
   // Both answers decide the layout, so neither is drawn alone.
-  const both = cluster.data && firing.data && { overview: cluster.data, list: firing.data };
+  const both = cluster.data && firing.data && { overview: cluster.data, list: problemsOnly(firing.data) };
   const content = loaded({ data: both, error: cluster.error ?? firing.error }, ({ overview, list }) => {
     const isEmpty =
       !overview.models.length && !overview.totals.gpus && (session.get()?.role === "agent" || !overview.nodes.length);
