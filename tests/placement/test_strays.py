@@ -173,6 +173,20 @@ def test_without_utilization_for_processes_a_telling_shape_is_enough(sampled):
     assert (gist(alert), alert.confidence) == (("stray_context", "warning", [0], pids[1:]), "medium")
 
 
+@pytest.mark.parametrize("sampled", [None, False], ids=["not reported", "never sampled"])
+def test_without_utilization_local_rank_shows_the_strays_of_a_small_model(sampled):
+    node = Node()
+    pids = node.ranks(lambda rank: {0: idle(830, sampled=sampled)} | {rank: busy(1500, sampled=sampled)})
+    assert gist(node.one_alert(40)) == ("stray_context", "warning", [0], pids[1:])
+
+
+def test_without_utilization_or_local_rank_such_sizes_may_be_split_models():
+    node = Node()
+    for gpu in (1, 2, 3):
+        node.run("python a.py", {0: idle(830, sampled=None), gpu: busy(1500, sampled=None)})
+    assert node.loud(60) == []
+
+
 def test_a_last_stage_that_sparse_samples_seldom_catch_at_work_stays_quiet():
     node = Node()
     node.run("python a.py", {0: busy(60_000), 1: Use(900, works=lambda time: time % 84 == 14, sampled=False)})

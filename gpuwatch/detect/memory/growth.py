@@ -53,11 +53,13 @@ class PoolForecaster:
     def forecasts(self) -> list[Forecast]:
         """Updates each track's `growth` with the latest sample, and forecasts those that are growing."""
         for track in self._tracks:
+            if track.growth:
+                track.growth.due_in -= self._moment.observed
             trend = self._climbs.get(track.pid)
             if trend and (track.growth or self._is_worth_showing(track, trend)):
                 self._confirm(track, trend)
             if track.growth and self._has_ended(track, track.growth):
-                track.growth, track.ended_at = None, self._now
+                track.ended_at, track.ended_level, track.growth = self._now, track.growth.highest_level, None
         return [self._forecast(track, track.growth) for track in self._tracks if track.growth]
 
     def _climb(self, track: Track) -> Trend | None:
@@ -67,8 +69,9 @@ class PoolForecaster:
             longer = best or (track.growth.trend if track.growth else None)
             if longer and trend.span < longer.span / 2 and trend.level - trend.base < 2 * longer.excess:
                 continue  # this is only one tooth of the longer trend's saw
-            # A coarse tier keeps its trend for a while after the climb has ended, which must not raise it again.
-            is_current = trend.until > track.ended_at and not self._has_stopped(track, trend)
+            # A climb that has ended still fits a line for a while, and is raised again only if it has gone further.
+            is_new = trend.since > track.ended_at or trend.level > track.ended_level + trend.rate * trend.pause
+            is_current = is_new and not self._has_stopped(track, trend)
             if is_current and (best is None or trend.rate > 2 * best.rate) and not _is_repeat(track, trend):
                 best = trend
         return best
@@ -85,21 +88,22 @@ class PoolForecaster:
         growth = track.growth = track.growth or Growth(trend, trend.since, trend.base)
         if trend.since < growth.since:
             growth.since, growth.base = trend.since, trend.base
-        if trend.until > growth.trend.until or growth.due_by == math.inf:
-            growth.due_by = self._now + self._times_left(track, trend)[1] * _range_factor(trend) + trend.pause
+        if trend.level > growth.highest_level:
+            growth.highest_level = trend.level
+            growth.due_in = self._times_left(track, trend)[1] * _range_factor(trend) + trend.pause
         growth.trend = trend
 
     def _has_ended(self, track: Track, growth: Growth) -> bool:
         is_far = self._times_left(track, growth.trend)[0] > _STEP_DOWN_ETA_FACTOR * self._horizon
-        return self._now > growth.due_by or is_far or self._has_stopped(track, growth.trend)
+        return growth.due_in < 0 or is_far or self._has_stopped(track, growth.trend)
 
     def _has_stopped(self, track: Track, trend: Trend) -> bool:
         length = max((self._now - trend.since) / 4, 2 * trend.pause)
         least = _STOPPED_BELOW_RATE_FRACTION * trend.rate * length
         lately = track.history.extremes(self._now - length, math.inf)
         before = track.history.extremes(self._now - 3 * length, self._now - length)
-        if not (lately and before):
-            return False
+        if not (lately and before) or track.watched_since > self._now - length:
+            return False  # too little of that time was seen
         is_level = max(lately.high, track.size) - lately.low < least
         # Memory that swings is seldom sampled at its floor, so its troughs are compared over a longer time.
         return is_level or lately.low - before.low < least

@@ -27,12 +27,12 @@ class Steps(Struct, array_like=True):
     worked_for: float = 0
     largest: int = 0
 
-    def add(self, moment: Moment, rise: int, worked: bool, pool_size: float) -> None:
+    def add(self, moment: Moment, rise: int, worked: bool, pool_size: float, after_gap: bool) -> None:
         if rise > _MAX_STEP_POOL_FRACTION * pool_size:
             self.worked_for = self.largest = 0
         elif self.worked_for <= _WARM_UP_SECONDS:
             self.worked_for += moment.observed if worked else 0
-        elif not moment.after_gap:  # a rise across a gap in the samples may have been any number of steps
+        elif not after_gap:  # a rise across a gap in the samples may have been any number of steps
             self.largest = max(self.largest, rise if rise >= min_rise(pool_size) else 0)
 
     def low_headroom(self, history: History, size: int, free: float, now: float) -> float | None:

@@ -24,7 +24,9 @@ class Growth(Struct, array_like=True):
     trend: Trend  # the latest fit
     since: float
     base: int
-    due_by: float = math.inf  # the end of the latest fit's range; with no OOM by then, the forecast was wrong
+    # The seconds until the end of the forecast's range. With no OOM by then, the forecast was wrong.
+    due_in: float = 0
+    highest_level: float = 0  # of any fit; only a floor above this renews `due_in`
     warned: bool = False  # until then it is `info`
     urgency: int = 0
 
@@ -42,7 +44,10 @@ class Track(Struct, array_like=True):
     recurring: RecurringPeak | None = None
     recurring_until: float = 0
     steps: Steps = field(default_factory=Steps)
+    read_at: float = -math.inf
+    watched_since: float = 0  # it has been read at every sample since then
     ended_at: float = -math.inf  # when its last reported climb ended
+    ended_level: float = 0  # and the floor that it had reached
 
     @property
     def has_worked(self) -> bool:
@@ -50,7 +55,10 @@ class Track(Struct, array_like=True):
 
     def add(self, moment: Moment, size: int, utilization: float | None, pool_size: float) -> None:
         worked = utilization != 0  # where NVML cannot say, as on MIG, the process is taken to work
-        self.steps.add(moment, size - self.peak, worked, pool_size)
+        if moment.after_gap or moment.now - self.read_at > 1.5 * moment.elapsed:
+            self.watched_since = moment.now
+        self.read_at = moment.now
+        self.steps.add(moment, size - self.peak, worked, pool_size, after_gap=self.watched_since == moment.now)
         self.size, self.peak, self.absent_for = size, max(size, self.peak), 0
         if utilization and not self.has_worked:
             self.work_samples += 1

@@ -94,7 +94,13 @@ class Footprints:
         # The GPU's activity cannot be attributed, so a far larger process must be there to account for it.
         neighbours = self._layout.by_gpu[context.gpu.uuid]
         unknown = self._layout.was_active(context.gpu) is None
-        return unknown or any(other.memory >= 2 * context.memory for other in neighbours)
+        if unknown or any(other.memory >= 2 * context.memory for other in neighbours):
+            return True
+        # Or it is rank 0 that accounts for it, however small the model.
+        ranks_there = (other for other in neighbours if other.family == context.family and other.owner.local_rank == 0)
+        return _is_away_from_its_rank(context, self._main[context.pid]) and any(
+            other.memory > context.memory for other in ranks_there
+        )
 
     def _awaits_its_sample(self, context: Context, equals: list[Context]) -> bool:
         """Whether contexts of the same size are at work, so that this may be a replica that NVML has yet to sample."""
@@ -121,7 +127,9 @@ class Footprints:
         same_size = [
             other for other in relatives if self._main[other.pid] is not other and similar_size(context, other)
         ]
-        min_home_bytes = context.memory if measured else 2 * context.memory
+        # A small model is hardly larger than its context, so there `LOCAL_RANK` must say which is the home.
+        is_shown_by_rank = _is_away_from_its_rank(context, self._main[context.pid])
+        min_home_bytes = context.memory if measured or (is_shown_by_rank and same_size) else 2 * context.memory
         larger = [other for other in own if other.memory > min_home_bytes]
         homes = [other for other in larger if self._works(other) or (same_size and not measured)]
         if not homes:
@@ -252,6 +260,14 @@ class Footprints:
         measured = self._is_measured(context)
         at_home = any(child.gpu is context.gpu for child in children)
         return Stray(context, Pattern.LAUNCHER, children, measured, doubtful=at_home or context.alone or not measured)
+
+
+def _is_away_from_its_rank(context: Context, main: Context) -> bool:
+    """Whether this is on cuda:0, while the process's largest context is on the GPU that its `LOCAL_RANK` names."""
+    rank, visible = context.owner.local_rank, context.owner.visible_gpus
+    if not rank or not _is_default_device(context, [main]):
+        return False
+    return main.gpu.uuid in visible[rank : rank + 1] if visible else main.gpu.index == rank
 
 
 def _may_be_a_shard(context: Context, homes: list[Context], own: list[Context]) -> bool:

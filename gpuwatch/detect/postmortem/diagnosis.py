@@ -46,7 +46,7 @@ def diagnose(
         return None
     final = [pool for number, (now, pool) in enumerate(life) if number < 2 or life[0][0] - now <= DYING_SECONDS]
     last = min(final, key=lambda pool: pool.free or 0)
-    forecasts = [alert for alert in alerts if alert.kind in ("oom_risk", "memory_leak")]
+    forecasts = [alert for alert in alerts if alert.kind in ("oom_risk", "memory_leak") and alert.severity != "info"]
     if cause := _from_forecasts(attributed, pid, last, forecasts):
         return cause
     if is_nearly_full(last):
