@@ -49,7 +49,8 @@ def growth_finding(
         who = name_of(attributed, pids[0]) + (f" with {counted(len(pids) - 1, 'sibling')}" if pids[1:] else "")
         summary = f"{who} is growing by {_format_rate(rate)}, and {pool.label} {outcome} run out of memory {when}."
     else:
-        summary = f"{pool.label} is filling by {_format_rate(rate)} and {outcome} run out of memory {when}; the owner is unknown."
+        summary = f"{pool.label} is filling by {_format_rate(rate)} and {outcome} run out of memory {when}; "
+        summary += "the owner is unknown."
     evidence = [line for forecast in forecasts[:3] for line in _climb_evidence(attributed, forecast)]
     earliest, latest = format_duration(first.earliest), format_duration(first.latest)
     evidence.append(f"{_format_free(pool)}; at this pace that lasts {earliest} to {latest}.")
