@@ -86,7 +86,7 @@ def test_a_job_that_ends_on_a_card_that_was_always_full_is_not_blamed():
 
 
 def test_a_leak_that_ends_with_room_to_spare_is_not_blamed():
-    rig = Rig().play(500, lambda t: node(gpu(holding(100, 10 + t / 20)))).play(4, EMPTY)
+    rig = Rig().play(700, lambda t: node(gpu(holding(100, 10 + t / 20)))).play(4, EMPTY)
     assert only(rig).likely_cause == "unknown"
 
 
