@@ -19,8 +19,8 @@ from gpuwatch.usage.periods import parse_period
 Report = TypeVar("Report", JobReport, UsageReport)
 
 _PAGE = 1000
-# An epilog starts before the agent's next sample, which is the one that sees the job gone and writes its post-mortem.
-_MAX_EPILOG_WAIT_SECONDS = 5
+# An epilog starts before the agent's next sample, which sees the job gone, and before its log has been explained.
+_MAX_EPILOG_WAIT_SECONDS = 10
 _POLL_SECONDS = 0.25
 
 
@@ -86,14 +86,18 @@ def _job_report(client: Client, job: str) -> JobReport:
         return _decode(client.get("/api/v1/usage/job", id=job), JobReport)
 
     report = fetch()
-    if not report.running or not os.environ.get("SLURM_SCRIPT_CONTEXT", "").startswith("epilog"):
+    if _is_settled(report) or not os.environ.get("SLURM_SCRIPT_CONTEXT", "").startswith("epilog"):
         return report
     deadline = time.monotonic() + _MAX_EPILOG_WAIT_SECONDS
-    while fetch().running and time.monotonic() < deadline:
+    while not _is_settled(fetch()) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
     # The live view changes a moment before the sample is stored.
     time.sleep(_POLL_SECONDS)
     return fetch()
+
+
+def _is_settled(report: JobReport) -> bool:
+    return not report.running and not report.awaiting_log
 
 
 def _decode(body: bytes, kind: type[Report]) -> Report:

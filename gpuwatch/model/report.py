@@ -40,6 +40,7 @@ class NodeReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gpus: Annotated[tuple[Gpu, ...], Meta(max_length=128)] = ()
     processes: tuple[ProcessReport, ...] = ()
     reservations: tuple[Reservation, ...] = ()
+    awaited_jobs: tuple[str, ...] = ()  # the ids of jobs that have left the GPUs, and whose logs are being read
     ports: tuple[Port, ...] = ()
     fabric_manager_running: bool | None = None
     hidden_by: Visibility = Visibility()

@@ -70,7 +70,8 @@ class JobReport(Struct, frozen=True, kw_only=True):
     usage: Usage
     gpus: list[JobGpu]
     findings: list[Alert]  # about it, or that put it at risk; newest first
-    postmortems: list[PostMortem]  # newest first
+    postmortems: list[PostMortem]  # one for each failure, newest first
+    awaiting_log: bool = False  # a process has just ended and its log is being read, so a post-mortem may follow
 
 
 class PostMortemList(Struct, frozen=True, kw_only=True):

@@ -75,7 +75,8 @@ class Pipeline:
         changes = self._lifecycle.step(
             evaluation, attributed.moment, snapshot.time, lambda uuids: gpus_observed(uuids, evaluation, snapshot)
         )
-        return Step(self._reporter.report(attributed), changes, self._lifecycle.firing, postmortems)
+        report = msgspec.structs.replace(self._reporter.report(attributed), awaited_jobs=self._recorder.awaited_jobs)
+        return Step(report, changes, self._lifecycle.firing, postmortems)
 
     def checkpoint(self) -> bytes:
         saved = _Checkpoint(self._clock, self._lifecycle.timers, self._engine.save(), self._ownership.save())

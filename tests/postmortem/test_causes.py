@@ -45,6 +45,8 @@ def test_a_failure_on_an_empty_card_is_confirmed_and_its_recording_replays_witho
 def test_a_full_cards_post_mortem_waits_for_the_log_and_a_later_answer_replaces_it(tmp_path):
     full = node(gpu(holding(100, 79)))
     assert only(ending(exit_of(100, "oom_capacity"), before=full)).confirmed
+    waiting = Rig().play(10, full).pipeline.step(replace(EMPTY, time=START + 10, awaited_exits=(100,)))
+    assert (len(waiting.report.awaited_jobs), waiting.postmortems) == (1, [])
     late = replace(EMPTY, exits=(exit_of(100, "oom_capacity"),))
     first, second = ending(before=full).play(200, EMPTY).play(0, late).postmortems
     assert [record.postmortem.confirmed for record in (first, second)] == [False, True]
@@ -117,6 +119,14 @@ def test_ending_a_stray_as_its_alert_asks_leaves_no_post_mortem():
     left = (replace(g, allocations=tuple(a for a in g.allocations if a.pid != stray)) for g in full.gpus)
     rig = Rig().play(120, full)
     assert not rig.play(4, replace(full, gpus=tuple(left))).postmortems
+
+
+def test_a_reused_pid_does_not_give_one_users_log_to_another():
+    reused = node(gpu(holding(100, 5)), processes=[replace(process(100, "user2"), start_time=START + 20)])
+    rig = ending(exit_of(100, "program_error")).play(10, reused)
+    rig.play(0, replace(EMPTY, exits=(exit_of(100, "oom_capacity", 26),)))
+    found = [(record.postmortem.victim.user, record.postmortem.findings[0].kind) for record in rig.postmortems]
+    assert found == [("user1", "program_error"), ("user2", "oom_capacity")]
 
 
 def ranks(first):

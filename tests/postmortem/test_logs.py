@@ -188,9 +188,10 @@ def test_a_kill_in_its_jobs_cgroup_is_counted(shell, tmp_path, monkeypatch):
     assert oom_counters.job_counter(1) is None
     monkeypatch.setattr(followed, "job_counter", lambda _: str(counter))
     job = shell().follow()
-    assert not job.followed.read_life(0).job_had_oom_kill
-    counter.write_text("oom 3\noom_kill 3\n")
-    assert job.followed.read_life(0).job_had_oom_kill
+    for count in (2, 3):
+        counter.write_text(f"oom 3\noom_kill {count}\n")
+        job.followed.note_exit()
+        assert job.followed.read_life(0).job_had_oom_kill == (count == 3)
 
 
 def tail(text, node_had_oom_kill=False):

@@ -1,11 +1,13 @@
 import csv
 import io
+import itertools
 import json
 import threading
 import time
 
 import pytest
 from click.testing import CliRunner
+from msgspec.structs import replace
 from werkzeug.serving import make_server
 
 from gpuwatch.cli import report as report_command
@@ -90,11 +92,17 @@ def test_a_dead_job_is_told_why(local):
         assert part in text
 
 
-def test_an_epilog_waits_for_the_sample_that_sees_the_job_gone(local, monkeypatch):
+def test_an_epilog_waits_for_the_sample_that_sees_the_job_gone_and_for_its_log(local, monkeypatch):
     def next_sample(_):
+        if local.state.cluster.get("node1").report.processes:
+            local.state.cluster.put(LiveNode("node1", replace(report(local.now, [gpu()]), awaited_jobs=("1",))))
+            return
+        if next(polls) < 3:
+            return
         local.state.cluster.put(LiveNode("node1", report(local.now, [gpu()])))
         local.state.history.add_postmortem(postmortem("abc"))
 
+    polls = itertools.count()
     local.state.cluster.put(LiveNode("node1", report(local.now)))
     monkeypatch.setattr(time, "sleep", next_sample)
     assert "Running on 2 GPUs" in run("--job", "1")

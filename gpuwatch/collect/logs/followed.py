@@ -45,6 +45,7 @@ class FollowedProcess:
         self._written: int | None = None
         self._counters = job_counter(pid), node_counter()
         self._oom_kills: list[int | None] = [None, None]
+        self._had_oom_kill = [False, False]
         self._late_bytes_left = _MAX_LATE_BYTES
         self._is_in_launcher_report = False
         # It becomes readable at the exit. Kernels before 5.3 have none, and the exit is then found by the next check.
@@ -112,12 +113,15 @@ class FollowedProcess:
         """The seconds to wait between the exit and `read_life`."""
         return RELAY_DELAY_SECONDS if self._container else 0
 
-    def read_life(self, ended_at: float) -> Tail:
-        # The counters go first, since Slurm and the runtimes soon remove the cgroup.
-        job_kill, node_kill = (
+    def note_exit(self) -> None:
+        """Call this at once, since Slurm and the runtimes soon remove the cgroup."""
+        self._had_oom_kill = [
             before is not None and (read_oom_kills(counter) or 0) > before
             for counter, before in zip(self._counters, self._oom_kills, strict=True)
-        )
+        ]
+
+    def read_life(self, ended_at: float) -> Tail:
+        job_kill, node_kill = self._had_oom_kill
         logs, room, parts = self._logs(), MAX_READ_BYTES - _MAX_LATE_BYTES, []
         for log in logs:
             share = room if log is logs[-1] else _MAX_STDOUT_BYTES

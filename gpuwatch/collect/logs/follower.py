@@ -17,6 +17,8 @@ from gpuwatch.config.settings import Settings
 log = logging.getLogger(__name__)
 
 _MIN_CHECK_SECONDS, _MAX_CHECK_SECONDS = 0.25, 5
+# Only a check then finds the exit, and the next command must not have had long to write to the same log.
+_MAX_CHECK_SECONDS_WITHOUT_PIDFD = 1
 # A shell and slurmstepd report an exit within a second. torchrun first gives its other workers 30 s to stop.
 LATE_READS_AFTER_SECONDS = (1.0, 6.0, 35.0)
 # A read that returns later than this after the exit is dropped: the file may hold another run's output by then.
@@ -121,8 +123,11 @@ class Follower:
                     watch.has_written = True
                 watch.has_log = process.has_sources
                 entry.due = self._next_check(now, age=now - entry.first_seen)
+                if process.pidfd is None:
+                    entry.due = min(entry.due, now + _MAX_CHECK_SECONDS_WITHOUT_PIDFD)
                 return
             entry.exited_at, entry.due, watch.has_exited = (now, time.time()), now + process.read_delay, True
+            process.note_exit()
             if process.read_delay:
                 return
         exited_at, unix_time = entry.exited_at

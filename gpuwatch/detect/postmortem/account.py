@@ -15,6 +15,7 @@ from gpuwatch.model.finding import Alert, Finding, node_finding
 from gpuwatch.model.gpu import XidDetail
 from gpuwatch.model.kinds import title_of
 from gpuwatch.model.postmortem import Holder, PostMortem
+from gpuwatch.model.process import ProcessIdentity
 from gpuwatch.ownership.launchers import global_rank
 from gpuwatch.text import format_size, listed, program_name
 
@@ -38,6 +39,7 @@ class Departure(Struct, kw_only=True):
     """A process that has left the GPUs. It is kept for a while, since its log is read later."""
 
     at: float  # on the steady clock
+    identity: ProcessIdentity | None  # None if /proc did not show it
     name: str
     place: str  # such as "GPU 0"
     gpu_uuids: tuple[str, ...]  # all that it was on
@@ -92,6 +94,7 @@ def departure_of(
     gpus = attributed.snapshot.gpus
     return Departure(
         at=attributed.moment.now,
+        identity=attributed.processes[pid].identity if pid in attributed.processes else None,
         name=name_of(attributed, pid),
         place=pool.label,
         gpu_uuids=tuple(gpu.uuid for gpu in gpus if any(held.pid == pid for held in gpu.allocations or ())),
@@ -130,6 +133,8 @@ def account_of(
     else:
         summary = f"{departure.name} failed on {departure.place}. {title_of(kind)}."
     names_other_rank = bool(ended and None not in (ended.failed_rank, draft.rank) and ended.failed_rank != draft.rank)
+    # `explain` has low confidence in a program's error when the log holds only a launcher's report of it.
+    is_launchers_report = (kind, findings[0].confidence) == ("program_error", "low")
     users = tuple(filter(None, [draft.victim.user]))
     subject = {"gpus": (draft.gpu,), "gpu_uuids": (draft.gpu_uuid,), "pids": (pid,), "users": users}
     return structs.replace(
@@ -139,7 +144,7 @@ def account_of(
         evidence=(*([] if kernel else ["Its own log shows the failure."]), *draft.evidence),
         confirmed=True,
         findings=tuple(structs.replace(finding, job=draft.victim.job, **subject) for finding in findings),
-        secondary=not kernel and (kind in _SECONDARY_KINDS or names_other_rank or findings[0].confidence == "low"),
+        secondary=not kernel and (kind in _SECONDARY_KINDS or names_other_rank or is_launchers_report),
     )
 
 

@@ -29,7 +29,7 @@ class Admission:
             self._written.popleft()
         for written in self._written:
             earlier = written.postmortem
-            is_same_job = earlier.victim.job == postmortem.victim.job and now - written.at < _MIN_INTERVAL_SECONDS
+            is_same_job = _whose(earlier) == _whose(postmortem) and now - written.at < _MIN_INTERVAL_SECONDS
             if is_same_job or earlier.id == postmortem.id:
                 if not postmortem.confirmed or postmortem.precedence >= earlier.precedence:
                     return None
@@ -52,7 +52,7 @@ class Admission:
         unknown = new.likely_cause == "unknown"
         for written in self._written:
             old = written.postmortem
-            if written.place == entry.place or old.victim.job == new.victim.job:
+            if written.place == entry.place or _whose(old) == _whose(new):
                 # On a card that is always full, every normal exit looks like an OOM, so repeats are recorded hourly.
                 repeat = not was_forecast and (old.likely_cause, old.victim.user) == (new.likely_cause, new.victim.user)
                 if unknown or repeat or entry.at - written.at < _MIN_INTERVAL_SECONDS:
@@ -60,6 +60,12 @@ class Admission:
         # Those without a cause may use only half of the hour's allowance.
         count = sum(not written.postmortem.confirmed for written in self._written)
         return count < (_MAX_UNCONFIRMED_PER_HOUR // 2 if unknown else _MAX_UNCONFIRMED_PER_HOUR)
+
+
+def _whose(postmortem: PostMortem) -> tuple[str | None, str | None]:
+    """The user and the job's id. A job's other fields can arrive late, and several users can work in one container."""
+    victim = postmortem.victim
+    return victim.user, victim.job.id if victim.job else None
 
 
 def _brief(postmortem: PostMortem) -> PostMortem:

@@ -85,7 +85,7 @@ class FlightRecorder:
         self._departures = {
             pid: departure
             for pid, departure in list(self._departures.items())[-_MAX_DEPARTURES:]
-            if now - departure.at <= _DEPARTURE_KEPT_SECONDS and (departure.has_exited or pid not in attributed.owners)
+            if now - departure.at <= _DEPARTURE_KEPT_SECONDS and not _is_back(attributed, pid, departure)
         }
         if before is None:
             return set()
@@ -159,6 +159,13 @@ class FlightRecorder:
             if is_near and (known is None or (detail.pid and known.pid != departure.draft.victim.pid)):
                 by_code[detail.code] = detail
         return list(by_code.values())
+
+
+def _is_back(attributed: AttributedSnapshot, pid: int, departure: Departure) -> bool:
+    """Whether the pid is on a GPU again, in the same process or in a new one, whose log is not this departure's."""
+    process = attributed.processes.get(pid)
+    is_reused = process is not None and process.identity != departure.identity
+    return pid in attributed.owners and (is_reused or not departure.has_exited)
 
 
 def _likeliest_pool_first(departure: Departure) -> tuple[bool, bool, int]:

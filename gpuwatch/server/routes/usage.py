@@ -11,6 +11,7 @@ from gpuwatch.alerts.search import Search
 from gpuwatch.errors import BadCursor, UserError
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.job import Job
+from gpuwatch.model.report import NodeReport
 from gpuwatch.model.usage import Grouping, JobReport, UsageReport
 from gpuwatch.notify.manager import AlertManager
 from gpuwatch.server.cluster import Cluster
@@ -88,11 +89,12 @@ def get_job_report(
         job_postmortems = postmortems.of_jobs(db, [job.id for job in jobs])
     if not gpus:
         raise NotFound(f"No job {shortened(query.id, 80)!r} has been seen on a GPU here.")
+    reports = [node.report for node in map(cluster.get, {gpu.node for gpu in gpus}) if node and node.report]
     return JobReport(
         id=query.id,
         jobs=jobs,
         users=sorted({row.user for row in rows if row.user}),
-        running=_is_running(cluster, jobs, {gpu.node for gpu in gpus}),
+        running=_is_running(reports, jobs),
         first_seen=min(gpu.first_seen for gpu in gpus),
         last_seen=max(gpu.last_seen for gpu in gpus),
         peak_memory=max((gpu.peak_memory for gpu in gpus if gpu.peak_memory is not None), default=None),
@@ -100,12 +102,12 @@ def get_job_report(
         gpus=gpus,
         findings=_findings(alerts, jobs),
         postmortems=[shown_to(caller, each) for each in job_postmortems[:_MAX_POSTMORTEMS]],
+        awaiting_log=any(job.id in report.awaited_jobs for report in reports for job in jobs),
     )
 
 
-def _is_running(cluster: Cluster, jobs: Sequence[Job], nodes: set[str]) -> bool:
+def _is_running(reports: Sequence[NodeReport], jobs: Sequence[Job]) -> bool:
     ids = {job.id for job in jobs}
-    reports = [node.report for node in map(cluster.get, nodes) if node and node.report]
     return any(process.job.id in ids for report in reports for process in report.processes)
 
 
