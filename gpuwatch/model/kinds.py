@@ -22,7 +22,7 @@ class Kind(Struct, frozen=True, omit_defaults=True):
     # Heads a notification, where "TITLE on {place}" would read badly.
     heading: str | None = None
     # The charts of its GPU that show the cause, on the alert's page. With none, that page shows the memory chart.
-    charts: tuple[Literal["memory", "stray", "activity", "power", "clock", "temperature"], ...] = ()
+    charts: tuple[Literal["memory", "stray", "activity", "power", "clock", "temperature", "links"], ...] = ()
     # A few samples are enough to find it, so a one-shot check reports it.
     one_shot: bool = False
     # The severities at which it keeps new jobs off its GPUs, so that they are not free.
@@ -73,7 +73,7 @@ KINDS = {
         one_shot=True,
         blocks_gpu_at=("critical",),
         hits_jobs=True,
-        charts=("activity",),
+        charts=("links", "activity"),
     ),
     "kernel_fault": Kind("Fault in a GPU program", priority=5),
     # The warning is for a software slowdown, which ends with the job that heated the card.
