@@ -5,10 +5,10 @@ import {
   NOTABLE_SHARE,
   celsius,
   counted,
+  decimal,
   duration,
   knownSum,
   megahertz,
-  number,
   percent,
   size,
   sum,
@@ -208,15 +208,18 @@ const LINK_COUNTERS = [
   { name: "nvlink_crc_errors", label: "NVLink CRC errors", color: "series-2" },
 ];
 
-/** How far each link counter rose in each step. One that fell was reset, which leaves a gap.
+/** How fast each link counter rose, in errors a minute. One that fell was reset, which leaves a gap.
  * @param {GpuHistory} history @returns {Series[]} */
 function linkErrorSeries(history) {
+  // The counters are read every 30 s, so a rate over less than a minute would be a row of spikes.
+  const steps = Math.ceil(60 / history.step);
+  const minutes = (steps * history.step) / 60;
   return LINK_COUNTERS.flatMap(({ name, label, color }) => {
     const band = history.gpu?.readings?.[name];
     if (!band) return [];
     const values = band.max.map((count, at) => {
-      const before = band.max[at - 1] ?? band.min[at];
-      return count == null || before == null || count < before ? null : count - before;
+      const before = band.max[at - steps];
+      return count == null || before == null || count < before ? null : (count - before) / minutes;
     });
     return [{ label, values, color }];
   });
@@ -228,6 +231,6 @@ export const hasLinkErrors = (history) => linkErrorSeries(history).some((one) =>
 /** @param {GpuChartProps} props */
 export function LinkErrorChart(props) {
   const { history } = props;
-  return html`<${Chart} ...${props} title="Link errors" format=${number} series=${linkErrorSeries(history)}
-    note=${hasLinkErrors(history) ? `New in each ${duration(history.step)}` : "None in this range"} />`;
+  return html`<${Chart} ...${props} title="Link errors a minute" format=${decimal} series=${linkErrorSeries(history)}
+    note=${!hasLinkErrors(history) && "None in this range"} />`;
 }
