@@ -50,6 +50,7 @@ FILLINGS: dict[str, Callable[[], str]] = {
     "quote marks": lambda: "> ",
     "table bars": lambda: "| 0 / ",
     "one error": lambda: (CASES / "incidents/036.txt").read_text(),
+    "tracebacks": lambda: (CASES / "logs/exception-behind-timeout.txt").read_text(),
     "tables": lambda: (CASES / "incidents/057.txt").read_text(),
     "every incident": _incidents,
     "every phrase's words": _shuffled_words,
@@ -58,7 +59,7 @@ FILLINGS: dict[str, Callable[[], str]] = {
 
 def accuracy() -> bool:
     met = True
-    for folder in (CASES / "incidents", CASES / "explain"):
+    for folder in (CASES / "incidents", CASES / "explain", CASES / "logs"):
         labels = read_labels(folder)
         wrong = [one["file"] for one in labels if score_incident((folder / one["file"]).read_text(), one).faults]
         share = 1 - len(wrong) / len(labels)

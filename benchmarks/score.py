@@ -164,11 +164,17 @@ def score_snapshots(snapshots: Iterable[Snapshot], label: Label, stretch: float 
 
 
 def score_incident(text: str, label: Label) -> Score:
-    findings = [finding for finding in explain_text(text) if finding.severity != "info"]
+    findings = [
+        finding for finding in explain_text(text) if finding.severity != "info" or finding.kind == label["cause"]
+    ]
     first = findings[0].kind if findings else "none"
     score = Score()
     if first not in [label["cause"], *label["also_ok"]]:
         score.faults.append(f"said {first}, wanted {label['cause']}")
+    elif findings and (shows := label["facts"].get("shows", "")) not in " ".join(
+        [findings[0].summary, *findings[0].evidence, findings[0].fix]
+    ):
+        score.faults.append(f"does not show {shows}")
     pids = {pid for finding in findings if finding.kind == "stray_context" for pid in finding.pids}
     if "stray_pids" in label["facts"] and pids != set(label["facts"]["stray_pids"]):
         score.faults.append(f"stray pids {sorted(pids)}")

@@ -10,13 +10,13 @@ import msgspec
 from gpuwatch.cli.options import json_option
 from gpuwatch.cli.terminal import SEVERITY_COLOURS, paragraph, styled
 from gpuwatch.errors import UserError
-from gpuwatch.explain.diagnose import explain_stream
+from gpuwatch.explain.diagnose import diagnose_stream
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.kinds import title_of
 
 NOTHING_FOUND = (
-    "No GPU problem found. If a job failed, paste its first error with the lines around it, "
-    "the command that started it, and the output of `nvidia-smi`."
+    "No failure found: this text shows no error that ended a job, and no problem with a GPU. If a job did fail, its "
+    "error went elsewhere: to its other output file, another rank's log or the scheduler's record."
 )
 _QUOTE = re.compile(r"line (\d+): (.*)", re.DOTALL)
 
@@ -34,13 +34,14 @@ def command(file: str, as_json: bool) -> None:
         click.echo("Paste the text, then press Ctrl-D (on Windows, Ctrl-Z and Enter).", err=True)
     try:
         with click.open_file(file, "rb") as stream:
-            findings = explain_stream(stream)
+            findings, _, note = diagnose_stream(stream)
     except OSError as error:
         raise UserError(f"cannot read {file}: {error.strerror or error}") from None
     if as_json:
-        click.echo(msgspec.json.encode({"findings": findings}))
+        click.echo(msgspec.json.encode({"findings": findings} | ({"note": note} if note else {})))
         return
-    text = "\n\n".join("\n".join(_lines(rank, finding)) for rank, finding in enumerate(findings, 1))
+    blocks = ["\n".join(_lines(rank, finding)) for rank, finding in enumerate(findings, 1)]
+    text = "\n\n".join([paragraph(note, ""), *blocks] if note else blocks)
     encoding = sys.stdout.encoding or "ascii"  # a legacy code page lacks some of what was pasted
     click.echo((text or paragraph(NOTHING_FOUND, "")).encode(encoding, errors="replace").decode(encoding))
 

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from gpuwatch.explain.phrases import Phrase, wordings
+from gpuwatch.model.finding import Severity
 
 # proof: names its cause.  error: a failure with one usual cause.  aftermath: a failure that mostly follows another.
 # vague: a failure with several causes.  warning: the job may have carried on.
@@ -23,6 +24,7 @@ class Message(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     says: tuple[str, ...]  # see phrases.py
     kind: str | None = None
     weight: Weight = "error"
+    severity: Severity | None = None  # if not `warning`
     summary: str = ""  # may use the `{fields}` that every wording captures
     fix: str = ""  # if the kind's own advice is not the best
     maybe: tuple[str, ...] = ()  # other kinds that could be behind it

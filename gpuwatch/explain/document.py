@@ -50,6 +50,10 @@ class Document:
         """The time or rank that was taken off the start of this line."""
         return self._prefixes.get(bisect_right(self._starts, self.text.rfind("\n", 0, position) + 1) - 1, "")
 
+    def lines_after(self, quote: Quote) -> int:
+        """How many lines of the original text follow this one."""
+        return self._numbers[-1] - quote.line
+
     def around(self, start: int, end: int, reach: int) -> tuple[str, str]:
         """What stands before and after a match on its own lines, up to `reach` characters of each."""
         before = self.text[max(0, start - reach) : start].rpartition("\n")[2]

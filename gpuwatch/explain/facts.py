@@ -3,10 +3,12 @@
 from collections.abc import Collection
 from itertools import chain, islice
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from gpuwatch.explain.catalog import messages
 from gpuwatch.explain.document import Document
+from gpuwatch.explain.ending import Timeline
+from gpuwatch.explain.readers.errors import Error
 from gpuwatch.explain.readers.growth import Series, read_series
 from gpuwatch.explain.readers.hits import Hits, read_hits
 from gpuwatch.explain.readers.launch import Launch, read_launch
@@ -22,6 +24,8 @@ _MAX_TABLES = 500
 
 class Facts(Struct, frozen=True, kw_only=True):
     document: Document
+    timeline: Timeline
+    errors: list[Error]  # those that may have ended the job
     hits: Hits
     stack: Stack
     launch: Launch
@@ -41,20 +45,35 @@ class Facts(Struct, frozen=True, kw_only=True):
         return [self.observed, *self.tables] if self.observed else self.tables
 
 
-def read_facts(document: Document, seen: Snapshot | None, pids: Collection[int]) -> Facts:
-    hits = read_hits(document)
+def read_facts(document: Document, timeline: Timeline, seen: Snapshot | None, pids: Collection[int]) -> Facts:
+    """The facts of the whole text, with the failures that the job survived among them."""
+    hits = read_hits(document, (timeline.before_outlived, timeline.last_advance))
     readers = (read_boxed_tables, read_gpustat, read_query_report, read_csv)
     tables = list(islice(chain.from_iterable(read(document) for read in readers), _MAX_TABLES))
     observed = Table(snapshot=seen) if seen else None
-    first_error = next((hit.quote.position for hit in hits if messages()[hit.name].kind), None)
     return Facts(
         document=document,
+        timeline=timeline,
+        errors=[],
         hits=hits,
         stack=read_stack(document, hits, [observed, *tables] if observed else tables),
-        launch=read_launch(document, first_error),
+        launch=read_launch(document, _first_error(hits)),
         shortages=read_shortages(hits),
         series=list(read_series(document, tables)),
         tables=tables,
         observed=observed,
         own_pids=frozenset(pids),
     )
+
+
+def narrowed(facts: Facts, start: int) -> Facts:
+    """The facts with only those failures that may have ended the job, from `start` on."""
+    errors, hits = facts.timeline.failures_from(start, facts.hits)
+    if len(hits) == len(facts.hits):
+        return structs.replace(facts, errors=errors)
+    launch = read_launch(facts.document, _first_error(hits))
+    return structs.replace(facts, errors=errors, hits=hits, launch=launch, shortages=read_shortages(hits))
+
+
+def _first_error(hits: Hits) -> int | None:
+    return next((hit.quote.position for hit in hits if messages()[hit.name].kind), None)

@@ -83,6 +83,7 @@ class Phrase:
         self._parts = _PART.split(wording.lower().removeprefix("^").removesuffix("$"))
         self._literals = ["".join(part.split()) for part in self._parts[0::2]]
         self.longest = max(self._literals, key=len)
+        self._is_short_word = wording.isalpha() and len(wording) < _MIN_MID_WORD_LETTERS
 
     @property
     def fields(self) -> set[str]:
@@ -103,6 +104,9 @@ class Phrase:
                 return
             before = lower[match.start() - 1] if match.start() else "\n"
             if self.wording.startswith("^") and before != "\n":
+                continue
+            # A phrase of one short word must be the whole word: "hung" is not in "Hungarian".
+            if self._is_short_word and lower[match.end() : match.end() + 1].isalpha():
                 continue
             inside_a_word = before.isalnum() and match[0][0].isalnum()
             if not inside_a_word or len(self._literals[0]) >= _MIN_MID_WORD_LETTERS or self._literals[0] == "error":

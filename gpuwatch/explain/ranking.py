@@ -12,7 +12,7 @@ from gpuwatch.model.snapshot import Snapshot
 
 MAX_QUOTES = 8
 # Proofs and errors rank alike, by which came first: a later error is usually a result of the first.
-_TIER = {"proof": 0, "error": 0, "aftermath": 1, "vague": 2, "state": 3, "warning": 4}
+_TIER = {"proof": 0, "error": 0, "aftermath": 1, "vague": 2, "last_resort": 3, "state": 4, "warning": 5, "survived": 6}
 _CONFIDENCE: dict[str, Confidence] = {"proof": "high", "error": "medium", "aftermath": "medium", "state": "medium"}
 
 
@@ -54,7 +54,12 @@ def _is_explained(cause: Cause, all_causes: list[Cause]) -> bool:
         follows = failed and cause.kind in advice() and other.kind in advice()[cause.kind].follows
         if cause.kind in other.replaces or (follows and other.kind not in overruled):
             return True
-        is_surer = _TIER[other.weight] < _TIER[cause.weight] and other.weight != "state"
+        # A program that the scheduler stops often fails on its way out.
+        if (cause.kind, other.kind) == ("program_error", "scheduler_kill") and other.position < cause.position:
+            return True
+        if cause.weight == "last_resort" and other.weight not in ("state", "survived"):
+            return True
+        is_surer = _TIER[other.weight] < _TIER[cause.weight] and other.weight not in ("state", "last_resort")
         if cause.weight in ("vague", "warning") and is_surer:
             return True
         # Aftermath is dropped after any earlier failure: when one rank dies, the others time out or are killed.

@@ -112,6 +112,9 @@ KINDS = {
     "no_device": Kind("No GPU visible", "explain"),
     "collective_timeout": Kind("Collective timed out", "explain"),
     "duplicate_gpu": Kind("Ranks share one GPU", "explain"),
+    "program_error": Kind("The program's own error", "explain"),
+    "scheduler_kill": Kind("Ended by the scheduler", "explain"),
+    "network_fault": Kind("Ranks cannot reach each other", "explain"),
 }
 
 # The kinds that can be alerts.

@@ -14,13 +14,17 @@ from tests.explain.variants import VARIANTS
 
 LABELS = {
     CASES / folder / label["file"]: label
-    for folder in ("incidents", "explain")
+    for folder in ("incidents", "explain", "logs")
     for label in read_labels(CASES / folder)
 }
 
 
 def answer(findings):
-    return [(finding.kind, finding.confidence, finding.gpus, finding.pids, finding.summary) for finding in findings]
+    """A program's own error is quoted with its rank, and some variants put a rank on every line or break the quote."""
+    return [
+        one.kind if one.kind == "program_error" else (one.kind, one.confidence, one.gpus, one.pids, one.summary)
+        for one in findings
+    ]
 
 
 def cleaned(data):

@@ -45,7 +45,8 @@ def test_a_symptom_counts_only_near_a_gpu_and_a_failure():
     assert [finding.kind for finding in explain_text(f"cuda backend error: {symptom}")][:1] == ["oom_capacity"]
     assert explain_text(f"database error: {symptom}") == []
     assert explain_text(f"cuda backend: {symptom}, and uses 6") == []
-    assert explain_text("cuda backend ready\n" + "step done\n" * 20 + f"error: {symptom}") == []
+    [finding] = explain_text("cuda backend ready\n" + "step done\n" * 20 + f"error: {symptom}")
+    assert finding.kind == "program_error"
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,7 @@ def test_a_symptom_counts_only_near_a_gpu_and_a_failure():
     ids=["version", "shape", "not found", "argument", "DLL", "growth"],
 )
 def test_a_symptom_of_something_else_is_not_blamed_on_the_gpu(text):
-    assert explain_text(text) == []
+    assert {finding.kind for finding in explain_text(text)} <= {"program_error"}
 
 
 def test_a_summary_uses_only_figures_that_every_wording_reads():

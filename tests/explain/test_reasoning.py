@@ -152,5 +152,11 @@ def test_what_run_saw_clears_the_neighbours():
     assert kinds(BARE, card_with(p7=1, p9=78), [9]) == ["oom_capacity"]
 
 
-def test_a_failure_that_is_not_about_gpus_gets_no_finding_however_full_the_card():
-    assert kinds("KeyError: 'labels'", card_with(p7=75, p9=2), [9]) == []
+def test_a_failure_that_is_not_about_gpus_is_the_programs_however_full_the_card():
+    assert kinds("KeyError: 'labels'", card_with(p7=75, p9=2), [9]) == ["program_error"]
+
+
+@pytest.mark.parametrize(("requested", "words"), [(1.5, "may therefore be enough"), (2.5, "cannot help")])
+def test_allocator_settings_are_ruled_out_only_if_free_and_unused_memory_are_too_little(requested, words):
+    [finding] = explain_text(shortage(requested, live=77.5, unused=1.2))
+    assert words in finding.evidence[-1]

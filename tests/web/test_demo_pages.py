@@ -211,7 +211,7 @@ def test_explain_names_a_cause_or_says_that_it_has_none(page, demo):
     assert serious_axe_findings(page) == []
     page.get_by_label("Log").fill("All 12 tests passed.")
     page.keyboard.press("Control+Enter")
-    expect(page.get_by_text("No GPU problem was recognised")).to_be_visible()
+    expect(page.get_by_text("No failure found")).to_be_visible()
 
 
 def test_bad_addresses_say_what_is_missing(page, demo, complaints):

@@ -7,8 +7,12 @@ import { PageHead } from "../components/layout.js";
 import { Empty, FormError } from "../components/states.js";
 
 /** @typedef {import("api").Finding} Finding */
+/** @typedef {import("api").Explanation} Explanation */
 
 const MAX_LOG_SIZE = 2_000_000;
+const NOTHING_FOUND =
+  "This text shows no error that ended a job, and no problem with a GPU. If a job did fail, its error went elsewhere: " +
+  "to its other output file, another rank's log or the scheduler's record.";
 const EXAMPLE = `$ CUDA_VISIBLE_DEVICES=2,3 python train.py --device cuda:3
 Traceback (most recent call last):
   File "train.py", line 41, in <module>
@@ -18,18 +22,19 @@ RuntimeError: CUDA error: invalid device ordinal
 
 // These outlive the page, so that a look at another one loses nothing. Logs stay out of the URL and of storage.
 const pasted = shared("");
-const answer = shared(/** @type {Finding[] | null} */ (null));
+const answer = shared(/** @type {Explanation | null} */ (null));
 
-/** @param {{findings: Finding[] | null}} props */
-function Causes({ findings }) {
+/** @param {{explanation: Explanation | null}} props */
+function Causes({ explanation }) {
+  const { findings, note } = explanation ?? {};
   if (findings?.length) {
     return html`<ol class="stack tight">
       ${findings.map((finding, place) => html`<${Cause} finding=${finding} first=${place === 0 && findings.length > 1} />`)}
     </ol>`;
   }
   if (findings) {
-    return html`<${Empty} icon="search" title="No GPU problem was recognised">
-      <p>The first error usually says more than the last. Add the command line and <code>nvidia-smi</code>'s output if you can.</p>
+    return html`<${Empty} icon="search" title="No failure found">
+      <p>${note || NOTHING_FOUND}</p>
     <//>`;
   }
   return html`<${Empty} icon="chip" title="The cause appears here">
@@ -45,7 +50,7 @@ export function ExplainPage() {
     const bytes = new Blob([pasted.get()], { type: "text/plain" });
     if (bytes.size > MAX_LOG_SIZE)
       throw new Error("That is over 2 MB. Paste the part around the first error, or run gpuwatch explain on the file.");
-    answer.set((await request(apiUrl("explain"), { method: "POST", bytes })).findings);
+    answer.set(await request(apiUrl("explain"), { method: "POST", bytes }));
     results.current?.scrollIntoView({ block: "nearest" });
   });
   /** @param {KeyboardEvent} event */
@@ -67,7 +72,7 @@ export function ExplainPage() {
           ${!text && html`<button type="button" class="button" onClick=${tryExample}>Try an example</button>`}
         </div>
       </form>
-      <div ref=${results} aria-live="polite"><${Causes} findings=${answer.use()} /></div>
+      <div ref=${results} aria-live="polite"><${Causes} explanation=${answer.use()} /></div>
     </div>
   `;
 }

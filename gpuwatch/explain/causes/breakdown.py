@@ -124,7 +124,13 @@ class MemoryBreakdown:
                 f"{format_size(self.live + self.requested)} of tensors does not fit in that.",
                 fix="Raise or remove `torch.cuda.set_per_process_memory_fraction`, or use a smaller batch or model.",
             )
-        note = "Too little is reserved but unused for allocator settings to be likely to help."
+        spare = self.free + self.unused
+        if spare < self.requested:
+            note = "Free and unused memory together are less than the request, so allocator settings cannot help."
+        else:
+            note = f"Free and unused memory come to {format_size(spare)}, which would hold the request in one piece."
+            if not self.hits.first("expandable_segments"):
+                note += " PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True may therefore be enough, narrowly."
         return self._explained("oom_capacity", f"{held} of the card's {format_size(self.total)}, and {more}.", note)
 
     def _fragmented(self) -> Cause:

@@ -14,7 +14,9 @@ class Cause(Struct, frozen=True, kw_only=True):
     kind: str
     summary: str
     quotes: Sequence[Quote | None]  # the first is where it happened
-    weight: Weight | Literal["state"] = "proof"  # a state is a problem that is not known to have failed a job
+    # state: a problem that is not known to have failed a job.  survived: the job went on after it.
+    # last_resort: an error of unknown meaning, which is reported only if nothing else is.
+    weight: Weight | Literal["state", "survived", "last_resort"] = "proof"
     reasoning: Sequence[str] = ()  # the arithmetic, a sentence at a time; empty ones are left out
     fix: str = ""  # if the kind's own advice is not the best
     maybe: Sequence[str] = ()  # other kinds that could be behind the same lines

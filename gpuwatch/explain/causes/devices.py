@@ -1,5 +1,6 @@
 """Which GPU a job may have: numbering, visibility, exclusive mode and ranks that share one."""
 
+import re
 from collections.abc import Iterator
 
 from gpuwatch.explain.causes.cause import Cause
@@ -28,7 +29,7 @@ def device_causes(facts: Facts) -> Iterator[Cause]:
             replaces=[] if visible.invalid else ["invalid_ordinal"],
         )
     elif error := facts.hits.first("invalid_ordinal"):
-        yield from _renumbered(facts, error) or _out_of_range(facts, error, visible)
+        yield from _renumbered(facts, error) or list(_out_of_range(facts, error, visible)) or _after_work(facts, error)
     yield from _busy(facts)
     yield from _duplicate_gpu(facts, visible)
 
@@ -121,6 +122,24 @@ def _out_of_range(facts: Facts, error: Hit, visible: VisibleDevices | None) -> I
             fix="Load it with `torch.load(path, map_location='cpu')`."
             if checkpoint
             else f"Use a GPU number below {count.value}.",
+        )
+
+
+def _after_work(facts: Facts, error: Hit) -> Iterator[Cause]:
+    """A wrong GPU number fails at the first call. Later, Thrust and CUB give this error for a kernel that crashed."""
+    steps = [step for step in facts.timeline.progress.steps if step.position < error.quote.position]
+    has_worked = any(float(step.value) > 1 and not step.counter.startswith("/") for step in steps)
+    is_from_cuda = re.search(r"(?i)invalid device ordinal|cudaErrorInvalidDevice", error.quote.text)
+    if has_worked and is_from_cuda and not facts.hits.reading("ordinal"):
+        yield Cause(
+            kind="kernel_fault",
+            weight="error",
+            confidence="low",
+            summary="CUDA reports an invalid device after the job had worked on its GPUs, so their numbers were right. "
+            "More likely a kernel crashed, and a later call reports that wrongly.",
+            quotes=[error.quote, facts.document.quote(steps[-1].position, steps[-1].position + 1)],
+            maybe=["hardware_fault"],
+            replaces=["invalid_ordinal"],
         )
 
 

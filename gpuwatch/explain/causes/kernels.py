@@ -94,13 +94,15 @@ def _collective(facts: Facts, error: Hit) -> Iterator[Cause]:
         return
     who = named("Rank", ranks) if ranks else "Ranks"
     what = f"{listed(operations) or 'a collective'}{f' number {listed(numbers)}' if numbers else ''}"
+    # Ranks enqueue collectives long before they run, so the number of the one that timed out says nothing of this.
+    completed = min((hit.number("n") or 0 for hit in facts.hits.named("last_collective")), default=None)
     reasoning = []
     if len(operations) > 1 or len(numbers) > 1:
         reasoning.append("The ranks were in different collectives, so their code took different paths.")
-    elif numbers and int(numbers[0]) <= 2:
-        reasoning.append("This is the job's first collective, which points to the set-up or the network.")
-    elif numbers:
-        reasoning.append(f"{counted(int(numbers[0]) - 1, 'collective')} had worked, so the set-up is sound.")
+    elif (completed is not None and completed < 1) or (numbers and int(numbers[0]) <= 2):
+        reasoning.append("The job's first collective never finished, which points to the set-up or the network.")
+    elif completed:
+        reasoning.append(f"{counted(completed, 'collective')} had worked, so the set-up is sound.")
     highest_rank = int(ranks[-1]) if ranks else -1
     size = facts.launch.ranks.value if facts.launch.ranks else highest_rank + 1
     if len(ranks) > 1 and (silent := [rank for rank in range(min(size, _MAX_RANKS)) if rank not in ranks]):

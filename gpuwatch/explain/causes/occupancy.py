@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.document import Quote
 from gpuwatch.explain.facts import Facts
+from gpuwatch.explain.readers.hits import Hit
 from gpuwatch.explain.readers.table import Table
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.text import GIB, format_size, named
@@ -13,6 +14,7 @@ from gpuwatch.text import GIB, format_size, named
 _NEARLY_FULL_ABOVE_FRACTION = 0.85
 # Most models outgrow a card of this size, so the card itself is then the likeliest cause.
 _MAX_SMALL_CARD_BYTES = 4 * GIB
+_MAX_LINES_FROM_ERROR = 10  # a stack that is printed beside an error names the failed call within these
 _MAY_BE_ITSELF = "If the table was taken while the job still ran, and that process is the job, it is simply too big."
 _WHILE_LOADING = "It failed while the model was being copied to the card, so fewer or smaller inputs cannot help."
 
@@ -95,7 +97,7 @@ def unexplained_shortage(facts: Facts) -> Iterator[Cause]:
 
 def _without_sizes(facts: Facts, error: Quote, total: int | None) -> Cause:
     hits = facts.hits
-    if opening := hits.first("opening_the_card"):
+    if opening := _failed_opening(facts, error):
         return Cause(
             kind="oom_neighbour",
             weight="error",
@@ -129,6 +131,18 @@ def _without_sizes(facts: Facts, error: Quote, total: int | None) -> Cause:
         quotes=[error],
         maybe=["oom_neighbour"],
     )
+
+
+def _failed_opening(facts: Facts, error: Quote) -> Hit | None:
+    """The call that opens the card, if it is the one that failed: it must be in the error's line or its traceback."""
+    start = min((one.start for one in facts.errors if one.start <= error.position < one.end), default=error.position)
+    for hit in facts.hits.named("opening_the_card"):
+        lines_below = hit.quote.line - error.line
+        is_beside = -_MAX_LINES_FROM_ERROR <= lines_below <= _MAX_LINES_FROM_ERROR
+        # deviceQuery names cudaSetDevice when it describes the compute mode.
+        if (is_beside or start <= hit.quote.position <= error.position) and "::cudaSetDevice" not in hit.quote.text:
+            return hit
+    return None
 
 
 def _too_small(facts: Facts, error: Quote, total: int) -> Cause:

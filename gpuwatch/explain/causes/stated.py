@@ -22,6 +22,7 @@ def stated_causes(facts: Facts) -> Iterator[Cause]:
                 quotes=[hit.quote],
                 fix=message.fix.format_map(_shown(hit)),
                 maybe=message.maybe,
+                severity=message.severity,
                 reasoned=False,
             )
 

@@ -69,6 +69,7 @@ _MIN_UNUSUAL_WIDTH = 70
 _RAGGED_EDGE_COLUMNS = 7  # word wrapping leaves lines short by up to about one word
 _MIN_FULL_WIDTH_LINES = 3  # fewer lines may have the same length by chance
 _LINE_START = re.compile(r"[A-Z][a-z]|[\w.]{0,80}(?:Error|Exception)\b|[A-Z]{2,20} |\*\*|```")  # how whole lines begin
+_EXCEPTION = re.compile(r"[A-Z]\w{1,40}Error: ")
 _TABLE_ROW = re.compile(r"[|+\u2552-\u2561\u251c].*[|+\u2555-\u2561\u2524]")
 _DIGITS = str.maketrans("", "", "0123456789")
 
@@ -146,6 +147,8 @@ def _runs_on(line: tuple[str, str], next_line: tuple[str, str], is_sure: bool) -
     """
     (prefix, text), (next_prefix, following) = line, next_line
     if not following or following.startswith("$ ") or _is_label(next_prefix):
+        return False
+    if text.endswith(".") and _EXCEPTION.match(following):
         return False
     if not _is_label(prefix):
         is_row = _TABLE_ROW.fullmatch(text.strip())

@@ -1,13 +1,15 @@
 """Finds the catalog's messages in a document."""
 
 import re
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpuwatch.explain.catalog import by_longest_part, messages, phrases_of
 from gpuwatch.explain.document import Document, Quote
 from gpuwatch.explain.phrases import Capture, Phrase, captures_of
+from gpuwatch.explain.readers.errors import is_source_code
 
 # Every rank of a job prints the same error, so a few matches of each wording are enough.
 MAX_MATCHES_PER_WORDING = 64
@@ -25,6 +27,16 @@ _QUESTION = re.compile(_GUESS)
 _ENDS_AS_QUESTION = re.compile(r"[a-z \n]{0,40}\?")
 _CONTEXT_CHARS = 200
 _NEAR_CHARS = 100  # counted in characters, since pasted lines may be wrapped anywhere
+# These messages report a failure though they have no kind, because a rule in causes/ decides it. This is the usual one.
+_USUAL_KINDS = dict.fromkeys(
+    ("torch_shortage", "pool_shortage", "library_shortage", "out_of_memory", "torch_raw_shortage", "vllm_startup"),
+    "oom_capacity",
+) | dict.fromkeys(("missing_library", "library_failure"), "library_mismatch")
+
+
+def failure_kind(name: str) -> str:
+    """The kind of failure that a message reports, or nothing if it only states a fact."""
+    return messages()[name].kind or _USUAL_KINDS.get(name, "")
 
 
 class Hit(NamedTuple):
@@ -33,6 +45,7 @@ class Hit(NamedTuple):
     name: str
     captures: dict[str, Capture]
     quote: Quote
+    end: int
 
     def number(self, field: str) -> int | None:
         value = self.captures.get(field)
@@ -57,12 +70,13 @@ class Hits(list[Hit]):
         return [hit for hit in self if field in hit.captures and (not names or hit.name in names)]
 
 
-def read_hits(document: Document) -> Hits:
+def read_hits(document: Document, boundaries: Sequence[int]) -> Hits:
+    """Matches are limited anew after each boundary, so that many errors that a job survived never hide its last."""
     best: dict[tuple[str, int], Hit] = {}
     index = by_longest_part()
     for phrase, name in (one for part in filter(document.squeezed.__contains__, index) for one in index[part]):
         if phrase.may_be_in(document.squeezed):
-            for hit in map(_by_code, _hits_of(phrase, name, document)):
+            for hit in map(_by_code, _hits_of(phrase, name, document, boundaries)):
                 # Where a long wording and its own beginning both match, keep the one that captured more.
                 key = hit.name, hit.quote.position
                 if key not in best or len(hit.captures) > len(best[key].captures):
@@ -75,24 +89,31 @@ def _by_code(hit: Hit) -> Hit:
     if hit.name == "cuda_code":
         for name, message in messages().items():
             if hit.captures["code"] in message.codes:
-                return Hit(name, {}, hit.quote)
+                return hit._replace(name=name, captures={})
     return hit
 
 
-def _hits_of(phrase: Phrase, name: str, document: Document) -> Iterator[Hit]:
-    identical: Counter[tuple[str, ...]] = Counter()
-    found = 0
+def _hits_of(phrase: Phrase, name: str, document: Document, boundaries: Sequence[int]) -> Iterator[Hit]:
+    identical: Counter[tuple[int, tuple[str, ...]]] = Counter()
+    found: Counter[int] = Counter()
     chunks = (starts for starts, squeezed in document.chunks.items() if phrase.may_be_in(squeezed))
     for match in (match for starts in chunks for match in phrase.matches(document.lower, starts)):
-        if identical[match.groups()] >= MAX_IDENTICAL_MATCHES:
+        part = bisect_right(boundaries, match.start())
+        if identical[part, match.groups()] >= MAX_IDENTICAL_MATCHES or found[part] >= MAX_MATCHES_PER_WORDING:
             continue
-        identical[match.groups()] += 1
-        if _happened(document, *match.span()) and all(
-            _is_near(other, document, match) for other in messages()[name].near
-        ):
-            yield Hit(name, captures_of(match, document.text), document.quote(*match.span()))
-        if (found := found + 1) == MAX_MATCHES_PER_WORDING:
+        identical[part, match.groups()] += 1
+        found[part] += 1
+        is_printed = not failure_kind(name) or not _is_in_source_code(document, match)
+        is_near = all(_is_near(other, document, match) for other in messages()[name].near)
+        if is_printed and is_near and _happened(document, *match.span()):
+            yield Hit(name, captures_of(match, document.text), document.quote(*match.span()), match.end())
+        if found[len(boundaries)] == MAX_MATCHES_PER_WORDING:
             return
+
+
+def _is_in_source_code(document: Document, match: re.Match[str]) -> bool:
+    """A wording may begin in a traceback's source line and end in its error, so the line on which it ends decides."""
+    return is_source_code(document.around(match.end(), match.end(), _CONTEXT_CHARS)[0])
 
 
 def _is_near(name: str, document: Document, match: re.Match[str]) -> bool:

@@ -12,13 +12,14 @@ _VISIBLE = re.compile(
     r"""CUDA_VISIBLE_DEVICES(?:
           =(?P<shell>"[^"\n]{0,400}"|'[^'\n]{0,400}'|[^\s;&|`]{0,400})
         | ["']?\]?\s?[=:,]\s?(?P<code>"[^"\n]{0,400}"|'[^'\n]{0,400}')
-        | (?:\s?[=:]\s?|\n|\sis\s|\sset\sto\s)\[?(?P<shown>DEVICES|NoDevFiles|(?:GPU|MIG)-[\w,-]{1,400})\]?(?![\w:.-])
+        | (?:\s?[=:]\s?|\n|\sis\s|\sset\sto\s)
+          \[?(?P<shown>DEVICES|NoDevFiles|(?:GPU|MIG)-[\w,-]{1,400})\]?(?![\w:-]|\.\w)
         )""".replace("DEVICES|", _DEVICES.replace(" ", r"\s") + "|"),
     re.VERBOSE,
 )
 _ASKED = re.compile(
     r"(?<![\w-])(?P<flag>--?(?:gpus?|gpu[_-]?(?:ids?|list|devices?)|devices?(?:[_-]ids?)?|cuda(?:[_-]device)?|main-gpu)[=\s]"
-    rf"|device_ids\s?=\s?\[|--include[=\s]localhost:)(?P<scheme>cuda:)?(?P<ids>{_DEVICES})(?![\w.])"
+    rf"|device_ids\s?=\s?\[|--include[=\s]localhost:)(?P<scheme>cuda:)?(?P<ids>{_DEVICES})(?!\w|\.\w)"
 )
 _RANKS = re.compile(
     r"(?<![\w-])(?:--nproc[_-]per[_-]node|--num[_-]processes|--num[_-]gpus|--ntasks-per-node|--tensor[_-]parallel[_-]size"
@@ -71,7 +72,8 @@ def _in_force(pattern: re.Pattern[str], document: Document, before: int | None) 
 
 
 def _value(match: re.Match[str]) -> str:
-    value = match["shell"] or match["code"] or match["shown"] or ""
+    # In a sentence, punctuation may follow the value.
+    value = (match["shell"] or "").rstrip(".,:!?)") or match["code"] or match["shown"] or ""
     return value[1:-1] if value[:1] in ("'", '"') and value[-1] == value[0] else value
 
 

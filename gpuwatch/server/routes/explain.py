@@ -21,17 +21,19 @@ class Paste(Struct):
     text: str
 
 
-class Explanation(Struct):
+class Explanation(Struct, omit_defaults=True):
     findings: list[Finding]
+    note: str = ""  # how the job ended, if somebody interrupted it
 
 
 @routes.post("/api/v1/explain", access="read", max_body=MAX_BYTES)
 def explain(body: bytes) -> Explanation:
     """Why a GPU job failed, likeliest cause first. The body is the text itself, or `{"text": "..."}`; 2 MiB at most."""
     # Imported on first use: most agents are never asked, and need not carry the catalog.
-    from gpuwatch.explain.diagnose import explain_stream
+    from gpuwatch.explain.diagnose import diagnose_stream
 
-    return Explanation(explain_stream(io.BytesIO(_text_of(body))))
+    diagnosis = diagnose_stream(io.BytesIO(_text_of(body)))
+    return Explanation(diagnosis.findings, diagnosis.note)
 
 
 def _text_of(body: bytes) -> bytes:
