@@ -60,7 +60,13 @@ function occupant(gpu) {
 }
 
 /** @param {GpuSummary} gpu */
-function memoryText({ state, memory_used: used, memory_total: total, free_instances: instances, headroom_bytes: left }) {
+function memoryText({
+  state,
+  memory_used: used,
+  memory_total: total,
+  free_instances: instances,
+  headroom_bytes: left,
+}) {
   if (instances?.length) return `${instances.length} MIG free`;
   if (state === "free") return total ? `${Math.round(total / GIB)}G` : "";
   if (used == null) return DASH;

@@ -60,7 +60,6 @@ export function costOf(alert) {
     const when = left < 30 ? "at any moment" : `in about ${duration(left)}`;
     costs.push(alert.severity === "info" ? `Out of memory ${when}, if it goes on` : `Out of memory ${when}`);
   }
-  if (alert.headroom_bytes != null) costs.push(`${size(alert.headroom_bytes)} of headroom`);
   const gpuCost = traitsOf(alert.kind).gpu_cost;
   if (gpuCost && (alert.nodes?.length ?? 0) > 1) {
     // `gpus` are only those of the rank at fault, while the whole job waits.

@@ -18,7 +18,7 @@ _FIND_THE_LEAK = (
     "this alert then resolves."
 )
 _MAKE_ROOM = (
-    "Nothing has failed. Save checkpoints often enough that an OOM would cost little. For more room, lower the batch "
+    "Most such jobs finish, but save checkpoints often, so that an OOM costs little. For more room, lower the batch "
     "size or cap the sequence length, or try `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`."
 )
 # The odds are those that `python -m benchmarks.real_runs` measures.
