@@ -95,7 +95,7 @@ function ProblemList({ list, search, free }) {
 function AllClear({ overview, search }) {
   // Without current readings, an empty list of alerts does not mean that all is well.
   if (!overview.totals.gpus || session.get()?.not_ready) return null;
-  const allClear = session.get()?.mode === "replay" ? "No alert is firing at the end" : "Nothing is wrong";
+  const allClear = session.get()?.mode === "replay" ? "Nothing is wrong at the end" : "Nothing is wrong";
   return html`<div class="all-clear panel">
     <${Mark} level=${search ? "info" : "resolved"} />
     <h2>${search ? `No problem mentions “${search.trim()}”` : allClear}</h2>
