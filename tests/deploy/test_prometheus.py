@@ -7,11 +7,14 @@ import string
 import subprocess
 from functools import partial
 
+import msgspec
 import pytest
 import urllib3
 
 from tests.nvml_stub.node import StubNode, read_recording
+from tests.placement.pods import three_teams
 from tests.support.daemons import HURRIED, Daemon
+from tests.support.distributed import write_recording
 from tests.support.promql_servers import has_results, promql_server
 from tests.support.system import RECORDINGS, ROOT, free_port, need_program, wait_for
 
@@ -99,8 +102,7 @@ def test_every_query_of_our_dashboards_and_rules_and_of_dashboard_12239_gets_dat
         agent.wait_ready()
         frame["gpus"][1]["xids"] = [13]
         node.show(frame)
-        ours = [query for dashboard in DASHBOARDS.values() for query in queries_of(dashboard)]
-        assert len(DASHBOARDS) == 3
+        ours = [query for name in DASHBOARDS.keys() - {"kubernetes"} for query in queries_of(DASHBOARDS[name])]
         for query in map(filled_in, [*ours, *DCGM_QUERIES, *re.findall(r"(?<![:\w])gpuwatch_\w+", rules)]):
             wait_for(partial(has_results, url, query), what=query)
 
@@ -113,3 +115,13 @@ def test_every_query_of_our_dashboards_and_rules_and_of_dashboard_12239_gets_dat
         assert list(map(first_value, DCGM_QUERIES)) == [
             heat, power, card["utilization"], card["memory_used"] >> 20, heat, power, card["sm_clock_mhz"] * 1e6, 0.4,
         ]  # fmt: skip
+
+
+def test_every_query_of_the_kubernetes_dashboard_gets_data(tmp_path):
+    recording = write_recording(tmp_path / "pods.jsonl", 1, msgspec.to_builtins(three_teams().snapshots(2000, 50)))
+    with (
+        Daemon("replay", tmp_path / "replay", recording, "--serve") as replay,
+        promql_server("prometheus", tmp_path / "prometheus", target=f"127.0.0.1:{replay.port}") as url,
+    ):
+        for query in queries_of(DASHBOARDS["kubernetes"]):
+            wait_for(partial(has_results, url, filled_in(query, namespace=".+", workload="llama")), what=query)

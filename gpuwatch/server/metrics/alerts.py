@@ -7,7 +7,7 @@ from prometheus_client.metrics_core import Metric
 
 from gpuwatch.model.finding import SEVERITY_RANK, Alert
 from gpuwatch.model.kinds import LIVE_KINDS
-from gpuwatch.server.metrics.family import family
+from gpuwatch.server.metrics.family import family, workload_labels
 from gpuwatch.text import label_text
 
 
@@ -36,6 +36,7 @@ def alert_details(firing: Sequence[Alert]) -> Iterator[Metric]:
                 "gpu": ",".join(map(str, alert.gpus)),
                 "user": label_text(",".join(alert.users)),
                 "job_id": label_text(alert.job.id if alert.job else None),
+                **(workload_labels(alert.job.namespace, alert.job.workload) if alert.job else {}),
             },
             alert,
         )
