@@ -1,13 +1,11 @@
 """One GPU's readings, with the costly and slowly changing ones taken less often."""
 
 import re
-import struct
-from ctypes import byref, c_int, c_uint, c_void_p, create_string_buffer
 
 from gpuwatch.collect.nvml import codes
 from gpuwatch.collect.nvml.field_values import read_field_values
 from gpuwatch.collect.nvml.gpm import GpmReader
-from gpuwatch.collect.nvml.library import GpuFault, Handle, call, check
+from gpuwatch.collect.nvml.library import GpuFault, Handle, attempt, binding, check
 from gpuwatch.collect.nvml.links import read_links
 from gpuwatch.collect.nvml.memory import read_memory
 from gpuwatch.collect.nvml.memory_health import read_memory_errors
@@ -18,12 +16,13 @@ from gpuwatch.collect.nvml.protocol import Fields
 # This is just under 30 s, so that jitter does not put the readings off until the sample after.
 _SLOW_READINGS_INTERVAL_SECONDS = 29.5
 
-_SM_CLOCK, _MEMORY_CLOCK = 1, 2
-_COMPUTE_MODES: dict[int | None, str] = {0: "default", 2: "prohibited", 3: "exclusive_process"}
-_TEMPERATURE_VERSION = 1 << 24 | 12
+_COMPUTE_MODES: dict[int | None, str] = {
+    binding.NVML_COMPUTEMODE_DEFAULT: "default",
+    binding.NVML_COMPUTEMODE_PROHIBITED: "prohibited",
+    binding.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "exclusive_process",
+}
 _FI_DEV_MEMORY_TEMP = 82
 _FI_DEV_GET_GPU_RECOVERY_ACTION = 230
-_PCI_INFO = struct.Struct("16xIII40x")  # domain, bus, device
 # These cards sit on a baseboard. A card in a PCIe slot has a module id too, which says nothing of where it is.
 _IS_MODULE = re.compile(r"SXM|HBM3|\b(G?B[23]00|H200(?! NVL)|H20)\b")
 _MAX_MODULE_ID = 254
@@ -32,12 +31,11 @@ _SHARES_HOST_MEMORY = re.compile(r"\b(GB10|Thor|Orin)\b")  # these may report th
 
 def open_device(index: int) -> "NvmlDevice | None":
     """Returns None if this process may not use that GPU."""
-    pointer = c_void_p()
-    code = check(call("nvmlDeviceGetHandleByIndex_v2", index, byref(pointer)))
-    if code in (codes.NO_PERMISSION, codes.OPERATING_SYSTEM):
+    code, pointer = attempt("nvmlDeviceGetHandleByIndex", index)
+    if check(code) in (codes.NO_PERMISSION, codes.OPERATING_SYSTEM):
         return None
     handle = Handle(pointer)
-    if code or not (uuid := handle.text("nvmlDeviceGetUUID")):
+    if code or not (uuid := handle.ask("nvmlDeviceGetUUID")):
         raise GpuFault("error")
     return NvmlDevice(index, uuid, handle)
 
@@ -81,6 +79,10 @@ class NvmlDevice:
         return fields
 
 
+def _first(values: list[int] | None) -> int | None:
+    return values[0] if values else None
+
+
 def _thousandths(value: int | None) -> float | None:
     return None if value is None else value / 1000
 
@@ -91,10 +93,10 @@ def _label(text: str | None) -> str | None:
 
 
 def _read_static(gpu: Handle) -> Fields:
-    name = gpu.text("nvmlDeviceGetName")
-    major, minor = gpu.numbers("nvmlDeviceGetCudaComputeCapability", 2)
-    pci = create_string_buffer(_PCI_INFO.size)
-    has_pci = not gpu.call("nvmlDeviceGetPciInfo_v3", pci) or not gpu.call("nvmlDeviceGetPciInfo_v2", pci)
+    name = gpu.ask("nvmlDeviceGetName")
+    major, minor = gpu.ask("nvmlDeviceGetCudaComputeCapability") or (None, None)
+    pci = gpu.ask("nvmlDeviceGetPciInfo")
+    # The wrapper of this call takes other arguments in older releases of pynvml.
     module = gpu.number("nvmlDeviceGetModuleId") if _IS_MODULE.search(name or "") else None
     return {
         "name": name,
@@ -104,49 +106,46 @@ def _read_static(gpu: Handle) -> Fields:
         "slot": None if module is None or module > _MAX_MODULE_ID else f"module {module}",
         "pcie_max_generation": gpu.ask("nvmlDeviceGetMaxPcieLinkGeneration"),
         "pcie_max_width": gpu.ask("nvmlDeviceGetMaxPcieLinkWidth"),
-        "minor": gpu.number("nvmlDeviceGetMinorNumber"),
-        "pci_bus_id": "{:08X}:{:02X}:{:02X}.0".format(*_PCI_INFO.unpack(pci.raw)) if has_pci else None,
+        "minor": gpu.ask("nvmlDeviceGetMinorNumber"),
+        "pci_bus_id": None if pci is None else f"{pci.domain:08X}:{pci.bus:02X}:{pci.device:02X}.0",
         "compute_capability": None if major is None else f"{major}.{minor}",
-        "max_sm_clock_mhz": gpu.number("nvmlDeviceGetMaxClockInfo", _SM_CLOCK),
+        "max_sm_clock_mhz": gpu.ask("nvmlDeviceGetMaxClockInfo", binding.NVML_CLOCK_SM),
         "unified_memory": bool(_SHARES_HOST_MEMORY.search(name or "")),
     }
 
 
 def _read_fast(gpu: Handle) -> Fields:
-    rates = (c_uint * 2)()
-    utilization = [None, None] if gpu.call("nvmlDeviceGetUtilizationRates", rates) else rates
-    versioned = (c_int * 3)(_TEMPERATURE_VERSION)  # the struct is its version, the sensor and the result
-    if gpu.call("nvmlDeviceGetTemperatureV", versioned):
-        temperature = gpu.number("nvmlDeviceGetTemperature", 0)
-    else:
-        temperature = versioned[2]
-    reasons = gpu.number("nvmlDeviceGetCurrentClocksEventReasons", wide=True)
+    rates = gpu.ask("nvmlDeviceGetUtilizationRates")
+    temperature = gpu.ask("nvmlDeviceGetTemperatureV", binding.NVML_TEMPERATURE_GPU)
+    if temperature is None:
+        temperature = gpu.ask("nvmlDeviceGetTemperature", binding.NVML_TEMPERATURE_GPU)
+    reasons = gpu.ask("nvmlDeviceGetCurrentClocksEventReasons")
     if reasons is None:
-        reasons = gpu.number("nvmlDeviceGetCurrentClocksThrottleReasons", wide=True)
+        reasons = gpu.ask("nvmlDeviceGetCurrentClocksThrottleReasons")
     return {
-        "utilization": utilization[0],
-        "memory_utilization": utilization[1],
-        "encoder_utilization": gpu.numbers("nvmlDeviceGetEncoderUtilization", 2)[0],
-        "decoder_utilization": gpu.numbers("nvmlDeviceGetDecoderUtilization", 2)[0],
-        "power_watts": _thousandths(gpu.number("nvmlDeviceGetPowerUsage")),
+        "utilization": rates and rates.gpu,
+        "memory_utilization": rates and rates.memory,
+        "encoder_utilization": _first(gpu.ask("nvmlDeviceGetEncoderUtilization")),
+        "decoder_utilization": _first(gpu.ask("nvmlDeviceGetDecoderUtilization")),
+        "power_watts": _thousandths(gpu.ask("nvmlDeviceGetPowerUsage")),
         "temperature_celsius": temperature,
-        "sm_clock_mhz": gpu.number("nvmlDeviceGetClockInfo", _SM_CLOCK),
+        "sm_clock_mhz": gpu.ask("nvmlDeviceGetClockInfo", binding.NVML_CLOCK_SM),
         "clock_event_reasons": reasons,
         # The link changes speed with the load, so its generation means something only beside the utilization.
-        "pcie_generation": gpu.number("nvmlDeviceGetCurrPcieLinkGeneration"),
+        "pcie_generation": gpu.ask("nvmlDeviceGetCurrPcieLinkGeneration"),
     }
 
 
 def _read_slow(gpu: Handle) -> Fields:
     memory_celsius, recovery_action = read_field_values(gpu, (_FI_DEV_MEMORY_TEMP, _FI_DEV_GET_GPU_RECOVERY_ACTION))
     return {
-        "mig_enabled": gpu.numbers("nvmlDeviceGetMigMode", 2)[0] == 1,
-        "compute_mode": _COMPUTE_MODES.get(gpu.number("nvmlDeviceGetComputeMode")),
-        "power_limit_watts": _thousandths(gpu.number("nvmlDeviceGetEnforcedPowerLimit")),
-        "energy_joules": _thousandths(gpu.number("nvmlDeviceGetTotalEnergyConsumption", wide=True)),
+        "mig_enabled": _first(gpu.ask("nvmlDeviceGetMigMode")) == 1,
+        "compute_mode": _COMPUTE_MODES.get(gpu.ask("nvmlDeviceGetComputeMode")),
+        "power_limit_watts": _thousandths(gpu.ask("nvmlDeviceGetEnforcedPowerLimit")),
+        "energy_joules": _thousandths(gpu.ask("nvmlDeviceGetTotalEnergyConsumption")),
         "memory_temperature_celsius": memory_celsius or None,  # cards with no sensor answer 0
-        "fan_percent": gpu.number("nvmlDeviceGetFanSpeed"),
-        "memory_clock_mhz": gpu.number("nvmlDeviceGetClockInfo", _MEMORY_CLOCK),
+        "fan_percent": gpu.ask("nvmlDeviceGetFanSpeed"),
+        "memory_clock_mhz": gpu.ask("nvmlDeviceGetClockInfo", binding.NVML_CLOCK_MEM),
         "recovery_action": recovery_action,
         **read_links(gpu),
     }

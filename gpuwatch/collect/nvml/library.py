@@ -2,13 +2,13 @@
 
 `ask` goes through pynvml's wrappers, and is the way to add a reading. `call` goes through its private entry point,
 and is for the process lists and samples: their wrappers ask for a list's size before asking for the list, which doubles
-the cost of the slowest calls in every sample.
+the cost of the slowest calls in every sample. It also serves the few calls that the oldest pynvml we support lacks.
 """
 
 import functools
 import struct
 from collections.abc import Hashable
-from ctypes import Array, byref, c_char, c_uint, c_ulonglong, c_void_p, create_string_buffer
+from ctypes import Array, byref, c_char, c_uint
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ import pynvml
 from gpuwatch.collect.nvml import codes
 
 _FAULTS = {codes.GPU_IS_LOST: "lost", codes.GPU_NOT_FOUND: "lost", codes.RESET_REQUIRED: "reset_required"}
-_MAX_TEXT_BYTES = 96  # NVML's longest name, UUID or version
 _FILE_NAME = "libnvidia-ml.so."
 
 # The package named pynvml, up to 11.5, hides nvidia-ml-py's module and keeps the same code one level down.
@@ -125,7 +124,7 @@ def check(code: int) -> int:
 class Handle:
     """A GPU or MIG instance. An unsupported call is not repeated until `forget_unsupported`."""
 
-    def __init__(self, pointer: c_void_p) -> None:
+    def __init__(self, pointer: Any) -> None:
         self.pointer = pointer
         self._unsupported: dict[object, int] = {}
 
@@ -146,24 +145,14 @@ class Handle:
         """Returns what pynvml's wrapper returns for this handle, or None if there is no such reading."""
         return self.attempt(name, *arguments)[1]
 
-    def call(self, name: str, *arguments: object, variant: tuple[int, ...] = ()) -> int:
-        key = name, variant
-        if key in self._unsupported:
-            return self._unsupported[key]
-        code = call(name, self.pointer, *variant, *arguments)
+    def call(self, name: str, *arguments: object) -> int:
+        if name in self._unsupported:
+            return self._unsupported[name]
+        code = call(name, self.pointer, *arguments)
         if code in codes.ABSENT:
-            self._unsupported[key] = code
+            self._unsupported[name] = code
         return check(code)
 
-    def number(self, name: str, *variant: int, wide: bool = False) -> int | None:
-        value = c_ulonglong() if wide else c_uint()
-        return None if self.call(name, byref(value), variant=variant) else value.value
-
-    def numbers(self, name: str, count: int) -> list[int | None]:
-        values = [c_uint() for _ in range(count)]
-        failed = self.call(name, *map(byref, values))
-        return [None if failed else value.value for value in values]
-
-    def text(self, name: str) -> str | None:
-        text = create_string_buffer(_MAX_TEXT_BYTES)
-        return None if self.call(name, text, _MAX_TEXT_BYTES) else text.value.decode(errors="replace") or None
+    def number(self, name: str) -> int | None:
+        value = c_uint()
+        return None if self.call(name, byref(value)) else value.value
