@@ -119,6 +119,13 @@ class ServerSettings(Section, frozen=True, kw_only=True):
         about("What the proxy must send in X-Gpuwatch-Proxy-Secret to be believed. Needed for a proxy on loopback."),
     ] = None
     admins: Annotated[tuple[str, ...], about("Users named by the proxy who may silence anyone's alerts.")] = ()
+    groups_header: Annotated[
+        str | None, about("The header in which that proxy lists the user's groups, with commas between.")
+    ] = None
+    admin_groups: Annotated[tuple[str, ...], about("Groups in that header whose members are admins.")] = ()
+    private_commands: Annotated[
+        bool, about("Show a command line only to admins and to its own user, as the proxy names them.")
+    ] = False
 
     def __post_init__(self) -> None:
         check_url("external_url", self.external_url)
@@ -130,8 +137,15 @@ class ServerSettings(Section, frozen=True, kw_only=True):
             raise ValueError("user_header needs trusted_proxies, or anyone could claim any name")
         if self.user_header and not self.proxy_secret and any(proxy.is_loopback for proxy in proxies):
             raise ValueError("user_header from a proxy on loopback needs proxy_secret: every local user is on loopback")
+        if self.groups_header and not self.user_header:
+            raise ValueError("groups_header needs user_header")
+        if self.admin_groups and not self.groups_header:
+            raise ValueError("admin_groups needs groups_header")
         if self.tls_key and not self.tls_certificate:
             raise ValueError("tls_key needs tls_certificate")
+        self._check_secrets()
+
+    def _check_secrets(self) -> None:
         for key in ("token", "read_token", "ingest_token", "proxy_secret"):
             if (secret := getattr(self, key)) and not secret.reveal().isascii():
                 raise ValueError(f"{key} must be ASCII, since it travels in an HTTP header")

@@ -11,6 +11,10 @@ _FLAG = re.compile(
 )
 _NUMBERS = re.compile(r"\[?(?:cuda:|gpu:)?[0-9]{1,3}(?:, ?(?:cuda:)?[0-9]{1,3})*,?\]?")
 _NUMBER = re.compile(r"[0-9]+")
+# These are the two places where findings quote a flag: a grant's evidence, and the fix that renumbers it.
+_QUOTED_FLAG = re.compile(
+    rf"(?:(?<=command says )|(?<=` with `)){_FLAG.pattern}[ =]{_NUMBERS.pattern}(?: {_NUMBERS.pattern})*"
+)
 _MAY_BE_A_COUNT = ("gpus", "devices", "cuda")
 
 
@@ -27,6 +31,10 @@ class DeviceFlag(Struct, frozen=True):
         """The same flag for a process that sees only the GPUs that it names."""
         numbers = iter(range(len(self.ordinals)))
         return self.name + _NUMBER.sub(lambda _: str(next(numbers)), self.value)
+
+
+def without_quoted_flags(text: str) -> str:
+    return _QUOTED_FLAG.sub(lambda flag: "<hidden>," if flag[0].endswith(",") else "<hidden>", text)
 
 
 @lru_cache(maxsize=2048)

@@ -24,6 +24,7 @@ from gpuwatch.errors import UserError
 from gpuwatch.server.auth import Guard
 from gpuwatch.server.openapi import describe
 from gpuwatch.server.pages import add_pages
+from gpuwatch.server.privacy import sees_all_commands, without_others_commands
 from gpuwatch.server.routes import SHARED_ROUTES
 from gpuwatch.server.routing import DEFAULT_MAX_BODY_BYTES, Download, Route, Routes
 from gpuwatch.store.database import StorageError
@@ -93,6 +94,8 @@ def _view(route: Route, parts: dict[str, Any], settings: CurrentSettings) -> Cal
     """Wraps a handler, and passes it the arguments that its signature names."""
     wanted = get_type_hints(route.handler)
     wanted_parts = {name: value for name, value in parts.items() if name in wanted}
+    # `explain` answers only about the text that the caller sent.
+    holds_others_data = route.access in ("read", "write") and route.path != "/api/v1/explain"
 
     def view(**arguments: Any) -> Response:
         if "caller" in wanted:
@@ -103,7 +106,10 @@ def _view(route: Route, parts: dict[str, Any], settings: CurrentSettings) -> Cal
             arguments["query"] = _read_query(request.args, wanted["query"])
         if "body" in wanted:
             arguments["body"] = _read_body(wanted["body"])
-        return _response(route.handler(**wanted_parts, **arguments))
+        result = route.handler(**wanted_parts, **arguments)
+        if holds_others_data and not sees_all_commands(g.caller, settings.value):
+            result = without_others_commands(result, g.caller.user)
+        return _response(result)
 
     return view
 

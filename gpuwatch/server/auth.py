@@ -77,7 +77,7 @@ class Guard:
         if self._readers_may_write and caller.can_read:
             caller = ADMIN
         if user:
-            return Caller(user=user, can_read=True, is_admin=caller.is_admin or user in self.settings.admins)
+            return Caller(user=user, can_read=True, is_admin=caller.is_admin or self._is_named_admin(request, user))
         return caller
 
     def check_token(self, request: Request, token: str) -> Caller:
@@ -142,9 +142,13 @@ class Guard:
     def _named_user(self, request: Request) -> str | None:
         if not self.settings.user_header or not self.is_from_proxy(request):
             return None
-        # WSGI hands headers over as Latin-1.
-        name = request.headers.get(self.settings.user_header, "").encode("latin-1").decode(errors="replace")
-        return name.strip() or None
+        return _header_text(request, self.settings.user_header).strip() or None
+
+    def _is_named_admin(self, request: Request, user: str) -> bool:
+        """Call it only for a user whom a trusted proxy named, since anyone else can claim any group."""
+        header = self.settings.groups_header
+        groups = {group.strip() for group in _header_text(request, header).split(",")} - {""} if header else set()
+        return user in self.settings.admins or not groups.isdisjoint(self.settings.admin_groups)
 
     def _from_cookie(self, request: Request) -> Caller | None:
         if cookie := request.cookies.get(cookie_name(request)):
@@ -188,6 +192,11 @@ def refuse_forgery(request: Request) -> None:
 def cookie_name(request: Request) -> str:
     """The name holds the port, since browsers share cookies between ports and an agent and a hub may share a host."""
     return f"gpuwatch_{request.environ['SERVER_PORT']}"
+
+
+def _header_text(request: Request, name: str) -> str:
+    """WSGI hands headers over as Latin-1."""
+    return request.headers.get(name, "").encode("latin-1").decode(errors="replace")
 
 
 def _bearer_token(request: Request) -> str | None:

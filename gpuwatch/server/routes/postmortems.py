@@ -6,8 +6,10 @@ from typing import Annotated
 from msgspec import Meta, structs
 from werkzeug.exceptions import NotFound
 
+from gpuwatch.config.settings import Settings
 from gpuwatch.model.postmortem import PostMortem, PostMortemRecord
 from gpuwatch.model.usage import PostMortemList
+from gpuwatch.server.privacy import recording_without_others_commands, sees_all_commands
 from gpuwatch.server.routes.history import Name
 from gpuwatch.server.routing import Caller, Download, PageQuery, Routes
 from gpuwatch.store import postmortems, user_jobs
@@ -49,13 +51,16 @@ def get_postmortem(history: History, caller: Caller, postmortem_id: str) -> Post
 
 
 @routes.get("/api/v1/postmortems/<postmortem_id>/recording", media_types=("application/gzip",))
-def get_postmortem_recording(history: History, postmortem_id: str) -> Download:
+def get_postmortem_recording(history: History, settings: Settings, caller: Caller, postmortem_id: str) -> Download:
     """The GPU's last minutes at full resolution, for `gpuwatch replay`."""
     record = _find(history, postmortem_id)
     if not record.recording:
         raise NotFound("This post-mortem's recording was too large to keep.")
     name = re.sub(r"[^A-Za-z0-9_-]", "_", f"postmortem-{record.postmortem.node}-{postmortem_id}")
-    return Download(record.recording, "application/gzip", f"{name}.jsonl.gz")
+    recording = record.recording
+    if not sees_all_commands(caller, settings):
+        recording = recording_without_others_commands(recording, caller.user)
+    return Download(recording, "application/gzip", f"{name}.jsonl.gz")
 
 
 def shown_to(caller: Caller, postmortem: PostMortem) -> PostMortem:
