@@ -4,12 +4,14 @@ import os
 import stat
 from collections.abc import Iterator, Mapping
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from gpuwatch.collect.kmsg import KernelLog
 from gpuwatch.collect.leases import lease_folder
+from gpuwatch.collect.slurm import SlurmSource
+from gpuwatch.collect.visibility import refuses_other_processes, with_environments_refused
 from gpuwatch.config.settings import Settings
 from gpuwatch.doctor.check import Check
+from gpuwatch.knowledge.blind_spots import blind_spots, driver_fix
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.snapshot import Snapshot
@@ -17,14 +19,6 @@ from gpuwatch.ownership.devices import name_gpus
 from gpuwatch.ownership.environment import VARIABLE as VISIBLE
 from gpuwatch.ownership.visible_devices import Device, VisibleDevices, read_visible_devices
 from gpuwatch.text import counted, listed, shortened
-
-_READ_THE_LOG = "Look for the cause with `dmesg | grep NVRM`, and reboot if `nvidia-smi` fails too."
-_DRIVER_FIXES = {
-    "no_library": "Install the NVIDIA driver. Start a container with `--gpus all`, or with the NVIDIA runtime.",
-    "no_driver": "Run `sudo modprobe nvidia`. After a kernel upgrade, `dkms status` shows whether it was rebuilt.",
-    "no_permission": "See who may open the GPUs with `ls -l /dev/nvidia*`. Under Slurm, ask for one: `--gpus=1`.",
-    "no_gpus": "See whether `lspci -d 10de:` lists the cards. Under Slurm or in a container, ask for a GPU.",
-}
 
 
 class CudaDevice(Struct, frozen=True):
@@ -40,8 +34,9 @@ class CudaDevice(Struct, frozen=True):
 def check_driver(snapshot: Snapshot, findings: list[Finding]) -> Iterator[Check]:
     if problem := snapshot.driver_problem:
         mismatch = next((finding for finding in findings if finding.kind == "driver_mismatch"), None)
-        fix = mismatch.fix if mismatch else _DRIVER_FIXES.get(problem.reason, _READ_THE_LOG)
-        yield Check("driver", "failed", problem.message, fix)
+        fix = mismatch.fix if mismatch else driver_fix(problem)
+        on_bus = (f"The PCI bus has {counted(problem.pci_gpus, 'NVIDIA GPU')}.",) if problem.pci_gpus else ()
+        yield Check("driver", "failed", problem.message, fix, on_bus)
     else:
         cuda = f", for CUDA up to {snapshot.cuda_version}" if snapshot.cuda_version else ""
         yield Check("driver", "ok", f"NVML answers; driver {snapshot.driver_version or 'of unknown version'}{cuda}")
@@ -116,31 +111,12 @@ def check_numbering(visible: VisibleDevices, gpus: tuple[Gpu, ...], environ: Map
 
 def check_access(snapshot: Snapshot, settings: Settings) -> Iterator[Check]:
     """None of these stops a GPU program, so they are warnings for whoever runs an agent this way."""
-    hidden, kernel_log = snapshot.hidden_by, KernelLog(settings.collect.kernel_log)
-    limits = [
-        (
-            hidden.pid_namespace,
-            "gpuwatch runs in its own PID namespace, and cannot name the processes outside it",
-            "Give an agent the host's: `--pid=host` in Docker, `hostPID: true` in Kubernetes.",
-        ),
-        (
-            hidden.hidepid,
-            "/proc hides other users' processes (hidepid)",
-            "Run an agent as root, or in the group that the mount's `gid=` option names.",
-        ),
-        (
-            hidden.environments,
-            "other users' variables and libraries cannot be read, so their jobs are judged on less",
-            "Run an agent as root, or with CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH.",
-        ),
-        (
-            bool(settings.collect.kernel_log) and not kernel_log.is_open,
-            f"{settings.collect.kernel_log} cannot be read, so some Xids and every SXid are missed",
-            "Run an agent as root, or with CAP_SYSLOG.",
-        ),
-    ]
-    kernel_log.close()
-    found = [Check("access", "warning", summary, fix) for applies, summary, fix in limits if applies]
+    slurm = SlurmSource(settings.slurm)
+    slurm.read(())  # a single sample does not wait for the schedulers
+    hidden_by = structs.replace(snapshot.hidden_by, slurm_private_data=slurm.hidden_from)
+    if refuses_other_processes():
+        hidden_by = with_environments_refused(hidden_by)
+    found = [Check("access", "warning", spot.summary, spot.fix) for spot in blind_spots(hidden_by).values()]
     yield from found or [Check("access", "ok", "gpuwatch can see every process, and its variables and libraries")]
 
 

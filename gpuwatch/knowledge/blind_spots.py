@@ -47,7 +47,7 @@ def blind_spots(hidden_by: Visibility) -> dict[str, BlindSpot]:
         ),
         "kernel_log": BlindSpot(
             f"The kernel log cannot be read ({hidden_by.kernel_log}), so Xids lack their process and text, and those "
-            "that only the kernel reports are missed.",
+            "that only the kernel reports are missed, as is every SXid.",
             "Run the agent as root or with `CAP_SYSLOG`, and give a container the device: `--device /dev/kmsg`, or "
             'privilege in Kubernetes. To do without it, set `collect.kernel_log = ""`.',
         ),

@@ -34,13 +34,14 @@ PREPARE = "ip link set lo up; ip addr add 127.0.0.2/8 dev lo; hostname localhost
 
 
 class SlurmRig:
-    def __init__(self, folder, constrain_devices):
+    def __init__(self, folder, constrain_devices, more_conf=""):
         need_root()
         for program in ("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "ip"):
             need_program(program)
         self.folder = folder
         self.node = f"trial{secrets.token_hex(4)}"  # it names the rig's cgroups, which other rigs must not share
         self.env = {**os.environ, "SLURM_CONF": str(folder / "slurm.conf")}
+        self._more_conf = more_conf
         self._constrain = "yes" if constrain_devices else "no"
         self._stack = contextlib.ExitStack()
 
@@ -87,7 +88,7 @@ class SlurmRig:
         (self.folder / "munge.key-file").write_bytes(os.urandom(128))
         (self.folder / "munge.key-file").chmod(0o400)
         conf = SLURM_CONF.format(node=self.node, folder=self.folder)
-        (self.folder / "slurm.conf").write_text(conf)
+        (self.folder / "slurm.conf").write_text(conf + self._more_conf)
         (self.folder / "gres.conf").write_text(f"Name=gpu Type=h100 File={self.folder}/dev/nvidia[0-3]\n")
         plugin = "cgroup/v1" if (CGROUPS / "freezer").exists() else "cgroup/v2\nIgnoreSystemd=yes"
         (self.folder / "cgroup.conf").write_text(f"CgroupPlugin={plugin}\nConstrainDevices={self._constrain}\n")

@@ -32,8 +32,9 @@ class DriverMismatch(Detector[_State]):
             summary=f"NVIDIA's kernel module{f' ({module})' if module else ''} and its libraries"
             f"{f' ({library})' if library else ''} are of different versions, so new GPU programs cannot start.",
             evidence=(problem.message, "This usually follows a package upgrade. Jobs that were running carry on."),
-            fix="Let running jobs finish, then reboot the node. Or stop everything that uses the GPUs, gpuwatch "
-            "included, and run `rmmod nvidia_uvm nvidia_drm nvidia_modeset nvidia && modprobe nvidia`. To prevent it, "
+            fix="Let running jobs finish, then reboot the node. Or stop everything that uses the GPUs, run "
+            "`sudo gpuwatch release`, and then "
+            "`rmmod nvidia_uvm nvidia_drm nvidia_modeset nvidia && modprobe nvidia`. To prevent it, "
             "keep the driver's packages out of unattended upgrades.",
             next_action="reboot",
             symptoms=("driver_mismatch",),

@@ -105,7 +105,7 @@ def _finding(item: Unaccounted, attributed: AttributedSnapshot, confidence: Conf
         fix=(
             f"Children of a dead job, such as data loaders, usually hold it: list them with `sudo fuser -v {device}`, "
             f"and end those that are left over. If there are none, drain the GPU and run "
-            f"`sudo nvidia-smi --gpu-reset -i {gpu.index}`."
+            f"`sudo gpuwatch release` and `sudo nvidia-smi --gpu-reset -i {gpu.index}`."
         ),
         wasted_bytes=item.size,
         at_risk=tuple(
