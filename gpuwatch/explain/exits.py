@@ -10,31 +10,33 @@ from msgspec import structs
 
 from gpuwatch.collect.logs.followed import Tail
 from gpuwatch.collect.redaction import redact_log
-from gpuwatch.explain.diagnose import explain_text
+from gpuwatch.explain.diagnose import diagnose_text
 from gpuwatch.model.exits import ProcessExit
 from gpuwatch.model.finding import Finding
 from gpuwatch.text import printable
 
 _NICENESS = 5
 _MAX_FINDINGS = 4
-# These are read from a table or a series that a job printed. They describe a state, and show no failure.
-_STATE_KINDS = {
-    *("stray_context", "unassigned_gpu", "idle_holder", "idle_allocation", "orphan_memory"),
-    *("oom_risk", "memory_leak", "stalled_job", "throttled", "monitor_blind"),
-}
 # Lines are numbered from the start of what was read, which is not the start of the file.
 _QUOTE = re.compile(r"line \d+: (.*)", re.DOTALL)
-_NAMES_MEMORY = re.compile(r"oom|memory|alloc|\bshm\b", re.IGNORECASE)
+_NAMES_MEMORY = re.compile(
+    r"\boom|out of memory|memory ?(?:error|limit|usage)|alloc|shared memory|\bshm\b|mem_?limit", re.IGNORECASE
+)
+_KILL = re.compile(r"kill|-9\b|signal:? 9\b|\b137\b", re.IGNORECASE)
+# A shell repeats the command, whose flags may well mention memory.
+_SHELL_KILL = re.compile(r"^(?:.*: +\d+ Killed\b.*|Killed$)", re.MULTILINE)
 _RANK = re.compile(r"\brank ?(\d{1,6})\b", re.IGNORECASE)
 
 
 def explain_exit(tail: Tail) -> ProcessExit:
     # The text is redacted first, since a finding may quote a secret without the name that gives it away.
-    findings = [each for each in explain_text(redact_log(tail.text.decode(errors="replace"))) if _is_failure(each)]
+    diagnosis = diagnose_text(redact_log(tail.text.decode(errors="replace")))
+    findings = diagnosis.findings if diagnosis.failed else []
     # `explain` takes a bare "Killed" for a lack of host memory, but `kill -9` looks the same. The kernel can tell.
     killed = any(map(_is_bare_kill, findings))
     findings = [finding for finding in findings if not _is_bare_kill(finding)]
-    if not findings or findings[0].confidence == "low":
+    # Whoever pastes a log says that its job failed. Nobody says so here, so a warning at its end shows nothing.
+    if findings and findings[0].confidence == "low" and "warn" in _quotes(findings[0]).lower():
         findings = []
     rank = _RANK.search(" ".join([findings[0].summary, *findings[0].evidence[:1]])) if findings else None
     return ProcessExit(
@@ -47,13 +49,15 @@ def explain_exit(tail: Tail) -> ProcessExit:
     )
 
 
-def _is_failure(finding: Finding) -> bool:
-    return finding.kind not in _STATE_KINDS
+def _quotes(finding: Finding) -> str:
+    return "\n".join(match[1] for line in finding.evidence if (match := _QUOTE.match(line)))
 
 
 def _is_bare_kill(finding: Finding) -> bool:
-    quotes = (match[1] for line in finding.evidence if (match := _QUOTE.match(line)))
-    return finding.kind == "oom_host" and not any(map(_NAMES_MEMORY.search, quotes))
+    quotes = _quotes(finding)
+    if finding.kind == "oom_host":
+        return _KILL.search(quotes) is not None and not _NAMES_MEMORY.search(_SHELL_KILL.sub("", quotes))
+    return finding.kind == "program_error" and bool(_SHELL_KILL.match(quotes))
 
 
 def _reworded(finding: Finding) -> Finding:

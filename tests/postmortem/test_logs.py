@@ -21,7 +21,7 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.explain.exits import explain_exit
 from gpuwatch.model.process import Process
 from tests.detect.rig import gpu, holding, node
-from tests.postmortem.jobs import OOM
+from tests.postmortem.jobs import OOM, SECRET
 from tests.support.system import need_root, wait_for
 
 ID = "ab" * 32
@@ -200,8 +200,15 @@ def tail(text, node_had_oom_kill=False):
 
 def test_a_bare_kill_is_an_oom_only_if_the_kernel_counted_one():
     for counted in (False, True):
-        answer = explain_exit(tail("step 9\nrun.sh: line 3: 4120 Killed python train.py\n", counted))
+        answer = explain_exit(tail("step 9\nrun.sh: line 3: 4120 Killed vllm serve bloom --memory-limit 9\n", counted))
         assert (answer.findings, answer.killed, answer.oom_killed) == ((), True, counted)
+
+
+def test_the_error_is_redacted_and_names_its_rank():
+    lines = ["Traceback (most recent call last):", '  File "a.py", line 1', f"KeyError: 'shard-17 --api-key {SECRET}'"]
+    answer = explain_exit(tail("".join(f"[rank3]: {line}\n" for line in lines)))
+    assert (answer.findings[0].kind, answer.failed_rank) == ("program_error", 3)
+    assert ("shard-17" in repr(answer), SECRET in repr(answer)) == (True, False)
 
 
 def test_children_start_at_a_bounded_rate_and_every_request_is_answered(monkeypatch):
