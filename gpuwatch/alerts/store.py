@@ -251,7 +251,10 @@ class AlertStore:
         if record.changes and record.alert.state == alert.state == "resolved":
             record.changes.pop()  # the source's own resolution replaces the presumed one
         record.alert = alert
-        record.changes.append(Change(alert.time, alert.state, alert.severity, alert.pids))
+        # A fault that gains a symptom or hits another job has a new revision, which is no step of its timeline.
+        change = Change(alert.time, alert.state, alert.severity, alert.pids)
+        if not record.changes or structs.replace(record.changes[-1], time=alert.time) != change:
+            record.changes.append(change)
         if len(record.changes) > _MAX_CHANGES:
             del record.changes[1]
         self.unsaved[alert.id] = record

@@ -33,7 +33,7 @@ FAULTS = [
     (lambda step: {"pcie_generation": 2}, "link_degraded inspect pcie_generation"),
     (lambda step: {"nvlinks_up": 16, "inactive_nvlinks": [4, 17]}, "link_degraded reset nvlink_down"),
     (
-        lambda step: {"nvlink_replays": 50 * step, "nvlink_recoveries": step, "nvlink_crc_errors": 10**5 * step},
+        lambda step: {"nvlink_replays": 5 * step, "nvlink_recoveries": step, "nvlink_crc_errors": 10**5 * step},
         "link_degraded inspect nvlink_recoveries nvlink_replays nvlink_crc_errors",
     ),
     (lambda step: {"fabric_state": 2}, "fabric_fault inspect fabric_not_joined"),
@@ -99,6 +99,10 @@ def test_many_faults_at_once_each_get_their_own_alert(tmp_path, stub, new_sample
         assert not report["running"]
         assert ["xid_119"] in [finding["symptoms"] for finding in report["findings"]]
 
+        grown = next(a for a in local.client.get("/api/v1/alerts").json["alerts"] if a["gpus"] == [4])
+        changes = local.client.get(f"/api/v1/alerts/{grown['id']}").json["changes"]
+        assert (grown["revision"] > 1, len(changes)) == (True, 1)  # a further symptom is stored, but is no new step
+
         families = text_string_to_metric_families(local.client.get("/metrics").text)
         series = {
             (s.name, s.labels.get("gpu") or s.labels.get("device")): s for family in families for s in family.samples
@@ -107,7 +111,7 @@ def test_many_faults_at_once_each_get_their_own_alert(tmp_path, stub, new_sample
         ("gpuwatch_gpu_pcie_link_lanes", "1"): 8,
         ("DCGM_FI_DEV_PCIE_LINK_GEN", "2"): 2,
         ("gpuwatch_gpu_nvlinks_up", "3"): 16,
-        ("DCGM_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL", "4"): 50 * (STEPS - 1),
+        ("DCGM_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL", "4"): 5 * (STEPS - 1),
         ("DCGM_FI_DEV_FABRIC_MANAGER_STATUS", "6"): 4,
         ("gpuwatch_gpu_recovery_action", "9"): 1,
         ("gpuwatch_port_up", "mlx5_0"): 0,

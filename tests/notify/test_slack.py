@@ -99,6 +99,13 @@ def test_the_hubs_alert_about_a_whole_job_leads_its_group_and_names_the_nodes():
     assert "on node3, GPU 0\n" in text and "across node1, node2 and node3" in text
 
 
+def test_a_fault_names_the_jobs_that_it_hit_even_once_it_is_over():
+    victim = Bystander(user="user2", job=Job(kind="slurm", id="382110"), pids=(77,))
+    alert = make_alert("hardware_fault", at_risk=(victim,))
+    for event, sent in (("firing", alert), ("resolved", resolved(alert))):
+        assert "Jobs hit: user2's slurm job 382110 (pid 77)." in shown(message(event, [sent]))
+
+
 def test_a_message_says_what_whose_who_is_at_risk_and_the_fix():
     victim = Bystander(user="user2", job=None, pids=(77,), memory_used=30 * GIB)
     alert = make_alert(started_at=NOW - 10, summary="darknet holds 410 MiB on GPU 0.", at_risk=(victim,))

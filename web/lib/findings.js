@@ -73,7 +73,9 @@ export function costOf(alert) {
     const users = usersAtRisk(alert);
     // A folded problem lists a job once for each of its GPUs.
     const jobs = new Set(alert.at_risk.map(({ user, job }) => job?.id ?? user)).size;
-    costs.push(`${users.length === 1 ? `${users[0]}'s job` : counted(jobs, "job")} at risk`);
+    costs.push(
+      `${users.length === 1 ? `${users[0]}'s job` : counted(jobs, "job")} ${hitsJobs(alert) ? "hit" : "at risk"}`,
+    );
   }
   return costs.join(", ");
 }
@@ -127,3 +129,6 @@ const joined = (first, other) => ({
   wasted_bytes: (first.wasted_bytes ?? 0) + (other.wasted_bytes ?? 0),
   at_risk: [...(first.at_risk ?? []), ...(other.at_risk ?? [])],
 });
+
+/** Whether its `at_risk` lists jobs that it has already harmed. @param {{kind: string}} alert */
+export const hitsJobs = ({ kind }) => Boolean(traitsOf(kind).hits_jobs);

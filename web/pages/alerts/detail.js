@@ -1,5 +1,5 @@
 import { apiUrl } from "../../lib/api.js";
-import { costOf, lasted, levelOf } from "../../lib/findings.js";
+import { costOf, hitsJobs, lasted, levelOf } from "../../lib/findings.js";
 import { HOUR, counted, dateTime, duration, sentenceCase } from "../../lib/format.js";
 import { usePoll } from "../../lib/poll.js";
 import { now } from "../../lib/session.js";
@@ -77,7 +77,7 @@ function Aside({ alert }) {
     ["Owner", (alert.users.length > 0 || alert.job) && html`<${Owner} users=${alert.users} job=${alert.job} />`],
     ["Cost", costOf(alert)],
     [
-      "At risk",
+      hitsJobs(alert) ? "Jobs hit" : "At risk",
       alert.at_risk?.length
         ? alert.at_risk.map(({ user, job }) => html`<div><${Owner} users=${user ? [user] : []} job=${job} /></div>`)
         : null,
