@@ -15,12 +15,24 @@ groups:
         expr: sum by (user) (rate(gpuwatch_usage_held_seconds_total[5m]))
       - record: user_reason:gpuwatch_usage_wasted_seconds:rate5m
         expr: sum by (user, reason) (rate(gpuwatch_usage_wasted_seconds_total[5m]))
+      # The rates behind `link_degraded`, for a site's own thresholds.
+      - record: gpu:gpuwatch_gpu_pcie_replays:rate10m
+        expr: max by (node, gpu, uuid) (rate(gpuwatch_gpu_pcie_replays_total[10m]))
+      - record: gpu:gpuwatch_gpu_nvlink_crc_errors:rate10m
+        expr: max by (node, gpu, uuid) (rate(gpuwatch_gpu_nvlink_crc_errors_total[10m]))
+      - record: port:gpuwatch_port_errors:rate10m
+        expr: max by (node, device, port) (rate(gpuwatch_port_errors_total[10m]))
+      - record: node:gpuwatch_gpu_nvlinks_up:sum
+        expr: sum by (node) (gpuwatch_gpu_nvlinks_up)
+      - record: node:gpuwatch_port_up:sum
+        expr: sum by (node) (gpuwatch_port_up)
 
   # gpuwatch's own findings, for sites that alert only through Prometheus. Leave this group out if gpuwatch sends to
   # Slack or Alertmanager itself: its messages also carry the evidence and the fix.
   - name: gpuwatch-findings
     rules:
       - alert: GpuwatchFinding
+        # Every kind, so hardware_fault, link_degraded and fabric_fault too.
         # No `for`: gpuwatch has waited already.
         expr: count by (node, id, kind, severity, gpu, user, job_id) (gpuwatch_alert_start_time_seconds{severity!="info"})
         annotations:

@@ -27,6 +27,26 @@ tests:
           - {labels: 'user:gpuwatch_usage_held_seconds:rate5m{user="user1"}', value: 3}
           - {labels: 'user_reason:gpuwatch_usage_wasted_seconds:rate5m{user="user1",reason="idle"}', value: 0.5}
 
+  - name: links are counted by node, and their errors become rates
+    interval: 1m
+    input_series:
+      - {series: 'gpuwatch_gpu_pcie_replays_total{node="a",gpu="0",uuid="u"}', values: 0+60x20}
+      - {series: 'gpuwatch_gpu_nvlink_crc_errors_total{node="a",gpu="0",uuid="u"}', values: 0+120x20}
+      - {series: 'gpuwatch_port_errors_total{node="a",device="mlx5_0",port="1"}', values: 0+30x20}
+      - {series: 'gpuwatch_gpu_nvlinks_up{node="a",gpu="0"}', values: 18x20}
+      - {series: 'gpuwatch_gpu_nvlinks_up{node="a",gpu="1"}', values: 16x20}
+      - {series: 'gpuwatch_port_up{node="a",device="mlx5_0",port="1"}', values: 1x20}
+      - {series: 'gpuwatch_port_up{node="a",device="mlx5_1",port="1"}', values: 0x20}
+    promql_expr_test:
+      - expr: '{__name__=~"(node|gpu|port):.*"}'
+        eval_time: 20m
+        exp_samples:
+          - {labels: 'gpu:gpuwatch_gpu_pcie_replays:rate10m{node="a",gpu="0",uuid="u"}', value: 1}
+          - {labels: 'gpu:gpuwatch_gpu_nvlink_crc_errors:rate10m{node="a",gpu="0",uuid="u"}', value: 2}
+          - {labels: 'port:gpuwatch_port_errors:rate10m{node="a",device="mlx5_0",port="1"}', value: 0.5}
+          - {labels: 'node:gpuwatch_gpu_nvlinks_up:sum{node="a"}', value: 34}
+          - {labels: 'node:gpuwatch_port_up:sum{node="a"}', value: 1}
+
   - name: a finding alerts while it lasts, and info never
     interval: 1m
     input_series:

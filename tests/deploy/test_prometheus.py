@@ -11,6 +11,7 @@ import msgspec
 import pytest
 import urllib3
 
+from tests.collect import sysfs
 from tests.nvml_stub.node import StubNode, read_recording
 from tests.placement.pods import three_teams
 from tests.support.daemons import HURRIED, Daemon
@@ -88,10 +89,12 @@ def test_a_bar_has_its_name_and_length_even_when_it_is_alone(name):
 def test_every_query_of_our_dashboards_and_rules_and_of_dashboard_12239_gets_data(tmp_path, slack):
     header, (frame, *_) = read_recording(RECORDINGS / "placement/darknet.jsonl.gz")
     for gpu in frame["gpus"]:
-        gpu |= {"sm_activity": 80, "tensor_activity": 40}
+        gpu |= {"sm_activity": 80, "tensor_activity": 40, "nvlinks_up": 18}
     empty = frame["gpus"][5]
     empty |= {"allocations": [], "memory_used": 0, "memory_free": empty["memory_total"], "utilization": 0}
     env = HURRIED | {"GPUWATCH_METRICS_DCGM": "true", "GPUWATCH_SLACK_WEBHOOK": slack.url}
+    sysfs.port(tmp_path / "sys", "mlx5_0")
+    env["GPUWATCH_COLLECT_SYSFS"] = str(tmp_path / "sys")
     rules = (ROOT / "deploy/prometheus/gpuwatch.rules.yml").read_text()
     with (
         StubNode(header, [frame]) as node,
