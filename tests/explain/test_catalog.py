@@ -1,41 +1,87 @@
 """Checks that keep the data files sound as they grow."""
 
+import io
 import re
+from functools import cache
 from pathlib import Path
 from string import Formatter
+from typing import Annotated, Literal
 
+import msgspec
 import pytest
 
 import gpuwatch.explain
+from benchmarks.score import CASES
 from gpuwatch.explain.catalog import advice, messages, phrases, phrases_of
 from gpuwatch.explain.diagnose import explain_text
-from gpuwatch.explain.phrases import FIELDS, Phrase, captures_of
+from gpuwatch.explain.document import Document
+from gpuwatch.explain.intake.decoding import utf8_blocks
+from gpuwatch.explain.intake.prefilter import select_excerpts
+from gpuwatch.explain.phrases import Phrase, captures_of, wordings
 from gpuwatch.model.kinds import KINDS, LIVE_KINDS
 
-EXAMPLES = {"driver": "535.104", "release": "12.1", "arch": "86", "packed": "121", "library": "libcudnn.so.9"}
-EXAMPLES |= {"hash": "3f9c1b7e52ad", "size": "12 MiB"}
+
+class Sighting(msgspec.Struct, forbid_unknown_fields=True):
+    """A real line of a message, and where it was seen. tests/cases/README.md describes the fields."""
+
+    message: str
+    line: str
+    seen: Literal["log", "source", "format"]
+    source: Annotated[str, msgspec.Meta(min_length=1)]
 
 
-def example_of(phrase):
-    text = re.sub(r"\{(\w+)\}", lambda field: EXAMPLES.get(FIELDS[field[1]], "7"), phrase.wording)
-    return re.sub(r"[*~]", " ; ", text).removeprefix("^").removesuffix("$") + "\n"
+SIGHTINGS = [
+    sighting
+    for path in sorted((CASES / "messages").glob("*.jsonl"))
+    for sighting in msgspec.json.Decoder(Sighting).decode_lines(path.read_bytes())
+]
 
 
-def test_every_wording_matches_its_own_example():
-    failed = [phrase.wording for phrase in phrases() if not any(phrase.matches(example_of(phrase).lower()))]
-    assert failed == []
+@cache
+def as_read(line):
+    return Document(select_excerpts(utf8_blocks(io.BytesIO(line.encode())), []))
 
 
-def test_every_message_with_a_kind_gives_a_finding_alone():
-    lone = {name: phrase for phrase, name in phrases().items() if messages()[name].kind and not messages()[name].needs}
-    lone = {
-        name: " ".join([*(phrases_of(other)[0].wording for other in messages()[name].near), example_of(phrase)])
-        for name, phrase in lone.items()
-    }
+def matches(template, line):
+    text = as_read(line)
+    return any(
+        phrase.may_be_in(text.squeezed) and any(phrase.matches(text.lower))
+        for phrase in map(Phrase, wordings(template))
+    )
+
+
+def lines_of(name):
+    return [sighting.line for sighting in SIGHTINGS if sighting.message == name]
+
+
+def test_every_template_matches_a_real_line():
+    unseen = [
+        (name, template)
+        for name, message in messages().items()
+        for template in message.says
+        if not any(matches(template, line) for line in lines_of(name))
+    ]
+    assert unseen == []
+
+
+def test_every_real_line_matches_a_template_of_its_message():
+    unmatched = [
+        sighting
+        for sighting in SIGHTINGS
+        if not any(matches(template, sighting.line) for template in messages()[sighting.message].says)
+    ]
+    assert unmatched == []
+
+
+def test_every_message_with_a_kind_gives_its_finding_from_a_real_line():
+    def gives_finding(message, line):
+        context = [phrases_of(other)[0].wording for other in message.near]
+        return message.kind in [finding.kind for finding in explain_text(" ".join([*context, line]))]
+
     silent = [
         name
-        for name, text in lone.items()
-        if messages()[name].kind not in [finding.kind for finding in explain_text(text)]
+        for name, message in messages().items()
+        if message.kind and not message.needs and not any(gives_finding(message, line) for line in lines_of(name))
     ]
     assert silent == []
 
