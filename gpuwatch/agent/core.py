@@ -89,6 +89,10 @@ class Agent:
             status = "the GPUs are released, and are not watched"  # the message counts down, and would be logged anew
         elif problem and problem.pci_gpus and problem.reason != "version_mismatch":
             status += f" {driver_fix(problem)}"
+        if problem and problem.reason == RELEASED:
+            self._notices["release"] = problem.message
+        else:
+            self._notices.pop("release", None)
         if snapshot.hidden_by != self._hidden_by:
             logged, self._hidden_by = blind_spots(self._hidden_by).values(), snapshot.hidden_by
             for spot in blind_spots(snapshot.hidden_by).values():

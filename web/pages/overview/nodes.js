@@ -20,6 +20,7 @@ function NodeRow({ node, me }) {
   const models = [...new Set(node.gpus?.map((gpu) => cardName(gpu.name)))].join(", ");
   const downFor = node.last_seen ? `Down for ${duration(now() - node.last_seen)}` : "Down";
   const onGpus = node.gpus?.some((gpu) => gpu.severity === node.severity);
+  const isUnread = node.up && node.problem && node.gpus?.every((gpu) => gpu.state === "unknown");
   return html`<li class="node-row">
     <div class="node-name">
       <a class="inline" href=${links.node(node.name)} title=${node.name}>
@@ -28,7 +29,7 @@ function NodeRow({ node, me }) {
       ${node.up ? html`<span class="note clip" title=${models}>${models}</span>` : html`<span class="note text-critical">${downFor}</span>`}
     </div>
     ${
-      node.gpus?.length
+      node.gpus?.length && !isUnread
         ? html`<${GpuTiles} node=${node} me=${me} />`
         : html`<p class="node-problem">${node.problem ?? "No GPUs have been reported."}</p>`
     }
