@@ -97,26 +97,31 @@ def _diagnose(blocks: Iterable[bytes], seen: Snapshot | None, pids: Collection[i
 
 
 def _causes(facts: Facts) -> list[Cause]:
-    """What the rules find, less the states that a job printed about itself and then worked on in."""
+    """What the rules find, less the states and warnings that the job worked on after."""
     causes = [cause for rule in RULES for cause in rule(facts)]
     failed = {cause.kind for cause in causes if cause.weight != "state"}
-    kept = []
-    for cause in causes:
-        last = max(filter(None, cause.quotes), default=None)
-        if not last or failed.intersection(cause.underlies):
-            kept.append(cause)
-        elif cause.weight == "state":
-            ended_later = any(error.ended_process and error.start > last.position for error in facts.errors)
-            # A leak is read from the steps themselves, so only the job's end can show that it did no harm.
-            if cause.kind == "memory_leak":
-                kept += [] if ended_later or facts.timeline.progress.finished_at > cause.position else [cause]
-            elif last.position >= facts.timeline.last_advance and not ended_later:
-                kept.append(_as_survived(cause) if facts.timeline.goes_on_after(last) else cause)
-        elif not facts.errors and _is_only_warning(facts.timeline, cause) and facts.timeline.goes_on_after(last):
-            kept.append(_as_survived(cause))
-        else:
-            kept.append(cause)
-    return kept
+    judged = (cause if failed.intersection(cause.underlies) else _judged(facts, cause) for cause in causes)
+    return [cause for cause in judged if cause]
+
+
+def _judged(facts: Facts, cause: Cause) -> Cause | None:
+    """None if the job certainly survived it, and marked as survived if the job probably did."""
+    timeline = facts.timeline
+    if not (last := max(filter(None, cause.quotes), default=None)):
+        return cause
+    if cause.weight != "state":
+        goes_on = not facts.errors and _is_only_warning(timeline, cause) and timeline.goes_on_after(last)
+    elif any(error.ended_process and error.start > last.position for error in facts.errors):
+        return None
+    elif cause.kind == "memory_leak":  # it is read from the steps themselves, so only the job's end clears it
+        if timeline.progress.finished_at > cause.position:
+            return None
+        goes_on = False
+    elif last.position < timeline.last_advance:
+        return None
+    else:
+        goes_on = timeline.goes_on_after(last) or (last.text.startswith("|") and timeline.has_output_after(last))
+    return _as_survived(cause) if goes_on else cause
 
 
 def _ended_earlier(timeline: Timeline, facts: Facts, causes: list[Cause]) -> bool:

@@ -17,15 +17,23 @@ from gpuwatch.explain.readers.progress import Progress
 MAX_CLOSING_LINES = 60
 # A line such as "command not found" is blamed only if the log ends, or a process is said to have failed, this soon.
 MAX_LINES_AFTER_COMPLAINT = 5
+# What people write below a table that they paste is shorter than this.
+MAX_REMARK_CHARS = 500
 # These are faults of the machine, and are reported whether or not a job survived them.
 MACHINE_KINDS = ("hardware_fault", "fabric_fault", "throttled")
 
-MENTIONS_GPU = re.compile(r"(?i)cuda(?!:\d|\.\w+tensor)|gpu|nccl|cudnn|cublas|nvidia|nvml|triton|xla|dnn |blas ")
+# An error that a GPU's trouble could cause. A path, a missing name or a tensor on the wrong device is none.
+MENTIONS_GPU = re.compile(
+    r"(?i)^(?!(?:Key|Name|Type|Attribute|FileNotFound|ModuleNotFound)Error|.*\bcpu\b).*?"
+    r"(?<![/\w-])(?:cuda(?!:\d|\.\w+tensor)|gpus?\b|nccl|cudnn|cublas|nvidia|nvml|triton|xla|dnn |blas )"
+)
 # TensorFlow and XLA log at their error level what they carry on after. NCCL's warnings are its errors.
 _LOGGED_AS_WARNING = re.compile(
     r"(?<!NCCL )WARN|[Ww]arning|(?:^|[\[ ])[WI](?:\d{3,4})? |(?<!NCCL )\bINFO\b|\bE (?:tensorflow|external)/|\bE0000 "
 )
 _BETWEEN_RANKS = re.compile(r"(?i)nccl|gloo|time[d ]*out|socket|store|rank")
+_PROMPT = re.compile(r"(?:\(\S{1,40}\) )?\S{0,80}[$#] \w")
+_MAX_TABLE_CHARS = 16_000
 _LINE_START_CHARS = 400
 
 
@@ -52,6 +60,12 @@ class Timeline:
     def goes_on_after(self, quote: Quote) -> bool:
         """Whether the job finished, or wrote much more, after this line."""
         return self.progress.finished_at > quote.position or self._document.lines_after(quote) > MAX_CLOSING_LINES
+
+    def has_output_after(self, row: Quote) -> bool:
+        """Whether a program wrote on below the table that has this row. A shell's prompt shows a person at work."""
+        lines = self._document.text[row.position : row.position + _MAX_TABLE_CHARS].split("\n")[1:]
+        output = [line for line in lines if not line.startswith(("|", "+"))]
+        return sum(map(len, output)) > MAX_REMARK_CHARS and not any(map(_PROMPT.match, output))
 
     def is_warning(self, quote: Quote) -> bool:
         before = self._document.around(quote.position, quote.position, _LINE_START_CHARS)[0]
@@ -100,19 +114,26 @@ class Timeline:
 def _last_rerun(errors: list[Error]) -> int:
     """Where the last attempt begins, in a file such as nohup.out to which each run of one script appends; or 0.
 
-    The ranks of one run also fail in one script, so where there are ranks, a launcher's report must come between.
+    The ranks of one run also fail in one script, so a launcher's report must come between the two errors. Where
+    there is no launcher, they must be of one rank, which can die only once.
     """
-    has_ranks = any(error.rank is not None or error.role == "relay" for error in errors)
-    rerun, previous, reported = 0, None, None
+    has_launcher = any(map(_is_launchers_report, errors))
+    rerun, previous, report = 0, None, None
     for error in errors:
-        if error.role == "relay" and error.ended_process:
-            reported = error
+        if _is_launchers_report(error):
+            report = error
         elif error.role in ("exception", "interrupt") and error.script and not error.handled:
-            ended = reported if has_ranks else previous
-            if previous and ended and error.script == previous.script and not _BETWEEN_RANKS.search(error.text):
-                rerun = ended.end
-            previous, reported = error, None
+            if previous and error.script == previous.script and not _BETWEEN_RANKS.search(error.text):
+                if report:
+                    rerun = report.end
+                elif not has_launcher and error.rank == previous.rank and error.text != previous.text:
+                    rerun = previous.end
+            previous, report = error, None
     return rerun
+
+
+def _is_launchers_report(error: Error) -> bool:
+    return error.role == "relay" and error.ended_process and (not error.script or "ChildFailed" in error.text)
 
 
 def _outlasts_jobs(hit: Hit) -> bool:

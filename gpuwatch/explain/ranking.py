@@ -17,7 +17,7 @@ _CONFIDENCE: dict[str, Confidence] = {"proof": "high", "error": "medium", "after
 
 
 def ranked(causes: Iterable[Cause], seen: Snapshot | None) -> list[Finding]:
-    all_causes = sorted(causes, key=lambda cause: (_TIER[cause.weight], cause.position))
+    all_causes = sorted(_with_late_kills_demoted(list(causes)), key=lambda cause: (_TIER[cause.weight], cause.position))
     all_causes = _causes_before_effects(all_causes)
     independent = [cause for cause in all_causes if not _is_explained(cause, all_causes)]
     groups: dict[object, list[Cause]] = {}
@@ -33,6 +33,17 @@ def ranked(causes: Iterable[Cause], seen: Snapshot | None) -> list[Finding]:
     # Candidates come straight after the cause that they compete with.
     kinds = {finding.kind for finding in findings}
     return [*findings[:1], *(one for one in candidates if one.kind not in kinds), *findings[1:]]
+
+
+def _with_late_kills_demoted(causes: list[Cause]) -> Iterator[Cause]:
+    """A job whose rank has crashed or timed out often hangs until its time limit, which is then only a result."""
+    for cause in causes:
+        is_late = cause.kind == "scheduler_kill" and any(
+            other.weight == "aftermath" and other.kind != cause.kind and other.position < cause.position
+            for other in causes
+        )
+        # A failed node is why the ranks lost each other, though the scheduler notices last.
+        yield structs.replace(cause, weight="aftermath") if is_late and cause.severity == "info" else cause
 
 
 def _causes_before_effects(causes: list[Cause]) -> list[Cause]:
@@ -54,8 +65,9 @@ def _is_explained(cause: Cause, all_causes: list[Cause]) -> bool:
         follows = failed and cause.kind in advice() and other.kind in advice()[cause.kind].follows
         if cause.kind in other.replaces or (follows and other.kind not in overruled):
             return True
-        # A program that the scheduler stops often fails on its way out.
-        if (cause.kind, other.kind) == ("program_error", "scheduler_kill") and other.position < cause.position:
+        # A job that is stopped or killed often fails on its way out, and so does its script's next command.
+        was_killed = other.kind in ("scheduler_kill", "oom_host") and _TIER[other.weight] <= _TIER["aftermath"]
+        if cause.kind == "program_error" and was_killed and other.position < cause.position:
             return True
         if cause.weight == "last_resort" and other.weight not in ("state", "survived"):
             return True

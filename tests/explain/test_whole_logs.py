@@ -81,6 +81,9 @@ PROGRAM_ERRORS = {
     "script says finished": (caught(KEY) + "Training finished\n", KEY),
     "rich": (f"╭─ Traceback (most recent call last) ─╮\n│ /a/b.py:9 in <module> │\n╰─╯\n{KEY}\n" + "x\n" * 99, KEY),
     "old spawn": (traceback("Exception:") + "\n-- Process 1 terminated with the following error:\n" + caught(KEY), KEY),
+    "crash before timeouts": ("srun: error: node01: task 2: Segmentation fault\n" + TIMEOUT, "Rank 2 died"),
+    "wrong device after noise": (NO_GPU_NOISE + traceback("RuntimeError: Expected 'cuda' but found 'cpu'"), "'cpu'"),
+    "second attempt under torchrun": (traceback("NameError: x", 0) + torchrun() + traceback(KEY, 0) + torchrun(), KEY),
     "no usual suffix": (traceback("StopIteration"), "StopIteration"),
     "message below": (traceback("RuntimeError: Error(s) in loading state_dict:\n\tMissing key(s): fc"), "key(s): fc"),
     "logger's prefix": ("".join(f"12:00 | stderr | {line}\n" for line in traceback(KEY).splitlines()), KEY),
@@ -131,6 +134,13 @@ OTHER_CAUSES = {
     "output flushed after it": (TIME_LIMIT + steps(500), ["scheduler_kill"]),
     "hung until the limit": (traceback(KEY, 0) + TIME_LIMIT, ["program_error", "scheduler_kill"]),
     "error after its own timeout": (TIMEOUT + traceback("RuntimeError: stage failed", 1), ["collective_timeout"]),
+    "timeout, then the limit": (TIMEOUT + TIME_LIMIT, ["collective_timeout"]),
+    "next command after a kill": ("run.sh: line 4: 811 Killed python a.py\n" + traceback(KEY), ["oom_host"]),
+    "wrapped by Ray": (
+        caught("RuntimeError: The actor failed to import:")
+        + caught("ImportError: libcudnn.so.8: cannot open shared object file"),
+        ["library_mismatch"],
+    ),
     "PBS": ("=>> PBS: job killed: walltime 3611 exceeded limit 3600\n", ["scheduler_kill"]),
     "LSF": (
         traceback("KeyboardInterrupt") + "TERM_RUNLIMIT: job killed after reaching LSF run time limit.\n",
@@ -174,8 +184,12 @@ def test_a_table_is_still_read_when_it_follows_the_log_or_a_hang_is_named():
 
 @pytest.mark.parametrize(
     ("log", "kind"),
-    [(caught(OOM) + steps(5), "oom_fragmentation"), (traceback(KEY) + steps(5) + FINISHED, "program_error")],
-    ids=["caught shortage", "earlier command"],
+    [
+        (caught(OOM) + steps(5), "oom_fragmentation"),
+        (traceback(KEY) + steps(5) + FINISHED, "program_error"),
+        (EMPTY_LIST + "Reading the training set from the disk\n" * 20, "orphan_memory"),
+    ],
+    ids=["caught shortage", "earlier command", "own table"],
 )
 def test_an_error_that_the_job_recovered_from_is_mentioned_and_is_no_failure(log, kind):
     [finding], failed, _ = diagnose_text(log)

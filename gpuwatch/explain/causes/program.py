@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from msgspec import structs
+
 from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.ending import MENTIONS_GPU
 from gpuwatch.explain.facts import Facts
@@ -18,6 +20,7 @@ _OF_GPU_LIBRARY = re.compile(
     r"(?i)\b(?:cuda|cudnn|cublas|nccl) (?:runtime |driver )?(?:error|failure|warn)|cuda_?error|nccl\w+error|_status_"
     r"|distbackenderror|acceleratorerror"
 )
+_FAULT = re.compile(r"Segmentation fault|SIGSEGV|Illegal instruction|SIGILL|Floating point exception|SIGFPE")
 _UNKNOWN_LIBRARY_ERROR = (
     "gpuwatch does not know this error. Run again with `CUDA_LAUNCH_BLOCKING=1` and `NCCL_DEBUG=INFO` to see which "
     "call fails, and look for an Xid with `sudo dmesg -T | grep NVRM`."
@@ -52,7 +55,12 @@ def program_causes(facts: Facts) -> Iterator[Cause]:
     interrupt = next((error for error in facts.errors if error.role == "interrupt"), None)
     errors = [error for error in facts.errors if not interrupt or error.end <= interrupt.start]
     known = [hit for hit in facts.hits if failure_kind(hit.name) and hit.name != "library_failure"]
-    unknown = [error for error in errors if not any(_is_part_of(error, hit) for hit in known)]
+    loose = [hit for hit in known if not any(error.frame and _is_in(error, hit) for error in errors)]
+    unknown = [
+        error
+        for error in errors
+        if not any(_is_in(error, hit) for hit in known) and not any(_is_beside(error, hit) for hit in loose)
+    ]
     # What a rank raises after its own timeout is a result of that.
     timeouts = facts.hits.reading("rank", "collective_values")
     exceptions = [
@@ -65,17 +73,25 @@ def program_causes(facts: Facts) -> Iterator[Cause]:
     if exceptions:
         yield _own_error(facts, [error for error in exceptions if error.ended_process] or exceptions)
         return
+    crash = next((error for error in unknown if error.role == "signal" and _FAULT.search(error.text)), None)
+    if crash and not any(hit.end < crash.start for hit in known):
+        yield structs.replace(_death([crash], errors), weight="aftermath")  # ranks with timeouts, by which came first
+        return
     # What is left is reported only if no other rule finds a cause.
     for role in ("exception", "complaint", "signal", "relay"):
         if found := [error for error in errors if error.role == role]:
-            yield _death(found) if role in ("signal", "relay") else _own_error(facts, found, as_last_resort=True)
+            yield (
+                _death(found, errors) if role in ("signal", "relay") else _own_error(facts, found, as_last_resort=True)
+            )
             return
 
 
-def _is_part_of(error: Error, hit: Hit) -> bool:
-    """Whether the known message is in the error, or so near it that the two tell of one failure."""
-    if error.start < hit.end and hit.quote.position < error.end:
-        return True
+def _is_in(error: Error, hit: Hit) -> bool:
+    return error.start < hit.end and hit.quote.position < error.end
+
+
+def _is_beside(error: Error, hit: Hit) -> bool:
+    """Whether the known message is so near the error that the two tell of one failure."""
     is_near = error.start - _MAX_CHARS_BEFORE_ABORT < hit.end and hit.quote.position < error.reach
     return is_near and hit.name != "killed" and failure_kind(hit.name) not in _OF_OTHER_PROCESSES
 
@@ -105,9 +121,9 @@ def _own_error(facts: Facts, errors: list[Error], as_last_resort: bool = False) 
     )
 
 
-def _death(errors: list[Error]) -> Cause:
+def _death(errors: list[Error], reports: list[Error]) -> Cause:
     first = errors[0]
-    rank = next((error.rank for error in errors if error.rank is not None), None)
+    rank = next((error.rank for error in [*errors, *reports] if error.rank is not None), None)
     who = "A process" if rank is None else f"Rank {rank}"
     crashed = first.role == "signal"
     return Cause(

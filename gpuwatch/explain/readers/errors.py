@@ -26,7 +26,7 @@ class Error(NamedTuple):
     rank: int | None
     frame: Quote | None = None  # the innermost one outside the libraries
     handled: bool = False  # the next exception was raised while this one was handled
-    script: str = ""  # the outermost file of the program's own, if nothing caught the exception
+    script: str = ""  # the file that was run, if nothing caught the exception
 
     @property
     def reach(self) -> int:
@@ -135,6 +135,7 @@ _SOURCE_CODE = re.compile(
 )
 _RANK = re.compile(r"(?i:rank|default)[ :_-]?(\d+)|\[\d+,(\d+)\]<|^ *(\d{1,4}): ")
 _SPAWNED_RANK = re.compile(r"-- Process (\d+) terminated")
+_INNER_TRACEBACK = re.compile(r"-- Process \d+ terminated|Traceback \(most")
 _RELAYED_RANK = re.compile(r"(?:local_rank:|: task|[Pp]rocess(?: rank)?) (\d{1,4})\b")
 _CONTINUATION = re.compile(r"[a-z]{1,20}[ ,.][^|=\[\]]*$")
 
@@ -218,7 +219,8 @@ class _Reader:
         # multiprocessing prints what fails while it tidies up, such as a folder that NFS will not yet remove.
         traceback.ignored |= frame["function"] == "_run_finalizers"
         if not _LIBRARY_PATH.search(frame["path"]):
-            traceback.script = traceback.script or frame["path"]
+            if frame["function"] in (None, "<module>"):
+                traceback.script = traceback.script or frame["path"]
             traceback.frame = start + frame.start(), start + frame.end()
         self._lines_after_frame = 0
 
@@ -239,7 +241,7 @@ class _Reader:
         role: Role = "exception"
         if _INTERRUPT.search(text):
             role = "interrupt"
-        elif _RELAYED_EXCEPTION.search(text) or _SPAWNED_RANK.match(self._text, end + 1):
+        elif _RELAYED_EXCEPTION.search(text) or (text.endswith(":") and _INNER_TRACEBACK.match(self._text, end + 1)):
             role = "relay"
         return Error(
             role,
@@ -251,7 +253,7 @@ class _Reader:
             self._spawned_rank if rank is None else rank,
             self._document.quote(*traceback.frame) if traceback.frame else None,
             handled,
-            traceback.script if traceback.uncaught else "",
+            traceback.script,
         )
 
     def _message_end(self, start: int, end: int) -> int:
