@@ -115,9 +115,9 @@ def _last_rerun(errors: list[Error]) -> int:
     """Where the last attempt begins, in a file such as nohup.out to which each run of one script appends; or 0.
 
     The ranks of one run also fail in one script, so a launcher's report must come between the two errors. Where
-    there is no launcher, they must be of one rank, which can die only once.
+    no launcher reports on them, they must be of one rank, which can die only once.
     """
-    has_launcher = any(map(_is_launchers_report, errors))
+    last_report = max((error.start for error in errors if _is_launchers_report(error)), default=-1)
     rerun, previous, report = 0, None, None
     for error in errors:
         if _is_launchers_report(error):
@@ -126,7 +126,7 @@ def _last_rerun(errors: list[Error]) -> int:
             if previous and error.script == previous.script and not _BETWEEN_RANKS.search(error.text):
                 if report:
                     rerun = report.end
-                elif not has_launcher and error.rank == previous.rank and error.text != previous.text:
+                elif last_report < error.start and error.rank == previous.rank and error.text != previous.text:
                     rerun = previous.end
             previous, report = error, None
     return rerun

@@ -106,7 +106,7 @@ PROGRAM_ERRORS = {
     ),
     "crash": (steps(3) + "run.sh: line 4: 811 Segmentation fault (core dumped) python a.py\n", "Segmentation fault"),
     "unknown CUDA error": (traceback("RuntimeError: CUDA error: capture was invalidated"), "capture was invalidated"),
-    "only the launcher's report": (torchrun(rank=5), "Rank 5 failed, and this text has only the report"),
+    "only the launcher's report": (torchrun(rank=5), "Rank 5 failed, and this text has the report"),
 }
 
 
@@ -121,6 +121,11 @@ def test_the_programs_own_error_is_the_only_finding(log, words):
 def test_the_programs_own_line_is_quoted_and_not_the_librarys():
     [finding] = explain_text(traceback(KEY))
     assert finding.evidence == ('line 2: File "/work/train.py", line 212, in <module>', f"line 7: {KEY}")
+
+
+def test_the_last_words_before_a_launchers_report_are_quoted():
+    [finding] = explain_text("No data in /scratch\nsrun: error: node01: task 0: Exited with exit code 1\n")
+    assert finding.evidence[0] == "line 1: No data in /scratch"
 
 
 OTHER_CAUSES = {

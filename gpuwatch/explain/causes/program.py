@@ -30,8 +30,8 @@ _CRASH = (
     "library that was built for another version of the framework."
 )
 _ELSEWHERE = (
-    "Read that process's own output: the job's error file, or the log of the rank's node. `sacct -j JOB` or "
-    "`sudo dmesg -T` shows whether it was killed."
+    "Read the lines above the report. If they give no reason, read the job's error file or the log of the rank's "
+    "node. `sacct -j JOB` or `sudo dmesg -T` shows whether it was killed."
 )
 _FIXES = (
     (
@@ -75,13 +75,17 @@ def program_causes(facts: Facts) -> Iterator[Cause]:
         return
     crash = next((error for error in unknown if error.role == "signal" and _FAULT.search(error.text)), None)
     if crash and not any(hit.end < crash.start for hit in known):
-        yield structs.replace(_death([crash], errors), weight="aftermath")  # ranks with timeouts, by which came first
+        yield structs.replace(
+            _death(facts, [crash], errors), weight="aftermath"
+        )  # ranks with timeouts, by which came first
         return
     # What is left is reported only if no other rule finds a cause.
     for role in ("exception", "complaint", "signal", "relay"):
         if found := [error for error in errors if error.role == role]:
             yield (
-                _death(found, errors) if role in ("signal", "relay") else _own_error(facts, found, as_last_resort=True)
+                _death(facts, found, errors)
+                if role in ("signal", "relay")
+                else _own_error(facts, found, as_last_resort=True)
             )
             return
 
@@ -121,11 +125,14 @@ def _own_error(facts: Facts, errors: list[Error], as_last_resort: bool = False) 
     )
 
 
-def _death(errors: list[Error], reports: list[Error]) -> Cause:
+def _death(facts: Facts, errors: list[Error], reports: list[Error]) -> Cause:
     first = errors[0]
     rank = next((error.rank for error in [*errors, *reports] if error.rank is not None), None)
     who = "A process" if rank is None else f"Rank {rank}"
     crashed = first.role == "signal"
+    # A program that exits by itself may give its reason in any words, which are then the last that it printed.
+    above = first.start - 1
+    last_words = facts.document.quote(facts.document.text.rfind("\n", 0, above) + 1, above) if above > 0 else None
     return Cause(
         kind="program_error",
         weight="last_resort",
@@ -133,7 +140,7 @@ def _death(errors: list[Error], reports: list[Error]) -> Cause:
         severity="info",
         summary=f"{who} died with no error of its own: {shortened(first.text, _MAX_SUMMARY_MESSAGE_CHARS)}"
         if crashed
-        else f"{who} failed, and this text has only the report of that, not the error itself.",
-        quotes=[first.quote, errors[-1].quote],
+        else f"{who} failed, and this text has the report of that, but no error that gpuwatch can recognise.",
+        quotes=[first.quote, errors[-1].quote, last_words],
         fix=_CRASH if crashed and "Killed" not in first.text else _ELSEWHERE,
     )
