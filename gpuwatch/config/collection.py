@@ -27,6 +27,9 @@ class CollectSettings(AgentSection, frozen=True, kw_only=True):
     read_logs: Annotated[
         bool, about("Read the end of a GPU process's log when it exits, and notice while that log grows.")
     ] = True
+    host_interval: Annotated[
+        Duration, about("How often each job's CPU use, I/O wait and RAM are read. 0s: do not read them.")
+    ] = Duration(15)
 
     def __post_init__(self) -> None:
         if not 0.1 <= self.nvml_deadline <= 60:

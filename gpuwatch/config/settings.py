@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from gpuwatch.config.alerting import AlertmanagerSettings, NotifySettings, SlackSettings, WebhookSettings
 from gpuwatch.config.collection import CollectSettings
 from gpuwatch.config.daemon import AgentSettings, HubSettings, ServerSettings
+from gpuwatch.config.efficiency import EfficiencySettings
 from gpuwatch.config.forecast import HealthSettings, MemorySettings
 from gpuwatch.config.history import HistorySettings
 from gpuwatch.config.leases import LeaseSettings
@@ -34,6 +35,7 @@ class Settings(Section, frozen=True, kw_only=True):
     placement: PlacementSettings = PlacementSettings()
     memory: MemorySettings = MemorySettings()
     health: HealthSettings = HealthSettings()
+    efficiency: EfficiencySettings = EfficiencySettings()
     notify: NotifySettings = NotifySettings()
     slack: SlackSettings = SlackSettings()
     alertmanager: AlertmanagerSettings = AlertmanagerSettings()

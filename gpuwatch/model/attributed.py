@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from gpuwatch.model.host_use import JobHostUse
 from gpuwatch.model.job import Owner, Reservation
 from gpuwatch.model.process import Process
 from gpuwatch.model.snapshot import Snapshot
@@ -28,3 +29,4 @@ class AttributedSnapshot(Struct, frozen=True, kw_only=True):
     processes: dict[int, Process]  # the snapshot's, by pid; a hidden or vanished process is absent
     owners: dict[int, Owner]  # for every pid that has an allocation
     reservations: tuple[Reservation, ...] = ()
+    host_use: tuple[JobHostUse, ...] = ()

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from gpuwatch.model.host_use import HostUse
 from gpuwatch.model.job import Job
 
 Column = list[float | None]
@@ -66,6 +67,16 @@ class ShareSeries(Struct, kw_only=True):
     utilization: Column
 
 
+class HostSeries(Struct, kw_only=True):
+    """A job's use of its hosts. Over several nodes, CPUs and RAM are summed, and a percentage is the highest."""
+
+    # The readings by their names and in their units in HostUse. One with no value in range is absent.
+    mean: dict[str, Column] = {}
+    max: dict[str, Column] = {}
+    overall_mean: HostUse = HostUse()  # over the steps that have a value
+    overall_max: HostUse = HostUse()
+
+
 class OwnerHistory(Chart, kw_only=True):
     """A job or a user, on all nodes."""
 
@@ -74,3 +85,4 @@ class OwnerHistory(Chart, kw_only=True):
     gpu_count: list[int | None] = []
     gpus: list[ShareSeries] = []  # those with the most memory
     gpus_left_out: int = 0  # they count in the totals
+    host: HostSeries | None = None  # only for a job, and null if nothing of it was recorded

@@ -53,6 +53,9 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     next_action: NextAction | None = None
     symptoms: tuple[str, ...] = ()
     headroom_bytes: int | None = None  # what is free when the job is at its recent peak
+    # For `low_utilization`: the likeliest of cpu_limit, data_loaders, cpu_bound, io_wait, unused_gpus and small_job,
+    # or unknown.
+    reason: str | None = None
 
     @property
     def key(self) -> str:

@@ -44,6 +44,11 @@ class MigInstance(Struct, frozen=True, kw_only=True, omit_defaults=True):
     memory_total: int | None = None
     memory_used: int | None = None
     memory_free: int | None = None
+    # Percent, from GPM. They are those of its GPU instance, which several compute instances may share.
+    graphics_activity: float | None = None
+    sm_activity: float | None = None
+    tensor_activity: float | None = None
+    dram_activity: float | None = None
 
 
 class XidDetail(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -12,7 +12,7 @@ from gpuwatch.model.job import Job
 
 MAX_ROLLUP_SECONDS = 3600
 MAX_GPUS = 128
-MAX_ROWS = 4096  # of `processes`, and of `usage`
+MAX_ROWS = 4096  # of `processes`, of `usage` and of `hosts`
 MAX_TEXT = 1024
 MAX_VALUE = 1 << 30
 
@@ -75,6 +75,16 @@ class UsageRollup(Struct, frozen=True, array_like=True, gc=False):
     peak_memory_mib: Value | None
 
 
+class HostRollup(Struct, frozen=True, array_like=True, gc=False):
+    """One job's use of the host."""
+
+    user_job: Value
+    milliseconds: Milliseconds  # for which it was read
+    # Each holds the values in the order, and at the resolutions, of `HOST_READINGS` in host_use.py.
+    mean: Values
+    high: Values
+
+
 class Rollup(Struct, frozen=True, kw_only=True, omit_defaults=True):
     node: Text
     # A random id, renewed when the agent starts or its clock steps back. One run's rollups never overlap in time, so
@@ -86,6 +96,7 @@ class Rollup(Struct, frozen=True, kw_only=True, omit_defaults=True):
     user_jobs: tuple[UserJob, ...] = field(default=(), name="tenants")  # the name under which 0.1.0 stored them
     processes: tuple[ProcessRollup, ...] = ()
     usage: tuple[UsageRollup, ...] = ()
+    hosts: tuple[HostRollup, ...] = ()
 
     @property
     def middle(self) -> float:

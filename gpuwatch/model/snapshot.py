@@ -4,6 +4,7 @@ from msgspec import Struct, structs
 
 from gpuwatch.model.exits import OomKill, ProcessExit, without_log_text
 from gpuwatch.model.gpu import Gpu
+from gpuwatch.model.host_use import HostReading
 from gpuwatch.model.lease import Lease
 from gpuwatch.model.network import Port, Sxid
 from gpuwatch.model.process import Process
@@ -51,6 +52,7 @@ class Snapshot(Struct, frozen=True, kw_only=True, omit_defaults=True):
     denied_gpus: tuple[int, ...] = ()  # the indices of those left out because the collector may not open them
     host_memory_total: int | None = None
     host_memory_available: int | None = None
+    host_readings: tuple[HostReading, ...] = ()  # taken every `collect.host_interval`, and repeated in between
     hidden_by: Visibility = Visibility()
     schedulers: SchedulerFacts = SchedulerFacts()
     leases: tuple[Lease, ...] = ()
