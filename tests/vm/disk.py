@@ -113,6 +113,8 @@ def _load_images():
 
     image("localhost/python", BASE / "python")
     image("localhost/busybox", TREE / "srv/busybox", "--cmd", "sleep 100000")
+    # Under emulation, the health checks would take half of the guest's time. `make test` runs their command.
+    run("sed", "-i", "-E", "s/--interval=[0-9]+s/--interval=1h/", TREE / CLONE[1:] / "Dockerfile")
     options = ["--pull-never", "--isolation=chroot", "--format=docker", f"--volume={TREE}/wheels:/wheels:ro"]
     offline = ["BASE=localhost/python", "PIP_NO_INDEX=1", "PIP_FIND_LINKS=/wheels"]
     buildah("build", *options, *(f"--build-arg={each}" for each in offline), f"--tag={IMAGE}", TREE / CLONE[1:])
