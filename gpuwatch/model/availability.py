@@ -8,6 +8,7 @@ from gpuwatch.model.contexts import is_context
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.gpu import HELD_DOWN_BY_HARDWARE, REBOOT_NODE, Gpu, MigInstance
 from gpuwatch.model.kinds import traits_of
+from gpuwatch.model.maintenance import Maintenance
 from gpuwatch.model.report import NodeReport
 from gpuwatch.text import GIB, listed
 
@@ -32,7 +33,11 @@ IN_USE_BY_UNKNOWN = NotFree("in_use", "in use")
 
 
 def why_not_free(
-    report: NodeReport, findings: Sequence[Finding], gpu: Gpu, instance: MigInstance | None = None
+    report: NodeReport,
+    findings: Sequence[Finding],
+    gpu: Gpu,
+    instance: MigInstance | None = None,
+    maintenance: Maintenance | None = None,
 ) -> NotFree | None:
     """None if a job could start on the GPU, or on that MIG instance of it, now. The first reason that applies wins."""
     blocking = [f for f in findings if gpu.uuid in f.gpu_uuids and f.severity in traits_of(f.kind).blocks_gpu_at]
@@ -57,7 +62,13 @@ def why_not_free(
         return NotFree("faulty", "the driver asks for a reboot of the node")
     if (gpu.clock_event_reasons or 0) & HELD_DOWN_BY_HARDWARE:
         return NotFree("faulty", "held down by heat or power")
-    return _faulty(blocking[0]) if blocking else None
+    return _faulty(blocking[0]) if blocking else _out_of_service(report, maintenance)
+
+
+def _out_of_service(report: NodeReport, maintenance: Maintenance | None) -> NotFree | None:
+    if maintenance and maintenance.state == "active":
+        return NotFree("reserved", f"the node is in maintenance: {maintenance.reason}")
+    return NotFree("reserved", f"the node is {report.scheduler_drain.describe()}") if report.scheduler_drain else None
 
 
 def _faulty(finding: Finding) -> NotFree:

@@ -29,6 +29,8 @@ class Kind(Struct, frozen=True, omit_defaults=True):
     blocks_gpu_at: tuple[str, ...] = ()
     # It harms whatever runs on its GPUs, so `at_risk` keeps every job that was there while it fired.
     hits_jobs: bool = False
+    # It is a fault of the machine that counts towards the verdict on its node and its GPUs.
+    affects_health: bool = False
     # Many healthy jobs have it, so the overview shows it on the GPU's tile and does not count it as a problem.
     tile_only: bool = False
 
@@ -53,6 +55,7 @@ KINDS = {
         one_shot=True,
         blocks_gpu_at=("warning", "critical"),
         hits_jobs=True,
+        affects_health=True,
         charts=("power", "temperature"),
     ),
     "fabric_fault": Kind(
@@ -63,6 +66,7 @@ KINDS = {
         one_shot=True,
         blocks_gpu_at=("critical",),
         hits_jobs=True,
+        affects_health=True,
         charts=("activity",),
     ),
     "link_degraded": Kind(
@@ -73,6 +77,7 @@ KINDS = {
         one_shot=True,
         blocks_gpu_at=("critical",),
         hits_jobs=True,
+        affects_health=True,
         charts=("links", "activity"),
     ),
     "kernel_fault": Kind("Fault in a GPU program", priority=5),
@@ -83,11 +88,14 @@ KINDS = {
         gpu_cost="slowed down",
         blocks_gpu_at=("critical",),
         hits_jobs=True,
+        affects_health=True,
         charts=("clock", "temperature"),
     ),
     "arch_unsupported": Kind("Software too old for the card"),
     "driver_too_old": Kind("Driver too old"),
-    "driver_mismatch": Kind("Driver and library differ", priority=7, about_machine=True, one_shot=True),
+    "driver_mismatch": Kind(
+        "Driver and library differ", priority=7, about_machine=True, one_shot=True, affects_health=True
+    ),
     "monitor_blind": Kind("gpuwatch cannot see", priority=4, about_machine=True, one_shot=True),
     "node_down": Kind(
         "Node not reporting",

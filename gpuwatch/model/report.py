@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.job import Grant, Job, Reservation
+from gpuwatch.model.maintenance import SchedulerDrain
 from gpuwatch.model.network import Port
 from gpuwatch.model.snapshot import RELEASED, DriverProblem, Visibility
 
@@ -44,6 +45,7 @@ class NodeReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ports: tuple[Port, ...] = ()
     fabric_manager_running: bool | None = None
     hidden_by: Visibility = Visibility()
+    scheduler_drain: SchedulerDrain | None = None
 
     @property
     def is_released(self) -> bool:

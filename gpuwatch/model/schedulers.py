@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from gpuwatch.model.maintenance import SchedulerDrain
+
 
 class SlurmJob(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A job that runs on this node. Only its id is known until `scontrol` has answered."""
@@ -69,3 +71,8 @@ class SchedulerFacts(Struct, frozen=True, kw_only=True, omit_defaults=True):
     own_cgroup: str | None = None
     # Whether Kubernetes has this node cordoned (spec.unschedulable). None when that is unknown.
     cordoned: bool | None = None
+    slurm_drain: SchedulerDrain | None = None
+
+    @property
+    def drain(self) -> SchedulerDrain | None:
+        return self.slurm_drain or (SchedulerDrain(scheduler="kubernetes", state="cordoned") if self.cordoned else None)

@@ -8,7 +8,9 @@ from gpuwatch.model.availability import GpuState, why_not_free
 from gpuwatch.model.finding import SEVERITY_RANK, Finding, Severity
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.kinds import traits_of
+from gpuwatch.model.maintenance import Maintenance, SchedulerDrain
 from gpuwatch.model.report import NodeReport, ProcessReport
+from gpuwatch.model.verdict import NOT_REPORTING, Verdict, gpu_verdict, node_verdict
 
 
 class Tenant(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -49,6 +51,7 @@ class GpuSummary(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False
     free_instances: tuple[FreeInstance, ...] = ()
     not_free_reason: str | None = None  # left out for a card that is simply in use by `users`
     headroom_bytes: int | None = None  # the least of its jobs', while one has `low_headroom`
+    verdict: Verdict | None = None  # left out while the node is down, and for a healthy card in a compact overview
 
 
 class NodeSummary(Struct, frozen=True, kw_only=True):
@@ -63,6 +66,9 @@ class NodeSummary(Struct, frozen=True, kw_only=True):
     severity: Severity | None = None
     alert_kinds: tuple[str, ...] = ()
     gpus: tuple[GpuSummary, ...] = ()
+    verdict: Verdict = NOT_REPORTING
+    maintenance: Maintenance | None = None  # the one in force, or else the next that is planned
+    scheduler_drain: SchedulerDrain | None = None
 
 
 def worst_severity(findings: Sequence[Finding]) -> Severity | None:
@@ -71,7 +77,7 @@ def worst_severity(findings: Sequence[Finding]) -> Severity | None:
     return worst.severity if worst else None
 
 
-def summarize(report: NodeReport, findings: Sequence[Finding]) -> NodeSummary:
+def summarize(report: NodeReport, findings: Sequence[Finding], maintenance: Maintenance | None = None) -> NodeSummary:
     processes = {process.pid: process for process in report.processes}
     return NodeSummary(
         name=report.node,
@@ -84,9 +90,12 @@ def summarize(report: NodeReport, findings: Sequence[Finding]) -> NodeSummary:
         severity=worst_severity(findings),
         alert_kinds=tuple(sorted({finding.kind for finding in findings})),
         gpus=tuple(
-            _summarize_gpu(gpu, report, processes, [finding for finding in findings if gpu.uuid in finding.gpu_uuids])
+            _summarize_gpu(gpu, report, processes, [f for f in findings if gpu.uuid in f.gpu_uuids], maintenance)
             for gpu in report.gpus
         ),
+        verdict=node_verdict(report, findings),
+        maintenance=maintenance,
+        scheduler_drain=report.scheduler_drain,
     )
 
 
@@ -109,12 +118,16 @@ def without_readings(node: NodeSummary) -> NodeSummary:
 
 
 def _summarize_gpu(
-    gpu: Gpu, report: NodeReport, processes: dict[int, ProcessReport], findings: list[Finding]
+    gpu: Gpu,
+    report: NodeReport,
+    processes: dict[int, ProcessReport],
+    findings: list[Finding],
+    maintenance: Maintenance | None,
 ) -> GpuSummary:
     misplaced = {pid for finding in findings if traits_of(finding.kind).misplaced_label for pid in finding.pids}
     tenants = [_tenant(a.pid, a.memory_used, processes.get(a.pid), a.pid in misplaced) for a in gpu.allocations or ()]
     users = sorted({tenant.user for tenant in tenants if tenant.user and not tenant.system})
-    state, reason = why_not_free(report, findings, gpu) or ("free", None)
+    state, reason = why_not_free(report, findings, gpu, None, maintenance) or ("free", None)
     total, used, free = gpu.memory_total, gpu.memory_used, gpu.memory_free
     if gpu.unified_memory and report.host_memory_total and report.host_memory_available is not None:
         total, free = report.host_memory_total, report.host_memory_available
@@ -136,10 +149,11 @@ def _summarize_gpu(
         free_instances=tuple(
             FreeInstance(uuid=instance.uuid, profile=instance.profile, memory_free=instance.memory_free)
             for instance in gpu.mig_instances
-            if not why_not_free(report, findings, gpu, instance)
+            if not why_not_free(report, findings, gpu, instance, maintenance)
         ),
         not_free_reason=None if state == "in_use" and users else reason,
         headroom_bytes=min((f.headroom_bytes for f in findings if f.headroom_bytes is not None), default=None),
+        verdict=gpu_verdict(report, findings, gpu),
     )
 
 

@@ -62,6 +62,7 @@ class Reporter:
             ),
             reservations=attributed.reservations,
             ports=snapshot.ports,
+            scheduler_drain=snapshot.schedulers.drain,
             fabric_manager_running=snapshot.fabric_manager_running,
         )
 

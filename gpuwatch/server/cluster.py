@@ -2,16 +2,19 @@
 
 import re
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from msgspec import Raw, json, structs
 
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.job import Job
+from gpuwatch.model.maintenance import Maintenance
 from gpuwatch.model.report import NodeReport
 from gpuwatch.model.summary import NodeSummary, summarize, without_readings, worst_severity
+from gpuwatch.model.verdict import HEALTHY, node_verdict
+from gpuwatch.patterns import node_matches
 
 
 @dataclass(frozen=True)
@@ -24,18 +27,29 @@ class LiveNode:
     last_seen: float | None = None
     clock_skew: float | None = None
     last_summary: NodeSummary | None = None  # shown while there is no report
+    maintenance: Maintenance | None = None  # the cluster fills this in
 
     @cached_property
     def summary(self) -> NodeSummary:
         if self.report is None:
-            return self.last_summary or NodeSummary(name=self.name, up=False, last_seen=None)
-        summary = summarize(self.report, self.firing)
+            last = self.last_summary or NodeSummary(name=self.name, up=False, last_seen=None)
+            return structs.replace(last, maintenance=self.maintenance)
+        summary = summarize(self.report, self.firing, self.maintenance)
         return structs.replace(summary, last_seen=self.last_seen, clock_skew_seconds=self.clock_skew)
 
     @cached_property
     def compact_json(self) -> Raw:
         """The short summary for a large overview. It is cached as JSON, since that response holds every node's."""
-        gpus = [structs.replace(g, tenants=(), power_watts=None, temperature_celsius=None) for g in self.summary.gpus]
+        gpus = [
+            structs.replace(
+                g,
+                tenants=(),
+                power_watts=None,
+                temperature_celsius=None,
+                verdict=None if g.verdict is HEALTHY else g.verdict,
+            )
+            for g in self.summary.gpus
+        ]
         return Raw(json.encode(structs.replace(self.summary, gpus=tuple(gpus))))
 
     @cached_property
@@ -59,7 +73,7 @@ def silent_node(last: NodeSummary, firing: Sequence[Alert], up: bool) -> LiveNod
     """A node whose readings are unknown, with what is still known from its last summary."""
     kinds = tuple(sorted({alert.kind for alert in firing}))
     summary = structs.replace(without_readings(last), up=up, severity=worst_severity(firing), alert_kinds=kinds)
-    return LiveNode(last.name, None, last_summary=summary)
+    return LiveNode(last.name, None, last_summary=structs.replace(summary, verdict=node_verdict(None, firing)))
 
 
 def natural_order(name: str) -> str:
@@ -71,13 +85,30 @@ class Cluster:
     def __init__(self) -> None:
         self._nodes: dict[str, LiveNode] = {}
         self._order: list[str] | None = []
+        self._maintenance: list[Maintenance] = []
         self._lock = threading.Lock()
 
     def put(self, node: LiveNode) -> None:
         with self._lock:
             if node.name not in self._nodes:
                 self._order = None
-            self._nodes[node.name] = node
+            self._nodes[node.name] = self._with_maintenance(node)
+
+    def set_maintenance(self, windows: Sequence[Maintenance]) -> None:
+        """Takes all those that are in force or planned."""
+        ordered = sorted(windows, key=lambda w: (0, -w.ends_at) if w.state == "active" else (1, w.starts_at))
+        with self._lock:
+            if ordered != self._maintenance:
+                self._maintenance = ordered
+                self._nodes = {name: self._with_maintenance(node) for name, node in self._nodes.items()}
+
+    def maintenance_of(self, name: str) -> Iterator[Maintenance]:
+        """Those in force, the last to end first, and then those that are planned, the first to start first."""
+        return (window for window in self._maintenance if node_matches(name, window.nodes))
+
+    def _with_maintenance(self, node: LiveNode) -> LiveNode:
+        window = next(self.maintenance_of(node.name), None)
+        return node if window == node.maintenance else replace(node, maintenance=window)
 
     def remove(self, name: str) -> None:
         with self._lock:
