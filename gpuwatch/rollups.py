@@ -151,7 +151,7 @@ class RollupBuilder:
                 usage = sums.usage[share.user_job]
                 usage.seconds[share.state] += share.fraction * elapsed
                 usage.busy += share.fraction * elapsed * share.utilization
-                usage.joules += share.fraction * joules
+                usage.joules += share.energy_fraction * joules
                 if share.user_job in memory:
                     usage.peak = max(usage.peak or 0, memory[share.user_job])
 
@@ -215,6 +215,7 @@ def _gpu_rollup(sums: _GpuSums) -> GpuRollup:
         _stored_value(gpu.power_limit_watts),
         None if sums.reasons is None else sums.reasons & 0xFFFFFFFF,
         _stored_value(sums.joules) or 0,
+        gpu.name and shortened(gpu.name, MAX_TEXT),
     )
 
 

@@ -52,6 +52,11 @@ def named(noun: str, numbers: Collection[object], plural: str | None = None, mos
     return f"{noun if len(numbers) == 1 else plural or noun + 's'} {listed(numbers, most)}"
 
 
+def natural_order(name: str) -> str:
+    """A sort key that puts node-2 before node-10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(8), name) + " " + name
+
+
 def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
 

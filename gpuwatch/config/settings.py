@@ -17,6 +17,7 @@ from gpuwatch.config.placement import (
     PolicySettings,
     SlurmSettings,
 )
+from gpuwatch.config.prices import PriceSettings
 from gpuwatch.config.values import Section
 
 
@@ -27,6 +28,7 @@ class Settings(Section, frozen=True, kw_only=True):
     collect: CollectSettings = CollectSettings()
     metrics: MetricsSettings = MetricsSettings()
     history: HistorySettings = HistorySettings()
+    prices: PriceSettings = PriceSettings()
     policy: PolicySettings = PolicySettings()
     slurm: SlurmSettings = SlurmSettings()
     kubernetes: KubernetesSettings = KubernetesSettings()

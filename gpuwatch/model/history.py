@@ -44,6 +44,7 @@ class GpuRollup(Struct, frozen=True, array_like=True, gc=False):
     power_limit_watts: Value | None = None
     clock_event_reasons: Annotated[int, Meta(ge=0)] | None = None  # every reason that was seen
     joules: Value = 0
+    name: Text | None = None  # the model, which only usage needs, so merging drops it
 
 
 class ProcessRollup(Struct, frozen=True, array_like=True, gc=False):

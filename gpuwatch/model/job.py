@@ -20,6 +20,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     workload: str | None = None  # the name of the object that controls the pod, such as its Deployment
     workload_kind: str | None = None  # as Kubernetes writes it: Deployment, Job, PyTorchJob and so on
     labels: dict[str, str] | None = None  # those of the pod's labels that `kubernetes.labels` chooses
+    partition: str | None = None  # Slurm's
 
     def __hash__(self) -> int:
         """The generated hash would fail on `labels`."""

@@ -13,6 +13,7 @@ class SlurmJob(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str | None = None
     user: str | None = None
     account: str | None = None
+    partition: str | None = None
     array_id: str | None = None
     gres: str | None = None  # its share of this node, such as gpu:h100:2(IDX:2-3); empty when it has none
 

@@ -154,5 +154,6 @@ def _job(answer: SlurmJob, members: list[GpuProcess]) -> Job:
         id=answer.id,
         name=answer.name or env.get("SLURM_JOB_NAME") or program,
         account=answer.account or env.get("SLURM_JOB_ACCOUNT"),
+        partition=answer.partition or env.get("SLURM_JOB_PARTITION"),
         array_id=answer.array_id or ("{}_{}".format(*array) if all(array) else None),
     )

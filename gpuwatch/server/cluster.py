@@ -1,6 +1,5 @@
 """What every node looks like now. A lone agent is a cluster of one."""
 
-import re
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ from gpuwatch.model.report import NodeReport
 from gpuwatch.model.summary import NodeSummary, summarize, without_readings, worst_severity
 from gpuwatch.model.verdict import HEALTHY, node_verdict
 from gpuwatch.patterns import node_matches
+from gpuwatch.text import natural_order
 
 
 @dataclass(frozen=True)
@@ -74,11 +74,6 @@ def silent_node(last: NodeSummary, firing: Sequence[Alert], up: bool) -> LiveNod
     kinds = tuple(sorted({alert.kind for alert in firing}))
     summary = structs.replace(without_readings(last), up=up, severity=worst_severity(firing), alert_kinds=kinds)
     return LiveNode(last.name, None, last_summary=structs.replace(summary, verdict=node_verdict(None, firing)))
-
-
-def natural_order(name: str) -> str:
-    """A sort key that puts node-2 before node-10."""
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(8), name) + " " + name
 
 
 class Cluster:

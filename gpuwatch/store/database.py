@@ -46,8 +46,13 @@ class StorageError(Exception):
 
 
 class Database:
-    def __init__(self, path: Path, migrations: Migrations, *, durable: bool = False, page_size: int = 4096) -> None:
+    def __init__(
+        self, path: Path, migrations: Migrations, *, additions: str = "", durable: bool = False, page_size: int = 4096
+    ) -> None:
         """With `durable`, a commit outlasts a power cut, and not only a crash. `page_size` is for a new file.
+
+        `additions` is a script of `create table if not exists`, for tables that older releases can ignore. They refuse
+        a file with a migration that they do not know, so a migration would make a rollback lose data.
 
         Raises UserError for a newer release's file. On a full disk it opens later, when it can.
         """
@@ -56,6 +61,7 @@ class Database:
         self.set_aside: list[Path] = []  # the corrupt files that were replaced by empty ones
         self.losses = 0  # rises when written rows are gone again: at a rollback, and when the file is set aside
         self._migrations = migrations
+        self._additions = additions
         self._durable = durable
         self._page_size = page_size
         self._write_lock = threading.RLock()
@@ -202,6 +208,7 @@ class Database:
             if applied and self._migrations.pending(writer):
                 self._back_up(writer, version=len(applied))
             self._migrations.apply(writer)
+            writer.conn.executescript(self._additions)
             self._reader = None if self.on_network else self._connect()
         except BaseException:
             writer.close()

@@ -16,7 +16,7 @@ from gpuwatch.model.postmortem import PostMortemRecord
 from gpuwatch.store import postmortems, retention, tiers
 from gpuwatch.store.checks import check_rollup
 from gpuwatch.store.database import Connection, Database, StorageError
-from gpuwatch.store.schema import migrations
+from gpuwatch.store.schema import ADDITIONS, migrations
 from gpuwatch.store.usage_tables import UsageWriter
 
 log = logging.getLogger(__name__)
@@ -136,4 +136,5 @@ class History:
 
 def open_history(settings: Settings, data_dir: Path, clock: Callable[[], float] = time.time) -> History:
     """Raises UserError if a newer release wrote the file."""
-    return History(settings, Database(data_dir / "history.db", migrations, page_size=_PAGE_SIZE), clock)
+    database = Database(data_dir / "history.db", migrations, additions=ADDITIONS, page_size=_PAGE_SIZE)
+    return History(settings, database, clock)

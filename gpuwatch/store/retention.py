@@ -5,7 +5,7 @@ import math
 from gpuwatch.config.history import HistorySettings
 from gpuwatch.store.database import Connection
 from gpuwatch.store.tiers import EACH, TIERS, Tier
-from gpuwatch.store.usage_tables import DAY, HOUR, UsageWriter
+from gpuwatch.store.usage_tables import DAY, HOUR, PEAK_SECONDS, UsageWriter
 
 _DEFAULT_CAP_BYTES = 250_000_000
 _DEFAULT_CAP_BYTES_PER_EXTRA_NODE = 20_000_000
@@ -90,6 +90,7 @@ def _drop_usage(db: Connection, usage_writer: UsageWriter, span: int, last_start
     db.conn.executemany(f"delete from usage_{span} where start = ? and node = ? and gpu = ? and tenant = ?", rows)
     if span == DAY:
         usage_writer.clear_cache()
+        db.conn.execute(f"delete from held_{PEAK_SECONDS} where start < ?", (oldest + span,))
         db.conn.execute("delete from received where stop < ?", (oldest + span,))
         db.conn.execute(
             f"delete from tenants where id in {EACH}"

@@ -1,4 +1,4 @@
-"""The tables of history.db. Add a migration for every change, and never edit one that was released."""
+"""The tables of history.db. Add a migration to change a table, and never edit one that was released."""
 
 from gpuwatch.store.database import Connection, Migrations
 
@@ -22,6 +22,15 @@ create table usage_{0} (
     stray integer not null, unknown integer not null, busy integer not null, joules integer not null,
     peak_memory_mib integer, first_seen integer not null, last_seen integer not null,
     primary key (start, node, gpu, tenant)
+) without rowid;
+"""
+
+# Release 0.1.0 neither reads nor writes these, so they may lack rows for any period.
+ADDITIONS = """
+create table if not exists gpu_models (gpu integer primary key, model text not null);
+-- The GPU-milliseconds held on all nodes in each 5 minutes, which give the peak. An unknown model is the empty text.
+create table if not exists held_300 (
+    start integer not null, model text not null, held integer not null, primary key (start, model)
 ) without rowid;
 """
 

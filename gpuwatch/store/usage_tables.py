@@ -1,6 +1,7 @@
 """Adds each rollup's usage to the hourly and daily tables, exactly once."""
 
 import math
+from collections import Counter
 
 import msgspec
 
@@ -10,6 +11,8 @@ from gpuwatch.store.database import Connection
 from gpuwatch.store.tiers import floor_to
 
 HOUR, DAY = 3600, 86400
+# The peak of GPUs held is the highest mean over this long. Nodes report at different moments, so it needs a window.
+PEAK_SECONDS = 300
 DAILY_USAGE_BY_USER_JOB = f"usage_{DAY} u indexed by usage_{DAY}_by_tenant"
 # The cache of row ids is cleared when it outgrows this, which drops those of ended jobs. A node has some 20 GPUs and
 # jobs in use, and a busy one hundreds.
@@ -62,18 +65,21 @@ class UsageWriter:
         for span in (HOUR, DAY):
             start = (floor_to(rollup.middle, span),)
             db.conn.executemany(_ADD_USAGE.format(span), [start + row for row in rows])
+        _add_held(db, rollup)
         return True
 
     def _gpu_id(self, db: Connection, node: int, gpu: GpuRollup) -> int:
-        key = node, gpu.uuid, gpu.index, gpu.memory_total_mib
+        key = node, gpu.uuid, gpu.index, gpu.memory_total_mib, gpu.name
         if key not in self._ids:
             db.conn.execute(
                 "insert into gpus (node, uuid, position, memory_total_mib) values (?, ?, ?, ?)"
                 " on conflict (node, uuid) do update set position = excluded.position,"
                 " memory_total_mib = coalesce(excluded.memory_total_mib, memory_total_mib)",
-                key,
+                key[:4],
             )
             (self._ids[key],) = db.conn.execute("select id from gpus where node = ? and uuid = ?", key[:2]).fetchone()
+            if gpu.name:
+                db.conn.execute("insert or replace into gpu_models values (?, ?)", (self._ids[key], gpu.name))
         return self._ids[key]
 
     def _user_job_id(self, db: Connection, user_job: UserJob) -> int:
@@ -92,6 +98,25 @@ class UsageWriter:
                     (job.payer, job.array_id, job.group, msgspec.json.encode(job).decode(), self._ids[user_job]),
                 )
         return self._ids[user_job]
+
+
+def _add_held(db: Connection, rollup: Rollup) -> None:
+    """A rollup that spans windows is divided among them, or a window could show more GPUs than there are."""
+    held: Counter[str] = Counter()
+    for row in rollup.usage:
+        held[rollup.gpus[row.gpu].name or ""] += row.held
+    length = rollup.end - rollup.start
+    rows = [
+        (start, model, round(total * (min(rollup.end, start + PEAK_SECONDS) - max(rollup.start, start)) / length))
+        for start in range(floor_to(rollup.start, PEAK_SECONDS), math.ceil(rollup.end), PEAK_SECONDS)
+        for model, total in held.items()
+        if length
+    ]
+    db.conn.executemany(
+        f"insert into held_{PEAK_SECONDS} values (?, ?, ?)"
+        " on conflict (start, model) do update set held = held + excluded.held",
+        rows,
+    )
 
 
 def _mark_received(db: Connection, node: int, rollup: Rollup) -> bool:

@@ -23,6 +23,7 @@ class Share(NamedTuple):
     fraction: float  # of the whole card; a card's shares add up to at most 1
     state: UsageState
     utilization: float  # from 0 to 1
+    energy_fraction: float  # of what the whole card draws
 
 
 class _Part(NamedTuple):
@@ -71,6 +72,8 @@ class ShareTracker:
         for part in self._parts(gpu):
             holders: dict[UserJob, list[Allocation]] = {user_job: [] for user_job in self._reserved.get(part.uuid, ())}
             left = 1.0
+            shares: list[Share] = []
+            work: list[float | None] = []
             for allocation in part.allocations:
                 user_job = self._user_jobs.get(allocation.pid, UNKNOWN_USER_JOB)
                 if ("stray_context", gpu.uuid, allocation.pid) in self._flagged:
@@ -78,7 +81,8 @@ class ShareTracker:
                     of_memory = (allocation.memory_used or 0) / part.memory_total if part.memory_total else 0
                     taken = min(left, of_memory)
                     left -= taken
-                    yield Share(user_job, taken * part.fraction, "stray", 0)
+                    shares.append(Share(user_job, taken * part.fraction, "stray", 0, taken * part.fraction))
+                    work.append(0)
                 elif allocation.pid not in self._system:
                     holders.setdefault(user_job, []).append(allocation)
             if gpu.utilization and not (holders or gpu.allocations or gpu.mig_instances):  # hidden processes work on it
@@ -87,7 +91,10 @@ class ShareTracker:
                 utilization = _utilization(gpu, holders[user_job])
                 state = self._state(gpu, part, user_job, holders[user_job], utilization)
                 busy = 0 if state == "stalled" else min(1, (utilization or 0) / 100)
-                yield Share(user_job, fraction * left * part.fraction, state, busy)
+                of_card = fraction * left * part.fraction
+                shares.append(Share(user_job, of_card, state, busy, of_card))
+                work.append(utilization)  # a stalled job's too, since its spinning draws power
+            yield from shares if len(shares) < 2 else _with_energy_by_work(shares, work)
 
     def _parts(self, gpu: Gpu) -> list[_Part]:
         allocations, instances = gpu.allocations or (), gpu.mig_instances
@@ -131,6 +138,18 @@ def _divide(holders: dict[UserJob, list[Allocation]]) -> dict[UserJob, float]:
     even, total = 1 / len(holders), sum(memory.values())
     by_memory = even * sum(1 for size in memory.values() if size)
     return {user_job: by_memory * size / total if size else even for user_job, size in memory.items()}
+
+
+def _with_energy_by_work(shares: list[Share], work: list[float | None]) -> list[Share]:
+    """Power follows work, not memory. A holder whose work is unknown keeps its fraction, as all do if none works."""
+    total = sum(filter(None, work))
+    if total < _MIN_WORKING_PERCENT:
+        return shares
+    divided = sum(share.fraction for share, own in zip(shares, work, strict=True) if own is not None)
+    return [
+        share if own is None else share._replace(energy_fraction=divided * own / total)
+        for share, own in zip(shares, work, strict=True)
+    ]
 
 
 def _utilization(gpu: Gpu, own: list[Allocation]) -> float | None:

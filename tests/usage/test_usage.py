@@ -38,6 +38,16 @@ def test_a_shared_gpu_is_counted_once_and_divided_by_memory(history):
     assert (usage(history).total.held_hours, usage(history).total.energy_kwh) == (1, 0.36)
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "card", "kwh"),
+    [(2, 88, 90, (0.008, 0.352)), (0, 0, 0, (0.324, 0.036)), (None, None, 90, (0.324, 0.036))],
+)
+def test_a_shared_gpus_energy_is_divided_by_work_where_that_is_known(history, first, second, card, kwh):
+    rows = an_hour_of(history, [gpu(holds(1, 72, first), holds(2, 8, second), utilization=card)])
+    assert (rows["user1"].energy_kwh, rows["user2"].energy_kwh) == pytest.approx(kwh)
+    assert (rows["user1"].held_hours, rows["user2"].held_hours) == (0.9, 0.1)
+
+
 def test_several_processes_of_one_job_hold_one_gpu(history):
     rows = an_hour_of(history, [gpu(holds(1), holds(2))], processes=[process(1), process(2, of=job(1))])
     assert rows["user1"].held_hours == 1

@@ -13,8 +13,9 @@ from gpuwatch.model.overview import FreeNode, Overview, add_up, find_free
 from gpuwatch.model.report import NodeReport
 from gpuwatch.model.summary import NodeSummary
 from gpuwatch.notify.manager import AlertManager
-from gpuwatch.server.cluster import Cluster, LiveNode, natural_order
+from gpuwatch.server.cluster import Cluster, LiveNode
 from gpuwatch.server.routing import Clock, Cursor, Limit, PageQuery, Routes, page_of
+from gpuwatch.text import natural_order
 
 routes = Routes()
 
