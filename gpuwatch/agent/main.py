@@ -50,7 +50,14 @@ def run_agent(read_settings: Callable[[], Settings]) -> None:
             from gpuwatch.agent.uplink import Uplink  # a lone agent does without the HTTP client's memory
 
             sender = _sender(settings, state.data_dir, node, listener)
-            uplink = Uplink(sender, state.settings, state.data_dir, latest, state.notices)
+            uplink = Uplink(
+                sender,
+                state.settings,
+                state.data_dir,
+                latest,
+                state.notices,
+                on_maintenance=state.alerts.follow_maintenance,
+            )
             if state.alerts.health().destinations:  # as when one config file serves the hub and its agents
                 log.warning("this agent sends notifications itself, so they come twice if its hub sends them too")
         agent, hooks = build_agent(state, latest, stack.enter_context(Sampler(settings, state.data_dir)), uplink)

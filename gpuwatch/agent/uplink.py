@@ -6,7 +6,7 @@ import random
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -17,6 +17,7 @@ from gpuwatch.agent.latest import LatestSample
 from gpuwatch.agent.spool import Entry, Spool
 from gpuwatch.config.settings import CurrentSettings, Settings
 from gpuwatch.model.batch import MAX_BATCH_BYTES, MAX_SPOOL_RECORDS, Batch, Sender, SpoolRecord
+from gpuwatch.model.maintenance import Maintenance
 from gpuwatch.server.status import Notices
 
 log = logging.getLogger(__name__)
@@ -39,9 +40,10 @@ class Uplink:
         notices: Notices,
         clock: Callable[[], float] = time.time,
         jitter: Callable[[float, float], float] = random.uniform,
+        on_maintenance: Callable[[Sequence[Maintenance]], None] = lambda _: None,
     ) -> None:
         self._sender, self._settings, self._latest, self._notices = sender, settings, latest, notices
-        self._clock, self._jitter = clock, jitter
+        self._clock, self._jitter, self._on_maintenance = clock, jitter, on_maintenance
         self._client = HubClient(settings.value)
         self.spool = Spool(data_dir / "spool", settings.value.agent.spool_size)
         self.problem: str | None = None
@@ -113,6 +115,7 @@ class Uplink:
             else:
                 self._count_refusal(next(iter(entries)), error)
             return True
+        self._on_maintenance(receipt.maintenance)
         if receipt.stored:
             self._refusals.clear()
             for reason in receipt.refused:

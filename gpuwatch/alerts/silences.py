@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.kinds import traits_of
+from gpuwatch.model.maintenance import Maintenance
 from gpuwatch.patterns import Pattern, compile_pattern, escape, split_terms
 
 NamesOf = Callable[[Alert], Sequence[str]]
@@ -75,17 +76,39 @@ class Silence(Matcher, frozen=True, kw_only=True):
     own_alerts_only: bool = False  # made by a user who is not an admin
     # False in the silences that release 0.1.0 stored, where `gpu[10-20]` was a set of characters and covered gpu1.
     host_lists: bool = False
+    maintenance: bool = False  # its nodes are also marked, and their GPUs are not offered
+    starts_at: float | None = None  # of maintenance that was planned ahead
+    from_hub: bool = False  # it is an agent's copy of its hub's maintenance
 
     def is_active(self, time: float) -> bool:
         # `created_at` is not compared, so that a clock set back lifts no silence.
-        return self.ended_at is None and time < self.expires_at
+        return not self.is_over(time) and (self.starts_at is None or time >= self.starts_at)
+
+    def is_over(self, time: float) -> bool:
+        return self.ended_at is not None or time >= self.expires_at
+
+    def is_planned(self, time: float) -> bool:
+        return not self.is_over(time) and not self.is_active(time)
+
+    def as_maintenance(self, time: float) -> Maintenance:
+        return Maintenance(
+            id=self.id,
+            nodes=self.node or "*",
+            reason=self.reason,
+            author=self.author,
+            starts_at=self.starts_at or self.created_at,
+            ends_at=self.ended_at or self.expires_at,
+            state="ended" if self.is_over(time) else "active" if self.is_active(time) else "planned",
+        )
 
     def covers(self, alert: Alert) -> bool:
         return self.matches(alert) and (not self.own_alerts_only or belongs_to(alert, self.user))
 
     def spanned(self, alert: Alert) -> bool:
         """Whether it was in force for the whole life of an alert that is only now arriving."""
-        return self.created_at <= alert.started_at and alert.time <= (self.ended_at or self.expires_at)
+        return (self.starts_at or self.created_at) <= alert.started_at and alert.time <= (
+            self.ended_at or self.expires_at
+        )
 
     def _condition(self, field: str, text: str) -> Condition:
         names_of, pattern = super()._condition(field, text)
@@ -93,6 +116,34 @@ class Silence(Matcher, frozen=True, kw_only=True):
             either = f"{pattern.regex.pattern}|{fnmatch.translate(text.lower())}"
             pattern = pattern._replace(regex=re.compile(either), prefix="")
         return names_of, pattern
+
+
+def copies_to_update(own: Iterable[Silence], windows: Iterable[Maintenance], now: float) -> list[Silence]:
+    """The silences that an agent must store so that its copies match `windows`, which are all that its hub has for it.
+
+    A window that the hub calls active is in force at once, even if the agent's clock is behind.
+    """
+    copies = {silence.id: silence for silence in own if silence.from_hub}
+    changed = []
+    for window in windows:
+        copy = Silence(
+            id=window.id,
+            node=window.nodes,
+            reason=window.reason,
+            author=window.author,
+            created_at=window.starts_at,
+            starts_at=window.starts_at if window.state == "planned" else None,
+            expires_at=window.ends_at,
+            host_lists=True,
+            maintenance=True,
+            from_hub=True,
+        )
+        if copies.pop(window.id, None) != copy:
+            changed.append(copy)
+    ended = (
+        structs.replace(copy, ended_at=now, ended_by="the hub") for copy in copies.values() if not copy.is_over(now)
+    )
+    return [*changed, *ended]
 
 
 class AlertIndex:

@@ -172,7 +172,7 @@ class AlertStore:
         return True
 
     def expire(self, now: Now) -> float:
-        """Lifts the silences and inhibitions that have run out. Returns the seconds until the next one does."""
+        """Lifts the silences and inhibitions that have run out. Returns the seconds until one ends or starts."""
         expired = [node for node, causes in self._resolved_causes.items() if causes[0][0] <= now.tick]
         for node in expired:
             if remaining := [cause for cause in self._resolved_causes.pop(node) if cause[0] > now.tick]:
@@ -181,6 +181,7 @@ class AlertStore:
         self._apply_silences(now)
         waits = [causes[0][0] - now.tick for causes in self._resolved_causes.values()]
         waits += [silence.expires_at - now.wall for silence in self._active_silences.values()]
+        waits += [s.starts_at - now.wall for s in self.silences.values() if s.starts_at and s.is_planned(now.wall)]
         return min(waits, default=math.inf)
 
     def prune(self, now: Now, retention: float) -> None:

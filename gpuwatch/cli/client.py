@@ -40,6 +40,7 @@ class Client:
     ) -> None:
         """The client keeps the first of `urls` that answers, and the first of `tokens` that is accepted there."""
         self._urls, self._ca_file, self._verify = urls, ca_file, verify
+        self.timeout: float = _TIMEOUT_SECONDS
         self._tokens = list(dict.fromkeys(filter(None, tokens)))
 
     @property
@@ -85,11 +86,9 @@ class Client:
     def _exchange(self, url: str, method: str, target: str, body: bytes | None) -> tuple[int, bytes]:
         parts = urlsplit(url)
         host = parts.hostname or ""
-        connection = http.client.HTTPConnection(host, parts.port or 80, _TIMEOUT_SECONDS)
+        connection = http.client.HTTPConnection(host, parts.port or 80, self.timeout)
         if parts.scheme == "https":
-            connection = http.client.HTTPSConnection(
-                host, parts.port or 443, timeout=_TIMEOUT_SECONDS, context=self._tls()
-            )
+            connection = http.client.HTTPSConnection(host, parts.port or 443, timeout=self.timeout, context=self._tls())
         headers = {"Content-Type": "application/json", "X-Requested-With": "gpuwatch"}
         if self._tokens:
             headers["Authorization"] = f"Bearer {self._tokens[0].reveal()}"

@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 import msgspec
 
+from gpuwatch.cli.local_agent import LocalAgent
 from gpuwatch.cli.options import config_option, json_option
 from gpuwatch.cli.terminal import styled
 from gpuwatch.doctor.examine import Examination, examine
@@ -28,7 +29,7 @@ def command(python: str | None, as_json: bool, config: Path | None) -> None:
     """
     if python is not None and not shutil.which(python):
         raise UserError(f"--python: {python} is not a program that can be run; name one such as .venv/bin/python")
-    examination = examine(config, python, os.environ)
+    examination = examine(config, python, os.environ, LocalAgent(config).ask())
     if as_json:
         click.echo(json.dumps(msgspec.to_builtins(examination)))  # json also takes paths that are not UTF-8
     else:

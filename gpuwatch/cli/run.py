@@ -4,13 +4,11 @@ import contextlib
 import difflib
 import logging
 import os
-import threading
 from pathlib import Path
 
 import click
-import msgspec
 
-from gpuwatch.cli.client import connect
+from gpuwatch.cli.local_agent import LocalAgent
 from gpuwatch.cli.options import config_option
 from gpuwatch.cli.terminal import finding_lines
 from gpuwatch.config.load import load_settings
@@ -22,10 +20,9 @@ from gpuwatch.launch.selection import GpuRequest
 from gpuwatch.launch.signals import die_like_the_command
 from gpuwatch.launch.supervise import CannotStart
 from gpuwatch.model.finding import Finding
-from gpuwatch.model.kinds import GPU_BLOCKING_KINDS, LIVE_KINDS
+from gpuwatch.model.kinds import LIVE_KINDS
 from gpuwatch.text import MIB, printable
 
-_AGENT_TIMEOUT_SECONDS = 2
 _TRY_AGAIN_LATER = 75  # EX_TEMPFAIL
 _GUARDED_KINDS = [name for name, kind in LIVE_KINDS.items() if kind.found_by == "agent" and name != "monitor_blind"]
 
@@ -59,7 +56,7 @@ def command(
     launch = Launch(command=arguments, request=request, wait=wait, fail_on=kinds, capture=not no_capture)
     try:
         status = run(
-            launch, load_settings(config, need_secrets=False), _LocalAgent(config).alerts, _print_line, _print_finding
+            launch, load_settings(config, need_secrets=False), LocalAgent(config).ask, _print_line, _print_finding
         )
     except (NoneFree, CannotStart) as error:
         _print_line(str(error))
@@ -82,33 +79,6 @@ def _write(text: str) -> None:
     """Bypasses sys.stderr, because a buffer that cannot be flushed at exit would change the exit status."""
     with contextlib.suppress(OSError):
         os.write(2, f"{text}\n".encode())
-
-
-class _Alerts(msgspec.Struct):
-    alerts: list[Finding]
-
-
-class _LocalAgent:
-    """Asks the agent which GPUs its alerts rule out. One that is absent, slow or refuses is not asked again."""
-
-    def __init__(self, config: Path | None) -> None:
-        self._config = config
-        self._responds = True
-
-    def alerts(self) -> list[Finding]:
-        answers: list[list[Finding]] = []
-        if self._responds:
-            asking = threading.Thread(target=self._ask, args=[answers], daemon=True)
-            asking.start()
-            asking.join(_AGENT_TIMEOUT_SECONDS)
-            self._responds = bool(answers)
-        return answers[0] if answers else []
-
-    def _ask(self, answers: list[list[Finding]]) -> None:
-        with contextlib.suppress(UserError, OSError, msgspec.DecodeError):
-            agent = connect(None, config=self._config, roles=["agent"])
-            bodies = [agent.get("/api/v1/alerts", kind=kind) for kind in GPU_BLOCKING_KINDS]
-            answers.append([alert for body in bodies for alert in msgspec.json.decode(body, type=_Alerts).alerts])
 
 
 def _size(text: str | None) -> int | None:

@@ -62,7 +62,7 @@ def add(
             "say what to silence: --alert, --node, --gpu, --user, --job, --namespace, --workload or --kind; "
             "--node '*' is all"
         )
-    body = {name: printable(value) for name, value in (fields | {"author": _author()}).items() if value}
+    body = {name: printable(value) for name, value in (fields | {"author": author()}).items() if value}
     client = connect(url, data_dir, config, roles=HUB_FIRST)
     if dry_run:
         answer = client.get("/api/v1/silences/preview", **{name: body.get(name) for name in _SCOPES})
@@ -71,16 +71,16 @@ def add(
     silence = json.loads(answer)
     click.echo(answer if as_json else "\n".join(map(printable, _outcome(silence, dry_run))))
     for warning in silence.get("warnings", ()):  # a 0.1.0 daemon gives none
-        _warn(warning)
+        warn(warning)
     _warn_if_hub_still_sends(client)
     if not dry_run:
-        _warn_if_unstored(silence)
+        warn_if_unstored(silence)
 
 
 def _outcome(silence: dict[str, Any], dry_run: bool) -> list[str]:
     covered = counted(silence["alert_count"], "firing alert")
     if not dry_run:
-        until = _time(silence["expires_at"])
+        until = local_time(silence["expires_at"])
         return [f"Silence {silence['id']}: {_scope(silence)} until {until}. It covers {covered}."]
     lines = [f"  {alert['id']}  {alert['node']}  {alert['summary']}" for alert in silence["alerts"]]
     more = silence["alert_count"] - len(lines)
@@ -111,10 +111,7 @@ def list_silences(ended_too: bool, as_json: bool, url: str | None, data_dir: str
     else:
         header = ["ID", "COVERS", "ALERTS", "ENDS", "BY", "REASON"]
         rows = [[s["id"], _scope(s), str(s["alert_count"]), _end(s), s["author"], s["reason"]] for s in silences]
-        rows = [header, *([printable(cell) for cell in row] for row in rows)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        print_table(header, rows)
 
 
 @command.command()
@@ -128,10 +125,17 @@ def end(ids: tuple[str, ...], url: str | None, data_dir: str | None, config: Pat
     for silence_id in ids:
         silence = json.loads(client.delete(f"/api/v1/silences/{quote(printable(silence_id), safe='')}"))
         click.echo(printable(f"Silence {silence['id']} has ended: {_scope(silence)}."))
-        _warn_if_unstored(silence)
+        warn_if_unstored(silence)
 
 
-def _author() -> str | None:
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    rows = [header, *([printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def author() -> str | None:
     try:
         return os.environ.get("SUDO_USER") or getpass.getuser()
     except (KeyError, OSError):  # a container's uid may have no name
@@ -142,26 +146,26 @@ def _scope(silence: dict[str, Any]) -> str:
     return " ".join(f"{name}={silence[name]}" for name in _MATCHERS if silence.get(name))
 
 
-def _time(seconds: float) -> str:
+def local_time(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(seconds))
 
 
 def _end(silence: dict[str, Any]) -> str:
     if silence["active"]:
         return f"in {format_duration(max(0, silence['expires_at'] - time.time()))}"
-    return f"ended {_time(silence['ended_at'] or silence['expires_at'])}"
+    return f"ended {local_time(silence['ended_at'] or silence['expires_at'])}"
 
 
 def _warn_if_hub_still_sends(client: Client) -> None:
     with contextlib.suppress(UserError):  # the silence has been added, so a failure here must not fail the command
         if hub := json.loads(client.get("/api/v1/session")).get("hub"):
-            _warn(f"this silence is on an agent, and its hub goes on sending; to silence that, pass --url {hub}")
+            warn(f"this silence is on an agent, and its hub goes on sending; to silence that, pass --url {hub}")
 
 
-def _warn_if_unstored(silence: dict[str, Any]) -> None:
+def warn_if_unstored(silence: dict[str, Any]) -> None:
     if not silence["stored"]:
-        _warn("the daemon cannot write to its disk, so a restart would undo this")
+        warn("the daemon cannot write to its disk, so a restart would undo this")
 
 
-def _warn(text: str) -> None:
+def warn(text: str) -> None:
     click.echo(f"gpuwatch: warning: {printable(text)}", err=True)

@@ -4,6 +4,7 @@ NVML gives only an Xid's code, and not every Xid. The log adds the process and t
 """
 
 import contextlib
+import itertools
 import os
 import re
 from typing import NamedTuple
@@ -35,7 +36,9 @@ _MAX_SXIDS_PER_SAMPLE = 64
 _MIN_USER_SPACE_PRIORITY = 8  # the kernel's own records have facility 0, and so a priority of 0 to 7
 _SAME_EVENT_WITHIN_MICROSECONDS = 1_000_000  # the driver writes several lines with one GPU and code for some events
 _MAX_READS_PER_SAMPLE = 4096  # so that a flooded log cannot delay a sample
+_MAX_READS_OF_THE_PAST = 500_000  # each read gives one record, and a buffer of 32 MiB holds about this many
 _MAX_RECORD_BYTES = 8192
+_DRIVER_LOADED = "NVRM: loading NVIDIA"
 
 
 class KernelXid(NamedTuple):
@@ -47,6 +50,11 @@ class KernelEvents(NamedTuple):
     xids: list[KernelXid]
     sxids: tuple[Sxid, ...] = ()
     oom_kills: tuple[OomKill, ...] = ()
+
+
+class LoggedEvents(NamedTuple):
+    uptime: float  # seconds since the boot, when they were logged
+    events: KernelEvents
 
 
 def pci_address(bus_id: str | None) -> PciAddress | None:
@@ -90,16 +98,33 @@ class KernelLog:
             self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             os.lseek(self._descriptor, 0, os.SEEK_END)  # opening replays the whole buffer
 
+    @classmethod
+    def read_past(cls, path: str) -> list[LoggedEvents]:
+        """What the log still holds from since the driver was last loaded, oldest first. Empty if it cannot be read."""
+        with contextlib.closing(cls(path)) as log:
+            with contextlib.suppress(OSError):
+                if log._descriptor is not None:
+                    os.lseek(log._descriptor, 0, os.SEEK_SET)
+            lines = log._read_lines(_MAX_READS_OF_THE_PAST)
+            loads = [position for position, (_, text) in enumerate(lines) if text.startswith(_DRIVER_LOADED)]
+            by_second = itertools.groupby(lines[loads[-1] if loads else 0 :], lambda line: line[0] // 1_000_000)
+            return [LoggedEvents(second, log._events_in(list(group))) for second, group in by_second]
+
     @property
     def is_open(self) -> bool:
         return self._descriptor is not None
 
     def read(self) -> KernelEvents:
         """Returns the events since the last call, with the lines of each joined into one."""
-        records = (_RECORD.match(line) for line in self._drain().decode(errors="replace").split("\n"))
-        lines = [
+        return self._events_in(self._read_lines(_MAX_READS_PER_SAMPLE))
+
+    def _read_lines(self, max_reads: int) -> list[tuple[int, str]]:
+        records = (_RECORD.match(line) for line in self._drain(max_reads).decode(errors="replace").split("\n"))
+        return [
             (int(record[2]), record[3]) for record in records if record and int(record[1]) < _MIN_USER_SPACE_PRIORITY
         ]
+
+    def _events_in(self, lines: list[tuple[int, str]]) -> KernelEvents:
         sxids = sorted(filter(None, (parse_sxid(text) for _, text in lines)), key=lambda sxid: not sxid.fatal)
         kills = filter(None, (_OOM_KILL.match(text) for _, text in lines))
         oom_kills = tuple(OomKill(pid=int(kill[2]), by_cgroup=bool(kill[1])) for kill in kills)
@@ -121,9 +146,9 @@ class KernelLog:
                 events[positions[key]] = xid  # often only the last line names the process
         return events
 
-    def _drain(self) -> bytes:
+    def _drain(self, max_reads: int) -> bytes:
         chunks = []
-        for _ in range(_MAX_READS_PER_SAMPLE):
+        for _ in range(max_reads):
             try:
                 if self._descriptor is None or not (chunk := os.read(self._descriptor, _MAX_RECORD_BYTES)):
                     break

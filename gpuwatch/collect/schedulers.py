@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from gpuwatch.collect import procfs
@@ -37,8 +37,8 @@ class SchedulerSource(Protocol[Fact]):
 class _Poller(Generic[Fact]):
     """Each source has a thread of its own, so that one that hangs holds up no other."""
 
-    def __init__(self, source: SchedulerSource[Fact]) -> None:
-        self._source = source
+    def __init__(self, source: SchedulerSource[Fact], after_read: Callable[[], None] = lambda: None) -> None:
+        self._source, self._after_read = source, after_read
         self._jobs: dict[str, Process] = {}
         self._wake = threading.Event()
         self._closed = threading.Event()
@@ -62,6 +62,7 @@ class _Poller(Generic[Fact]):
             self._wake.clear()
             try:
                 self.latest = self._source.read(list(self._jobs.values()))
+                self._after_read()
             except Exception:
                 if not failed:
                     log.exception("reading %s failed", self.name)
@@ -73,7 +74,7 @@ class _Poller(Generic[Fact]):
 class SchedulerWatcher:
     def __init__(self, settings: Settings) -> None:
         self.slurm_source = SlurmSource(settings.slurm)
-        self._slurm = _Poller(self.slurm_source)
+        self._slurm = _Poller(self.slurm_source, self.slurm_source.read_drain)
         self._kubelet_source = KubeletSource(settings.kubernetes, settings.agent.node_name)
         self._kubelet = _Poller(self._kubelet_source)
         self._containers = _Poller(ContainerSource(settings.containers))
@@ -94,6 +95,7 @@ class SchedulerWatcher:
             unknown=tuple(name for name in known if not known[name]),
             own_cgroup=self._own_cgroup,
             cordoned=self._kubelet_source.cordoned,
+            slurm_drain=self.slurm_source.drain,
         )
 
     def close(self) -> None:

@@ -1,13 +1,25 @@
-"""Reads what `scontrol show job -d` prints."""
+"""Reads what `scontrol show job -d` and `scontrol show node` print."""
 
 import re
 
+from gpuwatch.model.maintenance import SchedulerDrain
 from gpuwatch.model.schedulers import SlurmJob
 from gpuwatch.patterns import node_matches
+from gpuwatch.text import shortened
 
 _JOB_START = re.compile(r"^(?=JobId=[0-9])", re.MULTILINE)
 _NODE_LINE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* .*?\bGRES(?:_IDX)?=(\S*)", re.MULTILINE)
 _HOLDS_ITS_NODES = ("RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "SIGNALING")
+# The parts of a node's state with which Slurm starts no ordinary job there. The first that applies is shown.
+_OUT_OF_SERVICE = {
+    "DOWN": "down",
+    "DRAIN": "drained",
+    "FAIL": "failing",
+    "MAINT": "reserved for maintenance",
+    "MAINTENANCE": "reserved for maintenance",
+}
+_REASON = re.compile(r"^ +Reason=(.*?)(?: \[[^\[\]]*@[^\[\]]*\])?\r?$", re.MULTILINE)
+_MAX_REASON_CHARS = 300
 
 
 def read_job(reply: str, job_id: str, node: str, runs_here: bool) -> SlurmJob:
@@ -32,6 +44,19 @@ def read_job(reply: str, job_id: str, node: str, runs_here: bool) -> SlurmJob:
         account=_field(body, "Account"),
         array_id="{}_{}".format(*array) if all(array) else None,
         gres=ours[0][1] if ours else None,
+    )
+
+
+def read_node_drain(reply: str) -> SchedulerDrain | None:
+    """None for a node that is in service, and for a reply that gives no state."""
+    state = re.search(r"^ +State=(\S+)", reply, re.MULTILINE)
+    flags = re.findall(r"[A-Z_]+", state[1]) if state else []
+    word = next((word for flag, word in _OUT_OF_SERVICE.items() if flag in flags), None)
+    if word is None:
+        return None
+    reason = _REASON.search(reply)
+    return SchedulerDrain(
+        scheduler="slurm", state=word, reason=shortened(reason[1].strip(), _MAX_REASON_CHARS) if reason else None
     )
 
 

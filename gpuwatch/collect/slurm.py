@@ -1,4 +1,4 @@
-"""Finds Slurm's jobs on this node, and asks the controller about each of them once."""
+"""Finds Slurm's jobs on this node, and asks the controller about each of them once, and about the node."""
 
 import os
 import pwd
@@ -13,8 +13,9 @@ from msgspec import structs
 
 from gpuwatch.collect import procfs
 from gpuwatch.collect.process_scan import ProcessScan
-from gpuwatch.collect.scontrol import read_job
+from gpuwatch.collect.scontrol import read_job, read_node_drain
 from gpuwatch.config.placement import SlurmSettings
+from gpuwatch.model.maintenance import SchedulerDrain
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import SlurmJob
 from gpuwatch.ownership.cgroups import read_cgroup
@@ -24,6 +25,7 @@ from gpuwatch.ownership.slurm import job_in_variable
 
 _DEADLINE_SECONDS = 20
 _RETRY_SECONDS = 60  # a controller that is struggling must not be asked by every node at every sample
+_NODE_POLL_SECONDS = 30  # 1,000 nodes then ask the controller 33 times a second
 _PRIVATE_JOBS = re.compile(r"^PrivateData\s*=.*\bjobs\b", re.MULTILINE)
 
 
@@ -35,7 +37,8 @@ class SlurmSource:
         self._settings = settings
         self._process_scan = ProcessScan(_step_daemon)
         self._answers: dict[str, SlurmJob] = {}
-        self._retry_at = 0.0
+        self._retry_at = self._ask_about_node_at = 0.0
+        self.drain: SchedulerDrain | None = None  # the controller's latest answer
         # The user from whom PrivateData hides jobs. It stays set between jobs, until another user's job is described.
         self.hidden_from: str | None = None
 
@@ -64,6 +67,18 @@ class SlurmSource:
         complete = not present or len(self._answers) == len(job_ids)
         return tuple(structs.replace(job, sluid=sluids.get(job.id)) for job in jobs), complete
 
+    def read_drain(self) -> None:
+        """Brings `drain` up to date, if that is due. It stays as it was while the controller does not answer."""
+        if time.monotonic() < max(self._ask_about_node_at, self._retry_at) or not self.is_present():
+            return
+        reply, problem = self._scontrol("show", "node", self._node_name())
+        self._ask_about_node_at = time.monotonic() + (_RETRY_SECONDS if problem else _NODE_POLL_SECONDS)
+        if not problem or "not found" in reply + problem:  # a workstation may have Slurm's commands and be no node
+            self.drain = read_node_drain(reply)
+
+    def _node_name(self) -> str:
+        return self._settings.node or socket.gethostname().partition(".")[0]
+
     def _ask(self, job_id: str, runs_here: bool) -> None:
         reply, problem = self._scontrol("show", "job", "-d", job_id)
         if problem and "Invalid job id" not in problem:
@@ -76,9 +91,8 @@ class SlurmSource:
             return
         self._answers[job_id] = SlurmJob(id=job_id)
         if not problem:
-            node = self._settings.node or socket.gethostname().partition(".")[0]
             try:
-                self._answers[job_id] = read_job(reply, job_id, node, runs_here)
+                self._answers[job_id] = read_job(reply, job_id, self._node_name(), runs_here)
             except ValueError as error:
                 warn_once(f"cannot read scontrol's reply: {error}")
             if _is_anothers(self._answers[job_id]):

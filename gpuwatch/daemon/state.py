@@ -56,10 +56,11 @@ def open_state(
         stack.enter_context(claim_data_dir(data_dir))
         history = open_history(settings, data_dir, clock)
         stack.callback(history.close)
-        alerts = AlertManager(settings, data_dir, clock)
+        cluster = Cluster()
+        alerts = AlertManager(settings, data_dir, clock, cluster.set_maintenance)
         stack.callback(alerts.stop)
         alerts.start()
-        yield AppState(role, mode, CurrentSettings(settings), data_dir, clock, alerts, history)
+        yield AppState(role, mode, CurrentSettings(settings), data_dir, clock, alerts, history, cluster)
 
 
 def shared_periodic_jobs(state: AppState) -> list[PeriodicJob]:

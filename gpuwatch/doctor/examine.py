@@ -7,18 +7,18 @@ from pathlib import Path
 from msgspec import Struct
 
 from gpuwatch.collect.policy_check import policy_problems
-from gpuwatch.collect.sampler import sample_briefly
 from gpuwatch.config.load import config_path, load_settings
 from gpuwatch.config.settings import Settings
 from gpuwatch.doctor import machine, toolkit
 from gpuwatch.doctor.check import Check
 from gpuwatch.doctor.fit import Machine
+from gpuwatch.doctor.health import check_health
 from gpuwatch.doctor.python import check_python
 from gpuwatch.errors import UserError
 from gpuwatch.knowledge.cards import find_card
 from gpuwatch.knowledge.versions import Version, parse_version
+from gpuwatch.model.check import AgentKnowledge
 from gpuwatch.model.gpu import Gpu
-from gpuwatch.pipeline.one_shot import check_once
 
 
 class Examination(Struct, frozen=True):
@@ -27,10 +27,14 @@ class Examination(Struct, frozen=True):
     devices: list[machine.CudaDevice]
 
 
-def examine(config: Path | None, python: str | None, environ: Mapping[str, str]) -> Examination:
+def examine(
+    config: Path | None, python: str | None, environ: Mapping[str, str], agent: AgentKnowledge | None
+) -> Examination:
     settings, config_check = _load(config, environ)
-    snapshot = sample_briefly(settings, 0)[0]
-    findings = check_once([snapshot], settings, ["hardware_fault", "driver_mismatch"]).findings
+    # The kernel log does not show a GPU's reset, so an agent's word on past Xids is the better one.
+    health = check_health(settings, read_past=agent is None)
+    snapshot = health.snapshot
+    findings = list({finding.key: finding for finding in (*health.findings, *(agent.faults if agent else ()))}.values())
     visible = machine.read_numbering(snapshot.gpus, environ)
     libraries = toolkit.find_libraries(environ)
     target = Machine(_by_capability(visible.gpus or snapshot.gpus), toolkit.usable_cuda(snapshot, libraries))

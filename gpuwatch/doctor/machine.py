@@ -10,15 +10,18 @@ from gpuwatch.collect.leases import lease_folder
 from gpuwatch.collect.slurm import SlurmSource
 from gpuwatch.collect.visibility import refuses_other_processes, with_environments_refused
 from gpuwatch.config.settings import Settings
-from gpuwatch.doctor.check import Check
+from gpuwatch.doctor.check import Check, Status
 from gpuwatch.knowledge.blind_spots import blind_spots, driver_fix
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.snapshot import Snapshot
+from gpuwatch.model.verdict import Health, health_of
 from gpuwatch.ownership.devices import name_gpus
 from gpuwatch.ownership.environment import VARIABLE as VISIBLE
 from gpuwatch.ownership.visible_devices import Device, VisibleDevices, read_visible_devices
 from gpuwatch.text import counted, listed, shortened
+
+_STATUS_BY_HEALTH: dict[Health, Status] = {"healthy": "info", "degraded": "warning", "drain": "failed"}
 
 
 class CudaDevice(Struct, frozen=True):
@@ -41,13 +44,13 @@ def check_driver(snapshot: Snapshot, findings: list[Finding]) -> Iterator[Check]
         cuda = f", for CUDA up to {snapshot.cuda_version}" if snapshot.cuda_version else ""
         yield Check("driver", "ok", f"NVML answers; driver {snapshot.driver_version or 'of unknown version'}{cuda}")
     if snapshot.gpus:
-        yield from _check_cards(snapshot.gpus, [finding for finding in findings if finding.kind == "hardware_fault"])
+        yield from _check_cards(snapshot.gpus, [finding for finding in findings if finding.kind != "driver_mismatch"])
         yield from check_compute_mode(snapshot.gpus)
 
 
 def _check_cards(gpus: tuple[Gpu, ...], faults: list[Finding]) -> Iterator[Check]:
     for fault in faults:
-        yield Check("gpus", "info" if fault.severity == "info" else "failed", fault.summary, fault.fix)
+        yield Check("gpus", _STATUS_BY_HEALTH[health_of(fault)], fault.summary, fault.fix)
     empty = [gpu for gpu in gpus if gpu.mig_enabled and not gpu.mig_instances]
     for gpu in empty:
         fix = f"Make instances with `nvidia-smi mig -cgi PROFILE -C`, or run `sudo nvidia-smi -i {gpu.index} -mig 0`."

@@ -107,7 +107,8 @@ class Hub:
             else:
                 self._show(node, None, "Its agent has no fresh sample.")
         stored &= self._store(records, refused)
-        return Receipt(version=__version__, stored=stored, refused=tuple(refused))
+        maintenance = tuple(self._cluster.maintenance_of(name))
+        return Receipt(version=__version__, stored=stored, refused=tuple(refused), maintenance=maintenance)
 
     def evaluate(self) -> None:
         """Runs the cluster's detectors. Call it once every EVALUATION_INTERVAL_SECONDS."""

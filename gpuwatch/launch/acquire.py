@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
 from msgspec import Struct, structs
 
@@ -13,7 +13,7 @@ from gpuwatch.errors import UserError
 from gpuwatch.launch.grants import Limit, Slot, limits_of, slurm_gpus_variable
 from gpuwatch.launch.leasing import LEASE_VARIABLE, LeaseFolder, OwnLease
 from gpuwatch.launch.selection import GpuRequest, select_slots
-from gpuwatch.model.finding import Finding
+from gpuwatch.model.check import AgentKnowledge
 from gpuwatch.model.job import Job, Reservation
 from gpuwatch.model.kinds import GPU_BLOCKING_KINDS
 from gpuwatch.model.report import NodeReport
@@ -26,8 +26,7 @@ _SETTLING_SECONDS = 2
 # When two launchers claim one GPU at once, both let go, and each waits a random time of up to this before it retries.
 _MAX_BACK_OFF_SECONDS = 0.05
 
-# Returns the alerts of the agent on this node, if there is one. Only the agent knows of Xids from before we started.
-AskAgent = Callable[[], Iterable[Finding]]
+AskAgent = Callable[[], AgentKnowledge | None]  # None if this node has no agent
 
 
 class NoneFree(Exception):
@@ -60,13 +59,19 @@ def acquire(
                 raise UserError(f"{problem} `gpuwatch doctor` says more.")
         else:
             result = check.observe(snapshot)
-            findings = [*ask_agent(), *result.findings]
+            known = ask_agent() or AgentKnowledge()
+            findings = [*known.faults, *result.findings]
+            drain, maintenance = known.scheduler_drain or result.report.scheduler_drain, known.maintenance
+            # A scheduler lets the jobs that it has placed finish on a node that is out of service.
+            if "SLURM_JOB_ID" in environ or "KUBERNETES_SERVICE_HOST" in environ:
+                drain = maintenance = None
+            sampled = structs.replace(result.report, scheduler_drain=drain)
             limits = limits_of(snapshot.gpus, environ, settings.agent.node_name, settings)
             if leases.enclosing_uuids is not None:
                 limits.append(Limit("outside the lease that this runs in", leases.enclosing_uuids))
             while True:
-                report = _with_others_reservations(result.report, leases, environ)
-                selection = select_slots(report, findings, request, limits)
+                report = _with_others_reservations(sampled, leases, environ)
+                selection = select_slots(report, findings, request, limits, maintenance)
                 if not selection.chosen:
                     break
                 if lease := leases.claim([slot.uuid for slot in selection.chosen]):

@@ -9,6 +9,7 @@ from gpuwatch.launch.grants import Limit, Slot, slots_of
 from gpuwatch.model.availability import IN_USE_BY_UNKNOWN, why_not_free
 from gpuwatch.model.contexts import is_context
 from gpuwatch.model.finding import Finding
+from gpuwatch.model.maintenance import Maintenance
 from gpuwatch.model.report import NodeReport
 from gpuwatch.text import counted, format_size, named
 
@@ -34,7 +35,11 @@ class Selection(Struct, frozen=True):
 
 
 def select_slots(
-    report: NodeReport, findings: Sequence[Finding], request: GpuRequest, limits: Sequence[Limit]
+    report: NodeReport,
+    findings: Sequence[Finding],
+    request: GpuRequest,
+    limits: Sequence[Limit],
+    maintenance: Maintenance | None = None,
 ) -> Selection:
     """Raises UserError if no wait could help."""
     excluded: dict[str, list[Slot]] = {}
@@ -43,7 +48,7 @@ def select_slots(
     for slot in slots_of(report.gpus):
         if reason := _why_never(slot, request, limits):
             excluded.setdefault(reason, []).append(slot)
-        elif reason := _why_not_now(slot, request, report, findings):
+        elif reason := _why_not_now(slot, request, report, findings, maintenance):
             not_free.setdefault(reason, []).append(slot)
         else:
             free.append(slot)
@@ -64,8 +69,10 @@ def _why_never(slot: Slot, request: GpuRequest, limits: Sequence[Limit]) -> str 
     return f"only {format_size(total)} in all" if request.memory and total and total < request.memory else None
 
 
-def _why_not_now(slot: Slot, request: GpuRequest, report: NodeReport, findings: Sequence[Finding]) -> str | None:
-    if not_free := why_not_free(report, findings, slot.gpu, slot.instance):
+def _why_not_now(
+    slot: Slot, request: GpuRequest, report: NodeReport, findings: Sequence[Finding], maintenance: Maintenance | None
+) -> str | None:
+    if not_free := why_not_free(report, findings, slot.gpu, slot.instance, maintenance):
         return not_free.reason
     free = report.host_memory_available if slot.gpu.unified_memory else (slot.instance or slot.gpu).memory_free
     if request.memory and (free is None or free < request.memory):

@@ -10,6 +10,7 @@ from msgspec import Meta, Raw, Struct, field
 
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.history import Rollup
+from gpuwatch.model.maintenance import Maintenance
 from gpuwatch.model.postmortem import PostMortemRecord
 from gpuwatch.model.report import NodeReport
 
@@ -51,3 +52,4 @@ class Receipt(Struct, frozen=True, kw_only=True):
     version: str  # of the hub
     stored: bool  # False: the hub could not write, so the agent keeps the spool records and offers them again
     refused: tuple[str, ...] = ()  # why spool records were thrown away
+    maintenance: tuple[Maintenance, ...] = ()  # all that is in force or planned for the sender's node

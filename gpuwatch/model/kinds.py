@@ -127,6 +127,7 @@ KINDS = {
 
 # The kinds that can be alerts.
 LIVE_KINDS = {name: kind for name, kind in KINDS.items() if kind.found_by != "explain"}
+HEALTH_KINDS = [name for name, kind in KINDS.items() if kind.affects_health]
 GPU_BLOCKING_KINDS = [name for name, kind in KINDS.items() if kind.blocks_gpu_at]
 
 

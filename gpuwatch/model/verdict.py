@@ -36,13 +36,13 @@ def health_of(finding: Finding) -> Health:
 
 def node_verdict(report: NodeReport | None, findings: Sequence[Finding]) -> Verdict:
     """A known reason to drain stands while the node cannot be read, but nothing milder does."""
+    if report and report.driver_problem and report.is_released:  # a repair may be under way
+        return Verdict(health="unknown", reason=report.driver_problem.message)
     verdict = _worst(findings)
     if verdict.health == "drain":
         return verdict
     if report is None:
         return NOT_REPORTING
-    if report.driver_problem and report.is_released:
-        return Verdict(health="unknown", reason=report.driver_problem.message)
     return Verdict(health="unknown", reason=report.blindness) if report.blindness else verdict
 
 

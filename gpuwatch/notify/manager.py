@@ -15,10 +15,11 @@ from msgspec import structs
 from gpuwatch.alerts.messages import Announcement, Message, MessageStatus
 from gpuwatch.alerts.record import AlertRecord, Now
 from gpuwatch.alerts.search import Search
-from gpuwatch.alerts.silences import Silence
+from gpuwatch.alerts.silences import Silence, copies_to_update
 from gpuwatch.alerts.store import MAX_MESSAGES, AlertStore, Stored
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.finding import Alert
+from gpuwatch.model.maintenance import Maintenance
 from gpuwatch.notify.listing import AlertPage, State, page_of_alerts
 from gpuwatch.notify.notifier import Attempt, Notifier
 from gpuwatch.notify.receivers.base import SendResult
@@ -52,8 +53,15 @@ class AlertManager:
     and is never held during I/O. `_disk_lock` orders the writes, and is taken first.
     """
 
-    def __init__(self, settings: Settings, data_dir: Path, clock: Callable[[], float] = time.time) -> None:
-        self._clock = clock
+    def __init__(
+        self,
+        settings: Settings,
+        data_dir: Path,
+        clock: Callable[[], float] = time.time,
+        on_maintenance: Callable[[list[Maintenance]], None] = lambda _: None,
+    ) -> None:
+        """`on_maintenance` is given the windows that are in force or planned, whenever they may have changed."""
+        self._clock, self._on_maintenance = clock, on_maintenance
         self._lock, self._disk_lock = threading.RLock(), threading.RLock()
         self._store = AlertStore(settings.notify)
         self._disk = AlertDatabase(data_dir)
@@ -147,7 +155,13 @@ class AlertManager:
         """Adds or replaces it. Returns whether it is safely on disk; it is in force either way."""
         with self._lock:
             self._store.put_silence(silence, self._now())
+            self._publish_maintenance()
         return self._commit()
+
+    def follow_maintenance(self, windows: Sequence[Maintenance]) -> None:
+        """Stores the hub's windows for this agent's node, so that they hold while the hub is away."""
+        for silence in copies_to_update(self.silences(), windows, self._clock()):
+            self.put_silence(silence)
 
     def retry(self, receiver: str) -> DestinationHealth | None:
         """Ends the receiver's back-off. Returns None if there is no receiver of that name."""
@@ -215,6 +229,10 @@ class AlertManager:
         """The corrupt files that were replaced."""
         return list(self._disk.database.set_aside)
 
+    def _publish_maintenance(self) -> None:
+        now, silences = self._clock(), self._store.silences.values()
+        self._on_maintenance([one.as_maintenance(now) for one in silences if one.maintenance and not one.is_over(now)])
+
     def _now(self) -> Now:
         return Now(self._clock(), time.monotonic())
 
@@ -274,6 +292,7 @@ class AlertManager:
                 self._disk.prune(now.wall, self._retention, MAX_MESSAGES)
         with self._lock:
             wait = self._store.expire(self._now())
+            self._publish_maintenance()
         stored = self._save()
         with self._lock:
             for sender in self._senders.values():
@@ -297,6 +316,7 @@ class AlertManager:
                     saved = self._disk.load(MAX_MESSAGES)
                     with self._lock:
                         self._store.restore(saved, self._now())
+                        self._publish_maintenance()
                     self._loaded = True
                 self._write()
             except StorageError as error:

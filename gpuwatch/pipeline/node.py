@@ -10,6 +10,7 @@ from gpuwatch.alerts.lifecycle import Lifecycle, Timers, gpus_observed
 from gpuwatch.config.settings import Settings
 from gpuwatch.detect.clock import SteadyClock
 from gpuwatch.detect.engine import Engine
+from gpuwatch.detect.health.escalation import Escalation
 from gpuwatch.detect.node import DETECTORS
 from gpuwatch.detect.postmortem.recorder import FlightRecorder
 from gpuwatch.detect.sanity import plausible
@@ -42,6 +43,7 @@ class _Checkpoint(msgspec.Struct):
     timers: dict[str, Timers] = {}
     detectors: dict[str, bytes] = {}
     ownership: bytes = b""
+    escalation: Escalation = msgspec.field(default_factory=Escalation)
 
 
 class Pipeline:
@@ -53,6 +55,7 @@ class Pipeline:
         self._ownership = Ownership(node, settings, saved.ownership)
         self._engine = Engine(settings, DETECTORS)
         self._engine.restore(saved.detectors)
+        self._escalation = saved.escalation
         self._lifecycle = Lifecycle(node, firing, saved.timers)
         self._recorder = FlightRecorder()
         self._reporter = Reporter()
@@ -71,7 +74,7 @@ class Pipeline:
         attributed = self._ownership.attributed(snapshot, self._clock.advance(snapshot))
         # The recorder goes first: it needs the alerts that were firing when a process was last seen.
         postmortems = self._recorder.observe(attributed, self._lifecycle.firing)
-        evaluation = self._engine.observe(attributed)
+        evaluation = self._escalation.apply(attributed, self._engine.observe(attributed))
         changes = self._lifecycle.step(
             evaluation, attributed.moment, snapshot.time, lambda uuids: gpus_observed(uuids, evaluation, snapshot)
         )
@@ -79,7 +82,9 @@ class Pipeline:
         return Step(report, changes, self._lifecycle.firing, postmortems)
 
     def checkpoint(self) -> bytes:
-        saved = _Checkpoint(self._clock, self._lifecycle.timers, self._engine.save(), self._ownership.save())
+        saved = _Checkpoint(
+            self._clock, self._lifecycle.timers, self._engine.save(), self._ownership.save(), self._escalation
+        )
         return msgspec.msgpack.encode(saved)
 
     def reconfigure(self, settings: Settings) -> None:

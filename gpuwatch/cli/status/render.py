@@ -95,7 +95,16 @@ def _free_lines(nodes: Sequence[FreeNode], label: str) -> list[str]:
 
 def _node_note(node: NodeSummary, now: float) -> str:
     if node.up:
-        return printable(node.problem or "")
+        window, drain = node.maintenance, node.scheduler_drain
+        notes = [
+            node.problem,
+            f"to be drained (next: {node.verdict.next_action})"
+            if node.verdict.health == "drain" and not drain
+            else None,
+            window and f"maintenance {'planned' if window.state == 'planned' else 'in force'}: {window.reason}",
+            drain and drain.describe(),
+        ]
+        return printable("; ".join(note for note in notes if note))
     return "down" + (f", last seen {format_duration(max(now - node.last_seen, 0))} ago" if node.last_seen else "")
 
 

@@ -6,6 +6,8 @@ from gpuwatch.model.gpu import Gpu
 
 # GPUs that run new programs this long have had their reset, or did not need it.
 REPAIRED_AFTER_WORK_SECONDS = 600
+# An Xid or an SXid that needs no repair is shown this long.
+NOTICE_SECONDS = 3600
 
 
 def pids_on(gpus: Iterable[Gpu]) -> set[int]:

@@ -2,9 +2,11 @@
 
 from gpuwatch.server.routes import (
     alerts,
+    check,
     explain,
     history,
     jobs,
+    maintenance,
     nodes,
     notifications,
     postmortems,
@@ -14,5 +16,19 @@ from gpuwatch.server.routes import (
     usage,
 )
 
-_MODULES = (alerts, explain, history, jobs, nodes, notifications, postmortems, probes, session, silences, usage)
+_MODULES = (
+    alerts,
+    check,
+    explain,
+    history,
+    jobs,
+    maintenance,
+    nodes,
+    notifications,
+    postmortems,
+    probes,
+    session,
+    silences,
+    usage,
+)
 SHARED_ROUTES = [route for module in _MODULES for route in module.routes]

@@ -25,7 +25,7 @@ from gpuwatch.text import listed
 routes = Routes()
 
 # A silence without an end would be forgotten. To drop alerts for good, the config has routes with `to = []`.
-_MAX_DURATION_SECONDS = 366 * 86400
+MAX_DURATION_SECONDS = 366 * 86400
 # Each new alert is checked against every active silence. The second limit keeps one user from using up the first.
 _MAX_ACTIVE, _MAX_ACTIVE_FOR_A_USER = 1000, 50
 _MAX_PREVIEWED_ALERTS = 5
@@ -99,7 +99,9 @@ def list_silences(alerts: AlertManager, clock: Clock, caller: Caller, query: Sil
         if query.cursor not in ids:
             raise BadCursor()
         silences = silences[ids.index(query.cursor) + 1 :]
-    wanted = [silence for silence in silences if query.state == "all" or silence.is_active(now)]
+    wanted = [
+        silence for silence in silences if silence.is_active(now) or (query.state == "all" and silence.is_over(now))
+    ]
     page = [_view(silence, caller, firing, now) for silence in wanted[: query.limit]]
     return SilencePage(page, page[-1].id if len(wanted) > query.limit else None)
 
@@ -125,7 +127,7 @@ def add_silence(
     """Stops messages about the matching alerts for a while. Saving the same silence again renews it."""
     if not body.reason.strip():
         raise UserError("a silence needs a reason")
-    draft, seconds = _draft(alerts, caller, body), _seconds(body.duration)
+    draft, seconds = _draft(alerts, caller, body), duration_seconds(body.duration)
     with _adding:
         now, author = clock(), caller.user or body.author or "admin"
         silence = structs.replace(
@@ -150,9 +152,11 @@ def end_silence(alerts: AlertManager, clock: Clock, caller: Caller, silence_id: 
     silence = next((silence for silence in alerts.silences() if silence.id == silence_id), None)
     if silence is None:
         raise NotFound("There is no such silence.")
+    if silence.from_hub:
+        raise Forbidden("This is the hub's maintenance. End it there.")
     if not _may_end(caller, silence):
         raise Forbidden("Only an admin may end a silence that someone else made.")
-    if silence.is_active(now := clock()):
+    if not silence.is_over(now := clock()):
         silence = structs.replace(silence, ended_at=now, ended_by=caller.user or "admin")
     stored = alerts.put_silence(silence)
     view = _view(silence, caller, AlertIndex(alerts.firing()), now)
@@ -247,15 +251,17 @@ def _renews(new: Silence, old: Silence) -> bool:
     return same and new.expires_at >= old.expires_at
 
 
-def _seconds(duration: float | str) -> float:
+def duration_seconds(duration: float | str) -> float:
     with user_input("duration"):
         seconds = Duration.parse(duration) if isinstance(duration, str) else duration
-    if not 1 <= seconds <= _MAX_DURATION_SECONDS:
+    if not 1 <= seconds <= MAX_DURATION_SECONDS:
         raise UserError("duration must be from 1s to 366d")
     return float(seconds)
 
 
 def _may_end(caller: Caller, silence: Silence) -> bool:
+    if silence.from_hub:  # the next push would bring it back
+        return False
     return caller.is_admin or (silence.own_alerts_only and silence.user == caller.user)
 
 

@@ -1,0 +1,139 @@
+"""gpuwatch maintenance"""
+
+import json
+import time
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import click
+
+from gpuwatch.cli.client import HUB_FIRST, connect
+from gpuwatch.cli.options import config_option, data_dir_option, json_option, url_option
+from gpuwatch.cli.silence import author, local_time, print_table, warn, warn_if_unstored
+from gpuwatch.config.values import Duration
+from gpuwatch.errors import UserError, user_input
+from gpuwatch.patterns import node_matches
+from gpuwatch.text import counted, printable
+
+_PATH = "/api/v1/maintenance"
+
+
+@click.group("maintenance")
+def command() -> None:
+    """Add, list and end maintenance. Its nodes are silenced, marked, and not offered as free.
+
+    \b
+    gpuwatch maintenance add 'gpu[01-04]' --for 4h --reason "New firmware"
+    """
+
+
+@command.command()
+@click.argument("nodes", nargs=-1, required=True, metavar="NODES...")
+@click.option("--reason", required=True, metavar="TEXT", help="Why. Everyone who looks for a GPU there sees it.")
+@click.option("--start", metavar="WHEN", help="A time such as '2027-03-01 08:00', or a wait such as 3h. Unset: now.")
+@click.option("--for", "duration", default="24h", show_default=True, metavar="TIME", help="Such as 90m, 12h or 7d.")
+@json_option
+@url_option
+@data_dir_option
+@config_option
+def add(
+    nodes: tuple[str, ...],
+    reason: str,
+    start: str | None,
+    duration: str,
+    as_json: bool,
+    url: str | None,
+    data_dir: str | None,
+    config: Path | None,
+) -> None:
+    """Put nodes in maintenance, now or later. NODES are names, wildcards or host lists."""
+    with user_input("--for"):
+        Duration.parse(duration)
+    body = {
+        "nodes": printable(",".join(nodes)),
+        "reason": printable(reason),
+        "duration": duration,
+        "starts_at": None if start is None else _start_time(start),
+        "author": author(),
+    }
+    answer = connect(url, data_dir, config, roles=HUB_FIRST).post(_PATH, body)
+    window = json.loads(answer)
+    begins = f"from {local_time(window['starts_at'])} " if window["state"] == "planned" else ""
+    outcome = (
+        f"Maintenance {window['id']}: {window['nodes']} {begins}until {local_time(window['ends_at'])}. "
+        f"It covers {counted(window['node_count'], 'node')}."
+    )
+    click.echo(answer if as_json else printable(outcome))
+    for warning in window["warnings"]:
+        warn(warning)
+    warn_if_unstored(window)
+
+
+@command.command("list")
+@click.option("--all", "ended_too", is_flag=True, help="Also what has ended.")
+@json_option
+@url_option
+@data_dir_option
+@config_option
+def list_windows(ended_too: bool, as_json: bool, url: str | None, data_dir: str | None, config: Path | None) -> None:
+    """List the maintenance that is in force or planned."""
+    answer = connect(url, data_dir, config, roles=HUB_FIRST).get(_PATH, state="all" if ended_too else "open")
+    windows = json.loads(answer)["maintenance"]
+    if as_json or not windows:
+        click.echo(answer if as_json else "No maintenance.")
+        return
+    rows = [
+        [
+            w["id"],
+            w["nodes"],
+            w["state"],
+            local_time(w["starts_at"]),
+            local_time(w["ends_at"]),
+            w["author"],
+            w["reason"],
+        ]
+        for w in windows
+    ]
+    print_table(["ID", "NODES", "STATE", "STARTS", "ENDS", "BY", "REASON"], rows)
+
+
+@command.command()
+@click.argument("names", nargs=-1, required=True, metavar="ID|NODES...")
+@url_option
+@data_dir_option
+@config_option
+def end(names: tuple[str, ...], url: str | None, data_dir: str | None, config: Path | None) -> None:
+    """End or cancel maintenance, by its id or by its nodes as they were given."""
+    client = connect(url, data_dir, config, roles=HUB_FIRST)
+    windows = json.loads(client.get(_PATH))["maintenance"]
+    for window_id in dict.fromkeys([_find(windows, name) for name in names]):
+        window = json.loads(client.delete(f"{_PATH}/{quote(window_id, safe='')}"))
+        click.echo(printable(f"Maintenance {window['id']} has ended: {window['nodes']}."))
+        warn_if_unstored(window)
+
+
+def _find(windows: list[dict[str, Any]], name: str) -> str:
+    """One node of a host list does not name its window, since ending that would release the other nodes too."""
+    exact = [window for window in windows if name in (window["id"], window["nodes"])]
+    if len(exact) == 1:
+        return str(exact[0]["id"])
+    if near := exact or [window for window in windows if node_matches(name, window["nodes"])]:
+        choices = ", ".join(f"{window['id']} ({window['nodes']}, {window['state']})" for window in near)
+        raise UserError(f"give the id of the maintenance to end; {name} is in {choices}")
+    raise UserError(f"no maintenance that is in force or planned has the id or the nodes {name!r}")
+
+
+def _start_time(text: str) -> float:
+    try:
+        return datetime.fromisoformat(text).timestamp()
+    except (ValueError, OverflowError):
+        pass
+    try:
+        # A bare number could be an hour, a date or seconds.
+        if text.strip()[-1:].isalpha():
+            return time.time() + Duration.parse(text.removeprefix("+"))
+    except ValueError:
+        pass
+    raise UserError(f"--start: {text!r} is neither a time such as '2027-03-01 08:00' nor a wait such as 3h")
