@@ -17,6 +17,7 @@ from gpuwatch.model.history import (
     MAX_VALUE,
     UNKNOWN_USER_JOB,
     GpuRollup,
+    HostRollup,
     ProcessRollup,
     Rollup,
     UsageRollup,
@@ -24,6 +25,7 @@ from gpuwatch.model.history import (
 )
 from gpuwatch.model.readings import STORED_RESOLUTIONS
 from gpuwatch.model.report import NodeReport, ProcessReport
+from gpuwatch.store.host_rollups import host_row, limit_hosts, merge_host
 from gpuwatch.store.merging import Positions, limit_processes
 from gpuwatch.text import MIB, shortened
 from gpuwatch.usage.shares import ShareTracker
@@ -71,6 +73,7 @@ class RollupBuilder:
         self._start: float | None = None  # None while nothing is gathered
         self._end: float | None = None
         self._gpus: dict[str, _GpuSums] = {}
+        self._hosts: dict[UserJob, list[HostRollup]] = defaultdict(list)
         self._slurm_jobs: set[str] | None = None
         self._named: dict[int, tuple[UserJob, str]] = {}  # the latest report's processes, by pid
 
@@ -111,6 +114,8 @@ class RollupBuilder:
         user_jobs = Positions[UserJob]()
         processes = [row for gpu, sums in enumerate(gpu_sums) for row in _process_rows(gpu, sums, user_jobs)]
         usage = [row for gpu, sums in enumerate(gpu_sums) for row in _usage_rows(gpu, sums, user_jobs)]
+        hosts = [merge_host(user_jobs[user_job], parts) for user_job, parts in self._hosts.items()]
+        self._hosts.clear()
         return Rollup(
             node=self._node,
             run=self._run,
@@ -119,6 +124,7 @@ class RollupBuilder:
             gpus=tuple(map(_gpu_rollup, gpu_sums)),
             processes=limit_processes(processes, lambda: user_jobs[UNKNOWN_USER_JOB]),
             usage=tuple(sorted(usage, key=lambda row: -row.held)[:MAX_ROWS]),
+            hosts=limit_hosts(hosts),
             user_jobs=tuple(map(_shortened, user_jobs)),
         )
 
@@ -134,6 +140,10 @@ class RollupBuilder:
         user_jobs = {pid: user_job for pid, (user_job, _) in named.items()}
         self._share_tracker.start_sample(report, user_jobs, firing)
         weight = max(elapsed, _MIN_WEIGHT_SECONDS)
+        by_job = {user_job.job.id: user_job for user_job in user_jobs.values() if user_job.job}
+        for use in report.host_use:
+            if use.job_id in by_job:
+                self._hosts[by_job[use.job_id]].append(host_row(use, elapsed))
         for gpu in report.gpus:
             sums = self._gpus.get(gpu.uuid) or self._gpus.setdefault(gpu.uuid, _GpuSums(gpu))
             if gpu.fault:

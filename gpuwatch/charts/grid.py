@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from gpuwatch.charts.hosts import HostColumns
 from gpuwatch.errors import UserError
 from gpuwatch.model.charts import Column, GpuSeries, ProcessSeries, ShareSeries
 from gpuwatch.model.history import UserJob
@@ -64,6 +65,8 @@ class ChartSource(Protocol):
     def node(self, node: str, grid: Grid) -> list[GpuSeries]: ...
 
     def shares(self, owner: OwnerFilter, spans: Sequence[NodeSpan], grid: Grid) -> list[ShareSeries]: ...
+
+    def hosts(self, owner: OwnerFilter, spans: Sequence[NodeSpan], grid: Grid) -> list[HostColumns]: ...
 
 
 def check_range(since: float, until: float) -> None:

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpuwatch.charts.grid import Grid, OwnerFilter, latest_card
+from gpuwatch.charts.hosts import HostColumns
 from gpuwatch.charts.prometheus import Prometheus, RangeSeries, equal_to, one_of
 from gpuwatch.model.charts import Band, Column, GpuSeries, ProcessSeries, ShareSeries
 from gpuwatch.model.gpu import CLOCK_EVENTS
+from gpuwatch.model.host_use import HOST_READINGS
 from gpuwatch.model.job import Job
 from gpuwatch.model.readings import METRIC_PREFIX, READINGS, STORED_RESOLUTIONS
 from gpuwatch.store.merging import last_known
@@ -70,6 +72,23 @@ class PromqlSource:
         return [
             ShareSeries(node=labels.get("node", ""), gpu=_index(labels), uuid=labels.get("uuid", ""), **columns)
             for labels, columns in _process_columns(self._server.ranges(queries, grid), grid)
+        ]
+
+    def hosts(self, owner: OwnerFilter, spans: Sequence[NodeSpan], grid: Grid) -> list[HostColumns]:
+        if not spans:
+            return []
+        match = f"{one_of('node', [span.node for span in spans])}, {one_of('job_id', map(label_text, owner.job_ids))}"
+        queries = {
+            f"{field.name}:{function}": f"{'sum' if field.is_additive else 'max'}"
+            f"({_over_step(function, field.metric, match, grid, 'node, job_id')}) / {field.unit.factor}"
+            for field in HOST_READINGS
+            for function in ("avg", "max")
+        }
+        found = self._server.ranges(queries, grid)
+        return [
+            HostColumns(field.name, mean, high)
+            for field in HOST_READINGS
+            for (_, mean), (_, high) in zip(found[f"{field.name}:avg"], found[f"{field.name}:max"], strict=False)
         ]
 
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpuwatch.charts.grid import ChartSource, Grid, OwnerFilter, Unavailable, add_up, check_range, plan
+from gpuwatch.charts.hosts import host_series
 from gpuwatch.charts.stored import StoredSource
 from gpuwatch.config.history import HistorySettings
 from gpuwatch.model.charts import Chart, Column, GpuHistory, NodeHistory, OwnerHistory, ProcessSeries
@@ -71,6 +72,8 @@ def _owner_history(history: History, owner: OwnerFilter, row_ids: Sequence[int],
             chart.gpu_count[step] = present or None
         chart.gpus = sorted(shares[:MAX_GPUS], key=lambda share: (share.node, share.gpu))
         chart.gpus_left_out = len(shares) - len(chart.gpus)
+        if owner.job_ids:
+            chart.host = host_series(source.hosts(owner, spans, grid))
     return chart
 
 

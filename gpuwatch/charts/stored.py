@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from gpuwatch.charts.grid import Grid, OwnerFilter, latest_card
+from gpuwatch.charts.hosts import HostColumns
 from gpuwatch.model.charts import Band, Column, GpuSeries, ProcessSeries, ShareSeries
 from gpuwatch.model.history import GpuRollup, Rollup
+from gpuwatch.model.host_use import HOST_READINGS
 from gpuwatch.model.readings import STORED_RESOLUTIONS
 from gpuwatch.store import tiers
 from gpuwatch.store.history import History
@@ -36,14 +38,16 @@ class StoredSource:
         def only_that_gpu(rollup: Rollup) -> Rollup:
             places = [place for place, card in enumerate(rollup.gpus) if gpu in (card.uuid, str(card.index))]
             rows = tuple(replace(row, gpu=places.index(row.gpu)) for row in rollup.processes if row.gpu in places)
-            return replace(rollup, gpus=tuple(rollup.gpus[place] for place in places), processes=rows)
+            return replace(rollup, gpus=tuple(rollup.gpus[place] for place in places), processes=rows, hosts=())
 
         steps = list(self._steps(NodeSpan(node, grid.start, grid.end), grid, only_that_gpu))
         card = latest_card(_gpu_series(steps, grid), gpu)
         return card, _process_series(steps, grid, card.uuid) if card else []
 
     def node(self, node: str, grid: Grid) -> list[GpuSeries]:
-        steps = self._steps(NodeSpan(node, grid.start, grid.end), grid, lambda rollup: replace(rollup, processes=()))
+        steps = self._steps(
+            NodeSpan(node, grid.start, grid.end), grid, lambda rollup: replace(rollup, processes=(), hosts=())
+        )
         return _gpu_series(steps, grid)
 
     def shares(self, owner: OwnerFilter, spans: Sequence[NodeSpan], grid: Grid) -> list[ShareSeries]:
@@ -53,7 +57,7 @@ class StoredSource:
             selected = list(map(owner.matches, rollup.user_jobs))
             gpus = tuple(replace(gpu, low=(), mean=(), high=gpu.high[:1]) for gpu in rollup.gpus)
             return replace(
-                rollup, gpus=gpus, processes=tuple(row for row in rollup.processes if selected[row.user_job])
+                rollup, gpus=gpus, hosts=(), processes=tuple(row for row in rollup.processes if selected[row.user_job])
             )
 
         shares: dict[tuple[str, str], ShareSeries] = {}
@@ -73,6 +77,25 @@ class StoredSource:
                     if (peak := share.peak_memory[step]) and gpu.high and gpu.high[0]:
                         share.peak_memory[step] = min(peak, gpu.high[0] * MIB)
         return list(shares.values())
+
+    def hosts(self, owner: OwnerFilter, spans: Sequence[NodeSpan], grid: Grid) -> list[HostColumns]:
+        def only_selected(rollup: Rollup) -> Rollup:
+            rows = tuple(row for row in rollup.hosts if owner.matches(rollup.user_jobs[row.user_job]))
+            return replace(rollup, gpus=(), processes=(), hosts=rows)
+
+        found: dict[tuple[str, str, str], HostColumns] = {}
+        for span in spans:
+            for step, rollup in self._steps(span, grid, only_selected):
+                for row in rollup.hosts:
+                    job = rollup.user_jobs[row.user_job].job
+                    for field, mean, high in zip(HOST_READINGS, row.mean, row.high, strict=False):
+                        if job and mean is not None and high is not None:
+                            key = span.node, job.id, field.name
+                            if key not in found:
+                                found[key] = HostColumns(field.name, grid.column(), grid.column())
+                            found[key].mean[step] = mean * field.resolution
+                            found[key].max[step] = high * field.resolution
+        return list(found.values())
 
     def _steps(self, span: NodeSpan, grid: Grid, narrow: Callable[[Rollup], Rollup]) -> Iterator[tuple[int, Rollup]]:
         """One rollup for each step that has data, in order. `narrow` drops what need not be merged."""

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from gpuwatch.collect.background import DaemonThreadPool, Future
 from gpuwatch.collect.host import WallClock, read_boot_id, read_host_memory
+from gpuwatch.collect.host_use import HostUseReader
 from gpuwatch.collect.kmsg import KernelEvents, KernelLog
 from gpuwatch.collect.leases import read_leases
 from gpuwatch.collect.logs.watcher import LogWatcher
@@ -26,6 +27,7 @@ from gpuwatch.collect.sysfs import NO_SYSFS_FACTS, SysfsReader
 from gpuwatch.collect.visibility import RefusalWatcher, grpc_problem, namespace_check
 from gpuwatch.collect.xids import XidDeduplicator
 from gpuwatch.config.settings import Settings
+from gpuwatch.model.host_use import HostReading
 from gpuwatch.model.lease import Lease
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import SchedulerFacts
@@ -43,7 +45,7 @@ _FAILED_READING = NvmlReading(
 
 
 class SourceHealth(Struct, frozen=True):
-    name: str  # nvml, kmsg, sysfs, procfs, schedulers, leases or logs
+    name: str  # nvml, kmsg, sysfs, procfs, schedulers, host_use, leases or logs
     ok: bool
     seconds: float  # how long reading it took in the last sample
 
@@ -81,6 +83,7 @@ class Sampler:
         self._xids = XidDeduplicator()
         self._processes = ProcessTable(settings.collect)
         self._schedulers = SchedulerWatcher(settings)
+        self._host_use = HostUseReader()
         self._follow_logs = follow_logs
         self._logs = LogWatcher(settings) if follow_logs and settings.collect.read_logs else None
         self._lease_pool = DaemonThreadPool("leases", max_threads=1)
@@ -135,6 +138,12 @@ class Sampler:
         sysfs = self._read_source("sysfs", read_sysfs, NO_SYSFS_FACTS, lambda _: self._sysfs.is_current)
         processes: tuple[Process, ...] = self._read_source("procfs", lambda: self._read_processes(nvml), ())
         schedulers = self._read_source("schedulers", lambda: self._schedulers.facts(processes), SchedulerFacts())
+        gpu_pids = {allocation.pid for gpu in nvml.gpus for allocation in gpu.allocations or ()}
+        host_readings: tuple[HostReading, ...] = self._read_source(
+            "host_use",
+            lambda: self._host_use.read(self._settings.collect, gpu_pids, processes, schedulers.own_cgroup),
+            (),
+        )
         leases: tuple[Lease, ...] = self._read_source(
             "leases", self._read_leases, (), lambda _: self._lease_future is None
         )
@@ -158,6 +167,7 @@ class Sampler:
             denied_gpus=nvml.denied,
             host_memory_total=host_memory_total,
             host_memory_available=host_memory_available,
+            host_readings=host_readings,
             hidden_by=self._visibility,
             schedulers=schedulers,
             leases=leases,

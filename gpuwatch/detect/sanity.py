@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from msgspec import Struct, structs
 
 from gpuwatch.model.gpu import Allocation, Gpu, MigInstance
+from gpuwatch.model.host_use import HOST_READINGS
 from gpuwatch.model.readings import BYTES, CAPACITY, PERCENT, READINGS, Unit
 from gpuwatch.model.snapshot import Snapshot
 
@@ -40,6 +41,7 @@ _GPU = _RangeCheck({row.field: row.unit for row in READINGS})
 _MIG = _RangeCheck({row.field: row.unit for row in READINGS if row.field in MigInstance.__struct_fields__})
 _PROCESS = _RangeCheck({"start_time": _SECONDS, "cpu_seconds": _SECONDS})
 _HOST = _RangeCheck({"host_memory_total": CAPACITY, "host_memory_available": BYTES})
+_HOST_USE = _RangeCheck({field.name: field.unit for field in HOST_READINGS})
 
 
 def plausible(snapshot: Snapshot) -> Snapshot:
@@ -52,6 +54,7 @@ def plausible(snapshot: Snapshot) -> Snapshot:
         snapshot,
         gpus=_check_each(snapshot.gpus, _check_gpu, attrgetter("uuid")),
         processes=_check_each(snapshot.processes, _PROCESS.apply, attrgetter("pid")),
+        host_readings=_check_each(snapshot.host_readings, _HOST_USE.apply, attrgetter("pids")),
     )
 
 

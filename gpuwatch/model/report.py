@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from gpuwatch.model.gpu import Gpu
+from gpuwatch.model.host_use import JobHostUse
 from gpuwatch.model.job import Grant, Job, Reservation
 from gpuwatch.model.maintenance import SchedulerDrain
 from gpuwatch.model.network import Port
@@ -41,6 +42,7 @@ class NodeReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gpus: Annotated[tuple[Gpu, ...], Meta(max_length=128)] = ()
     processes: tuple[ProcessReport, ...] = ()
     reservations: tuple[Reservation, ...] = ()
+    host_use: tuple[JobHostUse, ...] = ()  # of each job in `processes` whose processes can be read
     awaited_jobs: tuple[str, ...] = ()  # the ids of jobs that have left the GPUs, and whose logs are being read
     ports: tuple[Port, ...] = ()
     fabric_manager_running: bool | None = None

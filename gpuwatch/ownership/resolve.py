@@ -9,6 +9,7 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.model.attributed import AttributedSnapshot, Moment
 from gpuwatch.model.contexts import is_context
 from gpuwatch.model.gpu import Gpu
+from gpuwatch.model.host_use import HostReading, JobHostUse
 from gpuwatch.model.job import Grant, Job, Owner, Reservation
 from gpuwatch.model.process import Process
 from gpuwatch.model.snapshot import Snapshot
@@ -17,6 +18,7 @@ from gpuwatch.ownership.devices import has_numbering_shifted
 from gpuwatch.ownership.environment import read_intent
 from gpuwatch.ownership.families import find_families
 from gpuwatch.ownership.gpu_processes import Claims, GpuProcess, find_gpu_processes
+from gpuwatch.ownership.host_use import host_use_by_job
 from gpuwatch.ownership.kubernetes import kubernetes_claims
 from gpuwatch.ownership.launchers import local_rank
 from gpuwatch.ownership.leases import lease_claims
@@ -45,6 +47,8 @@ class Ownership:
         self._inputs: object = None
         self._owners: dict[int, Owner] = {}
         self._reservations: tuple[Reservation, ...] = ()
+        self._host_readings: tuple[HostReading, ...] | None = None
+        self._host_use: tuple[JobHostUse, ...] = ()
         try:
             self._known = msgspec.msgpack.decode(saved, type=_KnownJobs) if saved else _KnownJobs()
         except msgspec.DecodeError as error:
@@ -59,7 +63,9 @@ class Ownership:
         inputs = _what_ownership_depends_on(snapshot)
         if inputs != self._inputs:
             self._resolve(snapshot, processes)
-            self._inputs = inputs
+            self._inputs, self._host_readings = inputs, None
+        if snapshot.host_readings != self._host_readings:
+            self._host_readings, self._host_use = snapshot.host_readings, host_use_by_job(snapshot, self._owners)
         return AttributedSnapshot(
             node=self._node,
             moment=moment,
@@ -67,6 +73,7 @@ class Ownership:
             processes=processes,
             owners=self._owners,
             reservations=self._reservations,
+            host_use=self._host_use,
         )
 
     def _resolve(self, snapshot: Snapshot, processes: Mapping[int, Process]) -> None:

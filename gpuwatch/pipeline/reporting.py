@@ -61,6 +61,7 @@ class Reporter:
                 for pid, owner in attributed.owners.items()
             ),
             reservations=attributed.reservations,
+            host_use=attributed.host_use,
             ports=snapshot.ports,
             scheduler_drain=snapshot.schedulers.drain,
             fabric_manager_running=snapshot.fabric_manager_running,

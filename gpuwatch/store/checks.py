@@ -41,7 +41,7 @@ def _problem_with_header(rollup: Rollup, now: float) -> str | None:
 
 
 def _problem_with_rows(rollup: Rollup) -> str | None:
-    if max(len(rollup.processes), len(rollup.usage)) > MAX_ROWS:
+    if max(len(rollup.processes), len(rollup.usage), len(rollup.hosts)) > MAX_ROWS:
         return f"it has more than {MAX_ROWS} rows"
     if len({gpu.uuid for gpu in rollup.gpus}) < len(rollup.gpus):
         return "it lists a GPU twice"
@@ -51,6 +51,10 @@ def _problem_with_rows(rollup: Rollup) -> str | None:
     for rows in (rollup.processes, rollup.usage):
         if any(row.gpu >= gpus or row.user_job >= user_jobs for row in rows):
             return "a row names a GPU or a job that it does not list"
+    if any(row.user_job >= user_jobs or len(row.mean) != len(row.high) for row in rollup.hosts):
+        return "a job's use of the host names a job that it does not list, or lacks values"
+    if any(row.milliseconds > _max_milliseconds(rollup) for row in rollup.hosts):
+        return "it counts more time than it lasted"
     for user_job in rollup.user_jobs:
         texts = msgspec.structs.astuple(user_job.job) if user_job.job else ()
         if any(type(text) is str and len(text) > MAX_TEXT for text in texts):
@@ -58,8 +62,12 @@ def _problem_with_rows(rollup: Rollup) -> str | None:
     return None
 
 
+def _max_milliseconds(rollup: Rollup) -> float:
+    return (rollup.end - rollup.start) * 1000 * _MAX_OVERCOUNT_RATIO + _MAX_OVERCOUNT_MILLISECONDS
+
+
 def _problem_with_usage(rollup: Rollup) -> str | None:
-    max_milliseconds = (rollup.end - rollup.start) * 1000 * _MAX_OVERCOUNT_RATIO + _MAX_OVERCOUNT_MILLISECONDS
+    max_milliseconds = _max_milliseconds(rollup)
     held: Counter[int] = Counter()
     for row in rollup.usage:
         held[row.gpu] += row.held

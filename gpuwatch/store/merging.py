@@ -9,7 +9,17 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from gpuwatch.model.history import MAX_GPUS, MAX_VALUE, UNKNOWN_USER_JOB, GpuRollup, ProcessRollup, Rollup, UserJob
+from gpuwatch.model.history import (
+    MAX_GPUS,
+    MAX_VALUE,
+    UNKNOWN_USER_JOB,
+    GpuRollup,
+    HostRollup,
+    ProcessRollup,
+    Rollup,
+    UserJob,
+)
+from gpuwatch.store.host_rollups import limit_hosts, merge_host
 
 # A sweep of short processes would otherwise make an hour's row grow without bound.
 MAX_PROCESSES_PER_GPU = 32
@@ -33,7 +43,10 @@ def merge(rollups: Sequence[Rollup]) -> Rollup:
     parts: dict[str, list[GpuRollup]] = defaultdict(list)
     user_jobs = Positions[UserJob]()
     processes: dict[tuple[str, int, int | None, str], list[tuple[ProcessRollup, int]]] = defaultdict(list)
+    hosts: dict[int, list[HostRollup]] = defaultdict(list)
     for rollup in sorted(rollups, key=lambda rollup: rollup.end):
+        for host in rollup.hosts:
+            hosts[user_jobs[rollup.user_jobs[host.user_job]]].append(host)
         for gpu in rollup.gpus:
             parts[gpu.uuid].append(gpu)
         for process in rollup.processes:
@@ -56,6 +69,7 @@ def merge(rollups: Sequence[Rollup]) -> Rollup:
         gpus=tuple(merge_gpu(parts[uuid]) for uuid in places),
         user_jobs=tuple(user_jobs),
         processes=kept,
+        hosts=limit_hosts([merge_host(user_job, seen) for user_job, seen in hosts.items()]),
     )
     return merged if len(kept) == len(rows) else without_unused_user_jobs(merged)
 
@@ -159,4 +173,7 @@ def _sum_of(rows: list[ProcessRollup], user_job: int) -> ProcessRollup:
 def without_unused_user_jobs(rollup: Rollup) -> Rollup:
     places = Positions[int]()
     processes = tuple(replace(row, user_job=places[row.user_job]) for row in rollup.processes)
-    return replace(rollup, processes=processes, user_jobs=tuple(rollup.user_jobs[place] for place in places))
+    hosts = tuple(replace(row, user_job=places[row.user_job]) for row in rollup.hosts)
+    return replace(
+        rollup, processes=processes, hosts=hosts, user_jobs=tuple(rollup.user_jobs[place] for place in places)
+    )

@@ -1,12 +1,14 @@
 """Series for each process, or for each job."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from prometheus_client.metrics_core import Metric
 
 from gpuwatch.config.metrics import MetricsSettings
+from gpuwatch.model.host_use import HOST_READINGS, HostUse, combined
 from gpuwatch.model.readings import PERCENT_TO_RATIO
 from gpuwatch.model.report import NodeReport, ProcessReport
 from gpuwatch.server.metrics.family import Labels, family, scaled
@@ -76,3 +78,18 @@ def process_families(report: NodeReport, settings: MetricsSettings) -> Iterator[
         "Series left out by metrics.max_process_series.",
         [({"node": report.node}, len(uses) - len(kept))],
     )
+    yield from _host_families(report, settings)
+
+
+def _host_families(report: NodeReport, settings: MetricsSettings) -> Iterator[Metric]:
+    processes = {process.job.id: process for process in report.processes}
+    jobs: dict[tuple[tuple[str, str], ...], list[HostUse]] = defaultdict(list)
+    for use in report.host_use:
+        if process := processes.get(use.job_id):
+            labels = {"node": report.node} | _owner_labels(process.pid, process, settings.processes == "pid")
+            jobs[tuple(item for item in labels.items() if item[0] not in ("pid", "name"))].append(use)
+    kept = [(dict(labels), combined(parts)) for labels, parts in list(jobs.items())[: settings.max_process_series]]
+    for field in HOST_READINGS:
+        yield family(
+            field.metric, field.help, ((labels, scaled(use[field.name], field.unit.factor)) for labels, use in kept)
+        )
