@@ -133,6 +133,7 @@ def measure_beside_peer() -> None:
         show("CPU against the peer's", ours.cpu / theirs.cpu, "x", 0.6)
         show("scrape time against the peer's", ours.scrape / theirs.scrape, "x", 0.3)
         show("gpuwatch status", command_milliseconds("status"), "ms", 300)
+        show("gpuwatch check", command_milliseconds("check"), "ms", 300)
         show("gpuwatch --help", command_milliseconds("--help"), "ms", 300)
 
 

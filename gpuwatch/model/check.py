@@ -23,6 +23,7 @@ class NodeCheck(Struct, frozen=True, kw_only=True):
     node: str | None
     source: str | None  # agent, hub, or local for a one-shot check
     mode: str = "live"  # or demo or replay
+    # The chart's plugin for node-problem-detector finds the next two in the JSON by their order.
     exit_code: int  # 0 if the node may take jobs, 1 if it should be drained, and 2 if that cannot be told
     line: str  # it starts with `healthy:`, `degraded:`, `drain:` or `unknown:`
     health: Health

@@ -179,3 +179,17 @@ def test_the_packaged_chart_has_every_extra(cluster, tmp_path):
     assert [group["name"] for group in rules["groups"]] == ["gpuwatch-recording", "gpuwatch-health"]
     (tmp_path / "rules.json").write_text(json.dumps(rules))
     cluster.run("promtool", "check", "rules", tmp_path / "rules.json")
+
+
+def test_node_problem_detector_gets_its_plugin_and_its_rights_only_when_asked_for(cluster):
+    assert "nodes/status" not in json.dumps(list(accepted(cluster).values()))
+    objects = accepted(cluster, "--set=nodeProblemDetector.enabled=true")
+    _, pod, agent = agent_of(objects)
+    (mount,) = pod["containers"][1]["volumeMounts"]
+    files = objects["ConfigMap", "node-problem"]["data"]
+    (rule,) = json.loads(files["monitor.json"])["rules"]
+    assert (rule["path"], rule["args"]) == (f"{mount['mountPath']}/check", [str(agent["ports"][0]["containerPort"])])
+    assert files["check"] == (CHART / "files/node-problem-check").read_text()
+    (volume,) = (each for each in pod["volumes"] if each["name"] == mount["name"])
+    assert volume["configMap"]["defaultMode"] == 0o555
+    assert "nodes/status" in json.dumps(list(objects.values()))

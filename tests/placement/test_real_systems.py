@@ -79,7 +79,8 @@ def test_real_slurm_jobs_get_their_names_and_gpus_from_one_question_each(tmp_pat
             assert processes[task]["job"]["array_id"] == "3_7"
             grants = [processes[pid]["grant"]["evidence"] for pid in (first, task, step)]
             assert grants == ["Slurm gave job 1 GPU 0", "Slurm gave job 3_7 GPU 2", "Slurm gave job 4 GPU 3"]
-            assert sorted(asked.read_text().splitlines()) == [f"show job -d {job}" for job in (1, 2, 3, 4)]
+            about_jobs = [question for question in asked.read_text().splitlines() if "show node" not in question]
+            assert sorted(about_jobs) == [f"show job -d {job}" for job in (1, 2, 3, 4)]
 
 
 def node_detail(agent):

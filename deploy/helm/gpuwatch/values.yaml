@@ -74,6 +74,12 @@ ingress:  # for the hub
   tlsSecret: ""  # the Secret with the host's certificate
   annotations: {}
 
+# Runs node-problem-detector beside each agent, which sets the node's condition GPUUnhealthy while it should be drained.
+# This lets the agents' service account patch the status of nodes.
+nodeProblemDetector:
+  enabled: false
+  image: ""  # if empty, registry.k8s.io/node-problem-detector/node-problem-detector:v0.8.19
+
 podMonitor:  # for the Prometheus operator
   enabled: false
   interval: 15s

@@ -19,9 +19,9 @@ import { AlertsHead } from "./head.js";
 const UUID = /((?:GPU|MIG)-[0-9a-f]{8})-[0-9a-f-]+/gi;
 
 /** @param {Silence} silence */
-const covers = ({ kind, node, gpu, user, job }) =>
+const covers = ({ kind, node, gpu, user, job, maintenance }) =>
   [
-    kind ? titleOf(kind) : "Every alert",
+    maintenance ? "Maintenance" : kind ? titleOf(kind) : "Every alert",
     node && `on ${node}`,
     gpu && (/^(GPU|MIG)-/i.test(gpu) ? "" : "GPU ") + gpu.replace(UUID, "$1"),
     user && `of ${user}`,

@@ -8,6 +8,7 @@ import { useHistory, useRange, zoomTo } from "../../charts/range.js";
 import { HistorySection, charts } from "../../charts/section.js";
 import { FiringSection } from "../../components/firing.js";
 import { PageHead, Section, dotted } from "../../components/layout.js";
+import { NodeService } from "../../components/service.js";
 import { loaded } from "../../components/states.js";
 import { Freshness } from "./freshness.js";
 import { Matrix, cardsOf } from "./matrix.js";
@@ -53,6 +54,7 @@ export function NodePage({ name }) {
       return html`
         <${PageHead} title=${node.name} trail=${[["Overview", "./"]]} about=${about} />
         <${Freshness} node=${node} />
+        <${NodeService} node=${node} />
         ${
           gpus.length > 0 &&
           html`<${Section} title="Jobs and GPUs" note="Granted beside used"><${Matrix} node=${node} /><//>`

@@ -4,6 +4,7 @@ import { titleOf } from "../../lib/findings.js";
 import { links } from "../../lib/links.js";
 import { Memo, classes, html, useState } from "../../lib/ui.js";
 import { Mark } from "../../components/icons.js";
+import { statusesOf } from "../../components/service.js";
 
 /** @typedef {import("api").NodeSummary} NodeSummary */
 
@@ -18,10 +19,13 @@ function cellOf(gpu, me) {
 }
 
 /** @param {NodeSummary} node */
-function describe({ name, up, gpus = [], alert_kinds: kinds = [], problem }) {
+function describe(node) {
+  const { name, up, gpus = [], alert_kinds: kinds = [], problem } = node;
   const free = gpus.filter((gpu) => gpu.state === "free").length;
   const cards = gpus.length ? `${gpus.length} × ${cardName(gpus[0].name)}, ${free} free` : (problem ?? "no GPUs");
-  return [`${name}: ${up ? cards : "down"}`, ...kinds.map(titleOf)].join(". ");
+  return [`${name}: ${up ? cards : "down"}`, ...statusesOf(node).map(({ label }) => label), ...kinds.map(titleOf)].join(
+    ". ",
+  );
 }
 
 /** @param {KeyboardEvent} event */

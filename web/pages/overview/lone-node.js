@@ -4,6 +4,7 @@ import { links } from "../../lib/links.js";
 import { html } from "../../lib/ui.js";
 import { usePoll } from "../../lib/poll.js";
 import { Section } from "../../components/layout.js";
+import { NodeService } from "../../components/service.js";
 import { loaded } from "../../components/states.js";
 import { Matrix, cardsOf } from "../node/matrix.js";
 import { Processes } from "../node/processes.js";
@@ -16,6 +17,7 @@ export function LoneNode({ name }) {
   return loaded(
     polled,
     (node) => html`
+    <${NodeService} node=${node} />
     <${Section} title=${name} note=${cardsOf(node)} actions=${history}><${Matrix} node=${node} /><//>
     <${Processes} node=${node} gpus=${node.report?.gpus ?? []} />
   `,

@@ -7,6 +7,7 @@ import { html } from "../../lib/ui.js";
 import { GpuTiles } from "../../components/gpu-tile.js";
 import { Mark } from "../../components/icons.js";
 import { Choice, Section } from "../../components/layout.js";
+import { ServiceBadges } from "../../components/service.js";
 import { Empty } from "../../components/states.js";
 import { HeatMap } from "./heat-map.js";
 
@@ -27,6 +28,7 @@ function NodeRow({ node, me }) {
         <strong class="clip">${node.name}</strong>${node.severity && !onGpus && html`<${Mark} level=${node.severity} />`}
       </a>
       ${node.up ? html`<span class="note clip" title=${models}>${models}</span>` : html`<span class="note text-critical">${downFor}</span>`}
+      <${ServiceBadges} node=${node} />
     </div>
     ${
       node.gpus?.length && !isUnread
@@ -62,7 +64,7 @@ function Key({ compact, me }) {
         ["heat-1", "Little memory in use"],
         ["heat-3", "Nearly full"],
         ["free", "Free"],
-        ["reserved", "Reserved"],
+        ["reserved", "Reserved or out of service"],
         ["warning", "Warning"],
         ["critical", "Critical"],
         ["unknown", "No data"],

@@ -116,6 +116,27 @@ spec:
             - {name: driver, mountPath: /usr/local/nvidia, readOnly: true}
             {{- end }}
             {{- include "gpuwatch.more" .Values.agent.extraVolumeMounts | nindent 12 }}
+        {{- if (.Values.nodeProblemDetector).enabled }}
+        - name: node-problem-detector
+          image: {{ .Values.nodeProblemDetector.image | default "registry.k8s.io/node-problem-detector/node-problem-detector:v0.8.19" }}
+          command:
+            - /node-problem-detector
+            - --config.custom-plugin-monitor=/etc/gpuwatch-node-problem/monitor.json
+            - --port=0
+            - --prometheus-port=0
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- include "gpuwatch.secretEnv" (list . "GPUWATCH_READ_TOKEN" "read-token") | nindent 12 }}
+          resources: {requests: {cpu: 10m, memory: 32Mi}, limits: {memory: 128Mi}}
+          securityContext:
+            runAsUser: 65534
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: node-problem, mountPath: /etc/gpuwatch-node-problem, readOnly: true}
+        {{- end }}
         {{- include "gpuwatch.more" .Values.agent.sidecars | nindent 8 }}
       volumes:
         - name: config
@@ -135,5 +156,9 @@ spec:
         {{- with .Values.agent.driverDir }}
         - name: driver
           hostPath: {path: {{ quote . }}}
+        {{- end }}
+        {{- if (.Values.nodeProblemDetector).enabled }}
+        - name: node-problem
+          configMap: {name: {{ include "gpuwatch.name" . }}-node-problem, defaultMode: 0555}
         {{- end }}
         {{- include "gpuwatch.more" .Values.agent.extraVolumes | nindent 8 }}

@@ -15,6 +15,10 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list]}  # for workloads, owners and labels
   - {apiGroups: [""], resources: [nodes], verbs: [get]}  # for the cordon
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list]}  # for the UUIDs of DRA's devices
+  {{- if (.Values.nodeProblemDetector).enabled }}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create, patch, update]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
