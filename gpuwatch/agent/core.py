@@ -7,10 +7,12 @@ from collections.abc import Sequence
 
 from gpuwatch.agent.checkpoint import CheckpointFile
 from gpuwatch.agent.feed import Feed
+from gpuwatch.agent.hub_overrides import with_hub_rules
 from gpuwatch.agent.late_toolkit import LateToolkit
 from gpuwatch.agent.latest import LatestSample
 from gpuwatch.collect.policy_check import policy_problems
 from gpuwatch.collect.sampler import Sampler
+from gpuwatch.config.overrides import Override
 from gpuwatch.config.settings import Settings
 from gpuwatch.knowledge.blind_spots import blind_spots, driver_fix
 from gpuwatch.model.finding import Alert
@@ -37,7 +39,8 @@ class Agent:
         """`firing` are this node's alerts from before a restart, which keep their ids."""
         self._latest, self._settings, self._sampler = latest, settings, sampler
         self._checkpoint, self._feed, self._notices = checkpoint, feed, notices
-        self.pipeline = Pipeline(latest.node, settings, firing, checkpoint.read())
+        self.pipeline = Pipeline(latest.node, settings, firing, checkpoint.read(), has_hub=bool(settings.agent.hub))
+        self._hub_rules: tuple[Override, ...] = ()
         self._lock = threading.Lock()  # for the pipeline and the feed
         self._new_settings: Settings | None = None
         self._late_toolkit = late_toolkit
@@ -64,6 +67,12 @@ class Agent:
         """Takes effect between samples."""
         self._new_settings = settings
 
+    def follow_overrides(self, rules: tuple[Override, ...]) -> None:
+        """Applies the hub's rules. Call it between samples."""
+        if rules != self._hub_rules:
+            self._hub_rules = rules
+            self._reconfigure_pipeline()
+
     def interrupt(self) -> None:
         self._interrupted = True
         self._sampler.close()
@@ -78,9 +87,12 @@ class Agent:
         if settings:
             self._settings = settings
             self._sampler.reconfigure(settings)
-            with self._lock:
-                self.pipeline.reconfigure(settings)
+            self._reconfigure_pipeline()
             self._policy_checked = False
+
+    def _reconfigure_pipeline(self) -> None:
+        with self._lock:
+            self.pipeline.reconfigure(with_hub_rules(self._settings, self._hub_rules))
 
     def _log_changes(self, snapshot: Snapshot) -> None:
         problem = snapshot.driver_problem

@@ -80,6 +80,8 @@ def build_agent(
 
     def sample() -> None:
         is_first = latest.taken_at is None
+        if uplink:
+            agent.follow_overrides(uplink.overrides.rules)
         agent.sample()
         if is_first and uplink:
             uplink.wake()

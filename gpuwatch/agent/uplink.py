@@ -13,6 +13,7 @@ import msgspec
 from msgspec import structs
 
 from gpuwatch.agent.hub_client import HubClient, HubError
+from gpuwatch.agent.hub_overrides import HubOverrides
 from gpuwatch.agent.latest import LatestSample
 from gpuwatch.agent.spool import Entry, Spool
 from gpuwatch.config.settings import CurrentSettings, Settings
@@ -46,6 +47,7 @@ class Uplink:
         self._clock, self._jitter, self._on_maintenance = clock, jitter, on_maintenance
         self._client = HubClient(settings.value)
         self.spool = Spool(data_dir / "spool", settings.value.agent.spool_size)
+        self.overrides = HubOverrides(data_dir)
         self.problem: str | None = None
         self.connected = False
         self._failures = 0
@@ -116,6 +118,7 @@ class Uplink:
                 self._count_refusal(next(iter(entries)), error)
             return True
         self._on_maintenance(receipt.maintenance)
+        self.overrides.take(receipt.overrides)
         if receipt.stored:
             self._refusals.clear()
             for reason in receipt.refused:

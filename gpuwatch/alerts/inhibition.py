@@ -30,22 +30,34 @@ def _broken_gpu(cause: Alert, symptom: Alert) -> bool:
     return cause.severity == "critical" and (whole_driver or _same_gpu(cause, symptom) or hit)
 
 
+def _same_link(cause: Alert, symptom: Alert) -> bool:
+    """The alert about a node's network ports names no GPU."""
+    if symptom.reason == "network_link":
+        return not cause.gpu_uuids
+    return symptom.reason in ("pcie_link", "nvlink") and _same_gpu(cause, symptom)
+
+
 class _Rule(NamedTuple):
     symptoms: tuple[str, ...]
     related: Callable[[Alert, Alert], bool]
 
 
 _IDLE = ("idle_holder", "idle_allocation")
+_SLOW = (*_IDLE, "straggler")
 _RULES = {
     "hardware_fault": _Rule(
-        ("monitor_blind", "stalled_job", "kernel_fault", "throttled", "link_degraded", "orphan_memory", *_IDLE),
+        ("monitor_blind", "stalled_job", "kernel_fault", "throttled", "link_degraded", "orphan_memory", *_SLOW),
         _broken_gpu,
     ),
-    "fabric_fault": _Rule(("link_degraded", "stalled_job", *_IDLE), _broken_gpu),
+    "fabric_fault": _Rule(("link_degraded", "stalled_job", *_SLOW), _broken_gpu),
+    "throttled": _Rule(
+        ("straggler",), lambda cause, symptom: symptom.reason == "slow_clock" and _same_gpu(cause, symptom)
+    ),
+    "link_degraded": _Rule(("straggler",), _same_link),
     "driver_mismatch": _Rule(("monitor_blind",), lambda cause, symptom: True),
     "oom_risk": _Rule(("memory_leak",), _same_gpu_and_job),
     "unassigned_gpu": _Rule(("stray_context",), _same_gpu_and_job),
-    "stalled_job": _Rule(("stalled_job", *_IDLE), _same_job),
+    "stalled_job": _Rule(("stalled_job", *_SLOW), _same_job),
 }
 
 

@@ -78,8 +78,8 @@ def warn_of_agent_settings(settings: Settings) -> None:
             names += [f"{table.name}.{key.name}" for key in changed if key.name not in section.shared_keys]
     if names:
         log.warning(
-            "a hub ignores %s: detection, policy and sampling are set in each agent's config, and the hub does not "
-            "pass them on. If your agents read this same file, nothing needs to change",
+            "a hub ignores %s: detection, policy and sampling are set in each agent's config, and the hub passes "
+            "on only [overrides]. If your agents read this same file, nothing needs to change",
             ", ".join(names),
         )
 
@@ -128,7 +128,7 @@ def load_settings(
             origins[setting] = "the command line"
     try:
         _read_secret_files(document, Settings, path.parent if path else Path(), need_secrets)
-        return msgspec.convert(document, Settings, strict=False, dec_hook=_decode_value)
+        return msgspec.convert(document, Settings, strict=False, dec_hook=decode_value)
     except (ValueError, msgspec.ValidationError) as error:
         setting, problem = _locate(str(error))
         origin = origins.get(setting, path)
@@ -234,7 +234,7 @@ def _read_secret_files(
                 table[key.name] = UNREADABLE + setting
 
 
-def _decode_value(kind: type, value: object) -> object:
+def decode_value(kind: type, value: object) -> object:
     if kind is Secret:
         if not isinstance(value, str) or not value.strip():
             raise ValueError("a secret must be text, and not empty")

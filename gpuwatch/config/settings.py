@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from gpuwatch.config.alerting import AlertmanagerSettings, NotifySettings, SlackSettings, WebhookSettings
 from gpuwatch.config.collection import CollectSettings
 from gpuwatch.config.daemon import AgentSettings, HubSettings, ServerSettings
@@ -10,6 +12,7 @@ from gpuwatch.config.forecast import HealthSettings, MemorySettings
 from gpuwatch.config.history import HistorySettings
 from gpuwatch.config.leases import LeaseSettings
 from gpuwatch.config.metrics import MetricsSettings
+from gpuwatch.config.overrides import OverrideSettings
 from gpuwatch.config.placement import (
     ContainerSettings,
     KubernetesSettings,
@@ -18,7 +21,9 @@ from gpuwatch.config.placement import (
     SlurmSettings,
 )
 from gpuwatch.config.prices import PriceSettings
+from gpuwatch.config.straggler import StragglerSettings
 from gpuwatch.config.values import Section
+from gpuwatch.model.job import Job
 
 
 class Settings(Section, frozen=True, kw_only=True):
@@ -38,10 +43,19 @@ class Settings(Section, frozen=True, kw_only=True):
     memory: MemorySettings = MemorySettings()
     health: HealthSettings = HealthSettings()
     efficiency: EfficiencySettings = EfficiencySettings()
+    straggler: StragglerSettings = StragglerSettings()
+    overrides: OverrideSettings = OverrideSettings()
     notify: NotifySettings = NotifySettings()
     slack: SlackSettings = SlackSettings()
     alertmanager: AlertmanagerSettings = AlertmanagerSettings()
     webhook: WebhookSettings = WebhookSettings()
+
+    def for_job(self, job: Job | None) -> "Settings":
+        """These settings, with the thresholds that the overrides give that job."""
+        if not (thresholds := self.overrides.thresholds_for(job)):
+            return self
+        sections = {name: structs.replace(getattr(self, name), **values) for name, values in thresholds.items()}
+        return structs.replace(self, **sections)
 
 
 @dataclass

@@ -29,7 +29,7 @@ _BACKFILL_AGES = (*range(3 * 3600, 3600, -120), *range(3600, 600, -60), *range(6
 class SimulatedAgent:
     def __init__(self, node: SimulatedNode, settings: Settings, interval: float) -> None:
         self._node = node
-        self._pipeline = Pipeline(node.name, settings)
+        self._pipeline = Pipeline(node.name, settings, has_hub=True)
         self._rollup_builder = RollupBuilder(max(_MIN_ROLLUP_SECONDS, interval))
         self._sender = Sender(node=node.name, agent_id=node.name, version=__version__, push_interval=interval)
         self._sampled_at = 0.0

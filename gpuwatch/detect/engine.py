@@ -20,6 +20,7 @@ _RESET_STATE_AFTER_FAILURES = 10
 class Engine(Generic[Input]):
     def __init__(self, settings: Settings, detectors: Iterable[type[BaseDetector[Input, Any]]]) -> None:
         self._detectors = [detector(settings) for detector in detectors]
+        self._overrides = settings.overrides
         self.failures: Counter[str] = Counter()
         self._failures_in_a_row: Counter[str] = Counter()
 
@@ -38,12 +39,12 @@ class Engine(Generic[Input]):
                 if self._failures_in_a_row[detector.name] == _RESET_STATE_AFTER_FAILURES:
                     detector.state = detector.state_type()
                 evaluation = Evaluation(unknown={(kind, None) for kind in detector.kinds})
-            combined.conditions += evaluation.conditions
+            combined.conditions += [one for one in evaluation.conditions if not self._overrides.turn_off(one.finding)]
             combined.unknown |= evaluation.unknown
         return combined
 
     def reconfigure(self, settings: Settings) -> None:
-        remembered = self.save()
+        remembered, self._overrides = self.save(), settings.overrides
         self._detectors = [type(detector)(settings) for detector in self._detectors]
         self.restore(remembered)
 

@@ -1,11 +1,14 @@
-"""The ranks of a distributed job, as the stall rules on a node and on the hub both see them."""
+"""The ranks of a distributed job, as the rules for stalls and stragglers see them."""
 
 from collections.abc import Collection, Iterable
 
 from gpuwatch.detect.commands import in_pod
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.job import Job
+from gpuwatch.model.report import ProcessReport
 from gpuwatch.text import MIB
+
+JobKey = tuple[str | None, ...]
 
 # Utilization and activity are in percent.
 # A spinning kernel on an H200 gave utilization 100, SM activity 0.8 and memory utilization 0.
@@ -17,6 +20,19 @@ IDLE_UTILIZATION = 5  # a GPU at or below this does no work
 # The states in /proc in which a rank cannot take part in a collective, each with the words for it.
 HALTED_STATES = {"T": "is stopped", "t": "is stopped by a debugger", "Z": "has died"}
 BLOCKED_STATES = HALTED_STATES | {"D": "is blocked on I/O"}
+
+
+def job_key(job: Job, user: str | None = None) -> JobKey:
+    """A scheduler's id is unique. A group is not: two users or namespaces can have the same MASTER_ADDR and port."""
+    return (job.group, user, job.namespace) if job.group else (job.id,)
+
+
+def job_name(process: ProcessReport) -> str:
+    """What to call the whole job, across its nodes."""
+    job = process.job
+    if job.workload:
+        return f"{job.workload_kind} {job.workload_id}"
+    return f"Slurm job {job.array_id or job.id}" if job.kind == "slurm" else process.name
 
 
 def may_be_spinning(gpu: Gpu) -> bool:

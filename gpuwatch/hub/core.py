@@ -96,6 +96,12 @@ class Hub:
             node.has_pushed = True
             records, refused = _open_spool_records(batch.spool_records, name)
             changes = [change for record in records for change in record.changes]
+            overrides = self._settings.value.overrides
+            if overrides.rules:
+                # An agent of release 0.1.0 takes no overrides, and a newer one gets them only after a push.
+                changes = [alert for alert in changes if not overrides.turn_off(alert)]
+                firing = batch.firing and tuple(alert for alert in batch.firing if not overrides.turn_off(alert))
+                batch = structs.replace(batch, firing=firing)
             skew = batch.sent_at - now
             _note_push(node.received, batch, skew, self._monotonic())
             # The hub's alerts go first, so that an agent's alert that one of them inhibits is never sent.
@@ -108,7 +114,13 @@ class Hub:
                 self._show(node, None, "Its agent has no fresh sample.")
         stored &= self._store(records, refused)
         maintenance = tuple(self._cluster.maintenance_of(name))
-        return Receipt(version=__version__, stored=stored, refused=tuple(refused), maintenance=maintenance)
+        return Receipt(
+            version=__version__,
+            stored=stored,
+            refused=tuple(refused),
+            maintenance=maintenance,
+            overrides=overrides.as_tables(),
+        )
 
     def evaluate(self) -> None:
         """Runs the cluster's detectors. Call it once every EVALUATION_INTERVAL_SECONDS."""

@@ -4,7 +4,7 @@ Either side ignores fields that it does not know, so a release may add optional 
 older hub would misread, and a hub goes on reading every older format.
 """
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Raw, Struct, field
 
@@ -53,3 +53,4 @@ class Receipt(Struct, frozen=True, kw_only=True):
     stored: bool  # False: the hub could not write, so the agent keeps the spool records and offers them again
     refused: tuple[str, ...] = ()  # why spool records were thrown away
     maintenance: tuple[Maintenance, ...] = ()  # all that is in force or planned for the sender's node
+    overrides: tuple[dict[str, Any], ...] = ()  # the hub's `overrides.rules`, in seconds and bytes

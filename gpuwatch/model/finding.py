@@ -54,7 +54,7 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     symptoms: tuple[str, ...] = ()
     headroom_bytes: int | None = None  # what is free when the job is at its recent peak
     # For `low_utilization`: the likeliest of cpu_limit, data_loaders, cpu_bound, io_wait, unused_gpus and small_job,
-    # or unknown.
+    # or unknown. For `straggler`: slow_clock, pcie_link, nvlink, network_link, shared_gpu or idle_rank.
     reason: str | None = None
 
     @property

@@ -47,6 +47,7 @@ KINDS = {
     "idle_allocation": Kind("Granted GPU unused", gpu_cost="held and unused", charts=("activity",)),
     "orphan_memory": Kind("Memory with no process", one_shot=True),
     "stalled_job": Kind("Stalled job", priority=6, gpu_cost="held with no progress", charts=("activity", "power")),
+    "straggler": Kind("One rank holds a job back", priority=2, charts=("activity", "clock")),
     "hardware_fault": Kind(
         "Hardware fault",
         priority=8,

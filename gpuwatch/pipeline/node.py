@@ -9,12 +9,14 @@ import msgspec
 from gpuwatch.alerts.lifecycle import Lifecycle, Timers, gpus_observed
 from gpuwatch.config.settings import Settings
 from gpuwatch.detect.clock import SteadyClock
+from gpuwatch.detect.cluster.straggler.detector import Straggler
 from gpuwatch.detect.engine import Engine
 from gpuwatch.detect.health.escalation import Escalation
 from gpuwatch.detect.node import DETECTORS
 from gpuwatch.detect.postmortem.recorder import FlightRecorder
 from gpuwatch.detect.sanity import plausible
-from gpuwatch.model.attributed import AttributedSnapshot
+from gpuwatch.model.attributed import AttributedSnapshot, Moment
+from gpuwatch.model.cluster import ClusterNode, ClusterSnapshot
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.postmortem import PostMortemRecord
 from gpuwatch.model.report import NodeReport
@@ -47,14 +49,26 @@ class _Checkpoint(msgspec.Struct):
 
 
 class Pipeline:
-    def __init__(self, node: str, settings: Settings, firing: Iterable[Alert] = (), checkpoint: bytes = b"") -> None:
-        """`firing` and `checkpoint` are what an earlier run left, so that ids, timers and trends carry on."""
+    def __init__(
+        self,
+        node: str,
+        settings: Settings,
+        firing: Iterable[Alert] = (),
+        checkpoint: bytes = b"",
+        *,
+        has_hub: bool = False,
+    ) -> None:
+        """`firing` and `checkpoint` are what an earlier run left, so that ids, timers and trends carry on.
+
+        A hub compares the ranks of every job. Without one, the node compares its own, as a cluster of one.
+        """
         saved = _read_checkpoint(checkpoint)
         self._node = node
         self._clock = saved.clock
         self._ownership = Ownership(node, settings, saved.ownership)
         self._engine = Engine(settings, DETECTORS)
         self._engine.restore(saved.detectors)
+        self._cluster_engine = Engine(settings, [] if has_hub else [Straggler])
         self._escalation = saved.escalation
         self._lifecycle = Lifecycle(node, firing, saved.timers)
         self._recorder = FlightRecorder()
@@ -62,7 +76,7 @@ class Pipeline:
 
     @property
     def detector_failures(self) -> Counter[str]:
-        return self._engine.failures
+        return self._engine.failures + self._cluster_engine.failures
 
     def step(self, snapshot: Snapshot) -> Step:
         if snapshot.driver_problem and snapshot.driver_problem.reason == RELEASED:
@@ -75,10 +89,13 @@ class Pipeline:
         # The recorder goes first: it needs the alerts that were firing when a process was last seen.
         postmortems = self._recorder.observe(attributed, self._lifecycle.firing)
         evaluation = self._escalation.apply(attributed, self._engine.observe(attributed))
+        report = msgspec.structs.replace(self._reporter.report(attributed), awaited_jobs=self._recorder.awaited_jobs)
+        across_gpus = self._cluster_engine.observe(_cluster_of_one(report, attributed.moment, self._lifecycle.firing))
+        evaluation.conditions += across_gpus.conditions
+        evaluation.unknown |= across_gpus.unknown
         changes = self._lifecycle.step(
             evaluation, attributed.moment, snapshot.time, lambda uuids: gpus_observed(uuids, evaluation, snapshot)
         )
-        report = msgspec.structs.replace(self._reporter.report(attributed), awaited_jobs=self._recorder.awaited_jobs)
         return Step(report, changes, self._lifecycle.firing, postmortems)
 
     def checkpoint(self) -> bytes:
@@ -90,6 +107,15 @@ class Pipeline:
     def reconfigure(self, settings: Settings) -> None:
         self._ownership = Ownership(self._node, settings, self._ownership.save())
         self._engine.reconfigure(settings)
+        self._cluster_engine.reconfigure(settings)
+
+
+def _cluster_of_one(report: NodeReport, moment: Moment, firing: list[Alert]) -> ClusterSnapshot:
+    now = moment.now
+    node = ClusterNode(
+        name=report.node, push_interval=0, last_push_at=now, last_sample_at=now, report=report, firing=firing
+    )
+    return ClusterSnapshot(moment=moment, nodes=[node], listening_since=0, firing=firing)
 
 
 def _read_checkpoint(checkpoint: bytes) -> _Checkpoint:

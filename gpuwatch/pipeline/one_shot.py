@@ -57,6 +57,7 @@ class OneShotCheck:
         if self._kinds & placement.ONE_SHOT_KINDS:
             findings += placement.one_shot_findings(self._recent, self._settings)
         findings = [finding for finding in findings if finding.kind in self._kinds]
+        findings = [finding for finding in findings if not self._settings.overrides.turn_off(finding)]
         findings.sort(key=lambda finding: harm(open_alert(finding, attributed.node, snapshot.time)))
         return OneShotResult(self._reporter.report(attributed), without_symptoms(findings))
 

@@ -48,7 +48,7 @@ def _pushes(node: str, snapshots: Iterator[Snapshot], settings: Settings) -> Ite
     """A step of the node's clock is taken out of the times, since the node went on reporting through it."""
     first = list(itertools.islice(snapshots, 2))
     interval = max(0, first[1].time - first[0].time) if len(first) == 2 else 0
-    pipeline, clock_error, previous = Pipeline(node, settings), 0.0, None
+    pipeline, clock_error, previous = Pipeline(node, settings, has_hub=True), 0.0, None
     for snapshot in itertools.chain(first, snapshots):
         step = pipeline.step(snapshot)
         interval = step.report.elapsed or interval

@@ -7,5 +7,6 @@ from gpuwatch.detect.cluster.clock_skew import ClockSkew
 from gpuwatch.detect.cluster.duplicate_node import DuplicateNode
 from gpuwatch.detect.cluster.node_down import NodeDown
 from gpuwatch.detect.cluster.stalled_job import StalledAcrossNodes
+from gpuwatch.detect.cluster.straggler.detector import Straggler
 
-DETECTORS: list[type[ClusterDetector[Any]]] = [NodeDown, ClockSkew, DuplicateNode, StalledAcrossNodes]
+DETECTORS: list[type[ClusterDetector[Any]]] = [NodeDown, ClockSkew, DuplicateNode, StalledAcrossNodes, Straggler]

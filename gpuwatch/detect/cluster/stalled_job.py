@@ -14,6 +14,9 @@ from gpuwatch.detect.ranks import (
     BLOCKED_STATES,
     HALTED_STATES,
     IDLE_UTILIZATION,
+    JobKey,
+    job_key,
+    job_name,
     may_be_spinning,
     rank_gpus,
     rank_name,
@@ -23,11 +26,9 @@ from gpuwatch.model.cluster import ClusterNode, ClusterSnapshot
 from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import Alert, Finding
 from gpuwatch.model.gpu import Gpu
-from gpuwatch.model.job import Job
 from gpuwatch.model.report import ProcessReport
 from gpuwatch.text import counted, listed
 
-_JobKey = tuple[str | None, ...]
 # This matches how long an agent's own stall takes to resolve, and outlasts a short burst of work by the awaited rank.
 _CLEAR_AFTER_SECONDS = 60
 # A rank that stands out when the stall is first reported is named at once, ahead of the agent's own notification. One
@@ -72,13 +73,13 @@ class StalledAcrossNodes(ClusterDetector[Stateless]):
         silent = {node.name for node in cluster.nodes if not node.is_fresh(now, after)}
         silent |= {node.name for node in cluster.nodes if node.report and node.report.is_released}
         evaluation.unknown |= {(self.name, node) for node in silent}
-        stalls: dict[_JobKey, list[Alert]] = defaultdict(list)
+        stalls: dict[JobKey, list[Alert]] = defaultdict(list)
         for alert in (alert for node in cluster.nodes for alert in node.firing):
             if alert.kind == "stalled_job" and alert.job:
-                stalls[_job_key(alert.job, *alert.users[:1])].append(alert)
+                stalls[job_key(alert.job, *alert.users[:1])].append(alert)
         if not stalls:
             return evaluation
-        ranks: dict[_JobKey, list[_Rank]] = defaultdict(list)
+        ranks: dict[JobKey, list[_Rank]] = defaultdict(list)
         for node in cluster.nodes:
             if node.name not in silent:
                 for key, rank in _ranks_on(node, stalls):
@@ -93,22 +94,17 @@ class StalledAcrossNodes(ClusterDetector[Stateless]):
         # No rank stands out once the awaited one is killed, or while a waiting node has yet to report after a restart
         # of the hub. The job has not recovered then, so its alert must not resolve.
         for alert in cluster.firing:
-            if alert.kind == self.name and alert.job and _job_key(alert.job, *alert.users[:1]) in undecided:
+            if alert.kind == self.name and alert.job and job_key(alert.job, *alert.users[:1]) in undecided:
                 evaluation.unknown |= {(self.name, uuid) for uuid in alert.gpu_uuids}
         return evaluation
 
 
-def _job_key(job: Job, user: str | None = None) -> _JobKey:
-    """A scheduler's id is unique. A group is not: two users or namespaces can have the same MASTER_ADDR and port."""
-    return (job.group, user, job.namespace) if job.group else (job.id,)
-
-
-def _ranks_on(node: ClusterNode, wanted: dict[_JobKey, list[Alert]]) -> Iterator[tuple[_JobKey, _Rank]]:
+def _ranks_on(node: ClusterNode, wanted: dict[JobKey, list[Alert]]) -> Iterator[tuple[JobKey, _Rank]]:
     if node.report is None:
         return
-    jobs: dict[_JobKey, dict[int, ProcessReport]] = defaultdict(dict)
+    jobs: dict[JobKey, dict[int, ProcessReport]] = defaultdict(dict)
     for process in node.report.processes:
-        if (key := _job_key(process.job, process.user)) in wanted:
+        if (key := job_key(process.job, process.user)) in wanted:
             jobs[key][process.pid] = process
     for key, processes in jobs.items():
         for pid, gpu in rank_gpus(node.report.gpus, processes).items():
@@ -153,9 +149,6 @@ def _culprits(ranks: Sequence[_Rank], spinning_nodes: set[str]) -> list[_Rank]:
 def _finding(culprits: Sequence[_Rank], spinning: Sequence[_Rank], ranks: Sequence[_Rank], first: Alert) -> Finding:
     process, gpu = culprits[0].process, culprits[0].gpu
     where = listed(sorted({rank.node for rank in spinning}), most=3)
-    job = f"Slurm job {process.job.array_id or process.job.id}" if process.job.kind == "slurm" else process.name
-    if process.job.workload:
-        job = f"{process.job.workload_kind} {process.job.workload_id}"
     owner = f" ({user})" if (user := shown_user(process.user, process.job)) else ""
     fix = stall_fix(process.pid, culprits[0].node, process.job)
     if process.state == "T":
@@ -172,7 +165,7 @@ def _finding(culprits: Sequence[_Rank], spinning: Sequence[_Rank], ranks: Sequen
         pids=(process.pid,),
         users=(process.user,) if process.user else (),
         job=process.job,
-        summary=f"{job}{owner} keeps {counted(len(spinning), 'GPU')} on {where} busy with no real work, "
+        summary=f"{job_name(process)}{owner} keeps {counted(len(spinning), 'GPU')} on {where} busy with no real work, "
         f"likely waiting for {listed((rank.describe() for rank in culprits), most=2)}.",
         evidence=(
             f"The job has {counted(len(ranks), 'rank')} on {counted(len({rank.node for rank in ranks}), 'node')}.",

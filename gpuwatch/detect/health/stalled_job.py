@@ -58,14 +58,14 @@ class StalledJob(Detector[_State]):
         reported = []
         for gpu in attributed.snapshot.gpus:
             stall = earlier.get(gpu.uuid)
-            spinning = _is_spinning(gpu, stall)
+            spinning, after = _is_spinning(gpu, stall), self._stall_after(attributed, gpu, stall)
             if spinning is None or (gpu.allocations is None and stall and stall.pids):
                 evaluation.unknown.add(("stalled_job", gpu.uuid))
             else:
-                stall = self._advance(stall, gpu, spinning, attributed.moment.observed)
-                if stall and _has_logged(attributed, gpu, stall) and self._log_shows_progress(stall):
+                stall = self._advance(stall, gpu, spinning, attributed.moment.observed, after)
+                if stall and _has_logged(attributed, gpu, stall) and self._log_shows_progress(stall, after):
                     stall = None
-                if stall and stall.seconds >= self.settings.health.stall_after:
+                if stall and stall.seconds >= after:
                     reported.append(gpu)
             if stall:
                 stalls[gpu.uuid] = stall
@@ -74,21 +74,26 @@ class StalledJob(Detector[_State]):
                 evaluation.conditions.append(Condition(_finding(attributed, gpu, pids, stalls)))
         return evaluation
 
-    def _log_shows_progress(self, stall: _Stall) -> bool:
+    def _stall_after(self, attributed: AttributedSnapshot, gpu: Gpu, stall: _Stall | None) -> float:
+        """A stall is timed for each GPU, so the longest wait among the jobs that spin there applies."""
+        jobs = [attributed.owners[pids[0]].job for pids in _suspects(attributed, gpu, stall) if pids] if stall else []
+        waits = (self.settings.for_job(job).health.stall_after for job in jobs)
+        return max(waits, default=self.settings.for_job(None).health.stall_after)
+
+    def _log_shows_progress(self, stall: _Stall, stall_after: float) -> bool:
         """One write does not end a reported stall, since a watchdog prints its timeout while the job still hangs."""
-        stall_after = self.settings.health.stall_after
         if stall.seconds < stall_after:
             return True
         if stall.logged_at is None or stall.seconds - stall.logged_at > stall_after + _RECOVERED_AFTER_SECONDS:
             stall.logged_at = stall.seconds
         return stall.seconds - stall.logged_at >= _RECOVERED_AFTER_SECONDS
 
-    def _advance(self, stall: _Stall | None, gpu: Gpu, spinning: bool, seconds: float) -> _Stall | None:
+    def _advance(self, stall: _Stall | None, gpu: Gpu, spinning: bool, seconds: float, after: float) -> _Stall | None:
         allocations = gpu.allocations or ()
         if stall and stall.pids and stall.pids.isdisjoint(allocation.pid for allocation in allocations):
             stall = None
         if not spinning:
-            if stall is None or stall.seconds < self.settings.health.stall_after:
+            if stall is None or stall.seconds < after:
                 return None
             stall.working_for += seconds
             return stall if stall.working_for < _RECOVERED_AFTER_SECONDS else None

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from gpuwatch.config.forecast import MemorySettings
 from gpuwatch.detect.base import Detector
 from gpuwatch.detect.lookups import with_last_known
 from gpuwatch.detect.memory.findings import growth_finding, headroom_finding, squeeze_finding
@@ -63,9 +64,14 @@ class MemoryForecast(Detector[_State]):
         remembered.absent_for = 0
         tracks, all_read = _update(remembered.tracks, attributed, pool, pool.total)
         free = pool.free / MIB
+
+        def settings_of(track: Track) -> MemorySettings:
+            owner = attributed.owners.get(track.pid)
+            return self.settings.for_job(owner.job if owner else None).memory
+
         if any(track.growth or any(track.trends) for track in tracks):
             jobs: dict[Job | None, list[Forecast]] = {}
-            for forecast in PoolForecaster(tracks, free, attributed.moment, self.settings.memory).forecasts():
+            for forecast in PoolForecaster(tracks, free, attributed.moment, settings_of).forecasts():
                 owner = attributed.owners.get(forecast.track.pid)
                 jobs.setdefault(owner.job if owner else None, []).append(forecast)
             for forecasts in jobs.values():
@@ -73,7 +79,7 @@ class MemoryForecast(Detector[_State]):
                 conditions.append(Condition(finding, clear_after=_CLEAR_SECONDS[finding.kind]))
         for track in tracks:
             if squeeze := find_squeeze(track, tracks, free, attributed):
-                finding = squeeze_finding(attributed, pool, squeeze, self.settings.memory)
+                finding = squeeze_finding(attributed, pool, squeeze, settings_of(track))
                 conditions.append(Condition(finding, _PENDING_SECONDS, clear_after=60))
         conditions += _low_headroom(attributed, pool, tracks, free, conditions)
         return all_read

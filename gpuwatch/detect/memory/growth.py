@@ -1,6 +1,7 @@
 """Decides which climbs to report, when each will fill its pool, and when it has ended. Sizes are MiB."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 from itertools import pairwise
 
@@ -44,10 +45,11 @@ class Forecast(Struct, frozen=True):
 class PoolForecaster:
     """Forecasts when one pool of memory runs out, from its processes' growth up to one moment."""
 
-    def __init__(self, tracks: list[Track], free: float, moment: Moment, settings: MemorySettings):
-        self._tracks, self._free, self._moment, self._settings = tracks, free, moment, settings
+    def __init__(
+        self, tracks: list[Track], free: float, moment: Moment, settings_of: Callable[[Track], MemorySettings]
+    ):
+        self._tracks, self._free, self._moment, self._settings_of = tracks, free, moment, settings_of
         self._now = moment.now
-        self._horizon = max(settings.leak_within, settings.oom_within)
         self._climbs = {track.pid: trend for track in tracks if (trend := self._climb(track))}
 
     def forecasts(self) -> list[Forecast]:
@@ -61,6 +63,10 @@ class PoolForecaster:
             if track.growth and self._has_ended(track, track.growth):
                 track.ended_at, track.ended_level, track.growth = self._now, track.growth.highest_level, None
         return [self._forecast(track, track.growth) for track in self._tracks if track.growth]
+
+    def _horizon(self, track: Track) -> float:
+        settings = self._settings_of(track)
+        return max(settings.leak_within, settings.oom_within)
 
     def _climb(self, track: Track) -> Trend | None:
         """The longest of the tiers' trends that still goes on, unless a shorter one is more than twice as fast."""
@@ -82,7 +88,7 @@ class PoolForecaster:
         # Growth without work is a model being loaded, unless it goes on for longer than any load.
         if is_young and (not trend.worked or eta > _MAX_YOUNG_INFO_SPANS * trend.span):
             return False
-        return eta <= self._horizon
+        return eta <= self._horizon(track)
 
     def _confirm(self, track: Track, trend: Trend) -> None:
         growth = track.growth = track.growth or Growth(trend, trend.since, trend.base)
@@ -94,7 +100,7 @@ class PoolForecaster:
         growth.trend = trend
 
     def _has_ended(self, track: Track, growth: Growth) -> bool:
-        is_far = self._times_left(track, growth.trend)[0] > _STEP_DOWN_ETA_FACTOR * self._horizon
+        is_far = self._times_left(track, growth.trend)[0] > _STEP_DOWN_ETA_FACTOR * self._horizon(track)
         return growth.due_in < 0 or is_far or self._has_stopped(track, growth.trend)
 
     def _has_stopped(self, track: Track, trend: Trend) -> bool:
@@ -135,16 +141,16 @@ class PoolForecaster:
         eta = min(soonest + trend.pause / 2, latest)
         # Only a climb that still passes the strict test can become a warning, and it then stays one.
         growth.warned |= track.pid in self._climbs and _is_credible(growth, eta, latest)
-        growth.urgency = self._urgency(growth, eta)
+        growth.urgency = self._urgency(growth, eta, self._settings_of(track))
         return Forecast(track, growth, eta, soonest / _range_factor(trend), latest * _range_factor(trend))
 
-    def _urgency(self, growth: Growth, eta: float) -> int:
+    def _urgency(self, growth: Growth, eta: float, settings: MemorySettings) -> int:
         def within(seconds: float, urgency: int) -> bool:
             return eta <= seconds * (_STEP_DOWN_ETA_FACTOR if growth.urgency >= urgency else 1)
 
-        if not within(self._settings.oom_within, OOM):
+        if not within(settings.oom_within, OOM):
             return LEAK
-        return CRITICAL if within(self._settings.critical_within, CRITICAL) else OOM
+        return CRITICAL if within(settings.critical_within, CRITICAL) else OOM
 
 
 def _is_credible(growth: Growth, eta: float, floor_eta: float) -> bool:

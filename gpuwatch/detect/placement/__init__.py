@@ -24,4 +24,4 @@ def one_shot_findings(samples: Sequence[AttributedSnapshot], settings: Settings)
     """The findings as of the last sample. Those that longer watching might clear are only `info`."""
     activity = Activity()
     *_, layout = map(activity.observe, samples)
-    return [*misplacements(layout, settings.placement, {}, one_shot=True), *one_shot_orphans(samples)]
+    return [*misplacements(layout, settings, {}, one_shot=True), *one_shot_orphans(samples)]

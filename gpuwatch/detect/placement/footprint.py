@@ -12,6 +12,7 @@ from enum import Enum
 from msgspec import Struct
 
 from gpuwatch.config.placement import PlacementSettings
+from gpuwatch.config.settings import Settings
 from gpuwatch.detect.placement.activity import MAX_SAMPLE_GAP_SECONDS, Context, Layout, is_busy
 from gpuwatch.model.contexts import MAX_BARE_CONTEXT_BYTES, MAX_CONTEXT_BYTES
 from gpuwatch.ownership.gpu_processes import ancestors_of
@@ -51,7 +52,7 @@ def similar_size(one: Context, other: Context, within: float = 0.05) -> bool:
 
 
 class Footprints:
-    def __init__(self, layout: Layout, settings: PlacementSettings, one_shot: bool = False) -> None:
+    def __init__(self, layout: Layout, settings: Settings, one_shot: bool = False) -> None:
         """With `one_shot` nothing is waited for, and the lack of a utilization sample does not show idleness."""
         self._layout = layout
         self._settings = settings
@@ -74,17 +75,20 @@ class Footprints:
     def _waited(self, context: Context, seconds: float) -> bool:
         return self._one_shot or context.quiet_for >= seconds
 
+    def _for(self, context: Context) -> PlacementSettings:
+        return self._settings.for_job(context.owner.job).placement
+
     def _is_measured(self, context: Context) -> bool:
         return context.measured and not self._one_shot
 
     def _seems_unused(self, context: Context) -> bool:
         activity = context.activity
-        wait: float = self._settings.misplaced_after
+        wait: float = self._for(context).misplaced_after
         if self._one_shot and activity.worked_ago <= activity.age:
             return False
         if activity.worked_after_creation:
             only_at_start = activity.age - activity.worked_ago <= _MAX_START_UP_SECONDS
-            wait = max(wait, _MIN_IDLE_AFTER_START_UP_SECONDS if only_at_start else self._settings.idle_after)
+            wait = max(wait, _MIN_IDLE_AFTER_START_UP_SECONDS if only_at_start else self._for(context).idle_after)
         if not context.memory or not self._waited(context, wait):
             return False
         if context.allocation.kind == "graphics" and self._layout.drives_a_display(context.gpu):
@@ -151,7 +155,7 @@ class Footprints:
         if not _is_opened_by_default(context, own) and not context.owner.flagged_gpus:
             # A model is loaded one GPU after another, and its last, small part may seldom be sampled.
             loading = any(other.activity.grew_ago < MAX_SAMPLE_GAP_SECONDS for other in own)
-            if loading and context.activity.age < self._settings.idle_after:
+            if loading and context.activity.age < self._for(context).idle_after:
                 return None
             if _may_be_a_shard(context, homes, own) and not self._waited(context, MAX_SAMPLE_GAP_SECONDS):
                 return None
@@ -197,7 +201,7 @@ class Footprints:
             return None
         if self._layout.was_active(context.gpu) is not False:
             return None
-        doubtful = self._one_shot or context.quiet_for < self._settings.idle_after
+        doubtful = self._one_shot or context.quiet_for < self._for(context).idle_after
         return Stray(context, Pattern.PREALLOCATED, homes, self._is_measured(context), doubtful=doubtful)
 
     def _is_mesh(self, family: str) -> bool:

@@ -50,7 +50,7 @@ class IdleAllocation(Detector[State]):
                 if _is_used(gpu, held, attributed):
                     continue
                 state.empty_for[key] = empty_for = earlier.get(key, -seconds) + seconds
-                if empty_for >= settings.idle_allocation_after:
+                if empty_for >= self.settings.for_job(held.job).placement.idle_allocation_after:
                     evaluation.conditions.append(
                         holding(_finding(gpu, held, empty_for, attributed), attributed, settings)
                     )

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from msgspec import Struct, field
 
+from gpuwatch.config.placement import PlacementSettings
 from gpuwatch.detect.base import Detector, subject
 from gpuwatch.detect.commands import end_pod, in_pod
 from gpuwatch.detect.placement.activity import Activity, Context, Layout
@@ -69,28 +70,31 @@ class IdleHolder(Detector[State]):
             if pid not in attributed.processes:
                 continue  # hidden or dead, which monitor_blind and orphan_memory report
             judged = self._follow(holder, contexts, layout, holder is new)
-            if not judged or (holder.inherited and holder.quiet < settings.idle_after):
+            if not judged or (holder.inherited and holder.quiet < self._for(contexts[0]).idle_after):
                 evaluation.unknown |= {(KIND, context.gpu.uuid) for context in contexts}
         if not attributed.snapshot.gpus or any(gpu.allocations is None for gpu in attributed.snapshot.gpus):
             self.state.holders = dict([*earlier.items()][-_MAX_REMEMBERED_PROCESSES:]) | self.state.holders
 
         # A rank that waits, or a parent that only coordinates, is part of its family's work.
-        at_work = {c.family.id for c in layout.contexts if holders[c.pid].quiet < settings.idle_after}
+        at_work = {c.family.id for c in layout.contexts if holders[c.pid].quiet < self._for(c).idle_after}
         idle: dict[tuple[str, str], list[Context]] = defaultdict(list)
         for context in layout.contexts:
             holder = holders[context.pid]
             excused = context.family.id in at_work and _situation(context.process, holder) == "idle"
-            if holder.quiet >= settings.idle_after and not excused:
+            if holder.quiet >= self._for(context).idle_after and not excused:
                 idle[context.gpu.uuid, context.owner.job.id].append(context)
         for contexts in idle.values():
             evaluation.conditions.append(holding(self._finding(contexts, holders, layout), attributed, settings))
         return evaluation
 
+    def _for(self, context: Context) -> PlacementSettings:
+        return self.settings.for_job(context.owner.job).placement
+
     def _follow(self, holder: Holder, contexts: list[Context], layout: Layout, is_new: bool) -> bool:
         """Counts how long the process has been quiet. Returns False if no reading would show it work."""
         seconds = 0 if is_new else layout.attributed.moment.observed
         cpu = contexts[0].process.cpu_seconds
-        was_active = self._used_cpu(holder, cpu, layout.attributed.moment.elapsed)
+        was_active = self._used_cpu(holder, cpu, layout.attributed.moment.elapsed, self._for(contexts[0]).idle_after)
         was_active |= any(context.activity.worked_ago == 0 or context.activity.grew_ago == 0 for context in contexts)
         was_active |= contexts[0].pid in layout.attributed.snapshot.growing_logs
         if was_active:
@@ -103,11 +107,11 @@ class IdleHolder(Detector[State]):
         holder.quiet += seconds
         return True
 
-    def _used_cpu(self, holder: Holder, cpu: float | None, elapsed: float) -> bool:
+    def _used_cpu(self, holder: Holder, cpu: float | None, elapsed: float, idle_after: float) -> bool:
         if cpu is None or holder.cpu_at_window_start is None:
             holder.cpu_at_window_start, holder.window = cpu, 0
             return False
-        length = self.settings.placement.idle_after / _CPU_WINDOWS_PER_IDLE_AFTER
+        length = idle_after / _CPU_WINDOWS_PER_IDLE_AFTER
         holder.window += elapsed
         allowance = max(_MAX_IDLE_CPU_FRACTION * max(length, holder.window), _MIN_CPU_SECONDS)
         used = cpu - holder.cpu_at_window_start > allowance
@@ -128,7 +132,7 @@ class IdleHolder(Detector[State]):
                 f"It has used under {_MAX_IDLE_CPU_FRACTION:.1%} of a CPU core, less than a seldom used server."
             )
         neighbours = neighbours_of(contexts, layout)
-        small = size is not None and size < self.settings.placement.idle_min_memory
+        small = size is not None and size < self._for(first).idle_min_memory
         return Finding(
             kind=KIND,
             severity="info" if small else "warning",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct, field
 
-from gpuwatch.config.placement import PlacementSettings
+from gpuwatch.config.settings import Settings
 from gpuwatch.detect.base import Detector
 from gpuwatch.detect.placement import stray_context, unassigned_gpu
 from gpuwatch.detect.placement.activity import Activity, Context, Layout
@@ -44,7 +44,7 @@ class Misplacement(Detector[State]):
         settings = self.settings.placement
         layout = self.state.activity.observe(attributed)
         earlier = dict(self.state.reports)
-        findings = list(misplacements(layout, settings, self.state.reports))
+        findings = list(misplacements(layout, self.settings, self.state.reports))
         unknown = unreadable(attributed, self.kinds)
         if self.state.activity.observed < settings.misplaced_after:
             unknown |= {(kind, None) for kind in self.kinds}
@@ -64,7 +64,7 @@ def _lacks_facts(context: Context, attributed: AttributedSnapshot) -> bool:
 
 
 def misplacements(
-    layout: Layout, settings: PlacementSettings, reports: dict[str, Reported], one_shot: bool = False
+    layout: Layout, settings: Settings, reports: dict[str, Reported], one_shot: bool = False
 ) -> Iterator[Finding]:
     """One finding for each job and GPU. `reports` carries what must last from one snapshot to the next."""
     strays: dict[str, list[Stray]] = defaultdict(list)

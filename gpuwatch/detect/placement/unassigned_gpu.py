@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from gpuwatch.config.placement import PlacementSettings
+from gpuwatch.config.settings import Settings
 from gpuwatch.detect.base import subject
 from gpuwatch.detect.placement.activity import Context, Layout
 from gpuwatch.detect.placement.fixes import unassigned_fix
@@ -33,10 +33,10 @@ class UnassignedUse(Struct, frozen=True):
     doubtful: bool  # it may be harmless, so it is reported as `info`
 
 
-def unassigned_uses(layout: Layout, settings: PlacementSettings, one_shot: bool = False) -> Iterator[UnassignedUse]:
+def unassigned_uses(layout: Layout, settings: Settings, one_shot: bool = False) -> Iterator[UnassignedUse]:
     holders = {uuid: held for held in layout.attributed.reservations if not held.shared for uuid in held.gpu_uuids}
     for context in layout.contexts:
-        if not one_shot and context.activity.age < settings.misplaced_after:
+        if not one_shot and context.activity.age < settings.for_job(context.owner.job).placement.misplaced_after:
             continue
         grant, holder = context.owner.grant, holders.get(context.gpu.uuid)
         if grant and grant.source != "hint" and context.gpu.uuid not in grant.gpu_uuids:
