@@ -34,6 +34,15 @@ def format_duration(seconds: float) -> str:
     return f"{seconds / 86400:.1f}".removesuffix(".0") + " days"
 
 
+def format_amount(amount: float | None) -> str:
+    """1,204.50, for GPU-hours, kWh and money. A small amount is never rounded to zero."""
+    if amount is None:
+        return "-"
+    if 0 < amount < 0.005:
+        return "<0.01"
+    return f"{amount:,.2f}" if amount else "0"
+
+
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     """1 GPU, 3 GPUs."""
     return f"{count} {noun if count == 1 else plural or noun + 's'}"

@@ -14,6 +14,7 @@ from gpuwatch.cli.options import config_option, data_dir_option, json_option, ur
 from gpuwatch.cli.report_text import job_lines, usage_lines
 from gpuwatch.errors import UserError
 from gpuwatch.model.usage import Grouping, JobReport, UsageReport
+from gpuwatch.usage.job_verdict import with_verdict
 from gpuwatch.usage.periods import parse_period
 
 Report = TypeVar("Report", JobReport, UsageReport)
@@ -32,10 +33,13 @@ _POLL_SECONDS = 0.25
 @click.option("--until", metavar="TIME", help="A date stands for the start of that day. [default: now]")
 @click.option("--user", metavar="NAME", help="Count only this user.")
 @click.option("--account", metavar="NAME", help="Count only this account.")
+@click.option("--partition", metavar="NAME", help="Count only this Slurm partition.")
 @click.option("--namespace", metavar="NAME", help="Count only this Kubernetes namespace.")
 @click.option("--workload", metavar="NAME", help="Count only this workload, as NAME or NAMESPACE/NAME.")
 @click.option("--node", metavar="NAME", help="Count only this node.")
-@click.option("--job", metavar="ID", help="Tell what became of one job: peak memory, findings and post-mortem.")
+@click.option("--model", metavar="NAME", help="Count only this GPU model, such as H100.")
+@click.option("--sort", metavar="COLUMN", help="Such as name, or -wasted for the largest first. [default: -held]")
+@click.option("--job", metavar="ID", help="Tell what became of one job: a verdict, its figures and advice.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @json_option
 @url_option
@@ -50,7 +54,7 @@ def command(
     config: Path | None,
     **selection: str | None,
 ) -> None:
-    """Show GPU-hours held, used and wasted, or what became of a job."""
+    """Show GPU-hours held, used and wasted and their cost, or what became of a job."""
     query = {name: value for name, value in selection.items() if value is not None}
     if as_csv and as_json:
         raise UserError("choose one of --csv and --json")
@@ -83,17 +87,23 @@ def _usage_report(client: Client, query: dict[str, str]) -> UsageReport:
 
 def _job_report(client: Client, job: str) -> JobReport:
     def fetch() -> JobReport:
-        return _decode(client.get("/api/v1/usage/job", id=job), JobReport)
+        report = _decode(client.get("/api/v1/usage/job", id=job), JobReport)
+        # Release 0.1.0's servers give only the figures.
+        return report if report.verdict else with_verdict(msgspec.structs.replace(report, ended=not report.running))
 
     report = fetch()
-    if _is_settled(report) or not os.environ.get("SLURM_SCRIPT_CONTEXT", "").startswith("epilog"):
+    if (report.ended and _is_settled(report)) or not os.environ.get("SLURM_SCRIPT_CONTEXT", "").startswith("epilog"):
         return report
     deadline = time.monotonic() + _MAX_EPILOG_WAIT_SECONDS
     while not _is_settled(fetch()) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
     # The live view changes a moment before the sample is stored.
     time.sleep(_POLL_SECONDS)
-    return fetch()
+    report = fetch()
+    # The epilog's own job has ended, though the agent may still list its reservation, or a rank on a slower node.
+    if [each.id for each in report.jobs] == [os.environ.get("SLURM_JOB_ID")]:
+        return with_verdict(msgspec.structs.replace(report, running=False, ended=True, silent_nodes=[]))
+    return report
 
 
 def _is_settled(report: JobReport) -> bool:

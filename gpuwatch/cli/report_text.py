@@ -4,10 +4,11 @@ import time
 from collections.abc import Iterator, Sequence
 
 from gpuwatch.model.finding import Alert
-from gpuwatch.model.kinds import title_of
+from gpuwatch.model.kinds import title_of, traits_of
 from gpuwatch.model.postmortem import PostMortem
-from gpuwatch.model.usage import JobReport, Usage, UsageReport
-from gpuwatch.text import counted, format_duration, format_size, listed, printable, shortened
+from gpuwatch.model.usage import CALENDAR_GROUPINGS, JobReport, Usage, UsageReport, UsageRow
+from gpuwatch.text import counted, format_amount, format_duration, format_size, listed, printable, shortened
+from gpuwatch.usage.job_verdict import facts, fix_of, is_own
 
 _UNKNOWN = "-"
 _MAX_CELL_WIDTH = 48
@@ -19,44 +20,58 @@ _MIN_MENTIONED_MISSING_FRACTION = 0.005
 
 
 def usage_lines(report: UsageReport) -> Iterator[str]:
-    yield f"GPU-hours by {report.by}, {_when(report.since)} to {_when(report.until, zone=True)}"
+    by = f"UTC {report.by}" if report.by in CALENDAR_GROUPINGS else report.by
+    filters = "".join(f", {name} {printable(value)}" for name, value in report.filters.items())
+    yield f"GPU-hours by {by}{filters}, {_when(report.since)} to {_when(report.until, zone=True)}"
     yield ""
     if report.rows:
         yield from _usage_table(report)
     else:
-        yield "No GPU was held." if report.observed_hours else "Nothing was recorded in this period."
+        nothing = "Nothing that matches held a GPU." if report.filters else "No GPU was held."
+        yield nothing if report.observed_hours else "Nothing was recorded in this period."
     total, capacity = report.total, report.observed_hours + report.no_data_hours
     if report.observed_hours:
         yield ""
-        yield f"{_hours(total.held_hours)} of {_hours(report.observed_hours)} observed GPU-hours were held."
+        held, observed = format_amount(total.held_hours), format_amount(report.observed_hours)
+        yield f"{held} of {observed} observed GPU-hours were held."
     if total.unknown_hours > total.held_hours * _MIN_MENTIONED_MISSING_FRACTION:
-        yield f"For {_hours(total.unknown_hours)} of those, no reading tells whether they were used."
+        yield f"For {format_amount(total.unknown_hours)} of those, no reading tells whether they were used."
+    if report.peak_gpus_held:
+        yield f"GPUs held: {report.mean_gpus_held:,.1f} on average, and {report.peak_gpus_held:,.1f} at the peak."
+    if total.unpriced_hours:
+        yield f"The cost leaves out {format_amount(total.unpriced_hours)} GPU-hours on models that have no price."
     if report.unheld_energy_kwh and round(report.unheld_energy_kwh, 2):
-        yield f"GPUs that nobody held drew another {_hours(report.unheld_energy_kwh)} kWh."
+        yield f"GPUs that nobody held drew another {format_amount(report.unheld_energy_kwh)} kWh."
     if report.no_data_hours > capacity * _MIN_MENTIONED_MISSING_FRACTION:
         share = min(report.no_data_hours / capacity, 0.99 if report.observed_hours else 1)
-        yield f"No data for {_hours(report.no_data_hours)} GPU-hours, {share:.0%} of the period."
+        yield f"No data for {format_amount(report.no_data_hours)} GPU-hours, {share:.0%} of the period."
     if report.recorded_since and report.recorded_since > report.since:
         yield f"Records begin at {_when(report.recorded_since)}."
 
 
 def _usage_table(report: UsageReport) -> Iterator[str]:
     names = [report.by, "name", "user"] if report.by == "job" else [report.by]
-    extra = ["no data"] if report.by == "node" else []
-    rows = [[*names, "held", "used", "wasted", "idle", "stalled", "stray", "util", "kWh", *extra]]
+    # These columns' titles, and the field that both a row and the whole report have for each.
+    extra: dict[str, str] = {}
+    if report.by in ("model", *CALENDAR_GROUPINGS):
+        extra |= {"mean GPUs": "mean_gpus_held", "peak GPUs": "peak_gpus_held"}
+    if report.by in ("node", *CALENDAR_GROUPINGS):
+        extra["no data"] = "no_data_hours"
+
+    def cells(usage: Usage, whole: UsageRow | UsageReport) -> list[str]:
+        hours = usage.held_hours, usage.used_hours, usage.weighted_hours, usage.wasted_hours
+        waste = usage.idle_hours, usage.stalled_hours, usage.stray_hours
+        rest = [usage.energy_kwh, *[usage.cost] * len(cost), *(getattr(whole, field) for field in extra.values())]
+        return [*map(format_amount, (*hours, *waste)), _percent(usage.mean_utilization), *map(format_amount, rest)]
+
+    cost = [report.currency] if report.currency is not None else []
+    rows = [[*names, "held", "used", "weighted", "wasted", "idle", "stalled", "stray", "util", "kWh", *cost, *extra]]
     for row in report.rows:
-        label = row.name or ("(none)" if report.by in ("account", "namespace", "workload") else "(unknown)")
+        label = row.name or ("(unknown)" if report.by in ("user", "job", "model") else "(none)")
         texts = [row.job.array_id or label, row.job.name, row.user] if row.job else [label, None, row.user]
-        missing = [_hours(row.no_data_hours)] if extra else []
-        rows.append([*(text or _UNKNOWN for text in texts[: len(names)]), *_usage_cells(row), *missing])
-    missing = [_hours(report.no_data_hours)] if extra else []
-    rows.append(["total", *[""] * (len(names) - 1), *_usage_cells(report.total), *missing])
+        rows.append([*(text or _UNKNOWN for text in texts[: len(names)]), *cells(row, row)])
+    rows.append(["total", *[""] * (len(names) - 1), *cells(report.total, report)])
     return _aligned(rows, texts=len(names))
-
-
-def _usage_cells(usage: Usage) -> list[str]:
-    hours = usage.held_hours, usage.used_hours, usage.wasted_hours, usage.idle_hours, usage.stalled_hours
-    return [*map(_hours, (*hours, usage.stray_hours)), _percent(usage.mean_utilization), _hours(usage.energy_kwh)]
 
 
 def job_lines(report: JobReport) -> Iterator[str]:
@@ -64,35 +79,33 @@ def job_lines(report: JobReport) -> Iterator[str]:
 
 
 def _job_lines(report: JobReport) -> Iterator[str]:
-    job, usage = report.jobs[-1], report.usage
+    job = report.jobs[-1]
     about = [None if job.pod else job.name, listed(report.users), job.account and f"account {job.account}"]
     about += [f"{job.workload_kind} {job.workload_id}"] if job.workload else []
     about += [counted(len(report.jobs), "job")] if len(report.jobs) > 1 else []
     yield f"Job {report.id}" + (f" ({', '.join(filter(None, about))})" if any(about) else "")
-    place = f"{counted(len(report.gpus), 'GPU')} of {listed(sorted({gpu.node for gpu in report.gpus}), 4)}"
-    length = format_duration(report.last_seen - report.first_seen)
+    yield report.verdict
+    yield ""
+    nodes = listed(sorted({gpu.node for gpu in report.gpus}), 4)
+    first, last = report.first_seen, report.last_seen
     if report.running:
-        yield f"Running on {place} since {_when(report.first_seen, zone=True)} ({length})."
+        held = "Running", f"on {nodes} since {_when(first, zone=True)}"
     else:
-        yield f"Held {place} from {_when(report.first_seen)} to {_when(report.last_seen, zone=True)} ({length})."
-    fullest = max(report.gpus, key=lambda gpu: gpu.peak_memory or 0)
-    if fullest.peak_memory is not None:
-        capacity = f" of {format_size(fullest.memory_total)}" if fullest.memory_total else ""
-        yield f"Peak memory: {format_size(fullest.peak_memory)}{capacity}, on {fullest.node} GPU {fullest.gpu}."
-    energy = f"; {_hours(usage.energy_kwh)} kWh" if usage.energy_kwh else ""
-    unknown = f", {_hours(usage.unknown_hours)} unknown" if usage.unknown_hours else ""
-    yield (
-        f"GPU-hours: {_hours(usage.held_hours)} held, {_hours(usage.used_hours)} used,"
-        f" {_hours(usage.wasted_hours)} wasted{unknown}{energy}."
-    )
+        held = "Held", f"on {nodes} from {_when(first)} to {_when(last, zone=True)}"
+    yield from (f"{label + ':':<13}{text}" for label, text in [*facts(report), held])
+    if report.advice:
+        yield ""
+        yield "Advice"
+        yield from (f"  {line}" for line in report.advice)
     for postmortem in report.postmortems[:_MAX_POSTMORTEMS]:
         yield from _postmortem_lines(postmortem)
     yield from _more(len(report.postmortems) - _MAX_POSTMORTEMS, "post-mortem")
     for alert in report.findings[:_MAX_FINDINGS]:
         yield from _finding_lines(alert, report)
     yield from _more(len(report.findings) - _MAX_FINDINGS, "finding")
-    if not report.postmortems and not report.findings:
-        yield "No findings. If it failed, `gpuwatch explain LOG` reads its log."
+    if report.ended and not report.postmortems:
+        yield ""
+        yield "If it failed, `gpuwatch explain LOG` reads its log."
     if len(report.gpus) > 1:
         yield ""
         yield from _gpu_table(report)
@@ -102,7 +115,7 @@ def _gpu_table(report: JobReport) -> Iterator[str]:
     rows = [["node", "GPU", "peak memory", "util", "held"]]
     for gpu in report.gpus[:_MAX_GPUS]:
         peak = _UNKNOWN if gpu.peak_memory is None else format_size(gpu.peak_memory)
-        rows.append([gpu.node, str(gpu.gpu), peak, _percent(gpu.mean_utilization), _hours(gpu.held_hours)])
+        rows.append([gpu.node, str(gpu.gpu), peak, _percent(gpu.mean_utilization), format_amount(gpu.held_hours)])
     yield from _aligned(rows, texts=1)
     yield from _more(len(report.gpus) - _MAX_GPUS, "GPU")
 
@@ -127,12 +140,18 @@ def _postmortem_lines(postmortem: PostMortem) -> Iterator[str]:
 
 
 def _finding_lines(alert: Alert, report: JobReport) -> Iterator[str]:
-    own = alert.job is not None and any(alert.job.id == job.id for job in report.jobs)
-    end = "still firing" if alert.state == "firing" else f"for {format_duration(max(0, alert.time - alert.started_at))}"
+    if alert.state == "resolved":
+        end = f"for {format_duration(max(0, alert.time - alert.started_at))}"
+    else:
+        end = "until the job ended" if report.ended else "still firing"
     yield ""
     yield f"{title_of(alert.kind)} ({alert.severity}), {alert.node}, from {_when(alert.started_at)}, {end}"
-    yield f"  {alert.summary}"
-    yield f"  Fix: {alert.fix}" if own else "  This was another job's, and put this one at risk."
+    yield f"  {alert.summary}" if end == "still firing" else f'  The alert said: "{alert.summary}"'
+    if not is_own(alert, report):
+        whose = "the machine's" if traits_of(alert.kind).about_machine else "another job's"
+        yield f"  This was {whose}, and put this job at risk."
+    elif (fix := fix_of(alert, report)) and fix not in report.advice and (report.ended or alert.state == "firing"):
+        yield f"  Fix: {fix}"
 
 
 def _more(count: int, noun: str) -> list[str]:
@@ -146,14 +165,6 @@ def _aligned(rows: Sequence[Sequence[str]], texts: int) -> Iterator[str]:
     for row in cells:
         padded = ((cell.ljust if at < texts else cell.rjust)(widths[at]) for at, cell in enumerate(row))
         yield "  ".join(padded).rstrip()
-
-
-def _hours(hours: float | None) -> str:
-    if hours is None:
-        return _UNKNOWN
-    if 0 < hours < 0.005:
-        return "<0.01"
-    return f"{hours:,.2f}" if hours else "0"
 
 
 def _percent(value: float | None) -> str:

@@ -2,34 +2,53 @@
 
 import csv
 import io
+import re
 from datetime import UTC, datetime
+from typing import Any
 
-from gpuwatch.model.usage import Usage, UsageReport, UsageRow
+from msgspec import structs
+
+from gpuwatch.model.usage import CALENDAR_GROUPINGS, Usage, UsageReport, UsageRow
 from gpuwatch.text import printable
 
-_USAGE_COLUMNS = Usage.__struct_fields__
+# Programs may read release 0.1.0's columns by position, so those that were added since come after the period.
+_LATER_USAGE_COLUMNS = ("weighted_hours", "cost", "unpriced_hours")
+_FIRST_COLUMNS = (*(name for name in Usage.__struct_fields__ if name not in _LATER_USAGE_COLUMNS), "no_data_hours")
+_LATER_COLUMNS = (*_LATER_USAGE_COLUMNS, "mean_gpus_held", "peak_gpus_held")
 _DETAILS = {"job": ("job_kind", "job_name", "array_id", "user", "account")}
 # What spreadsheets take for the start of a formula, with the full-width forms that some convert.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+_MAX_FILENAME_VALUE_CHARS = 40
 NO_DATA = "(no data)"
 
 
 def usage_csv(report: UsageReport) -> bytes:
-    """One row for each group. Time without data is a column when the groups are nodes, and otherwise a last row."""
+    """One row for each group. Time without data is a column for nodes and calendars, and otherwise a last row."""
     details = _DETAILS.get(report.by, ())
-    period = [f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%dT%H:%M:%SZ}" for moment in (report.since, report.until)]
+    filters = " ".join(f"{name}={value}" for name, value in report.filters.items())
+    about = text_cell(report.currency), text_cell(filters)
     out = io.StringIO()
     writer = csv.writer(out)
-    writer.writerow([report.by, *details, *_USAGE_COLUMNS, "no_data_hours", "since", "until"])
+    writer.writerow([report.by, *details, *_FIRST_COLUMNS, "since", "until", *_LATER_COLUMNS, "currency", "filter"])
+
+    def write(texts: list[str | None], values: dict[str, Any]) -> None:
+        first, later = ([_number_cell(values.get(name)) for name in each] for each in (_FIRST_COLUMNS, _LATER_COLUMNS))
+        moments = values.get("since") or report.since, values.get("until") or report.until
+        period = [f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%dT%H:%M:%SZ}" for moment in moments]
+        writer.writerow([*map(text_cell, texts), *first, *period, *later, *about])
+
     for row in report.rows:
-        texts = [row.name, *(_job_details(row) if details else ())]
-        values = [getattr(row, column) for column in (*_USAGE_COLUMNS, "no_data_hours")]
-        writer.writerow([*map(text_cell, texts), *map(_number_cell, values), *period])
-    if report.by != "node" and report.no_data_hours:
-        writer.writerow(
-            [NO_DATA, *[""] * (len(details) + len(_USAGE_COLUMNS)), _number_cell(report.no_data_hours), *period]
-        )
+        write([row.name, *(_job_details(row) if details else ())], structs.asdict(row))
+    if report.by not in ("node", *CALENDAR_GROUPINGS) and report.no_data_hours:
+        write([NO_DATA, *[None] * len(details)], {"no_data_hours": report.no_data_hours})
     return out.getvalue().encode()
+
+
+def csv_filename(report: UsageReport) -> str:
+    """Users choose the filters' values, so only their letters and digits reach the header that carries the name."""
+    filters = [f"{name}-{value[:_MAX_FILENAME_VALUE_CHARS]}" for name, value in report.filters.items()]
+    words = "-".join([f"gpu-usage-by-{report.by}", *filters, f"{datetime.fromtimestamp(report.since):%Y-%m-%d}"])
+    return re.sub(r"[^A-Za-z0-9]+", "-", words) + ".csv"
 
 
 def _job_details(row: UsageRow) -> list[str | None]:

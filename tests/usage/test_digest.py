@@ -26,7 +26,6 @@ def test_the_digest_says_what_was_wasted_and_by_whom(week):
             "Held GPUs drew 25.9 kWh.",
             "Most held: user1 48, user2 24.",
             "user2 wasted 24 of 24 GPU-hours (24 stalled).",
-            "There is no data for a further 576 GPU-hours.",
             "By job: gpuwatch report --by job --since 2024-09-30 --until 2024-10-07",
         ],
     )

@@ -12,6 +12,7 @@ from werkzeug.serving import make_server
 
 from gpuwatch.cli import report as report_command
 from gpuwatch.cli.main import main
+from gpuwatch.model.job import Reservation
 from gpuwatch.server.cluster import LiveNode
 from tests.store.building import HOUR, MIDNIGHT, alert, gpu, holds, job, postmortem, process, report, steady
 from tests.support.app import local_app
@@ -44,18 +45,19 @@ def test_the_table_shows_waste_and_time_without_data(local):
     assert run("--since", "2024-10-04").splitlines() == [
         "GPU-hours by user, 2024-10-04 00:00 to 2024-10-04 02:00 UTC",
         "",
-        "user   held  used  wasted  idle  stalled  stray  util   kWh",
-        "user1  2.00  2.00       0     0        0      0   90%  0.72",
-        "user2  1.00     0    1.00     0     1.00      0    0%  0.36",
-        "total  3.00  2.00    1.00     0     1.00      0   60%  1.08",
+        "user   held  used  weighted  wasted  idle  stalled  stray  util   kWh",
+        "user1  2.00  2.00      1.80       0     0        0      0   90%  0.72",
+        "user2  1.00     0         0    1.00     0     1.00      0    0%  0.36",
+        "total  3.00  2.00      1.80    1.00     0     1.00      0   60%  1.08",
         "",
         "3.00 of 4.00 observed GPU-hours were held.",
+        "GPUs held: 1.5 on average, and 3.0 at the peak.",
         "GPUs that nobody held drew another 0.36 kWh.",
         "No data for 4.00 GPU-hours, 50% of the period.",
     ]
 
 
-@pytest.mark.parametrize("by", ["user", "job", "account", "node"])
+@pytest.mark.parametrize("by", ["user", "job", "account", "partition", "node", "model", "day", "week", "month"])
 def test_json_and_csv_agree_and_hold_every_page(local, monkeypatch, by):
     monkeypatch.setattr(report_command, "_PAGE", 1)
     period = "--by", by, "--since", "2024-10-04", "--until", "2024-10-04 01:00"
@@ -85,11 +87,43 @@ def test_a_dead_job_is_told_why(local):
     text = run("--job", "1")
     assert text.startswith(
         "Job 1 (train, user1, account vision)\n"
-        "Held 2 GPUs of node1 from 2024-10-04 00:00 to 2024-10-04 01:00 UTC (60 min).\n"
-        "Peak memory: 79 GiB of 80 GiB, on node1 GPU 0.\n"
+        "The job held 2 GPUs for 60 min at 90% utilization; gpuwatch found: memory about to run out.\n\n"
+        "Efficiency:  90% mean utilization\n"
+        "GPU-hours:   2.00 held, 2.00 used, 1.80 weighted by utilization\n"
+        "Peak memory: 79 GiB of 80 GiB, on node1 GPU 0\n"
+        "Energy:      0.72 kWh\n"
+        "Ended:       with a post-mortem whose cause no log confirms\n"
+        "Held:        on node1 from 2024-10-04 00:00 to 2024-10-04 01:00 UTC\n"
     )
-    for part in ("likely ran out of memory", "/postmortems/abc/recording", "Memory about to run out", "Fix: Fix it."):
+    for part in ("likely ran out of memory", "/postmortems/abc/recording", "Memory about to run out"):
         assert part in text
+
+
+def test_an_epilog_tells_its_job_in_the_past_though_the_agent_still_lists_its_reservation(local, monkeypatch):
+    reservation = Reservation(job=job(1), user="user1", gpu_uuids=("GPU-0",))
+    local.state.cluster.put(LiveNode("node1", report(local.now, [gpu()], reservations=(reservation,))))
+    local.state.alerts.update("node1", [alert("idle_allocation", 1, fix="End it with `scancel 1`.")])
+    assert "scancel 1" in run("--job", "1")
+    monkeypatch.setenv("SLURM_SCRIPT_CONTEXT", "epilog_slurmd")
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    text = run("--job", "1")
+    assert "The job held 2 GPUs" in text
+    assert "Next time, ask only for the GPUs" in text
+    assert [word for word in ("scancel", "still firing", "has held") if word in text] == []
+
+
+def test_a_job_has_not_ended_while_its_node_is_silent_unless_a_later_record_lacks_it(local):
+    local.state.cluster.put(LiveNode("node1", None))
+    assert "not known, since node1 is not reporting" in run("--job", "1")
+    local.state.history.add(steady(MIDNIGHT + HOUR, 600, [gpu()], 600))
+    assert json.loads(run("--job", "1", "--json"))["ended"]
+
+
+def test_sorting_and_new_filters_reach_the_server(local):
+    rows = json.loads(run("--since", "2024-10-04", "--sort", "-wasted", "--json"))["rows"]
+    assert [row["name"] for row in rows] == ["user2", "user1"]
+    assert "model H100" in run("--since", "2024-10-04", "--model", "H100", "--partition", "gpu")
+    assert "'size' is not a column" in run("--since", "2024-10-04", "--sort", "size", status=2)
 
 
 def test_an_epilog_waits_for_the_sample_that_sees_the_job_gone_and_for_its_log(local, monkeypatch):
@@ -105,7 +139,7 @@ def test_an_epilog_waits_for_the_sample_that_sees_the_job_gone_and_for_its_log(l
     polls = itertools.count()
     local.state.cluster.put(LiveNode("node1", report(local.now)))
     monkeypatch.setattr(time, "sleep", next_sample)
-    assert "Running on 2 GPUs" in run("--job", "1")
+    assert "The job has held 2 GPUs" in run("--job", "1")
     monkeypatch.setenv("SLURM_SCRIPT_CONTEXT", "epilog_slurmd")
     answer = json.loads(run("--job", "1", "--json"))
     assert (answer["running"], len(answer["postmortems"])) == (False, 1)

@@ -148,6 +148,14 @@ def test_a_period_is_counted_in_whole_hours_across_days(history, clock, since, u
     assert (counted.total.held_hours, counted.until - counted.since, counted.no_data_hours) == (hours, hours * HOUR, 0)
 
 
+def test_time_before_a_nodes_first_record_is_not_missing_but_a_later_outage_is(history, clock):
+    for node, hour in [("node1", 0), ("node1", 3), ("node2", 3)]:
+        an_hour_of(history, None, MIDNIGHT + hour * HOUR, node=node)
+    counted = usage(history, "node", MIDNIGHT - 30 * DAY, MIDNIGHT + 4 * HOUR)
+    assert {row.name: row.no_data_hours for row in counted.rows} == {"node1": 2, "node2": 0}
+    assert (counted.no_data_hours, counted.mean_gpus_held) == (2, 0.75)
+
+
 def test_a_pods_account_is_its_namespace(history):
     pod = job("research/trainer-0", kind="kubernetes", account=None, namespace="research")
     an_hour_of(history, None, processes=[process(1, of=pod)])
@@ -184,6 +192,7 @@ def test_csv_reads_back_with_odd_names_and_a_row_for_missing_time(history):
     text = usage_csv(usage(history, "job", MIDNIGHT, MIDNIGHT + 10 * HOUR)).decode()
     row, missing = csv.DictReader(io.StringIO(text))
     assert (row["job"], row["job_name"], row["user"], row["held_hours"]) == ("1", '\'=a,"b"', "üser", "1")
+    assert list(row).index("until") == 17  # where release 0.1.0 has it
     assert (row["wasted_hours"], row["since"]) == ("0", "2024-10-04T00:00:00Z")
     assert (missing["job"], missing["held_hours"], missing["no_data_hours"]) == ("(no data)", "", "9")
 

@@ -1,29 +1,32 @@
 """Reports: GPU-hours by owner, and what became of one job."""
 
 from collections.abc import Sequence
-from datetime import datetime
+from contextlib import suppress
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 from werkzeug.exceptions import NotFound
 
 from gpuwatch.alerts.search import Search
+from gpuwatch.charts.grid import MAX_RANGE_DAYS
+from gpuwatch.charts.queries import Window, job_history
+from gpuwatch.config.settings import Settings
 from gpuwatch.errors import BadCursor, UserError
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.job import Job
-from gpuwatch.model.report import NodeReport
-from gpuwatch.model.usage import Grouping, JobReport, UsageReport
+from gpuwatch.model.usage import SORT_COLUMNS, Grouping, JobReport, UsageReport
 from gpuwatch.notify.manager import AlertManager
 from gpuwatch.server.cluster import Cluster
 from gpuwatch.server.routes.history import Name, Since, Until
 from gpuwatch.server.routes.postmortems import shown_to
 from gpuwatch.server.routing import Caller, Clock, Download, PageQuery, Routes
-from gpuwatch.store import postmortems, user_jobs
 from gpuwatch.store.history import History
 from gpuwatch.text import shortened
+from gpuwatch.usage.job_report import nodes_last_seen_with, stored_report
+from gpuwatch.usage.job_verdict import with_verdict
 from gpuwatch.usage.periods import parse_period
-from gpuwatch.usage.report import Filters, job_usage, usage_report
-from gpuwatch.usage.spreadsheet import usage_csv
+from gpuwatch.usage.report import Filters, usage_report
+from gpuwatch.usage.spreadsheet import csv_filename, usage_csv
 
 routes = Routes()
 
@@ -31,7 +34,9 @@ _MAX_CSV_ROWS = 50_000
 # Each job costs one search of the alerts, so a Slurm array with more tasks shows the findings of its latest ones.
 _MAX_JOBS_SEARCHED = 50
 _MAX_FINDINGS = 200
-_MAX_POSTMORTEMS = 100
+# The host's means weigh steps evenly, so the part-filled steps at a job's ends must be a small share of them.
+_HOST_STEPS = 100
+_SORT_HELP = f"One of {', '.join(SORT_COLUMNS)}. A leading - puts the largest first."
 
 
 class UsageQuery(PageQuery, kw_only=True):
@@ -43,6 +48,9 @@ class UsageQuery(PageQuery, kw_only=True):
     namespace: Name | None = None
     workload: Name | None = None
     node: Name | None = None
+    partition: Name | None = None
+    model: Annotated[Name, Meta(description="A GPU model's name, or words of it such as H100.")] | None = None
+    sort: Annotated[Name, Meta(description=_SORT_HELP)] | None = None
     format: Annotated[Literal["json", "csv"], Meta(description="CSV has all rows, up to 50,000.")] = "json"
 
 
@@ -51,11 +59,15 @@ class JobReportQuery(Struct, kw_only=True):
 
 
 @routes.get("/api/v1/usage", media_types=("text/csv",))
-def get_usage(history: History, cluster: Cluster, clock: Clock, query: UsageQuery) -> UsageReport | Download:
-    """GPU-hours held, used and wasted, and energy, by user, job, account, namespace, workload or node."""
+def get_usage(
+    history: History, cluster: Cluster, settings: Settings, clock: Clock, query: UsageQuery
+) -> UsageReport | Download:
+    """GPU-hours held, used and wasted, with energy and cost, by owner, place, GPU model or calendar."""
     now, cursor = clock(), query.cursor or "0"
     if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 10):
         raise BadCursor()
+    if query.sort and query.sort.removeprefix("-") not in SORT_COLUMNS:
+        raise UserError(f"sort: {shortened(query.sort, 40)!r} is not a column. {_SORT_HELP}")
     period = parse_period(query.since, query.until, now)
     if period[0] > now:
         raise UserError("since is in the future")
@@ -65,7 +77,9 @@ def get_usage(history: History, cluster: Cluster, clock: Clock, query: UsageQuer
             query.by,
             period,
             now,
-            filters=Filters(query.user, query.account, query.node, query.namespace, query.workload),
+            filters=Filters(*(getattr(query, name) for name in Filters._fields)),
+            sort=query.sort,
+            prices=settings.prices,
             expected_nodes={node.name for node in cluster.nodes()},
             page=range(_MAX_CSV_ROWS) if query.format == "csv" else range(int(cursor), int(cursor) + query.limit),
         )
@@ -73,42 +87,44 @@ def get_usage(history: History, cluster: Cluster, clock: Clock, query: UsageQuer
         return report
     if report.next:
         raise UserError(f"that is more than {_MAX_CSV_ROWS:,} rows; choose a shorter period, or one user or account")
-    filename = f"gpu-usage-by-{query.by}-{datetime.fromtimestamp(report.since):%Y-%m-%d}.csv"
-    return Download(usage_csv(report), "text/csv; charset=utf-8", filename)
+    return Download(usage_csv(report), "text/csv; charset=utf-8", csv_filename(report))
 
 
 @routes.get("/api/v1/usage/job")
 def get_job_report(
-    alerts: AlertManager, history: History, cluster: Cluster, caller: Caller, query: JobReportQuery
+    alerts: AlertManager, history: History, cluster: Cluster, settings: Settings, caller: Caller, query: JobReportQuery
 ) -> JobReport:
-    """A past or present job: where and when it ran, its peak memory, its findings and its post-mortems."""
+    """A past or present job: a verdict, what it used and cost, how it ended, advice, findings and post-mortems."""
     with history.database.reading() as db:
-        rows = user_jobs.find_job(db, query.id.strip())
-        total, gpus = job_usage(db, [row.id for row in rows])
-        jobs = list({(job.kind, job.id): job for _, _, job in rows}.values())
-        job_postmortems = postmortems.of_jobs(db, [job.id for job in jobs])
-    if not gpus:
-        raise NotFound(f"No job {shortened(query.id, 80)!r} has been seen on a GPU here.")
-    reports = [node.report for node in map(cluster.get, {gpu.node for gpu in gpus}) if node and node.report]
-    return JobReport(
-        id=query.id,
-        jobs=jobs,
-        users=sorted({row.user for row in rows if row.user}),
-        running=_is_running(reports, jobs),
-        first_seen=min(gpu.first_seen for gpu in gpus),
-        last_seen=max(gpu.last_seen for gpu in gpus),
-        peak_memory=max((gpu.peak_memory for gpu in gpus if gpu.peak_memory is not None), default=None),
-        usage=total,
-        gpus=gpus,
-        findings=_findings(alerts, jobs),
-        postmortems=[shown_to(caller, each) for each in job_postmortems[:_MAX_POSTMORTEMS]],
-        awaiting_log=any(job.id in report.awaited_jobs for report in reports for job in jobs),
+        report = stored_report(db, query.id, settings)
+        if report is None:
+            raise NotFound(f"No job {shortened(query.id, 80)!r} has been seen on a GPU here.")
+        last_seen_on = nodes_last_seen_with(db, report)
+    ids = {job.id for job in report.jobs}
+    nodes = list(filter(None, map(cluster.get, sorted({gpu.node for gpu in report.gpus}))))
+    live = [node.report for node in nodes if node.report]
+    running = any(process.job.id in ids for each in live for process in each.processes)
+    reserved = any(held.job.id in ids for each in live for held in each.reservations)
+    silent = [node.name for node in nodes if not node.report and node.name in last_seen_on]
+    report = structs.replace(
+        _with_host_use(history, report),
+        running=running,
+        ended=not (running or reserved or silent),
+        silent_nodes=silent,
+        findings=_findings(alerts, report.jobs),
+        postmortems=[shown_to(caller, each) for each in report.postmortems],
+        awaiting_log=any(not ids.isdisjoint(each.awaited_jobs) for each in live),
     )
+    return with_verdict(report)
 
 
-def _is_running(reports: Sequence[NodeReport], jobs: Sequence[Job]) -> bool:
-    ids = {job.id for job in jobs}
-    return any(process.job.id in ids for report in reports for process in report.processes)
+def _with_host_use(history: History, report: JobReport) -> JobReport:
+    until = report.last_seen + 1
+    window = Window(max(report.first_seen, until - MAX_RANGE_DAYS * 86400), until, _HOST_STEPS)
+    with suppress(UserError):  # a job of more node-hours than a chart may cover
+        if host := job_history(history, report.id.strip(), window).host:
+            return structs.replace(report, host_mean=host.overall_mean, host_peak=host.overall_max)
+    return report
 
 
 def _findings(alerts: AlertManager, jobs: Sequence[Job]) -> list[Alert]:
