@@ -31,6 +31,8 @@ MENTIONS_GPU = re.compile(
 _LOGGED_AS_WARNING = re.compile(
     r"(?<!NCCL )WARN|[Ww]arning|(?:^|[\[ ])[WI](?:\d{3,4})? |(?<!NCCL )\bINFO\b|\bE (?:tensorflow|external)/|\bE0000 "
 )
+# A program that caught an error often says, in the same line, that it does without that piece of work.
+_CARRIES_ON = re.compile(r"(?i)(?<![\w/-])(?:skip(?:ping|ped)?|ignoring)(?![\w/=-])")
 _BETWEEN_RANKS = re.compile(r"(?i)nccl|gloo|time[d ]*out|socket|store|rank")
 _PROMPT = re.compile(r"(?:\(\S{1,40}\) )?\S{0,80}[$#] \w")
 _MAX_TABLE_CHARS = 16_000
@@ -58,8 +60,9 @@ class Timeline:
         return errors, Hits(hit for hit in current if _outlasts_jobs(hit) or hit.quote not in survived)
 
     def goes_on_after(self, quote: Quote) -> bool:
-        """Whether the job finished, or wrote much more, after this line."""
-        return self.progress.finished_at > quote.position or self._document.lines_after(quote) > MAX_CLOSING_LINES
+        """Whether the job finished after this line, or wrote much more, or said that it would go on and did."""
+        max_lines = 0 if self._says_it_carries_on(quote) else MAX_CLOSING_LINES
+        return self.progress.finished_at > quote.position or self._document.lines_after(quote) > max_lines
 
     def has_output_after(self, row: Quote) -> bool:
         """Whether a program wrote on below the table that has this row. A shell's prompt shows a person at work."""
@@ -69,7 +72,12 @@ class Timeline:
 
     def is_warning(self, quote: Quote) -> bool:
         before = self._document.around(quote.position, quote.position, _LINE_START_CHARS)[0]
-        return bool(_LOGGED_AS_WARNING.search(self._document.prefix_at(quote.position) + before))
+        is_logged_so = _LOGGED_AS_WARNING.search(self._document.prefix_at(quote.position) + before)
+        return bool(is_logged_so) or self._says_it_carries_on(quote)
+
+    def _says_it_carries_on(self, quote: Quote) -> bool:
+        line = "".join(self._document.around(quote.position, quote.position, _LINE_START_CHARS))
+        return bool(_CARRIES_ON.search(line))
 
     def _may_be_last(self, error: Error, ends: list[Error]) -> bool:
         following = next((end.quote for end in ends if end.quote.position > error.quote.position), None)
@@ -79,6 +87,8 @@ class Timeline:
         # Job scripts say "training finished" whatever happened, so those words do not clear an exception.
         if error.role != "complaint":
             return bool(following) or lines <= MAX_CLOSING_LINES
+        if lines and self._says_it_carries_on(error.quote):
+            return False
         lines -= self._document.lines_after(following) if following else 0
         return lines <= MAX_LINES_AFTER_COMPLAINT
 

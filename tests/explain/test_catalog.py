@@ -111,6 +111,19 @@ def test_a_symptom_of_something_else_is_not_blamed_on_the_gpu(text):
     assert {finding.kind for finding in explain_text(text)} <= {"program_error"}
 
 
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("ptxas miscompiled this loop", "toolchain_bug"),
+        ("ptxas segfaulted", "toolchain_bug"),
+        ("error: mismatched cudnn version", "library_mismatch"),
+        ("aborting: the kernel's block size exceeds 1024", "launch_resources"),
+    ],
+)
+def test_a_clue_is_found_in_its_inflected_forms(text, kind):
+    assert [finding.kind for finding in explain_text(text)] == [kind]
+
+
 def test_a_summary_uses_only_figures_that_every_wording_reads():
     for phrase, name in phrases().items():
         message = messages()[name]

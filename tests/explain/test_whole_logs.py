@@ -1,6 +1,7 @@
 """Which of a log's errors ended the job. The logs are composed, in the shapes that each launcher prints."""
 
 import json
+import re
 
 import pytest
 
@@ -18,6 +19,7 @@ TIMEOUT = (
     "OpType=ALLREDUCE, Timeout(ms)=600000) ran for 600041 milliseconds before timing out.\n"
 )
 TIME_LIMIT = "slurmstepd: error: *** JOB 7 ON node01 CANCELLED AT 2026-01-05T10:00:00 DUE TO TIME LIMIT ***\n"
+NCCL_LAST_ERROR = "ncclSystemError: System call failed.\nLast error:\nNET/IB : Unable to open device mlx5_0\n"
 FINISHED = "{'train_runtime': 11174.9, 'epoch': 10.0}\n"
 
 
@@ -53,6 +55,8 @@ def torchrun(code=1, rank=0):
 KEY = "KeyError: 'labels'"
 PROGRAM_ERRORS = {
     "torchrun": (traceback(KEY, 2) + traceback(KEY, 3) + torchrun(rank=2), f"Ranks 2 and 3 failed with: {KEY}"),
+    "module with a digit": (traceback("urllib3.exceptions.ProtocolError: gone"), "urllib3.exceptions.ProtocolError"),
+    "behind a host's name": (re.sub("(?m)^", "gpu7.example.org: ", traceback(KEY)), f"failed with: {KEY}"),
     "timeout printed first": (TIMEOUT + traceback(KEY, 0) + torchrun(), f"Rank 0 failed with: {KEY}"),
     "others step on": (steps(9) + traceback(KEY, 0) + steps(3, 10) + TIMEOUT, f"Rank 0 failed with: {KEY}"),
     "peer's socket closes": (
@@ -147,6 +151,17 @@ OTHER_CAUSES = {
         ["library_mismatch"],
     ),
     "PBS": ("=>> PBS: job killed: walltime 3611 exceeded limit 3600\n", ["scheduler_kill"]),
+    "PBS, for memory": ("=>> PBS: job killed: mem job total 9000 kb exceeded limit 8000 kb\n", ["oom_host"]),
+    "vLLM names its device": (
+        traceback(
+            "ValueError: Free memory on device cuda:3 (10.0/40.0 GiB) on startup is less than desired GPU memory "
+            "utilization (0.9, 36.0 GiB)."
+        ),
+        ["oom_neighbour"],
+    ),
+    "bare OOM in a pass": (traceback("RuntimeError: CUDA error: out of memory"), ["oom_capacity", "oom_neighbour"]),
+    "NCCL's last error": (steps(3) + NCCL_LAST_ERROR, ["network_fault"]),
+    "NCCL's last error, after a rank's own": (traceback(KEY, 0) + NCCL_LAST_ERROR, ["program_error"]),
     "LSF": (
         traceback("KeyboardInterrupt") + "TERM_RUNLIMIT: job killed after reaching LSF run time limit.\n",
         ["scheduler_kill"],
@@ -192,9 +207,10 @@ def test_a_table_is_still_read_when_it_follows_the_log_or_a_hang_is_named():
     [
         (caught(OOM) + steps(5), "oom_fragmentation"),
         (traceback(KEY) + steps(5) + FINISHED, "program_error"),
+        ("Skipping b.pt: CUDA error: invalid device ordinal\nWrote scores.csv\n", "invalid_ordinal"),
         (EMPTY_LIST + "Reading the training set from the disk\n" * 20, "orphan_memory"),
     ],
-    ids=["caught shortage", "earlier command", "own table"],
+    ids=["caught shortage", "earlier command", "skipped item", "own table"],
 )
 def test_an_error_that_the_job_recovered_from_is_mentioned_and_is_no_failure(log, kind):
     [finding], failed, _ = diagnose_text(log)

@@ -1,5 +1,6 @@
 """Explains an out-of-memory error that gives no sizes, from what else the text says about the card."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from gpuwatch.explain.causes.cause import Cause
@@ -15,6 +16,7 @@ _NEARLY_FULL_ABOVE_FRACTION = 0.85
 # Most models outgrow a card of this size, so the card itself is then the likeliest cause.
 _MAX_SMALL_CARD_BYTES = 4 * GIB
 _MAX_LINES_FROM_ERROR = 10  # a stack that is printed beside an error names the failed call within these
+_FRAME_OF_A_PASS = re.compile(r"\d,? in (?:forward|backward)\b")
 _MAY_BE_ITSELF = "If the table was taken while the job still ran, and that process is the job, it is simply too big."
 _WHILE_LOADING = "It failed while the model was being copied to the card, so fewer or smaller inputs cannot help."
 
@@ -114,7 +116,8 @@ def _without_sizes(facts: Facts, error: Quote, total: int | None) -> Cause:
         summary = "Memory ran out outside JAX's pool, which takes three quarters of the card at start-up."
         return Cause(kind="oom_preallocation", weight="error", summary=summary, quotes=[error], maybe=["oom_neighbour"])
     # PyTorch prints sizes when a tensor does not fit. Without them, it failed while setting up its context.
-    if hits.first("torch_raw_shortage"):
+    # That cannot be so in a forward or backward pass, by when the context and the model are on the card.
+    if hits.first("torch_raw_shortage") and not _failed_in_a_pass(facts, error):
         return Cause(
             kind="oom_neighbour",
             weight="error",
@@ -131,6 +134,11 @@ def _without_sizes(facts: Facts, error: Quote, total: int | None) -> Cause:
         quotes=[error],
         maybe=["oom_neighbour"],
     )
+
+
+def _failed_in_a_pass(facts: Facts, error: Quote) -> bool:
+    tracebacks = (one for one in facts.errors if one.start <= error.position < one.end)
+    return any(_FRAME_OF_A_PASS.search(facts.document.text, one.start, error.position) for one in tracebacks)
 
 
 def _failed_opening(facts: Facts, error: Quote) -> Hit | None:

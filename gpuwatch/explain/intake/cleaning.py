@@ -50,7 +50,9 @@ _PREFIXES = (
     r"\[\d+,\d+\]<std(?:out|err)>:",  # Open MPI
     r"\[\d+\](?::|(?= (?:[|+$>\[]|$)))",  # but not the `[0] Tesla T4` of gpustat
     r"\d{1,4}:(?= |$)",  # srun --label
-    r"(?:[a-z][a-z-]{0,30}\d[\w.-]{0,30}|\d+\.\d+\.\d+\.\d+):(?= |$)",  # pdsh and DeepSpeed
+    # pdsh and DeepSpeed put the host's name first. `sqlite3.OperationalError:` is an exception's name, and stays.
+    r"(?![\w.]{1,60}\.(?:_?[A-Z][a-z]|\w{0,30}(?:Error|error:)))"
+    r"(?:[a-z][a-z-]{0,30}\d[\w.-]{0,30}|\d+\.\d+\.\d+\.\d+):(?= |$)",
     r"[a-z][\w.-]{0,40}(?:[-_]\d+ +|  +)\|",  # Docker Compose
     r"\[pod/[^\]]{1,200}\]",
     r"\([\w:. -]{0,60}pid=\d+[^)]{0,40}\)",  # vLLM and Ray
