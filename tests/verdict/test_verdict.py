@@ -102,6 +102,12 @@ def test_a_fault_that_keeps_returning_asks_for_a_reboot_an_inspection_and_a_repl
     assert "has come back 3 times" in alert.evidence[0]
 
 
+def test_an_xid_that_expires_beside_its_memory_error_is_no_return():
+    rig = Rig().play(2, node(gpu(xids=(48,), ecc_uncorrected=1), boot_id="a"))
+    alert = rig.play(700, node(gpu(holding(100, 10), ecc_uncorrected=1, utilization=50), boot_id="a")).alert
+    assert (alert.symptoms, alert.next_action) == (("ecc_uncorrected",), "reset")
+
+
 def test_a_mild_fault_that_outlasts_its_reboot_still_drains():
     rig = Rig().play(10, node(gpu(row_remap_pending=True), boot_id="a"))
     rig.restart(down_for=300)

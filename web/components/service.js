@@ -49,5 +49,5 @@ export const NodeService = ({ node }) =>
 export const ServiceBadges = ({ node }) =>
   statusesOf(node).map(
     ({ level, label, title, text }) =>
-      html`<span class="note clip text-${level}" title="${title} ${text ?? ""}">${label}</span>`,
+      html`<span class="note text-${level}" title="${title} ${text ?? ""}">${label}</span>`,
   );

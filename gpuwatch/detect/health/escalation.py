@@ -70,7 +70,7 @@ class Escalation(Struct):
             elif fault.action == "reset" or fault.returns:
                 # A reset is not visible as such. It shows as a fault that has gone from a card that can be read.
                 kind, uuid, _ = key.split("|")
-                has_gone = key not in firing or fault.symptoms[0] not in firing[key].symptoms
+                has_gone = key not in holding and (key not in firing or fault.symptoms[0] not in firing[key].symptoms)
                 is_known = uuid in readable and not {(kind, uuid), (kind, None)} & evaluation.unknown
                 if has_gone and is_known:
                     fault.repair = fault.repair or "reset"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import Struct, structs
 
 from gpuwatch.detect.health.jobs_hit import MachineDetector
-from gpuwatch.detect.health.repairs import REPAIRED_AFTER_WORK_SECONDS, has_new_work, pids_on
+from gpuwatch.detect.health.repairs import NOTICE_SECONDS, REPAIRED_AFTER_WORK_SECONDS, has_new_work, pids_on
 from gpuwatch.detect.health.symptoms import Symptom, gather
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.evaluation import Evaluation
@@ -16,7 +16,6 @@ from gpuwatch.text import counted, format_duration, named
 
 # After a boot or a reset, the fabric manager takes a minute or two to start and to train the links.
 _START_SECONDS = 180
-_NOTICE_SECONDS = 3600  # an SXid that is not fatal is shown this long
 _MAX_SXIDS = 8
 _STATUS_IS_FINE = (None, 0, 3)  # success, and "not supported" from a card that needs no fabric
 
@@ -174,7 +173,7 @@ class FabricFault(MachineDetector[_State]):
         errors = {
             (error.sxid.switch, error.sxid.code, error.sxid.fatal): error
             for error in state.errors
-            if (not is_repaired if error.sxid.fatal else now - error.last_at < _NOTICE_SECONDS)
+            if (not is_repaired if error.sxid.fatal else now - error.last_at < NOTICE_SECONDS)
         }
         for sxid in snapshot.sxids:
             error = errors.setdefault((sxid.switch, sxid.code, sxid.fatal), _SwitchError(sxid, now))
