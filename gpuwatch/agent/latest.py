@@ -3,6 +3,7 @@
 import time
 
 from gpuwatch.config.settings import CurrentSettings
+from gpuwatch.model.gpu_sizes import GpuSize
 from gpuwatch.server.cluster import Cluster, LiveNode
 from gpuwatch.text import format_duration
 
@@ -14,6 +15,7 @@ class LatestSample:
     def __init__(self, node: str, cluster: Cluster, settings: CurrentSettings) -> None:
         self.node, self._cluster, self._settings = node, cluster, settings
         self.taken_at: float | None = None  # by the monotonic clock
+        self.cluster_gpu_sizes: tuple[GpuSize, ...] = ()  # from the hub's latest receipt, for the next sample
 
     def get(self) -> LiveNode | None:
         return self._cluster.get(self.node)

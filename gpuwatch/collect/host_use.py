@@ -52,7 +52,7 @@ class HostUseReader:
             self._read_at, self._readings = now, ()
             groups = _groups(gpu_pids, {process.pid: process for process in processes}, job_key(own_cgroup))
             roots = {root for group in groups.values() for root in group.roots}
-            trees = self._trees.read(roots, gpu_pids, (before or now) * procfs.TICKS_PER_SECOND)
+            trees = self._trees.read(roots, gpu_pids, int((before or now) * procfs.TICKS_PER_SECOND))
             earlier, self._earlier = self._earlier, {}
             for key, group in groups.items():
                 files = earlier[key].files if key in earlier else None

@@ -43,7 +43,7 @@ class ProcessTrees:
         self._counters: dict[int, _Counters] = {}
         self._threads_left = 0
 
-    def read(self, roots: Collection[int], on_gpu: Collection[int], since_ticks: float) -> dict[int, list[ProcessUse]]:
+    def read(self, roots: Collection[int], on_gpu: Collection[int], since_ticks: int) -> dict[int, list[ProcessUse]]:
         """Returns each root with its descendants, down to any other root. The last call was at `since_ticks`."""
         children = defaultdict(list)
         for pid, ppid in self._parents.scan():

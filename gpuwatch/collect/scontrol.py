@@ -5,10 +5,10 @@ import re
 from gpuwatch.model.maintenance import SchedulerDrain
 from gpuwatch.model.schedulers import SlurmJob
 from gpuwatch.patterns import node_matches
-from gpuwatch.text import shortened
+from gpuwatch.text import MIB, shortened
 
 _JOB_START = re.compile(r"^(?=JobId=[0-9])", re.MULTILINE)
-_NODE_LINE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* .*?\bGRES(?:_IDX)?=(\S*)", re.MULTILINE)
+_NODE_LINE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=(\S*) (?:Mem=([0-9]+) )?.*?\bGRES(?:_IDX)?=(\S*)", re.MULTILINE)
 _HOLDS_ITS_NODES = ("RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "SIGNALING")
 # The parts of a node's state with which Slurm starts no ordinary job there. The first that applies is shown.
 _OUT_OF_SERVICE = {
@@ -37,13 +37,16 @@ def read_job(reply: str, job_id: str, node: str, runs_here: bool) -> SlurmJob:
     ours = [line for line in lines if node_matches(node, line[0])]
     if not ours and runs_here and len(lines) == 1:  # Slurm knows this node by another name
         ours = lines
+    _, cpu_ids, mebibytes, gres = ours[0] if ours else ("", "", "", None)
     return SlurmJob(
         id=job_id,
         name=name.strip() or None,
         user=(_field(body, "UserId") or "").partition("(")[0] or None,
         account=_field(body, "Account"),
         array_id="{}_{}".format(*array) if all(array) else None,
-        gres=ours[0][1] if ours else None,
+        gres=gres,
+        cpus=_count_cpus(cpu_ids) or None,
+        ram=int(mebibytes or 0) * MIB or None,  # it is 0 where Slurm does not share out memory
     )
 
 
@@ -58,6 +61,11 @@ def read_node_drain(reply: str) -> SchedulerDrain | None:
     return SchedulerDrain(
         scheduler="slurm", state=word, reason=shortened(reason[1].strip(), _MAX_REASON_CHARS) if reason else None
     )
+
+
+def _count_cpus(ids: str) -> int:
+    """6 for `0-3,8-9`."""
+    return sum(int(last or first) - int(first) + 1 for first, last in re.findall(r"([0-9]+)(?:-([0-9]+))?", ids))
 
 
 def _field(text: str, name: str) -> str | None:

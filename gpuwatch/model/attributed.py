@@ -1,7 +1,11 @@
 """A snapshot with its owners worked out: the input of a node's detectors."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
+from gpuwatch.model.finding import Alert
+from gpuwatch.model.gpu_sizes import GpuSize
 from gpuwatch.model.host_use import JobHostUse
 from gpuwatch.model.job import Owner, Reservation
 from gpuwatch.model.process import Process
@@ -30,3 +34,5 @@ class AttributedSnapshot(Struct, frozen=True, kw_only=True):
     owners: dict[int, Owner]  # for every pid that has an allocation
     reservations: tuple[Reservation, ...] = ()
     host_use: tuple[JobHostUse, ...] = ()
+    firing: Sequence[Alert] = ()  # the node's own alerts, as of the previous snapshot
+    cluster_gpu_sizes: tuple[GpuSize, ...] = ()  # what the hub last said that the cluster has

@@ -16,6 +16,8 @@ class SlurmJob(Struct, frozen=True, kw_only=True, omit_defaults=True):
     partition: str | None = None
     array_id: str | None = None
     gres: str | None = None  # its share of this node, such as gpu:h100:2(IDX:2-3); empty when it has none
+    cpus: int | None = None  # on this node, as is `ram`
+    ram: int | None = None  # bytes
 
 
 class PodContainer(Struct, frozen=True, kw_only=True, omit_defaults=True):

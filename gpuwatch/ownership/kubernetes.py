@@ -85,7 +85,10 @@ def _reservations(
             continue
         is_part = any(is_part_of_gpu(name) for container in pod.containers for name in container.device_ids or ())
         shared = is_part or bool(pod.gpu_groups) or is_placeholder(job)
-        reservations.append(Reservation(job=job, user=_user(pod), gpu_uuids=uuids, shared=shared))
+        names = [name for container in pod.containers for name in container.device_ids or ()]
+        instances = {instance.uuid for gpu in snapshot.gpus for instance in gpu.mig_instances}
+        mig_uuids = tuple(names) if instances.issuperset(names) else ()
+        reservations.append(Reservation(job=job, user=_user(pod), gpu_uuids=uuids, shared=shared, mig_uuids=mig_uuids))
     # Several pods can refer to one DRA claim, which is how DRA does time-slicing and MPS.
     holders = Counter(uuid for each in reservations for uuid in each.gpu_uuids)
     return [

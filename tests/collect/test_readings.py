@@ -137,6 +137,36 @@ def test_mig_instances_have_their_own_memory_and_processes(stub, new_sampler):
     assert [instance.uuid for instance in sampler.sample().gpus[0].mig_instances] == ["MIG-c"]
 
 
+def test_gpm_gives_each_mig_instance_its_activity_and_a_process_that_of_an_instance_that_it_has_alone(
+    stub, new_sampler
+):
+    def instances(*activities):
+        return [
+            {
+                "uuid": f"MIG-{n}{len(activities)}",
+                "gpu_instance_id": 7 + n,
+                "graphics_activity": each,
+                "sm_activity": each / 2,
+            }
+            for n, each in enumerate(activities)
+        ]
+
+    def activities(snapshot):
+        return [(each.graphics_activity, each.sm_activity) for each in snapshot.gpus[0].mig_instances]
+
+    allocations = [
+        held(pid, mig_uuid=f"MIG-{n}3") for pid, n in zip(range(4_100_001, 4_100_005), (0, 1, 2, 2), strict=True)
+    ]
+    node = stub(frame(gpu(0, *allocations, mig_instances=instances(80, 0, 40))))
+    sampler = new_sampler()
+    snapshot = sample_until(sampler, lambda snapshot: activities(snapshot) == [(80, 40), (0, 0), (40, 20)])
+    assert [each.sm_utilization for each in snapshot.gpus[0].allocations] == [80, 0, None, None]
+
+    node.show(frame(gpu(0, mig_instances=instances(10))))
+    assert activities(sampler.sample()) == [(None, None)]  # the id's earlier sample was of another instance
+    sample_until(sampler, lambda snapshot: activities(snapshot) == [(10, 5)])
+
+
 def test_unified_memory_is_marked_whether_or_not_nvml_gives_values(stub, new_sampler):
     stub(frame(gpu(0, held(PIDS[0]), memory_total=None), gpu(1, name="NVIDIA GB10"), gpu(2, name="NVIDIA GB100")))
     gpus = new_sampler().sample().gpus

@@ -80,6 +80,7 @@ def gpu_lines(index, gpu, pids):
     yield _health_line(gpu)
     for slot, instance in instances.items():
         figures = _integers(instance, "gpu_instance_id", "compute_instance_id", *MEMORY)
+        figures += _reals(instance, "graphics_activity", "sm_activity", "tensor_activity", "dram_activity")
         yield _line("instance", slot, instance["uuid"], instance.get("profile") or "1g.10gb", *figures)
     slots = {instance["uuid"]: slot for slot, instance in instances.items()}
     for allocation in gpu.get("allocations") or []:

@@ -196,7 +196,14 @@ def test_scontrols_reply_for_an_array_has_every_task():
         5, "ArrayJobId=5 ArrayTaskId=7 JobName=my Account=run"
     )
     assert read_job(text, "5", "gpu01", runs_here=True) == SlurmJob(
-        id="5", name="my Account=run", user="user1", account="vision", array_id="5_7", gres="gpu:1(IDX:2)"
+        id="5",
+        name="my Account=run",
+        user="user1",
+        account="vision",
+        array_id="5_7",
+        gres="gpu:1(IDX:2)",
+        cpus=8,
+        ram=100 << 20,
     )
 
 

@@ -9,7 +9,7 @@ from gpuwatch.collect.nvml.library import GpuFault, Handle, attempt, binding, ch
 from gpuwatch.collect.nvml.links import read_links
 from gpuwatch.collect.nvml.memory import read_memory
 from gpuwatch.collect.nvml.memory_health import read_memory_errors
-from gpuwatch.collect.nvml.mig import read_instances
+from gpuwatch.collect.nvml.mig import InstanceActivity, read_instances
 from gpuwatch.collect.nvml.processes import ProcessUtilization, read_allocations
 from gpuwatch.collect.nvml.protocol import Fields
 
@@ -48,6 +48,7 @@ class NvmlDevice:
         self._slow: Fields = {}
         self._slow_due = 0.0
         self._gpm = GpmReader(handle)
+        self._instance_activity = InstanceActivity(handle)
         self._utilization = ProcessUtilization(handle)
 
     def check_health_next(self) -> None:
@@ -59,10 +60,10 @@ class NvmlDevice:
             self.handle.forget_unsupported()
             self._slow = _read_slow(self.handle) | read_memory_errors(self.handle)
             self._slow_due = now + _SLOW_READINGS_INTERVAL_SECONDS
-        fields = {**self._static, **self._slow, **self._read_memory_and_processes(), **_read_fast(self.handle)}
+        fields = {**self._static, **self._slow, **self._read_memory_and_processes(now), **_read_fast(self.handle)}
         return {name: value for name, value in (fields | self._gpm.read(now)).items() if value is not None}
 
-    def _read_memory_and_processes(self) -> Fields:
+    def _read_memory_and_processes(self, now: float) -> Fields:
         code, fields = read_memory(self.handle)
         partitioned = self._slow["mig_enabled"]
         instances, allocations = read_instances(self.handle) if partitioned else ([], None)
@@ -70,7 +71,9 @@ class NvmlDevice:
             allocations = read_allocations(self.handle)
         if code == codes.UNKNOWN and allocations is None:  # how some drivers say that the GPU is gone
             raise GpuFault("error")
-        if not partitioned:
+        if partitioned:
+            fields |= self._instance_activity.fill(instances, allocations or {}, now)
+        else:
             self._utilization.fill(allocations or {})
             if code == codes.NOT_SUPPORTED:
                 fields["unified_memory"] = True

@@ -40,10 +40,11 @@ def _request() -> Any:
 
 
 class GpmReader:
-    """Reads one GPU's metrics, and repeats the last values until the next reading is due."""
+    """Reads the metrics of a GPU or of one of its GPU instances, and repeats them until the next reading is due."""
 
-    def __init__(self, handle: Handle) -> None:
+    def __init__(self, handle: Handle, gpu_instance_id: int | None = None) -> None:
         self._handle = handle
+        self._gpu_instance_id = gpu_instance_id
         self._samples: list[object] = []
         self._is_refused = False
         self._has_earlier = False
@@ -63,6 +64,10 @@ class GpmReader:
                 self._values = {GPM_REFUSED: True}
         return self._values
 
+    def close(self) -> None:
+        while self._samples:
+            attempt("nvmlGpmSampleFree", self._samples.pop())
+
     def _sample(self) -> bool:
         if not self._samples:
             code, support = self._handle.attempt("nvmlGpmQueryDeviceSupport")
@@ -74,8 +79,11 @@ class GpmReader:
                 return False
             self._samples = samples
         self._samples.reverse()
-        code = check(attempt("nvmlGpmSampleGet", self._handle.pointer, self._samples[1])[0])
-        self._is_refused = code == codes.NO_PERMISSION
+        if self._gpu_instance_id is None:
+            code, _ = attempt("nvmlGpmSampleGet", self._handle.pointer, self._samples[1])
+        else:
+            code, _ = attempt("nvmlGpmMigSampleGet", self._handle.pointer, self._gpu_instance_id, self._samples[1])
+        self._is_refused = check(code) == codes.NO_PERMISSION
         return not code
 
     def _compare(self) -> Fields:

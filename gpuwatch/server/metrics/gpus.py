@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.metrics_core import Metric
 
 from gpuwatch.model.gpu import CLOCK_EVENTS, Gpu
-from gpuwatch.model.readings import METRIC_PREFIX, READINGS
+from gpuwatch.model.readings import METRIC_PREFIX, PERCENT_TO_RATIO, READINGS
 from gpuwatch.model.report import NodeReport
 from gpuwatch.model.summary import NodeSummary
 from gpuwatch.server.metrics.family import Labels, family, scaled
@@ -57,3 +57,11 @@ def gpu_families(report: NodeReport, summary: NodeSummary) -> Iterator[Metric]:
     for field, description in (("total", "Memory of"), ("used", "Memory in use in"), ("free", "Free memory in")):
         samples = ((labels, getattr(instance, f"memory_{field}")) for labels, instance in instances)
         yield family(f"gpuwatch_mig_memory_{field}_bytes", f"{description} a MIG instance.", samples)
+    for field, description in (
+        ("graphics_activity", "Share of time in which a MIG instance ran any kernel."),
+        ("sm_activity", "Share of a MIG instance's multiprocessors that were busy."),
+        ("tensor_activity", "Share of time in which a MIG instance's tensor cores worked."),
+        ("dram_activity", "Share of a MIG instance's memory bandwidth in use."),
+    ):
+        samples = ((labels, scaled(getattr(instance, field), PERCENT_TO_RATIO)) for labels, instance in instances)
+        yield family(f"gpuwatch_mig_{field}_ratio", description, samples)

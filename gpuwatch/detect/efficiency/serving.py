@@ -1,0 +1,25 @@
+"""Tells programs that answer requests, whose utilization follows their traffic, from batch jobs."""
+
+import re
+
+from gpuwatch.model.job import Owner
+from gpuwatch.model.process import Process
+from gpuwatch.ownership.launchers import program_of
+
+_LAUNCHERS = ("vllm", "sglang")
+# Kubernetes keeps the pods of these running for good.
+_WORKLOAD_KINDS = (
+    *("Deployment", "ReplicaSet", "DaemonSet", "Rollout", "LeaderWorkerSet"),
+    *("InferenceService", "LLMInferenceService", "RayService", "NIMService"),
+)
+_PROGRAMS = re.compile(
+    r"vllm.*|sglang.*|triton(server|_python_backend_stub)|trtllm-serve|text-(generation|embeddings)-.*|ollama.*"
+    r"|torchserve|model_service_worker\.py|bentoml.*|uvicorn|gunicorn.*|fastapi|flask|streamlit|gradio"
+    r"|ray::ServeReplica.*|(.*[-_.])?serve(r|\.py|r\.py)?"
+)
+
+
+def is_serving(process: Process | None, owner: Owner) -> bool:
+    if owner.job.workload_kind in _WORKLOAD_KINDS or (owner.family or owner.job).kind in _LAUNCHERS:
+        return True
+    return bool(process and _PROGRAMS.fullmatch(program_of(process.command)))
