@@ -54,6 +54,7 @@ class Agent:
         with self._lock:
             if self._interrupted:  # a sample that was cut short would show faults that are not there
                 return
+            self.pipeline.cluster_gpu_sizes = self._latest.cluster_gpu_sizes
             step = self.pipeline.step(snapshot)
             self._latest.taken_at = time.monotonic()
             self._feed.publish(step)

@@ -42,7 +42,7 @@ class _Rule(NamedTuple):
     related: Callable[[Alert, Alert], bool]
 
 
-_IDLE = ("idle_holder", "idle_allocation")
+_IDLE = ("idle_holder", "idle_allocation", "low_utilization")
 _SLOW = (*_IDLE, "straggler")
 _RULES = {
     "hardware_fault": _Rule(

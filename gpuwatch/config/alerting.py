@@ -74,6 +74,7 @@ class NotifySettings(Section, frozen=True, kw_only=True):
     digest_kinds: Annotated[tuple[str, ...], about("Warnings that Slack gets once a day instead of at once.")] = (
         "idle_holder",
         "idle_allocation",
+        "low_utilization",
     )
     digest_at: Annotated[str, about("The local time of the daily digest.")] = "09:00"
     timeout: Annotated[

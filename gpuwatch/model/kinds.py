@@ -45,6 +45,7 @@ KINDS = {
     "low_headroom": Kind("Little memory to spare", priority=-1, tile_only=True),
     "idle_holder": Kind("Idle process holds memory", charts=("activity", "memory")),
     "idle_allocation": Kind("Granted GPU unused", gpu_cost="held and unused", charts=("activity",)),
+    "low_utilization": Kind("Low GPU utilization", gpu_cost="held and little used", charts=("activity", "memory")),
     "orphan_memory": Kind("Memory with no process", one_shot=True),
     "stalled_job": Kind("Stalled job", priority=6, gpu_cost="held with no progress", charts=("activity", "power")),
     "straggler": Kind("One rank holds a job back", priority=2, charts=("activity", "clock")),

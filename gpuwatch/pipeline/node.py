@@ -18,6 +18,7 @@ from gpuwatch.detect.sanity import plausible
 from gpuwatch.model.attributed import AttributedSnapshot, Moment
 from gpuwatch.model.cluster import ClusterNode, ClusterSnapshot
 from gpuwatch.model.finding import Alert
+from gpuwatch.model.gpu_sizes import GpuSize
 from gpuwatch.model.postmortem import PostMortemRecord
 from gpuwatch.model.report import NodeReport
 from gpuwatch.model.snapshot import RELEASED, Snapshot
@@ -73,6 +74,7 @@ class Pipeline:
         self._lifecycle = Lifecycle(node, firing, saved.timers)
         self._recorder = FlightRecorder()
         self._reporter = Reporter()
+        self.cluster_gpu_sizes: tuple[GpuSize, ...] = ()
 
     @property
     def detector_failures(self) -> Counter[str]:
@@ -86,6 +88,9 @@ class Pipeline:
             return Step(self._reporter.report(unread), [], self._lifecycle.firing, [])
         snapshot = plausible(snapshot)
         attributed = self._ownership.attributed(snapshot, self._clock.advance(snapshot))
+        attributed = msgspec.structs.replace(
+            attributed, firing=self._lifecycle.firing, cluster_gpu_sizes=self.cluster_gpu_sizes
+        )
         # The recorder goes first: it needs the alerts that were firing when a process was last seen.
         postmortems = self._recorder.observe(attributed, self._lifecycle.firing)
         evaluation = self._escalation.apply(attributed, self._engine.observe(attributed))

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from gpuwatch.config.efficiency import EfficiencySettings
 from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import Duration
+from gpuwatch.detect.efficiency.serving import is_serving
 from gpuwatch.model.gpu import MigInstance
 from gpuwatch.model.gpu_sizes import GpuSize
 from gpuwatch.model.host_use import HostReading
@@ -13,7 +14,6 @@ from gpuwatch.model.job import Job, Owner
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import Pod, PodContainer, SchedulerFacts, SlurmJob
 from gpuwatch.pipeline.node import Pipeline
-from gpuwatch.detect.efficiency.serving import is_serving
 from gpuwatch.text import GIB
 from tests.placement.nodes import START, Node, busy, idle, pod_uid, slurm_cgroup
 
@@ -126,7 +126,9 @@ def test_it_repeats_neither_idle_allocation_nor_idle_holder_nor_a_stray_context(
         works = lambda time, stops_at=stops_at: time < stops_at or time > 2 * HOUR  # noqa: E731
         node.run("python train.py", {0: idle(9000, works=works)}, cpu_seconds=5)
         assert changes(node, kind="idle_holder")
-        assert not changes(node, 2 * HOUR + 900) and not changes(node, low_utilization_after=Duration(1200), seconds=1700)
+        assert not changes(node, 2 * HOUR + 900) and not changes(
+            node, low_utilization_after=Duration(1200), seconds=1700
+        )
 
     node = Node()
     node.run("python train.py", {3: busy(9000), 0: idle(410), 1: idle(410)}, cpu_seconds=lambda time: time)
@@ -165,7 +167,11 @@ def test_mig_instances_are_judged_by_their_own_activity():
         return MigInstance(uuid=f"MIG-{name}", profile="1g.10gb", memory_total=10 * GIB, graphics_activity=activity)
 
     pod = Pod(
-        uid=pod_uid(), namespace="lab", name="empty", running=True, containers=(PodContainer(name="main", device_ids=("MIG-c",)),)
+        uid=pod_uid(),
+        namespace="lab",
+        name="empty",
+        running=True,
+        containers=(PodContainer(name="main", device_ids=("MIG-c",)),),
     )
     node = Node(gpus=1, schedulers=SchedulerFacts(pods=(pod,)))
     instances = instance("a", 90), instance("b", 2), instance("c", 0)

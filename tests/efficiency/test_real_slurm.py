@@ -16,13 +16,17 @@ TRAINER = """
 import mmap, os, sys
 open(sys.argv[1], "w").write(str(os.getpid()))
 if os.fork() == 0:
-    block = mmap.mmap(-1, 1 << 20)
+    block = mmap.mmap(-1, 16 << 20)
     file = os.open(sys.argv[2], os.O_RDWR | os.O_CREAT | os.O_DIRECT | os.O_SYNC)
     while True:
         eval(sys.argv[3])
 os.wait()
 """
-LOOPS = {"decode": "sum(range(10000))", "fetch": "os.pwrite(file, block, 0)"}
+# The fetcher has the highest priority. On a busy machine it would otherwise wait for a CPU as long as for the disk.
+LOOPS = {
+    "decode": "sum(range(10000))",
+    "fetch": "os.setpriority(os.PRIO_PROCESS, 0, -20), os.pwrite(file, block, 0)",
+}
 CONFIG = '[collect]\nhost_interval = "0.2s"\n[efficiency]\nlow_utilization_after = "5s"\n[slurm]\nscontrol = "{}"'
 
 

@@ -23,7 +23,7 @@ from gpuwatch.text import format_duration
 
 KIND = "low_utilization"
 # A job that hovers at the threshold must not fire and resolve by turns, so it resolves only this far above it.
-_RESOLVE_AT_THRESHOLDS = 4 / 3
+_RESOLVE_MARGIN_PERCENT = 5
 # The window's latest buckets, 5 to 10 minutes of an hour, show whether the job has just got going or gone idle.
 _RECENT_BUCKETS = 2
 _MAX_RECENT_THRESHOLDS = 2
@@ -96,7 +96,7 @@ class LowUtilization(Detector[State]):
     def _follow(self, tracked: Tracked, devices: Sequence[Device], attributed: AttributedSnapshot) -> None:
         pids = tuple(sorted({allocation.pid for device in devices for allocation in device.allocations}))
         job = attributed.owners[pids[0]].job
-        settings = self.settings.efficiency
+        settings = self.settings.for_job(job).efficiency
         length = float(settings.low_utilization_after)
         seconds = attributed.moment.observed if tracked.window.buckets else 0
         bucket = tracked.window.advance(seconds, length)
@@ -127,7 +127,9 @@ class LowUtilization(Detector[State]):
         if held:
             keeps_others_out = on_mig or not all(each.shared for each in held)
         else:
-            keeps_others_out = use.peak_memory is None or use.peak_memory >= self.settings.placement.idle_min_memory
+            keeps_others_out = (
+                use.peak_memory is None or use.peak_memory >= self.settings.for_job(job).placement.idle_min_memory
+            )
             keeps_others_out &= not all(device.is_shared for device in devices)
         details = ", ".join(filter(None, [*(shown_user(user, job) for user in about["users"]), job_label(job)]))
         who = (job.name or "a process") + (f" ({details})" if details else "")
@@ -178,7 +180,7 @@ def _job_use(
 def _is_low(use: JobUse, tracked: Tracked) -> bool:
     """Granted GPUs on which the job has no process do not count, since idle_allocation reports each of them."""
     if tracked.finding:
-        return use.utilization < use.threshold * _RESOLVE_AT_THRESHOLDS
+        return use.utilization < use.threshold + min(use.threshold, _RESOLVE_MARGIN_PERCENT)
     recent = use.window.utilization(use.uuids, _RECENT_BUCKETS)
     recent_seconds = sum(bucket.seconds for bucket in use.window.buckets[-_RECENT_BUCKETS:])
     has_gone_idle = recent == 0 and tracked.cpu_quiet_for >= recent_seconds  # so idle_holder is about to fire

@@ -102,10 +102,10 @@ def _unused_gpus(use: JobUse, working: int) -> Diagnosis | None:
 def _held_back_by_host(use: JobUse) -> Diagnosis | None:
     mean = use.window.host_mean
     used, granted = mean("cpus_used") or 0, mean("cpus_granted")
-    # `num_workers=0` leaves a single process at 100% however many CPUs it gets, so each remedy names both.
     more_cpus = {"slurm": "`--cpus-per-task`", "kubernetes": "its `cpu` request and limit", "docker": "`--cpus`"}
     ask = f"Raise {more_cpus[use.job.kind]}" if use.job.kind in more_cpus else "Give it more CPUs"
-    if granted and used >= _MIN_SATURATED_FRACTION * granted:
+    # A job cannot use its CPUs while it waits for its turn on them, so it is measured against the rest of the time.
+    if granted and used > _MIN_SATURATED_FRACTION * granted * (1 - (mean("cpu_pressure") or 0) / 100):
         fix = f"{ask}, and run a data loader worker on each, as with `DataLoader(num_workers=...)`."
         return Diagnosis("cpu_limit", "high", f"it is starved by its {_cpus(granted)}", fix)
     if max(mean("io_wait") or 0, mean("io_pressure") or 0) >= _MIN_WAITING_PERCENT:

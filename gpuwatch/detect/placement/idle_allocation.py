@@ -12,13 +12,13 @@ from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.contexts import is_context
 from gpuwatch.model.evaluation import Evaluation
 from gpuwatch.model.finding import Finding
-from gpuwatch.model.gpu import Gpu
+from gpuwatch.model.gpu import Gpu, MigInstance
 from gpuwatch.model.job import Reservation
 from gpuwatch.ownership.devices import name_gpus
 from gpuwatch.ownership.kubernetes import is_placeholder
 from gpuwatch.ownership.launchers import program_of
 from gpuwatch.ownership.policy import MPS_SERVER
-from gpuwatch.text import format_duration
+from gpuwatch.text import counted, format_duration
 
 KIND = "idle_allocation"
 
@@ -70,8 +70,16 @@ class IdleAllocation(Detector[State]):
         return not is_listed and not is_placeholder(held.job)
 
 
+def _held_instances(gpu: Gpu, held: Reservation) -> list[MigInstance]:
+    return [instance for instance in gpu.mig_instances if instance.uuid in held.mig_uuids]
+
+
 def _is_used(gpu: Gpu, held: Reservation, attributed: AttributedSnapshot) -> bool:
     """A job's work may not look like its own, as when it runs through Docker, so any but another job's counts."""
+    if instances := _held_instances(gpu, held):
+        uuids = {instance.uuid for instance in instances}
+        has_process = any(each.mig_uuid in uuids for each in filter(is_context, gpu.allocations or ()))
+        return has_process or any(instance.graphics_activity for instance in instances)
     taken_by_another = False
     lists_clients = any(allocation.kind == "mps" for allocation in gpu.allocations or ())
     for allocation in filter(is_context, gpu.allocations or ()):
@@ -91,11 +99,17 @@ def _finding(gpu: Gpu, held: Reservation, seconds: float, attributed: Attributed
     details = ", ".join(filter(None, [job.name if job.kind != "kubernetes" else None, shown_user(held.user, job)]))
     pids = {pid for pid, owner in attributed.owners.items() if owner.job.id == job.id}
     used = {other.uuid for other in gpus for a in other.allocations or () if a.pid in pids and is_context(a)}
-    part = "a share of " if held.shared else ""
+    part, wasted = ("a share of ", None) if held.shared else ("", gpu.memory_total)
+    instances = _held_instances(gpu, held)
+    # Without GPM, nothing shows the work of programs that end too soon to be listed.
+    is_measured = bool(instances) and all(instance.graphics_activity is not None for instance in instances)
+    if is_measured:
+        part = f"{counted(len(instances), 'MIG instance')} of "
+        wasted = sum(instance.memory_total or 0 for instance in instances) or None
     return Finding(
         kind=KIND,
         # A job that works on GPUs that it was not given already has an unassigned_gpu alert.
-        severity="info" if held.shared or used - set(held.gpu_uuids) else "warning",
+        severity="info" if (held.shared and not is_measured) or used - set(held.gpu_uuids) else "warning",
         confidence="high",
         gpus=(gpu.index,),
         gpu_uuids=(gpu.uuid,),
@@ -108,7 +122,7 @@ def _finding(gpu: Gpu, held: Reservation, seconds: float, attributed: Attributed
         ),
         evidence=(f"It was given {name_gpus(held.gpu_uuids, gpus)}.", f"It has processes on {name_gpus(used, gpus)}."),
         fix=_fix(held, len(used)),
-        wasted_bytes=None if held.shared else gpu.memory_total,
+        wasted_bytes=wasted,
     )
 
 

@@ -20,7 +20,7 @@ from gpuwatch.text import format_duration, format_size
 
 KIND = "idle_holder"
 # NVML misses light work. An idle PyTorch process uses 0.1% of a core, and a server with a request every 2 s 0.6%.
-_MAX_IDLE_CPU_FRACTION = 0.003
+MAX_IDLE_CPU_FRACTION = 0.003
 # CPU use is judged in several windows, so a working process is seen to work well before it would be reported.
 _CPU_WINDOWS_PER_IDLE_AFTER = 3
 _MIN_CPU_SECONDS = 0.05  # the kernel counts in hundredths of a second, so less than this is noise
@@ -113,7 +113,7 @@ class IdleHolder(Detector[State]):
             return False
         length = idle_after / _CPU_WINDOWS_PER_IDLE_AFTER
         holder.window += elapsed
-        allowance = max(_MAX_IDLE_CPU_FRACTION * max(length, holder.window), _MIN_CPU_SECONDS)
+        allowance = max(MAX_IDLE_CPU_FRACTION * max(length, holder.window), _MIN_CPU_SECONDS)
         used = cpu - holder.cpu_at_window_start > allowance
         if used or holder.window >= length:
             holder.cpu_at_window_start, holder.window = cpu, 0
@@ -129,7 +129,7 @@ class IdleHolder(Detector[State]):
         evidence = [f"It has done no GPU work and taken no more memory for {duration}.", *_STATE_EVIDENCE[situation]]
         if cpu_known:
             evidence.append(
-                f"It has used under {_MAX_IDLE_CPU_FRACTION:.1%} of a CPU core, less than a seldom used server."
+                f"It has used under {MAX_IDLE_CPU_FRACTION:.1%} of a CPU core, less than a seldom used server."
             )
         neighbours = neighbours_of(contexts, layout)
         small = size is not None and size < self._for(first).idle_min_memory
