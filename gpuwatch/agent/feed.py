@@ -53,6 +53,7 @@ class Feed:
         report = step.report
         self._cluster.put(LiveNode(report.node, report, step.firing, report.time))
         self._alerts.update(report.node, step.changes, step.firing)
+        self._alerts.tell_of_failures([record.postmortem for record in step.postmortems])
         for gpu in report.gpus:
             for code in gpu.xids:
                 self.xids[gpu.uuid, code] += 1

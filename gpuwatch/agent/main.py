@@ -19,6 +19,7 @@ from gpuwatch.agent.feed import Feed
 from gpuwatch.agent.late_toolkit import LateToolkit
 from gpuwatch.agent.latest import LatestSample
 from gpuwatch.agent.metrics import node_families, sampler_families, uplink_families
+from gpuwatch.agent.own_routes import own_routes
 from gpuwatch.agent.routes import agent_routes
 from gpuwatch.collect.host import read_boot_id
 from gpuwatch.collect.sampler import Sampler
@@ -101,7 +102,7 @@ def build_agent(
 
     return agent, Hooks(
         periodic_jobs=[PeriodicJob("sampling", sample, lambda: state.settings.value.agent.interval, at_once=True)],
-        routes=agent_routes(latest.node, sampler),
+        routes=[*agent_routes(latest.node, sampler), *own_routes(latest.node, uplink.send if uplink else None)],
         metrics=[families],
         not_ready=latest.not_ready,
         reconfigure=reconfigure,

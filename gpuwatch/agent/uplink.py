@@ -78,7 +78,7 @@ class Uplink:
             if part != SpoolRecord():
                 self.spool.add(msgspec.msgpack.encode(part), urgent)
         # A spool record with a post-mortem is what a Slurm epilog is about to ask the hub for.
-        if spool_record.changes or spool_record.postmortems:
+        if spool_record.changes or spool_record.postmortems or spool_record.requests:
             self.wake()
 
     def wake(self) -> None:

@@ -28,7 +28,9 @@ RESEND_INTERVAL_SECONDS = 60
 
 Entry = tuple[AlertRecord, Delivery]
 GroupKey = tuple[str, ...]
-WaitReason = Literal["group_wait", "group_interval", "flapping", "storm", "repeat_interval", "daily_digest", "queued"]
+WaitReason = Literal[
+    "group_wait", "group_interval", "flapping", "storm", "repeat_interval", "daily_digest", "daily_limit", "queued"
+]
 
 
 class Plan(NamedTuple):

@@ -16,12 +16,13 @@ class Message(Struct, frozen=True, kw_only=True):
     id: str
     time: float
     destination: str  # the receiver's name
-    event: str  # firing, resolved, missed, reminder, digest or announcement
+    event: str  # firing, resolved, missed, reminder, digest or announcement; or a notice's failure, summary or run
     status: MessageStatus
     error: str | None = None
     text: str  # as a person would read it
     alert_count: int = 0
     alert_ids: tuple[str, ...] = ()  # the first hundred
+    recipient: str | None = None  # the user, for a mail
 
 
 class Announcement(Struct, frozen=True, kw_only=True):

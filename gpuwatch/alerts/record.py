@@ -56,6 +56,7 @@ class Delivery(Struct, kw_only=True, omit_defaults=True):
     notified_in_digest: bool = field(default=False, name="told_in_digest")
     notified_reason: SendReason | None = None
     previewed: bool = False  # `notified` was only logged, in preview mode
+    to_owner: bool = False  # it is for one person, whose few mails a day are not spent on resolutions
 
     @property
     def awaits_digest(self) -> bool:
@@ -68,7 +69,7 @@ class AlertRecord(Struct, kw_only=True, omit_defaults=True, eq=False):
 
     alert: Alert
     changes: list[Change] = []
-    deliveries: dict[str, Delivery] = {}  # by receiver
+    deliveries: dict[str, Delivery] = {}  # by `delivery_name`
     silenced_by: str | None = None  # a silence's id
     inhibited_by: str | None = None  # another alert's id
     # The alert manager resolved it because its source stopped listing it. The source may yet report it as firing.
@@ -89,6 +90,16 @@ class AlertRecord(Struct, kw_only=True, omit_defaults=True, eq=False):
         return self.alert.source == "agent" and self.alert.node in down_nodes
 
 
+def delivery_name(receiver: str, user: str | None) -> str:
+    """A receiver that writes to owners has a delivery for each, so that one's failure is not another's."""
+    return f"{receiver}:{user}" if user else receiver
+
+
+def split_delivery_name(name: str) -> tuple[str, str | None]:
+    receiver, _, user = name.partition(":")
+    return receiver, user or None
+
+
 def decide(record: AlertRecord, delivery: Delivery, group_wait: float) -> SendReason | SkipReason:
     """Compares the alert with the receiver's last notification, as Alertmanager's dedup stage does.
 
@@ -96,6 +107,8 @@ def decide(record: AlertRecord, delivery: Delivery, group_wait: float) -> SendRe
     """
     alert, last = record.alert, delivery.notified
     if last and not _has_changed(alert, last, delivery.notified_in_digest):
+        return "unchanged"
+    if last and delivery.to_owner and alert.state == "resolved":
         return "unchanged"
     if record.abandoned:
         return "abandoned"

@@ -1,10 +1,11 @@
 """Which receivers an alert goes to, and whether at once or in the daily digest."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
-from gpuwatch.alerts.record import Pace
-from gpuwatch.config.alerting import AlertRoute, NotifySettings
+from gpuwatch.alerts.owners import owners_of
+from gpuwatch.alerts.record import Pace, delivery_name
+from gpuwatch.config.alerting import DEFAULT_RECEIVERS, AlertRoute, NotifySettings
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.job import Job
 from gpuwatch.patterns import compile_pattern, node_matches
@@ -19,9 +20,14 @@ class RouteTarget(NamedTuple):
     name: str
     routed_as: str  # Alertmanager's replicas share one name in routes
     takes_digest: bool
+    address_of: Callable[[str], str | None] | None = None  # given by a receiver that writes to each owner
+    by_default: bool = True  # it gets the alerts for which no route names receivers
 
 
-def route(alert: Alert, settings: NotifySettings, targets: Iterable[RouteTarget]) -> dict[str, Pace]:
+def route(
+    alert: Alert, settings: NotifySettings, targets: Iterable[RouteTarget], opted_out: Container[str] = ()
+) -> dict[str, Pace]:
+    """By `delivery_name`. `opted_out` are the users who want no mail."""
     if alert.severity == "info":
         return {}
     chosen = next((route for route in settings.routes if _matches(route, alert)), _DEFAULT_ROUTE)
@@ -29,10 +35,16 @@ def route(alert: Alert, settings: NotifySettings, targets: Iterable[RouteTarget]
     if digest is None:
         digest = alert.kind in settings.digest_kinds and alert.severity != "critical"
     return {
-        target.name: "digest" if digest and target.takes_digest else "at_once"
+        delivery_name(target.name, user): "digest" if digest and target.takes_digest else "at_once"
         for target in targets
-        if target.routed_as in chosen.to
+        if target.routed_as in chosen.to and (target.by_default or chosen.to != DEFAULT_RECEIVERS)
+        for user in _recipients(alert, target)
+        if user not in opted_out
     }
+
+
+def _recipients(alert: Alert, target: RouteTarget) -> Iterable[str | None]:
+    return [user for user in owners_of(alert) if target.address_of(user)] if target.address_of else [None]
 
 
 def _matches(route: AlertRoute, alert: Alert) -> bool:

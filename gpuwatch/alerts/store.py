@@ -8,8 +8,10 @@ from typing import NamedTuple
 from msgspec import structs
 
 from gpuwatch.alerts.inhibition import CAUSE_LINGERS, can_inhibit, inhibitor
+from gpuwatch.alerts.mailbox import Mailbox
 from gpuwatch.alerts.messages import Announcement, Message
-from gpuwatch.alerts.record import AlertRecord, Change, Delivery, Now, pending_event, send_reason
+from gpuwatch.alerts.owners import owners_of
+from gpuwatch.alerts.record import AlertRecord, Change, Delivery, Now, pending_event, send_reason, split_delivery_name
 from gpuwatch.alerts.routing import RouteTarget, route
 from gpuwatch.alerts.silences import AlertIndex, Silence
 from gpuwatch.config.alerting import NotifySettings
@@ -22,7 +24,7 @@ _MAX_RECENTLY_CLOSED = 1000  # these stay in memory, so that a batch that is sen
 # Resolved records take about 2 kB each. This bounds them while the disk is full or a receiver is out of reach.
 _MAX_BACKLOG = 20_000
 
-Stored = AlertRecord | Silence | Message | Announcement
+Stored = AlertRecord | Silence | Message | Announcement | Mailbox
 
 
 class Saved(NamedTuple):
@@ -32,6 +34,7 @@ class Saved(NamedTuple):
     silences: list[Silence]
     messages: list[Message]  # the oldest first
     announcements: list[Announcement]
+    mailboxes: list[Mailbox]
 
 
 def _is_from(agent: str | None, alert: Alert) -> bool:
@@ -53,6 +56,8 @@ class AlertStore:
         self.messages: deque[Message] = deque(maxlen=MAX_MESSAGES)
         self.last_sent_at: dict[str, float] = {}  # by receiver; failed attempts can push that message out of the log
         self.announcements: dict[str, Announcement] = {}
+        self.mailboxes: dict[str, Mailbox] = {}  # by user
+        self._opted_out: set[str] = set()
         self.stale: frozenset[str] = frozenset()  # the nodes that are down
         self.unsaved: dict[str, Stored] = {}  # an alert record is under its alert's id
         self._targets: Sequence[RouteTarget] = ()
@@ -77,6 +82,8 @@ class AlertStore:
         """If the disk failed at the start and is only now read, what has happened since takes precedence."""
         self.silences = {silence.id: silence for silence in saved.silences} | self.silences
         self.announcements = {item.key: item for item in saved.announcements} | self.announcements
+        self.mailboxes = {mailbox.user: mailbox for mailbox in saved.mailboxes} | self.mailboxes
+        self._opted_out = {user for user, mailbox in self.mailboxes.items() if mailbox.opted_out}
         self.messages = deque([*saved.messages, *self.messages], maxlen=MAX_MESSAGES)
         sent = {message.destination: message.time for message in saved.messages if message.status == "sent"}
         self.last_sent_at = sent | self.last_sent_at
@@ -145,6 +152,25 @@ class AlertStore:
     def put_announcement(self, announcement: Announcement) -> None:
         self.announcements[announcement.key] = self.unsaved[f"announcement {announcement.key}"] = announcement
 
+    def changing_mailbox(self, user: str) -> Mailbox:
+        """The user's mailbox, marked to be saved."""
+        mailbox = self.unsaved[f"mailbox {user}"] = self.mailboxes.setdefault(user, Mailbox(user=user))
+        return mailbox
+
+    def choose_mail(self, user: str, is_wanted: bool, chosen_at: float, now: Now) -> None:
+        """An agent's spool can bring an old choice after a newer one, which then stands."""
+        mailbox = self.changing_mailbox(user)
+        if chosen_at < mailbox.chosen_at:
+            return
+        mailbox.opted_out, mailbox.chosen_at = not is_wanted, chosen_at
+        if is_wanted:
+            self._opted_out.discard(user)
+        else:
+            self._opted_out.add(user)
+            mailbox.notices.clear()
+        for record in [record for record in self.open.values() if user in owners_of(record.alert)]:
+            self._route(record, now)
+
     def log(self, message: Message) -> None:
         if len(self.messages) == MAX_MESSAGES:
             self.unsaved.pop(f"message {self.messages[0].id}", None)
@@ -188,6 +214,8 @@ class AlertStore:
         """Drops old silences, and gives up on resolved alerts that have been pending too long or are too many."""
         cutoff = now.wall - retention
         self.silences = {key: s for key, s in self.silences.items() if (s.ended_at or s.expires_at) >= cutoff}
+        self.unsaved |= {f"mailbox {user}": box for user, box in self.mailboxes.items() if box.prune(now.wall)}
+        self.mailboxes = {user: mailbox for user, mailbox in self.mailboxes.items() if not mailbox.is_empty}
         backlog = [record for record in self.open.values() if record.alert.state == "resolved"]
         for count, record in enumerate(reversed(backlog)):
             queued = max(delivery.queued_tick for delivery in record.deliveries.values())
@@ -210,6 +238,7 @@ class AlertStore:
         self.unsaved |= {f"silence {key}": silence for key, silence in self.silences.items()}
         self.unsaved |= {f"message {message.id}": message for message in self.messages}
         self.unsaved |= {f"announcement {key}": item for key, item in self.announcements.items()}
+        self.unsaved |= {f"mailbox {user}": mailbox for user, mailbox in self.mailboxes.items()}
 
     def _raised_by(self, agent: str | None) -> dict[str, AlertRecord]:
         """The firing alerts of the agent on that node, or of the hub for None."""
@@ -307,7 +336,7 @@ class AlertStore:
             record.deliveries = {
                 name: delivery
                 for name, delivery in record.deliveries.items()
-                if name in names and (self.settings.preview or not delivery.previewed)
+                if split_delivery_name(name)[0] in names and (self.settings.preview or not delivery.previewed)
             }
         self._apply_silences(now)
         self._review_nodes(dict.fromkeys(self._firing, ()), now)
@@ -332,9 +361,10 @@ class AlertStore:
                 self._route(record, now)
 
     def _route(self, record: AlertRecord, now: Now) -> None:
-        paces = route(record.alert, self.settings, self._targets)
+        paces = route(record.alert, self.settings, self._targets, self._opted_out)
         for name in paces.keys() - record.deliveries.keys():
-            record.deliveries[name] = Delivery(queued_at=now.wall, queued_tick=now.tick)
+            to_owner = split_delivery_name(name)[1] is not None
+            record.deliveries[name] = Delivery(queued_at=now.wall, queued_tick=now.tick, to_owner=to_owner)
         for name, delivery in record.deliveries.items():
             delivery.pace = paces.get(name)
         if self._update_pending(record, now):

@@ -11,9 +11,9 @@ from urllib.parse import quote, urlencode, urlsplit
 import msgspec
 
 from gpuwatch.config.daemon import check_url, join_address, split_address
-from gpuwatch.config.load import UNREADABLE, load_settings
+from gpuwatch.config.load import load_settings
 from gpuwatch.config.settings import Settings
-from gpuwatch.config.values import Secret
+from gpuwatch.config.values import UNREADABLE, Secret
 from gpuwatch.daemon.discovery import TOKEN_FILE, read_token, running_daemons
 from gpuwatch.daemon.trust import hub_tls
 from gpuwatch.errors import UserError, user_input

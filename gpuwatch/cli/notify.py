@@ -1,6 +1,7 @@
 """gpuwatch notify"""
 
 import json
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -10,38 +11,65 @@ import click
 from gpuwatch.cli.client import HUB_FIRST, connect
 from gpuwatch.cli.daemon_options import slack_option
 from gpuwatch.cli.options import config_option, data_dir_option, json_option, url_option
+from gpuwatch.cli.own_requests import ask_agent
+from gpuwatch.collect.leases import user_name
 from gpuwatch.config.alerting import check_names
 from gpuwatch.config.load import load_settings
 from gpuwatch.errors import UserError, user_input
 from gpuwatch.notify.notification import trial_notification
+from gpuwatch.notify.receivers.email import EmailReceiver
 from gpuwatch.notify.receivers.registry import receivers_of
 from gpuwatch.text import printable
 
 
 @click.group("notify")
 def command() -> None:
-    """Send a test message, or see what was sent."""
+    """Send a test message, see what was sent, or stop your own mail."""
 
 
 @command.command("test")
 @click.argument("names", nargs=-1, metavar="[RECEIVER]...")
+@click.option("--user", metavar="USER", help="Whose address gets the test mail. [default: yours, or else email.from]")
 @slack_option
 @config_option
-def send_test(names: tuple[str, ...], slack_webhook: str | None, config: Path | None) -> None:
+def send_test(names: tuple[str, ...], user: str | None, slack_webhook: str | None, config: Path | None) -> None:
     """Send a test message to every receiver, or to those named. It needs no daemon, and exits 1 if one fails."""
     settings = load_settings(config, {"slack.webhook": slack_webhook})
     receivers = {name: receiver for name, receiver in receivers_of(settings).items() if receiver.endpoint}
     if not receivers:
-        raise UserError("no receiver is set up; set GPUWATCH_SLACK_WEBHOOK, alertmanager.url or webhook.url")
+        raise UserError("no receiver is set up; set GPUWATCH_SLACK_WEBHOOK, email.url, alertmanager.url or webhook.url")
     with user_input():
         check_names("receiver", names, receivers)
-    notification = trial_notification(settings.agent.node_name, time.time())
+    if not user and settings.email.address_of(own_name := user_name(os.geteuid())):
+        user = own_name
+    notification = trial_notification(settings.agent.node_name, time.time())._replace(recipient=user)
     failed = False
     for name in names or receivers:
-        result = receivers[name].send(notification)
-        click.echo(printable(f"{name}: {result.error or 'sent'}"))
+        receiver = receivers[name]
+        result = receiver.send(notification)
+        sent = f"sent to {receiver.address_for(notification)}" if isinstance(receiver, EmailReceiver) else "sent"
+        click.echo(printable(f"{name}: {result.error or sent}"))
         failed = failed or result.outcome != "sent"
     click.get_current_context().exit(int(failed))
+
+
+@command.command("off")
+@config_option
+def opt_out(config: Path | None) -> None:
+    """Stop all mail to you. Run it on a node whose agent is running; it needs no token."""
+    click.echo(f"{_choose(False, config)} gets no more mail. `gpuwatch notify on` undoes this.")
+
+
+@command.command("on")
+@config_option
+def opt_in(config: Path | None) -> None:
+    """Undo `notify off`."""
+    click.echo(f"{_choose(True, config)} gets mail again.")
+
+
+def _choose(wants_mail: bool, config: Path | None) -> str:
+    """Returns the user whom the agent took the caller for."""
+    return printable(ask_agent("/api/v1/own/mail", {"wanted": wants_mail}, config).user)
 
 
 @command.command("log")
@@ -75,7 +103,8 @@ def _message_lines(message: dict[str, Any]) -> list[str]:
     verbs = {"sent": "sent to", "preview": "would be sent to", "unanswered": "perhaps delivered to"}
     error = f": {message['error']}" if message["error"] else ""
     verb = verbs.get(message["status"], "not delivered to")
-    heading = f"{_local_time(message['time'])}  {verb} {message['destination']}{error}"
+    recipient = f" for {message['recipient']}" if message.get("recipient") else ""
+    heading = f"{_local_time(message['time'])}  {verb} {message['destination']}{recipient}{error}"
     return [heading, *(f"  {line}" for line in message["text"].split("\n")), ""]
 
 

@@ -10,18 +10,19 @@ import click
 
 from gpuwatch.cli.local_agent import LocalAgent
 from gpuwatch.cli.options import config_option
+from gpuwatch.cli.own_requests import notify_of_run
 from gpuwatch.cli.terminal import finding_lines
 from gpuwatch.config.load import load_settings
 from gpuwatch.config.values import Size
 from gpuwatch.errors import UserError, user_input
 from gpuwatch.launch.acquire import NoneFree
-from gpuwatch.launch.run import Launch, run
+from gpuwatch.launch.run import Launch, Outcome, run
 from gpuwatch.launch.selection import GpuRequest
 from gpuwatch.launch.signals import die_like_the_command
 from gpuwatch.launch.supervise import CannotStart
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.kinds import LIVE_KINDS
-from gpuwatch.text import MIB, printable
+from gpuwatch.text import MIB, printable, program_name
 
 _TRY_AGAIN_LATER = 75  # EX_TEMPFAIL
 _GUARDED_KINDS = [name for name, kind in LIVE_KINDS.items() if kind.found_by == "agent" and name != "monitor_blind"]
@@ -35,6 +36,7 @@ _GUARDED_KINDS = [name for name, kind in LIVE_KINDS.items() if kind.found_by == 
     "--fail-on", multiple=True, metavar="KIND", help="Exit 1 on this finding, such as stray_context. Can be repeated."
 )
 @click.option("--no-capture", is_flag=True, help="Leave the error output alone, and so do without its explanation.")
+@click.option("--notify", is_flag=True, help="Tell you by e-mail, or else in Slack, when the command ends and why.")
 @config_option
 @click.argument("arguments", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
 def command(
@@ -43,6 +45,7 @@ def command(
     wait: bool,
     fail_on: tuple[str, ...],
     no_capture: bool,
+    notify: bool,
     config: Path | None,
     arguments: tuple[str, ...],
 ) -> None:
@@ -55,12 +58,16 @@ def command(
     request, kinds = GpuRequest(gpus, _size(memory)), _kinds(fail_on)
     launch = Launch(command=arguments, request=request, wait=wait, fail_on=kinds, capture=not no_capture)
     try:
-        status = run(
+        outcome = run(
             launch, load_settings(config, need_secrets=False), LocalAgent(config).ask, _print_line, _print_finding
         )
     except (NoneFree, CannotStart) as error:
         _print_line(str(error))
         status = error.status if isinstance(error, CannotStart) else _TRY_AGAIN_LATER
+        outcome = Outcome(status=status, ending=f"{program_name(arguments)} did not start", lines=[str(error)])
+    status = outcome.status
+    if notify:
+        notify_of_run(outcome.ending, outcome.lines, status != 0, config, _print_line)
     if status < 0:
         die_like_the_command(-status)  # this returns only in a container's first process
     raise SystemExit(128 - status if status < 0 else status)

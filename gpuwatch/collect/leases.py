@@ -45,7 +45,7 @@ class HeldLease(msgspec.Struct, frozen=True):
 
     @property
     def user(self) -> str:
-        return _user_name(self.uid)
+        return user_name(self.uid)
 
 
 def lease_folder(settings: Settings) -> Path:
@@ -80,7 +80,7 @@ def held_leases(folder: Path, max_entries: int | None = None) -> Iterator[HeldLe
 def _read_held(path: Path) -> HeldLease | None:
     """Returns None if nobody holds the file's lock, or the file is not a lease."""
     try:
-        descriptor = _open_untrusted(path)
+        descriptor = open_untrusted(path)
     except OSError:
         return None
     try:
@@ -97,14 +97,14 @@ def _read_held(path: Path) -> HeldLease | None:
 
 def is_abandoned(path: Path) -> bool:
     """Whether nobody holds the lock. A lease that this version cannot read may still be held. Raises OSError."""
-    descriptor = _open_untrusted(path)
+    descriptor = open_untrusted(path)
     try:
         return not _is_locked(descriptor)
     finally:
         os.close(descriptor)
 
 
-def _open_untrusted(path: Path) -> int:
+def open_untrusted(path: Path) -> int:
     """Neither follows a link nor waits on a FIFO."""
     return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
 
@@ -128,7 +128,7 @@ def _matches_its_process(held: HeldLease) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _user_name(uid: int) -> str:
+def user_name(uid: int) -> str:
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:

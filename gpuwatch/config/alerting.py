@@ -10,7 +10,7 @@ from gpuwatch.config.values import Duration, Secret, Section, about
 from gpuwatch.model.kinds import LIVE_KINDS
 
 # Where an alert goes when no route matches it, as far as they are set up.
-DEFAULT_RECEIVERS = ("slack", "alertmanager", "webhook")
+DEFAULT_RECEIVERS = ("slack", "alertmanager", "webhook", "email")
 
 
 def check_names(key: str, names: Iterable[str], known: Collection[str]) -> None:
@@ -54,7 +54,7 @@ class AlertRoute(Section, frozen=True, kw_only=True):
     ] = {}  # noqa: RUF012 (msgspec copies it)
     nodes: Annotated[tuple[str, ...], about("Any of these nodes: names, wildcards or Slurm host lists.")] = ()
     to: Annotated[
-        tuple[str, ...], about("Where it goes: slack, alertmanager, webhook or a channel's name. Empty: nowhere.")
+        tuple[str, ...], about("Where it goes: slack, alertmanager, webhook, email or a channel. Empty: nowhere.")
     ] = DEFAULT_RECEIVERS
     digest: Annotated[bool | None, about("Keep it for Slack's daily digest, or not. Unset: by digest_kinds.")] = None
 
@@ -90,8 +90,10 @@ class NotifySettings(Section, frozen=True, kw_only=True):
             raise ValueError('digest_at must be a time of day, such as "09:00" or "17:30"')
         if not 0.1 <= self.timeout <= 300:
             raise ValueError("timeout must be from 0.1s to 5m")
-        names = [*DEFAULT_RECEIVERS, *(channel.name for channel in self.channels)]
-        if len(set(names)) < len(names):
+        channels = [channel.name for channel in self.channels]
+        names = [*DEFAULT_RECEIVERS, *channels]
+        # Release 0.1.0 let a channel be called email, which therefore stays valid while e-mail is not set up.
+        if len(set(channels) - {"slack", "webhook"}) < len(channels):
             raise ValueError("channels must each have a name of their own, other than slack and webhook")
         check_names("routes", [name for route in self.routes for name in route.to], names)
 

@@ -14,7 +14,7 @@ import msgspec
 
 from gpuwatch.config.schema import Key, keys_of
 from gpuwatch.config.settings import Settings
-from gpuwatch.config.values import AgentSection, Duration, Secret, Size
+from gpuwatch.config.values import UNREADABLE, AgentSection, Duration, Secret, Size
 from gpuwatch.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -40,8 +40,8 @@ _OTHER_VARIABLES = ("GPUWATCH_CONFIG", "GPUWATCH_URL", "GPUWATCH_LEASE")
 # Kubernetes sets variables such as GPUWATCH_HUB_PORT in every pod beside a Service called gpuwatch or gpuwatch-hub.
 _SERVICE_LINK = re.compile(r"_(PORT|SERVICE)(_|$)")
 
-# The prefix of the placeholder for a secret whose file this user may not read. It is a URL, so that it validates.
-UNREADABLE = "https://unreadable.invalid/"
+# An empty variable counts as unset, except for these lists, which could otherwise not be emptied by a variable.
+_CLEARED_BY_EMPTY_VARIABLE = ("email.skip_users",)
 
 Table = dict[str, Any]
 
@@ -204,6 +204,8 @@ def _apply_variables(document: Table, environ: Mapping[str, str], origins: dict[
                 is_list = get_origin(key.type) in (tuple, list)
                 _override(document, setting, [item.strip() for item in text.split(",")] if is_list else text)
                 origins[setting] = variable
+            elif text == "" and setting in _CLEARED_BY_EMPTY_VARIABLE:
+                _override(document, setting, [])
 
 
 def _override(document: Table, setting: str, value: object) -> None:

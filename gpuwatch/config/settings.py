@@ -8,6 +8,7 @@ from gpuwatch.config.alerting import AlertmanagerSettings, NotifySettings, Slack
 from gpuwatch.config.collection import CollectSettings
 from gpuwatch.config.daemon import AgentSettings, HubSettings, ServerSettings
 from gpuwatch.config.efficiency import EfficiencySettings
+from gpuwatch.config.email import EmailSettings
 from gpuwatch.config.forecast import HealthSettings, MemorySettings
 from gpuwatch.config.history import HistorySettings
 from gpuwatch.config.leases import LeaseSettings
@@ -49,6 +50,11 @@ class Settings(Section, frozen=True, kw_only=True):
     slack: SlackSettings = SlackSettings()
     alertmanager: AlertmanagerSettings = AlertmanagerSettings()
     webhook: WebhookSettings = WebhookSettings()
+    email: EmailSettings = EmailSettings()
+
+    def __post_init__(self) -> None:
+        if self.email.has_addresses and any(channel.name == "email" for channel in self.notify.channels):
+            raise ValueError("notify.channels: one is called email, which is the e-mail receiver's name; rename it")
 
     def for_job(self, job: Job | None) -> "Settings":
         """These settings, with the thresholds that the overrides give that job."""

@@ -6,6 +6,9 @@ from typing import ClassVar
 
 import msgspec
 
+# The prefix of the placeholder for a secret whose file this user may not read. It is a URL, so that it validates.
+UNREADABLE = "https://unreadable.invalid/"
+
 _SECONDS = {
     **dict.fromkeys(["ms"], 0.001),
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),

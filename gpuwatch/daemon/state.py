@@ -43,7 +43,8 @@ def data_dir_for(role: Role, settings: Settings) -> Path:
 def without_outputs(settings: Settings) -> Settings:
     """For a demo or a replay, which must not write to the site's Slack or pass for its dashboard."""
     defaults = Settings()
-    outward = {name: getattr(defaults, name) for name in ("notify", "slack", "alertmanager", "webhook", "history")}
+    sections = "notify", "slack", "alertmanager", "webhook", "email", "history"
+    outward = {name: getattr(defaults, name) for name in sections}
     return structs.replace(settings, server=structs.replace(settings.server, external_url=None), **outward)
 
 

@@ -113,6 +113,8 @@ class Hub:
             else:
                 self._show(node, None, "Its agent has no fresh sample.")
         stored &= self._store(records, refused)
+        for request in (request for record in records for request in record.requests):
+            self._alerts.take_request(request)
         maintenance = tuple(self._cluster.maintenance_of(name))
         return Receipt(
             version=__version__,
@@ -232,6 +234,7 @@ class Hub:
         for postmortem in (postmortem for record in records for postmortem in record.postmortems):
             try:
                 stored &= self._history.add_postmortem(postmortem)
+                self._alerts.tell_of_failures([postmortem.postmortem])
             except ValueError as error:
                 refused.append(str(error))
         return stored

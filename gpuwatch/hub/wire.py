@@ -61,6 +61,7 @@ def open_spool_record(raw: msgspec.Raw, node: str) -> SpoolRecord:
     _check_alerts(node, spool_record.changes)
     _check(node, ((piece.node, piece.end) for piece in spool_record.rollups))
     _check(node, ((record.postmortem.node, record.postmortem.time) for record in spool_record.postmortems))
+    _check(node, ((request.node, request.time) for request in spool_record.requests))
     return spool_record
 
 

@@ -21,6 +21,7 @@ from gpuwatch.launch.selection import GpuRequest, name_slots
 from gpuwatch.launch.supervise import check_runnable, supervise
 from gpuwatch.launch.watch import Observations, Watch
 from gpuwatch.model.finding import Finding
+from gpuwatch.model.kinds import title_of
 from gpuwatch.pipeline.one_shot import without_symptoms
 from gpuwatch.text import listed, program_name
 
@@ -36,8 +37,13 @@ class Launch(Struct, frozen=True, kw_only=True):
     capture: bool
 
 
-def run(launch: Launch, settings: Settings, ask_agent: AskAgent, say: Say, show: Callable[[Finding], None]) -> int:
-    """Returns the exit status, or minus the number of the signal that killed the command."""
+class Outcome(Struct, frozen=True, kw_only=True):
+    status: int  # the exit status, or minus the number of the signal that killed the command
+    ending: str
+    lines: list[str]  # the rest of the summary, without any text from the command's output
+
+
+def run(launch: Launch, settings: Settings, ask_agent: AskAgent, say: Say, show: Callable[[Finding], None]) -> Outcome:
     _behave_like_a_plain_process()
     check_runnable(launch.command[0])
     with Sampler(settings, second_chance=False, follow_logs=False) as sampler:
@@ -58,17 +64,23 @@ def run(launch: Launch, settings: Settings, ask_agent: AskAgent, say: Say, show:
 
     if output and not output.endswith("\n"):
         say("")  # a progress bar leaves its line open
-    say(summary.describe_ending(program_name(launch.command), ending.status, seconds))
-    say(summary.describe_peaks(acquired.slots, seen))
-    for line in summary.describe_leftovers(leftovers, seen):
+    ended = summary.describe_ending(program_name(launch.command), ending.status, seconds)
+    figures = [summary.describe_peaks(acquired.slots, seen)]
+    figures += filter(None, [summary.describe_utilization(acquired.slots, seen)])
+    for line in [ended, *figures, *summary.describe_leftovers(leftovers, seen)]:
         say(line)
     failed = ending.status != 0 and not ending.interrupted
     causes = explain_failure(ending.status, output, acquired.slots, seen, kills_before) if failed else []
     watched = summary.findings_to_report(seen.findings.values(), launch.fail_on)
-    for finding in _merged(causes, watched, launch.fail_on):
+    findings = _merged(causes, watched, launch.fail_on)
+    for finding in findings:
         show(finding)
     guard_holds = _guard(launch.fail_on, watched, seen, say)
-    return ending.status or (0 if guard_holds else GUARD_FAILED)
+    lines = [f"Likely cause: {title_of(cause.kind)}. The full account is in its output." for cause in causes[:1]]
+    lines += [] if guard_holds else ["The check of --fail-on did not pass."]
+    lines += [f"{figure[0].upper()}{figure[1:]}." for figure in figures]
+    lines += [finding.summary for finding in findings if finding in watched]
+    return Outcome(status=ending.status or (0 if guard_holds else GUARD_FAILED), ending=ended, lines=lines)
 
 
 def _behave_like_a_plain_process() -> None:

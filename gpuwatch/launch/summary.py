@@ -38,6 +38,15 @@ def describe_peaks(slots: Sequence[Slot], seen: Observations) -> str:
     return "peak memory " + ", ".join(parts)
 
 
+def describe_utilization(slots: Sequence[Slot], seen: Observations) -> str | None:
+    parts = [
+        f"{average.weighted_sum / average.seconds:.0f}% on {slot.label}"
+        for slot in slots
+        if (average := seen.utilization.get(slot.uuid)) and average.seconds
+    ]
+    return f"mean utilization {', '.join(parts)}" if parts else None
+
+
 def describe_leftovers(leftovers: Sequence[Leftover], seen: Observations) -> Iterator[str]:
     if not leftovers:
         return

@@ -27,11 +27,19 @@ _LAST_SAMPLE_TIMEOUT_SECONDS = 5
 _MAX_REMEMBERED_PIDS = 4096
 
 
+class TimeAverage(Struct):
+    """Weighs each sample by the time since the one before, because the early samples are more frequent."""
+
+    weighted_sum: float = 0
+    seconds: float = 0
+
+
 class Observations(Struct):
     last_active: Snapshot  # the last in which the command was on a GPU, or else the one from before its start
     latest: Snapshot
     pids: dict[int, None] = {}  # in the order in which they were last seen
     peaks: dict[str, int] = {}  # bytes, by the UUID of a GPU or MIG instance
+    utilization: dict[str, TimeAverage] = {}  # percent, by the UUID of each whole GPU that it was given
     findings: dict[tuple[str, tuple[str, ...]], Finding] = {}
     gpus_readable: bool = False  # the latest sample showed the processes on all of the command's GPUs
     watch_failed: bool = False
@@ -49,12 +57,13 @@ class Watch:
         self._short_lived = ShortLivedFindings(settings)
         self._pids_before_start = {a.pid for gpu in snapshot.gpus for a in gpu.allocations or ()}
         self._seen = Observations(snapshot, snapshot)
+        self._sampled_at = time.monotonic()
         self._stopping = threading.Event()
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="watch", daemon=True)
 
     def start(self, pid: int) -> None:
-        self._seen.pids[pid] = None
+        self._seen.pids[pid], self._sampled_at = None, time.monotonic()
         self._thread.start()
 
     def finish(self) -> Observations:
@@ -74,6 +83,8 @@ class Watch:
                 snapshot = self._sampler.sample()
                 with self._lock:
                     self._record_sample(snapshot)
+                    if not self._stopping.is_set():  # a sample from after the end says nothing of the command's work
+                        self._record_utilization(snapshot)
                 elapsed = time.monotonic() - started
                 early = [interval for until, interval in _EARLY_INTERVALS if elapsed < until]
                 self._stopping.wait(min([*early, self._max_interval]))
@@ -95,6 +106,16 @@ class Watch:
         for finding in self._pipeline.step(snapshot).firing:
             self._record_finding(finding)
         self._short_lived.observe(snapshot, ours)
+
+    def _record_utilization(self, snapshot: Snapshot) -> None:
+        """A MIG instance is left out, since a card's utilization is not one instance's."""
+        previous, self._sampled_at = self._sampled_at, time.monotonic()
+        leased = {slot.uuid for slot in self._slots}
+        for gpu in snapshot.gpus:
+            if gpu.uuid in leased and gpu.utilization is not None and 0 <= gpu.utilization <= 100:
+                average = self._seen.utilization.setdefault(gpu.uuid, TimeAverage())
+                average.weighted_sum += gpu.utilization * (self._sampled_at - previous)
+                average.seconds += self._sampled_at - previous
 
     def _record_finding(self, finding: Finding) -> None:
         """Keeps the most severe finding of each kind on each GPU, if it concerns the command."""

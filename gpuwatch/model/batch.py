@@ -11,6 +11,7 @@ from msgspec import Meta, Raw, Struct, field
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.history import Rollup
 from gpuwatch.model.maintenance import Maintenance
+from gpuwatch.model.notice import UserRequest
 from gpuwatch.model.postmortem import PostMortemRecord
 from gpuwatch.model.report import NodeReport
 
@@ -27,6 +28,7 @@ class SpoolRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     changes: tuple[Alert, ...] = ()
     rollups: tuple[Rollup, ...] = field(default=(), name="slices")  # the name that batch format 1 gives them
     postmortems: tuple[PostMortemRecord, ...] = ()
+    requests: tuple[UserRequest, ...] = ()
 
 
 class Sender(Struct, frozen=True, kw_only=True):

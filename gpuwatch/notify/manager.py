@@ -12,17 +12,23 @@ from pathlib import Path
 
 from msgspec import structs
 
+from gpuwatch.alerts.mailbox import DAY, SentMail
 from gpuwatch.alerts.messages import Announcement, Message, MessageStatus
-from gpuwatch.alerts.record import AlertRecord, Now
+from gpuwatch.alerts.owners import is_person
+from gpuwatch.alerts.record import AlertRecord, Now, delivery_name, split_delivery_name
 from gpuwatch.alerts.search import Search
 from gpuwatch.alerts.silences import Silence, copies_to_update
 from gpuwatch.alerts.store import MAX_MESSAGES, AlertStore, Stored
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.maintenance import Maintenance
+from gpuwatch.model.notice import Notice, UserRequest
+from gpuwatch.model.postmortem import PostMortem
 from gpuwatch.notify.listing import AlertPage, State, page_of_alerts
+from gpuwatch.notify.notices import failure_notice
 from gpuwatch.notify.notifier import Attempt, Notifier
-from gpuwatch.notify.receivers.base import SendResult
+from gpuwatch.notify.owner_notifier import OwnerNotifier
+from gpuwatch.notify.receivers.base import Outcome, SendResult
 from gpuwatch.notify.receivers.registry import receivers_of
 from gpuwatch.notify.views import (
     AlertDetail,
@@ -103,16 +109,18 @@ class AlertManager:
     def reconfigure(self, settings: Settings) -> None:
         receivers = receivers_of(settings)
         with self._lock:
-            self._retention, now = settings.history.retention, self._now()
+            self._retention, self._email, now = settings.history.retention, settings.email, self._now()
             self._store.configure(settings.notify, [receiver.route_target for receiver in receivers.values()], now)
-            for name in self._notifiers.keys() - receivers.keys():
+            types = {name: receiver.type for name, receiver in receivers.items()}
+            for name in [name for name, old in self._notifiers.items() if types.get(name) != old.receiver.type]:
                 del self._notifiers[name]
                 self._senders.pop(name).stop()
             for name, receiver in receivers.items():
                 if name in self._notifiers:
                     self._notifiers[name].replace_receiver(receiver)
                     continue
-                notifier = self._notifiers[name] = Notifier(receiver, self._store, now)
+                notifier_type = OwnerNotifier if receiver.route_target.address_of else Notifier
+                notifier = self._notifiers[name] = notifier_type(receiver, self._store, now)
                 self._senders[name] = Worker(f"delivery to {name}", partial(self._deliver_next, notifier))
                 if self._running:
                     self._senders[name].start()
@@ -150,6 +158,49 @@ class AlertManager:
                 return
             self._store.put_announcement(Announcement(key=key, time=self._clock(), title=title, lines=tuple(lines)))
         self._commit()
+
+    def awaits_notice(self, user: str, key: str) -> bool:
+        """Whether this user gets mail, and has not been offered a notice with this key."""
+        with self._lock:
+            mailbox = self._store.mailboxes.get(user)
+            return self._gets_mail(user) and not (mailbox and key in mailbox.known_keys)
+
+    def tell(self, user: str, notice: Notice) -> bool:
+        """Queues a mail, and never a second one with the same key in a day. Returns False if the user gets none."""
+        with self._lock:
+            if not self._gets_mail(user):
+                return False
+            self._store.changing_mailbox(user).offer(notice, self._clock())
+        self._commit()
+        return True
+
+    def tell_of_failures(self, postmortems: Sequence[PostMortem]) -> None:
+        """An owner is told only a cause that is confirmed, and not one that lay in a spool for over a day."""
+        for postmortem in postmortems:
+            victim = postmortem.victim
+            is_news = postmortem.confirmed and postmortem.findings and self._clock() - postmortem.time < DAY
+            if is_news and victim.user and is_person(victim.user, victim.job):
+                self.tell(victim.user, failure_notice(postmortem))
+
+    def take_request(self, request: UserRequest) -> str | None:
+        """Returns the receiver that will send its notice: e-mail, or the channel for a user who gets no mail."""
+        user, notice = request.user, request.notice
+        if request.wants_mail is not None:
+            with self._lock:
+                self._store.choose_mail(user, request.wants_mail, request.time, self._now())
+            self._commit()
+        if not notice:
+            return None
+        if self.tell(user, notice):
+            return "email"
+        with self._lock:
+            channel = next((name for name, each in self._notifiers.items() if each.receiver.takes_announcements), None)
+            prefix, since = f"{user}|", self._clock() - DAY
+            today = sum(key.startswith(prefix) and each.time > since for key, each in self._store.announcements.items())
+        if not channel or today >= self._email.max_per_day:
+            return None
+        self.announce(prefix + notice.key, f"{user}: {notice.title}", notice.lines)
+        return channel
 
     def put_silence(self, silence: Silence) -> bool:
         """Adds or replaces it. Returns whether it is safely on disk; it is in force either way."""
@@ -236,13 +287,19 @@ class AlertManager:
     def _now(self) -> Now:
         return Now(self._clock(), time.monotonic())
 
+    def _gets_mail(self, user: str) -> bool:
+        mailbox = self._store.mailboxes.get(user)
+        is_set_up = isinstance(self._notifiers.get("email"), OwnerNotifier)
+        return is_set_up and bool(self._email.address_of(user)) and not (mailbox and mailbox.opted_out)
+
     def _workers(self) -> list[Worker]:
         return [self._maintenance, *self._senders.values()]
 
     def _delivery_view(self, record: AlertRecord, name: str) -> DeliveryView:
         now, failure, plan = self._now(), None, None
-        if record.deliveries[name].pending and (notifier := self._notifiers.get(name)):
-            failure, plan = notifier.failure_of(record.alert), notifier.plan_of(record, now)
+        receiver, user = split_delivery_name(name)
+        if record.deliveries[name].pending and (notifier := self._notifiers.get(receiver)):
+            failure, plan = notifier.failure_of(record.alert, user), notifier.plan_of(record, user, now)
         return delivery_view(record, name, failure, plan, self._store.settings.group_wait, now)
 
     def _deliver_next(self, notifier: Notifier) -> float:
@@ -265,6 +322,8 @@ class AlertManager:
         is_worth_logging = notifier.is_failing or not attempt.receiver.is_idempotent
         if result:
             notifier.note_result(attempt, result, now)
+        if attempt.mail and notification.recipient:
+            self._record_mail(attempt, attempt.mail, notification.recipient, result.outcome if result else "sent")
         if result and result.error:
             store.log(_message(attempt, result))
             return
@@ -273,13 +332,22 @@ class AlertManager:
             store.last_sent_at[name] = notification.time
         if attempt.announcement:
             store.put_announcement(structs.replace(attempt.announcement, done=True))
-        in_digest = notification.event == "digest"
+        in_digest, name = notification.event == "digest", delivery_name(name, notification.recipient)
         for record, alert in zip(attempt.records, notification.alerts, strict=True):
             if not (attempt.receiver.is_idempotent and store.record_repeated(record, name, alert, now)):
                 store.record_notified(record, name, alert, now, in_digest=in_digest, previewed=result is None)
                 is_worth_logging = True
         if is_worth_logging:
             store.log(_message(attempt, result))
+
+    def _record_mail(self, attempt: Attempt, mail: SentMail, user: str, outcome: Outcome) -> None:
+        if outcome == "sent":
+            mailbox = self._store.changing_mailbox(user)
+            mailbox.sent.append(mail)
+            for notice in attempt.notices:
+                mailbox.notices.pop(notice.key, None)
+        elif outcome == "unanswered":  # it may have arrived, so it counts against the limit, yet it is sent again
+            self._store.changing_mailbox(user).sent.append(structs.replace(mail, topics=()))
 
     def _maintain(self) -> float:
         """Does what only time brings about: silences and inhibitions run out, or the disk has room again."""
@@ -371,6 +439,7 @@ def _message(attempt: Attempt, result: SendResult | None) -> Message:
         id=secrets.token_hex(8),
         time=notification.time,
         destination=attempt.receiver.name,
+        recipient=notification.recipient,
         event=notification.event,
         status=status,
         error=result.error if result else None,

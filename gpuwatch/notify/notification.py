@@ -44,7 +44,7 @@ class MessageSection(NamedTuple):
 
 
 class Notification(NamedTuple):
-    event: Event | Literal["announcement", "test"]
+    event: Event | Literal["announcement", "test", "failure", "summary", "run"]
     time: float
     style: str  # a severity, resolved or note
     title: str
@@ -53,6 +53,7 @@ class Notification(NamedTuple):
     link: str | None = None  # for the footer
     alerts: Sequence[Alert] = ()
     last_notified: Sequence[Alert | None] = ()  # each of them as it was last sent to this receiver
+    recipient: str | None = None  # the user whom it is for, at a receiver that writes to each owner
 
     def as_text(self) -> str:
         lines = [self.title]
@@ -66,13 +67,15 @@ def alert_link(base_url: str | None, alert: Alert) -> str | None:
     return f"{base_url.rstrip('/')}/alerts/{quote(alert.id, safe='')}" if base_url else None
 
 
-def compose(event: Event, alerts: Sequence[Alert], base_url: str | None, now: float) -> Notification:
+def compose(
+    event: Event, alerts: Sequence[Alert], base_url: str | None, now: float, max_sections: int | None = None
+) -> Notification:
     ranked = sorted(alerts, key=_wasted_first if event == "digest" else harm)
     by_key = defaultdict(list)
     for alert in ranked:
         by_key[group_key(alert)].append(alert)
     groups = [_hub_first(group) for group in by_key.values()]
-    limit = _MAX_SECTIONS if event == "firing" else _MAX_BRIEF_SECTIONS
+    limit = max_sections or (_MAX_SECTIONS if event == "firing" else _MAX_BRIEF_SECTIONS)
     alone = len(groups) == 1
     left_out = [alert for group in groups[limit:] for alert in group]
     sections = [_section(event, group, alone, base_url, now) for group in groups[:limit]]
@@ -156,7 +159,7 @@ def _facts(event: Event, alert: Alert, users: list[str], now: float) -> list[str
     facts: list[str] = [alert.severity] if alert.state == "firing" else []
     if users:
         facts.append(listed(users, most=4))
-    if job := _scheduled_job(alert.job):
+    if job := scheduled_job(alert.job):
         facts.append(job)
     if len(alert.nodes) > 1:
         facts.append(f"across {listed((shortened(node, 64) for node in alert.nodes), most=6)}")
@@ -171,7 +174,7 @@ def _facts(event: Event, alert: Alert, users: list[str], now: float) -> list[str
     return facts
 
 
-def _scheduled_job(job: Job | None) -> str | None:
+def scheduled_job(job: Job | None) -> str | None:
     """Names a job whose id means something to people."""
     if job and job.kind in ("slurm", "kubernetes", "docker", "podman"):
         return f"{job.kind} job {shortened(job.array_id or job.id, 60)}"
@@ -183,7 +186,7 @@ def _at_risk(group: list[Alert]) -> str:
     for bystander in (bystander for alert in group for bystander in alert.at_risk):
         details = [f"pid {listed(bystander.pids, most=2)}" if bystander.pids else None]
         details.append(format_size(bystander.memory_used) if bystander.memory_used else None)
-        job = _scheduled_job(bystander.job)
+        job = scheduled_job(bystander.job)
         name = f"{bystander.user}'s {job or 'job'}" if bystander.user else job or "a job"
         names[bystander.user, bystander.job] = f"{name} ({', '.join(filter(None, details))})" if any(details) else name
     return listed(names.values(), most=4)

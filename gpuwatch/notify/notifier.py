@@ -3,15 +3,17 @@
 import logging
 import math
 import random
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from copy import copy
 from typing import NamedTuple
 
 from gpuwatch.alerts.grouping import Entry, Plan
+from gpuwatch.alerts.mailbox import SentMail
 from gpuwatch.alerts.messages import Announcement
 from gpuwatch.alerts.record import AlertRecord, Now
 from gpuwatch.alerts.store import AlertStore
 from gpuwatch.model.finding import Alert
+from gpuwatch.model.notice import Notice
 from gpuwatch.notify.notification import Notification, compose, note
 from gpuwatch.notify.receivers.base import Outcome, Receiver, SendResult
 from gpuwatch.notify.views import DestinationHealth, Failure
@@ -37,6 +39,8 @@ class Attempt(NamedTuple):
     tick: float
     records: list[AlertRecord]
     announcement: Announcement | None = None
+    notices: Sequence[Notice] = ()
+    mail: SentMail | None = None  # what it counts as against its recipient's daily limit
 
 
 def _subject(item: Alert | Announcement) -> Hashable:
@@ -53,7 +57,7 @@ class Notifier:
         self._scheduler = receiver.new_scheduler(now)
         self._gap_ends = -math.inf
         self._outage: Failure | None = None  # delays every notification
-        self._held: dict[Hashable, Failure] = {}  # delay only the alert or announcement that they are about
+        self._held: dict[Hashable, Failure] = {}  # delay only the alert, announcement or user that they are about
         self._health = DestinationHealth(name=receiver.name, type=receiver.type)
         last = next((message for message in reversed(store.messages) if message.destination == receiver.name), None)
         if last and last.error:
@@ -87,7 +91,7 @@ class Notifier:
             notification = compose(plan.event, alerts, self.receiver.settings.server.external_url, now.wall)
             return Attempt(self.receiver, notification._replace(last_notified=previous), now.tick, records)
         for item in self._store.announcements.values() if self.receiver.takes_announcements else ():
-            if not item.done and not self._is_held(item, now):
+            if not item.done and not self._is_held(_subject(item), now):
                 return Attempt(self.receiver, note(item.title, item.lines, now.wall), now.tick, [], item)
         return min(plan.wait if plan else math.inf, self._first_release(now) - now.tick)
 
@@ -103,8 +107,7 @@ class Notifier:
             log.warning("%s: %s; trying again", self.receiver.name, result.error)
         health.last_error, health.refused = result.error, result.outcome in ("refused", "rejected")
         self._gap_ends = now.tick + self.receiver.min_gap_seconds
-        subjects = [_subject(attempt.announcement)] if attempt.announcement else []
-        subjects += map(_subject, attempt.notification.alerts)
+        subjects = self._subjects(attempt)
         earlier = [self._held.pop(subject, None) for subject in subjects]
         outage, self._outage = self._outage, None
         if result.outcome == "sent":
@@ -120,11 +123,11 @@ class Notifier:
             has_new = result.outcome == "refused" and outage and self._queued_since(outage.tick)
             self._outage = self._failure(attempt, result, [None if has_new else outage], now)
 
-    def failure_of(self, alert: Alert) -> Failure | None:
+    def failure_of(self, alert: Alert, user: str | None) -> Failure | None:
         """The failed attempt that this alert is waiting out."""
         return self._held.get(_subject(alert)) or self._outage
 
-    def plan_of(self, record: AlertRecord, now: Now) -> Plan | None:
+    def plan_of(self, record: AlertRecord, user: str | None, now: Now) -> Plan | None:
         plans = self._plans(self._unheld_entries(now), now)
         return next((plan for plan in plans if record in plan.records), None)
 
@@ -136,6 +139,10 @@ class Notifier:
         if now.tick < retry_tick < math.inf:
             health.next_attempt_at = now.wall + retry_tick - now.tick
         return health
+
+    def _subjects(self, attempt: Attempt) -> list[Hashable]:
+        """What waits if the receiver rejects this attempt."""
+        return [_subject(item) for item in (attempt.announcement, *attempt.notification.alerts) if item]
 
     def _failure(self, attempt: Attempt, result: SendResult, earlier: Iterable[Failure | None], now: Now) -> Failure:
         counts = (failure.in_a_row if failure and failure.outcome == result.outcome else 0 for failure in earlier)
@@ -172,7 +179,7 @@ class Notifier:
 
     def _unheld_entries(self, now: Now) -> list[Entry]:
         entries = self._entries()
-        return [entry for entry in entries if not self._is_held(entry[0].alert, now)] if self._held else entries
+        return [e for e in entries if not self._is_held(_subject(e[0].alert), now)] if self._held else entries
 
     def _queued_since(self, tick: float) -> list[Entry]:
         return [
@@ -181,8 +188,8 @@ class Notifier:
             if delivery.pending and delivery.queued_tick > tick
         ]
 
-    def _is_held(self, item: Alert | Announcement, now: Now) -> bool:
-        failure = self._held.get(_subject(item))
+    def _is_held(self, subject: Hashable, now: Now) -> bool:
+        failure = self._held.get(subject)
         return failure is not None and failure.retry_tick > now.tick
 
     def _first_release(self, now: Now) -> float:

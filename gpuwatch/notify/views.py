@@ -6,7 +6,16 @@ from typing import Literal, NamedTuple
 from msgspec import Struct, structs
 
 from gpuwatch.alerts.grouping import Plan, WaitReason
-from gpuwatch.alerts.record import AlertRecord, Change, Now, SendReason, SkipReason, decide, send_reason
+from gpuwatch.alerts.record import (
+    AlertRecord,
+    Change,
+    Now,
+    SendReason,
+    SkipReason,
+    decide,
+    send_reason,
+    split_delivery_name,
+)
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.kinds import title_of
 from gpuwatch.notify.receivers.base import Outcome
@@ -31,6 +40,7 @@ _WAITING: dict[WaitReason, str] = {
     "storm": "Many messages were just sent, so the next ones are summed up.",
     "repeat_interval": "It will be in the next reminder.",
     "daily_digest": "It will be in the next daily digest.",
+    "daily_limit": "This user has had the day's mails of this importance, so it goes with the next one.",
     "queued": "It is about to be sent.",
 }
 _NOT_SENT: dict[Reason, tuple[DeliveryStatus, str]] = {
@@ -70,6 +80,7 @@ class DeliveryView(Struct, frozen=True, kw_only=True):
     """Whether one receiver has been notified of an alert's latest state, and why or why not."""
 
     destination: str | None  # the receiver's name; null if the reason holds for all
+    recipient: str | None = None  # the user, for a mail
     status: DeliveryStatus
     reason: Reason  # why it was sent, is waiting, or is not sent
     detail: str  # a sentence for people
@@ -87,7 +98,7 @@ class DestinationHealth(Struct, kw_only=True):
     """How one receiver is doing."""
 
     name: str
-    type: str  # slack, alertmanager or webhook
+    type: str  # slack, alertmanager, webhook or email
     queued: int = 0  # alerts that are pending for it, leaving out those kept for the digest
     sent: int = 0  # messages since the daemon started
     failed: int = 0  # attempts since the daemon started
@@ -128,17 +139,18 @@ def alert_detail(
 
 
 def delivery_view(
-    record: AlertRecord, receiver: str, failure: Failure | None, plan: Plan | None, group_wait: float, now: Now
+    record: AlertRecord, name: str, failure: Failure | None, plan: Plan | None, group_wait: float, now: Now
 ) -> DeliveryView:
     """`failure` and `plan` are what the receiver's notifier has for a pending alert."""
-    delivery = record.deliveries[receiver]
+    delivery, (receiver, user) = record.deliveries[name], split_delivery_name(name)
     sent_at = delivery.notified_at if delivery.notified and not delivery.previewed else None
-    view = partial(DeliveryView, destination=receiver, sent_at=sent_at)
+    view = partial(DeliveryView, destination=receiver, recipient=user, sent_at=sent_at)
     wait = max(0, plan.wait if plan else 0)
     # An earlier failure is beside the point for an alert that is waiting for the digest anyway.
     if failure and not (delivery.awaits_digest and wait > 0):
         refused = failure.outcome in ("refused", "rejected")
-        is_new = failure.outcome == "refused" and delivery.queued_tick > failure.tick  # so it does not sit that out
+        # A new alert does not sit out a refusal, except in a mail.
+        is_new = failure.outcome == "refused" and delivery.queued_tick > failure.tick and not user
         return view(
             status="refused" if refused else "waiting",
             reason="backoff",
@@ -153,9 +165,8 @@ def delivery_view(
     decision = decide(record, delivery, group_wait)
     if not delivery.notified or decision != "unchanged":
         # A closed record is not decided again, though `group_wait` may have been shortened since.
-        return structs.replace(
-            _not_sent(record, receiver, decision if decision in _NOT_SENT else "too_brief"), sent_at=sent_at
-        )
+        not_sent = _not_sent(record, receiver, decision if decision in _NOT_SENT else "too_brief")
+        return structs.replace(not_sent, recipient=user, sent_at=sent_at)
     # Release 0.1.0 stored no reason.
     sent = delivery.notified_reason or send_reason(delivery.notified, None, delivery.notified_in_digest)
     if delivery.previewed:

@@ -1,4 +1,4 @@
-"""alerts.db: alert records, silences, messages and announcements. The records' table is `cases`, as released."""
+"""alerts.db: alert records, silences, messages, announcements and mailboxes. The records' table is `cases`."""
 
 import logging
 import math
@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from gpuwatch.alerts.mailbox import Mailbox
 from gpuwatch.alerts.messages import Announcement, Message, to_json
 from gpuwatch.alerts.record import AlertRecord
 from gpuwatch.alerts.search import Search, searchable_text
@@ -25,6 +26,8 @@ _ROWS_AT_ONCE = 500
 # An announcement's key must outlast whatever might ask for it again, however short the retention.
 _MIN_ANNOUNCEMENT_RETENTION_SECONDS = 400 * 86400
 _LATEST_MESSAGES = "select rowid from messages order by rowid desc limit ?"
+# The first mailbox creates its table. A migration would make release 0.1.0 refuse the file after a rollback.
+_CREATE_MAILBOXES = "create table if not exists mailboxes (id text primary key, empty integer, body blob not null)"
 
 migrations = Migrations("alerts")
 
@@ -56,6 +59,8 @@ def row_of(record: Stored) -> tuple[str, Row]:
         return "silences", (record.id, record.ended_at or record.expires_at, body)
     if isinstance(record, Message):
         return "messages", (record.id, record.time, body)
+    if isinstance(record, Mailbox):
+        return "mailboxes", (printable(record.user), record.is_empty, body)
     return "announcements", (record.key, record.time, body)
 
 
@@ -75,11 +80,14 @@ class AlertDatabase:
             self._select(Silence, "silences"),
             self._select(Message, messages, [max_messages]),
             self._select(Announcement, "announcements"),
+            self._select(Mailbox, "mailboxes where not empty") if self._has_mailboxes() else [],
         )
 
     def write(self, rows: Iterable[tuple[str, Row]]) -> None:
         with self.database.transaction() as db:
             for table, row in rows:
+                if table == "mailboxes":
+                    db.execute(_CREATE_MAILBOXES)
                 db.execute(f"insert or replace into {table} values ({_marks(row)})", row)
 
     def records(self, ids: Sequence[str]) -> dict[str, AlertRecord]:
@@ -113,6 +121,9 @@ class AlertDatabase:
             db.execute(
                 "delete from announcements where time < ?", [now - max(retention, _MIN_ANNOUNCEMENT_RETENTION_SECONDS)]
             )
+
+    def _has_mailboxes(self) -> bool:
+        return bool(self._rows("select 1 from sqlite_master where name = 'mailboxes'", ()))
 
     def _select(self, kind: type[T], source: str, values: Sequence[object] = ()) -> list[T]:
         return list(_decoded(kind, (body for (body,) in self._rows(f"select body from {source}", values))))

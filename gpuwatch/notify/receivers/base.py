@@ -7,6 +7,7 @@ from typing import ClassVar, Literal, NamedTuple, Self
 from gpuwatch.alerts.grouping import GroupingScheduler, Scheduler
 from gpuwatch.alerts.record import Now
 from gpuwatch.alerts.routing import RouteTarget
+from gpuwatch.config.alerting import NotifySettings
 from gpuwatch.config.settings import Settings
 from gpuwatch.notify.notification import Notification
 
@@ -15,6 +16,17 @@ from gpuwatch.notify.notification import Notification
 # rejected: it will not take this notification, as with one bad address. Other notifications are not delayed.
 # unanswered: the notification went out and may have arrived. Others are not delayed, and it is repeated only slowly.
 Outcome = Literal["sent", "failed", "refused", "rejected", "unanswered"]
+
+CA_SETTING = "notify.ca_file"
+MAY_HAVE_ARRIVED = "though the message may have arrived"
+# Once the request is out, giving up early risks a second copy: Slack can take a message and answer 12 s later.
+# So the answer may take this many times `notify.timeout`, which makes a minute by default.
+_ANSWER_TIMEOUTS = 6
+_MAX_ANSWER_SECONDS = 600
+
+
+def answer_timeout(settings: NotifySettings) -> float:
+    return min(_ANSWER_TIMEOUTS * settings.timeout, _MAX_ANSWER_SECONDS)
 
 
 class SendResult(NamedTuple):

@@ -11,20 +11,14 @@ from gpuwatch import __version__
 from gpuwatch.config.alerting import NotifySettings
 from gpuwatch.config.values import Secret
 from gpuwatch.connections import cause_of, open_pool, proxy_for
-from gpuwatch.notify.receivers.base import SendResult
+from gpuwatch.notify.receivers.base import CA_SETTING, MAY_HAVE_ARRIVED, SendResult, answer_timeout
 from gpuwatch.text import without_credentials
 
-_CA_SETTING = "notify.ca_file"
 # A longer Retry-After is more likely a mistake than a wish.
 _MAX_RETRY_AFTER_SECONDS = 3600
 _BAD_MESSAGE = (400, 413, 422)
 _TRY_AGAIN = (408, 425, 429)
 _GATEWAY_GAVE_UP = (502, 504)
-# Once the request is out, giving up early risks a second copy: Slack can take a message and answer 12 s later.
-# So the answer may take this many times `notify.timeout`, which makes a minute by default.
-_ANSWER_TIMEOUTS = 6
-_MAX_ANSWER_SECONDS = 600
-_MAY_HAVE_ARRIVED = "though the message may have arrived"
 
 
 class Transport:
@@ -42,12 +36,12 @@ class Transport:
         try:
             tls = self._tls()
         except OSError as error:
-            return SendResult("failed", f"{_CA_SETTING} cannot be used: {cause_of(error, _CA_SETTING)}")
+            return SendResult("failed", f"{CA_SETTING} cannot be used: {cause_of(error, CA_SETTING)}")
         timeout = float(self._settings.timeout)
-        answer_timeout = min(_ANSWER_TIMEOUTS * timeout, _MAX_ANSWER_SECONDS)
+        read_timeout = answer_timeout(self._settings)
         started = time.monotonic()
         try:
-            with open_pool(proxy_for(self._url), tls, urllib3.Timeout(connect=timeout, read=answer_timeout)) as pool:
+            with open_pool(proxy_for(self._url), tls, urllib3.Timeout(connect=timeout, read=read_timeout)) as pool:
                 response = pool.request(
                     "POST", self._url, body=body, headers=self._headers, redirect=False, preload_content=False
                 )
@@ -58,12 +52,12 @@ class Transport:
         except (exceptions.HTTPError, OSError, ValueError) as error:
             waited = time.monotonic() - started
             # urllib3 also reports a TLS handshake's timeout as a read's. That one comes sooner, with nothing sent.
-            timed_out = isinstance(error, exceptions.ReadTimeoutError) and waited >= answer_timeout
+            timed_out = isinstance(error, exceptions.ReadTimeoutError) and waited >= read_timeout
             hung_up_late = isinstance(error, exceptions.ProtocolError) and waited > timeout
             if timed_out or hung_up_late:
-                return SendResult("unanswered", f"{self._label} gave no answer in {waited:.0f} s, {_MAY_HAVE_ARRIVED}")
+                return SendResult("unanswered", f"{self._label} gave no answer in {waited:.0f} s, {MAY_HAVE_ARRIVED}")
             through = " through the proxy" if proxy_for(self._url) else ""
-            return SendResult("failed", f"{self._label} could not be reached{through}: {cause_of(error, _CA_SETTING)}")
+            return SendResult("failed", f"{self._label} could not be reached{through}: {cause_of(error, CA_SETTING)}")
 
     def _tls(self) -> ssl.SSLContext | None:
         if not any(url.lower().startswith("https:") for url in (self._url, proxy_for(self._url) or "")):
@@ -79,7 +73,7 @@ class Transport:
             return SendResult("sent")
         error = f"{self._label} answered {status}{self._reason(response)}"
         if status in _GATEWAY_GAVE_UP and was_slow:
-            return SendResult("unanswered", f"{error}, {_MAY_HAVE_ARRIVED}")
+            return SendResult("unanswered", f"{error}, {MAY_HAVE_ARRIVED}")
         if status >= 500 or status in _TRY_AGAIN:
             return SendResult("failed", error, retry_after(response.headers.get("Retry-After"), time.time()))
         return SendResult("rejected" if status in _BAD_MESSAGE else "refused", error)

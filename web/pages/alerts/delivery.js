@@ -71,7 +71,7 @@ const MESSAGES = [
       </details>`;
     },
   },
-  { title: "To", class: "minor", cell: (row) => row.destination },
+  { title: "To", class: "minor", cell: (row) => dotted(row.destination, row.recipient) },
   {
     title: "Outcome",
     cell: (row) =>
@@ -90,8 +90,8 @@ function content({ destinations: receivers, messages, preview, storage_error: st
         receivers.length
           ? html`<${Table} label="Receivers" columns=${RECEIVERS} rows=${receivers} rowKey=${(/** @type {Receiver} */ row) => row.name} />`
           : html`<${Empty} icon="silence" title="No receiver is set up">
-            <p>Alerts are shown here and sent nowhere. Set <code>GPUWATCH_SLACK_WEBHOOK</code>, or add Alertmanager or a
-              webhook to the config file.</p>
+            <p>Alerts are shown here and sent nowhere. Set <code>GPUWATCH_SLACK_WEBHOOK</code>, or add e-mail,
+              Alertmanager or a webhook to the config file.</p>
           <//>`
       }
     <//>

@@ -31,6 +31,7 @@ function Deliveries({ alert }) {
     ${alert.deliveries.map(
       ({
         destination,
+        recipient,
         status,
         reason,
         detail,
@@ -40,7 +41,7 @@ function Deliveries({ alert }) {
       }) => html`<li>
         <${Mark} level=${DELIVERY_LEVELS[status] ?? "info"} />
         <div>
-          <strong>${dotted(destination, status === "no_destination" || status === "info" ? "Not sent" : sentenceCase(status))}</strong>
+          <strong>${dotted(destination, recipient, status === "no_destination" || status === "info" ? "Not sent" : sentenceCase(status))}</strong>
           ${reason !== status && html` <span class="tag">${reason.replaceAll("_", " ")}</span>`}
           <p class="note">${detail}</p>
           ${errorAt && html`<p class="note">Failed ${dateTime(errorAt)}</p>`}

@@ -1,0 +1,90 @@
+"""What waits to be mailed to one user and what was mailed lately, and the daily limit that follows from it."""
+
+import math
+from collections.abc import Sequence
+from enum import IntEnum
+
+from msgspec import Struct, structs
+
+from gpuwatch.model.notice import Notice
+
+DAY = 86400
+# A sweep of thousands of failing jobs must not grow the row without end.
+_MAX_NOTICES, _MAX_KNOWN_KEYS = 50, 500
+_MAX_NOTICE_AGE_SECONDS = 7 * DAY  # it outlasts a mail server that is down over a long weekend
+
+
+class Importance(IntEnum):
+    ROUTINE = 0  # waste, summaries, and news that is old or was told before
+    WARNING = 1
+    FAILURE = 2
+    CRITICAL = 3
+
+
+class SentMail(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    time: float
+    address: str
+    importance: Importance
+    topics: tuple[str, ...] = ()
+    previewed: bool = False
+
+
+class Mailbox(Struct, kw_only=True, omit_defaults=True):
+    """Stored as one row, so that the limit, the queue and the user's choice outlast a restart."""
+
+    user: str
+    notices: dict[str, Notice] = {}  # waiting, by key
+    known_keys: dict[str, float] = {}  # when each notice of the last day was first offered
+    sent: list[SentMail] = []  # in the last day
+    opted_out: bool = False
+    chosen_at: float = 0  # when the user last opted out or in
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.notices or self.known_keys or self.sent or self.opted_out)
+
+    def offer(self, notice: Notice, now: float) -> bool:
+        """Queues a new notice, or puts a better account in the place of one that still waits. Says whether it did."""
+        if waiting := self.notices.get(notice.key):
+            if notice.precedence >= waiting.precedence:
+                return False
+            self.notices[notice.key] = structs.replace(notice, queued_at=waiting.queued_at)
+            return True
+        if self.opted_out or notice.key in self.known_keys:
+            return False
+        self.notices[notice.key] = structs.replace(notice, queued_at=now)
+        self.known_keys[notice.key] = now
+        if len(self.notices) > _MAX_NOTICES:
+            del self.notices[min(self.notices.values(), key=importance_of).key]
+        if len(self.known_keys) > _MAX_KNOWN_KEYS:
+            del self.known_keys[next(iter(self.known_keys))]
+        return True
+
+    def prune(self, now: float) -> bool:
+        """Says whether anything was dropped."""
+        before = len(self.notices), len(self.known_keys), len(self.sent)
+        self.notices = {key: one for key, one in self.notices.items() if now - one.queued_at < _MAX_NOTICE_AGE_SECONDS}
+        self.known_keys = {key: time for key, time in self.known_keys.items() if now - time < DAY}
+        self.sent = [mail for mail in self.sent if now - mail.time < DAY]
+        return before != (len(self.notices), len(self.known_keys), len(self.sent))
+
+
+def importance_of(notice: Notice) -> Importance:
+    if notice.event == "summary":
+        return Importance.ROUTINE
+    return Importance.FAILURE if notice.failed else Importance.WARNING
+
+
+def limit_lifts_at(importance: Importance, sent: Sequence[SentMail], max_per_day: int) -> float:
+    """When a mail of this importance may next go to the address that was sent `sent`.
+
+    Each level leaves one of the day's mails to each level above it. Of five, at most two are routine, three are
+    warnings or less, and four are failures or less, so that one is always left for a critical alert.
+    """
+    lifts_at = -math.inf
+    for level in range(importance, Importance.CRITICAL + 1):
+        allowed = max(1, max_per_day - (Importance.CRITICAL - level))
+        times = sorted(mail.time for mail in sent if mail.importance <= level)
+        if len(times) >= allowed:
+            lifts_at = max(lifts_at, times[-allowed] + DAY)
+    return lifts_at

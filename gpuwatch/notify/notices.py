@@ -1,0 +1,80 @@
+"""What an owner is told of a failure, and how alerts and notices make one notification."""
+
+import shlex
+from collections.abc import Sequence
+from urllib.parse import quote
+
+from gpuwatch.alerts.owners import submission_of
+from gpuwatch.model.finding import Alert
+from gpuwatch.model.job import Job
+from gpuwatch.model.kinds import title_of
+from gpuwatch.model.notice import Notice
+from gpuwatch.model.postmortem import PostMortem
+from gpuwatch.notify.notification import MessageSection, Notification, compose, scheduled_job
+from gpuwatch.text import shortened
+
+_MAX_SECTIONS = 12  # of alerts, and again of notices
+_MAX_EVIDENCE = 4
+
+
+def failure_notice(postmortem: PostMortem) -> Notice:
+    """For a confirmed post-mortem. Every rank and node of one job gives the same key, and the first to fail is told."""
+    postmortem = postmortem.without_log_text()
+    victim, job, cause = postmortem.victim, postmortem.victim.job, postmortem.findings[0].kind
+    lines = [postmortem.summary, *(f"• {line}" for line in postmortem.evidence[:_MAX_EVIDENCE])]
+    if job:
+        lines.append(f"Its error and the fix are in `{report_command(job)}`. Mail never quotes a job's log.")
+    return Notice(
+        key=f"failure|{job.run if job else postmortem.id}",
+        event="failure",
+        topic=f"{cause}|{submission_of(job) if job else postmortem.id}",
+        title=f"{job_label(job, victim.name)} failed: {title_of(cause)}",
+        lines=tuple(lines),
+        facts=(f"pid {victim.pid} on {shortened(postmortem.node, 64)}",),
+        job_id=job.id if job else None,
+        failed=True,
+        precedence=(*map(float, postmortem.precedence), -postmortem.revision),
+    )
+
+
+def run_notice(run_id: str, node: str, ending: str, lines: Sequence[str], failed: bool) -> Notice:
+    """For `gpuwatch run --notify`."""
+    key = f"run|{run_id}"
+    return Notice(key=key, event="run", topic=key, title=f"{ending} on {node}", lines=tuple(lines), failed=failed)
+
+
+def job_label(job: Job | None, program: str) -> str:
+    """Such as `train.py (slurm job 41)`."""
+    name, scheduled = shortened(program, 60), scheduled_job(job)
+    return f"{name} ({scheduled})" if scheduled else name
+
+
+def report_command(job: Job) -> str:
+    return f"gpuwatch report --job {shlex.quote(job.id)}"
+
+
+def compose_for_owner(
+    user: str, alerts: Sequence[Alert], notices: Sequence[Notice], base_url: str | None, now: float, alerts_first: bool
+) -> Notification:
+    """`notices` come with the most important first, and `alerts_first` says that an alert matters more still."""
+    parts = [notice_notification(notice, base_url, now) for notice in notices[:_MAX_SECTIONS]]
+    footers = [f"And {len(notices) - len(parts)} more jobs that ended."] if len(notices) > len(parts) else []
+    if alerts:
+        is_firing = any(alert.state == "firing" for alert in alerts)
+        of_alerts = compose("firing" if is_firing else "missed", alerts, base_url, now, _MAX_SECTIONS)
+        parts.insert(0 if alerts_first else len(parts), of_alerts)
+        footers += filter(None, [of_alerts.footer])
+    first = parts[0]._replace(recipient=user, alerts=alerts, footer=" ".join(footers) or None)
+    if len(parts) == 1:
+        return first
+    sections = [each._replace(heading=each.heading or part.title) for part in parts for each in part.sections]
+    return first._replace(title=f"{first.title}, and {len(sections) - len(first.sections)} more", sections=sections)
+
+
+def notice_notification(notice: Notice, base_url: str | None, now: float) -> Notification:
+    link = (
+        f"{base_url.rstrip('/')}/jobs/{quote(notice.job_id, errors='replace')}" if base_url and notice.job_id else None
+    )
+    style = "critical" if notice.failed else "note"
+    section = MessageSection(None, list(notice.lines), facts=notice.facts, link=link, style=style)
+    return Notification(notice.event, now, style, notice.title, [section])
