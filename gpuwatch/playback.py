@@ -27,7 +27,8 @@ def serve_replay(nodes: Sequence[str], steps: Iterable[Step | ClusterStep], sett
         settings = fit_to_listener(without_outputs(settings), listener)
         with open_state("hub" if len(nodes) > 1 else "agent", "replay", settings, Path(folder), lambda: now) as state:
             feeds = {
-                node: Feed(state.alerts, state.history, state.cluster, settings.agent.push_interval) for node in nodes
+                node: Feed(state.alerts, state.history, state.cards, state.cluster, settings.agent.push_interval)
+                for node in nodes
             }
             for step in steps:
                 now = step.time

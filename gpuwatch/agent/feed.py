@@ -1,11 +1,16 @@
-"""Publishes each step of a node's pipeline to the pages, the alert manager, history and the hub."""
+"""Publishes each step of a node's pipeline to the pages, the alert manager, history, the cards' records and the hub."""
 
 import logging
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec import structs
+
+from gpuwatch.cards.registry import CardRegistry
+from gpuwatch.cards.updates import xid_events
 from gpuwatch.model.batch import SpoolRecord
+from gpuwatch.model.cards import XidEvent
 from gpuwatch.model.history import Rollup
 from gpuwatch.model.postmortem import PostMortemRecord
 from gpuwatch.notify.manager import AlertManager
@@ -35,11 +40,14 @@ class Feed:
         self,
         alerts: AlertManager,
         history: History,
+        cards: CardRegistry,
         cluster: Cluster,
         push_interval: float,
         forward: Callable[[SpoolRecord], None] | None = None,
     ) -> None:
         self._alerts, self._history, self._cluster, self._forward = alerts, history, cluster, forward
+        self._cards = cards
+        self._unsent_xids: list[XidEvent] = []  # they go with the next spool record
         self._rollup_builder = RollupBuilder(min(_ROLLUP_SECONDS, push_interval))
         self._rollups: deque[Rollup] = deque(maxlen=_MAX_WAITING_ROLLUPS)
         self._postmortems: deque[PostMortemRecord] = deque(maxlen=_MAX_WAITING_POSTMORTEMS)
@@ -54,6 +62,10 @@ class Feed:
         self._cluster.put(LiveNode(report.node, report, step.firing, report.time))
         self._alerts.update(report.node, step.changes, step.firing)
         self._alerts.tell_of_failures([record.postmortem for record in step.postmortems])
+        xids = list(xid_events(report))
+        self._unsent_xids += xids
+        self._cards.observe(report)
+        self._cards.update(report.node, report.time, step.changes, step.firing, xids)
         for gpu in report.gpus:
             for code in gpu.xids:
                 self.xids[gpu.uuid, code] += 1
@@ -69,7 +81,8 @@ class Feed:
 
     def _keep(self, spool_record: SpoolRecord) -> None:
         if self._forward:
-            self._forward(spool_record)
+            self._forward(structs.replace(spool_record, xids=tuple(self._unsent_xids)))
+        self._unsent_xids.clear()
         for rollup in spool_record.rollups:
             self._count_usage(rollup)
         self._rollups += spool_record.rollups

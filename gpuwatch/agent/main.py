@@ -75,7 +75,10 @@ def build_agent(
     settings, alerts = state.settings.value, state.alerts
     for former_name in {alert.node for alert in alerts.firing()} - {latest.node}:
         alerts.retire(former_name)
-    feed = Feed(alerts, state.history, state.cluster, settings.agent.push_interval, uplink.send if uplink else None)
+        state.cards.update(former_name, state.clock(), firing=())
+    feed = Feed(
+        alerts, state.history, state.cards, state.cluster, settings.agent.push_interval, uplink.send if uplink else None
+    )
     checkpoint, late_toolkit = CheckpointFile(state.data_dir), LateToolkit(state.data_dir)
     agent = Agent(latest, settings, sampler, checkpoint, alerts.firing(), feed, state.notices, late_toolkit)
 

@@ -215,6 +215,9 @@ def _severity(group: list[Entry]) -> str:
 def _is_worth_repeating(entry: Entry, stale: frozenset[str]) -> bool:
     """Whether the alert is still routed to this receiver, and is known to be still true."""
     record, delivery = entry
+    # A recurring fault is one alert in place of many, which a week of reminders would undo.
+    if record.alert.recurring and delivery.notified and delivery.notified.recurring:
+        return False
     return delivery.pace is not None and record.alert.state == "firing" and not (record.muted or record.is_stale(stale))
 
 

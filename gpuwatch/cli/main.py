@@ -19,6 +19,7 @@ COMMANDS = {
     "check": "Say in one line whether this node may take jobs.",
     "run": "Run a command on free GPUs, and say what went wrong.",
     "report": "Show GPU-hours held, used and wasted, or what became of a job.",
+    "cards": "List the nodes to drain and the faulty cards, or print one's record.",
     "silence": "Add, list and end silences.",
     "maintenance": "Take nodes out of service, now or later.",
     "agent": "Watch this node: dashboard, /metrics and alerts.",

@@ -55,9 +55,11 @@ class Hooks:
 def build_app(state: AppState, guard: Guard, hooks: Hooks) -> Flask:
     """Registers the daemon's metrics, and gives its routes the parts that they may ask for."""
     hub = state.settings.value.agent.hub if (state.role, state.mode) == ("agent", "live") else None
-    status = DaemonStatus(state.role, state.mode, hub, hooks.not_ready, state.notices, state.alerts, state.history)
+    status = DaemonStatus(
+        state.role, state.mode, hub, hooks.not_ready, state.notices, state.alerts, state.history, state.cards
+    )
     state.metrics.sources += [lambda: daemon_families(status, state.alerts, state.history), *hooks.metrics]
-    parts = {name: getattr(state, name) for name in ("alerts", "history", "cluster", "clock", "metrics")}
+    parts = {name: getattr(state, name) for name in ("alerts", "history", "cards", "cluster", "clock", "metrics")}
     return create_app(parts | {"status": status}, state.settings, guard, hooks.routes)
 
 

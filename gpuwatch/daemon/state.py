@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec import structs
 
+from gpuwatch.cards.registry import CardRegistry
 from gpuwatch.config.settings import CurrentSettings, Settings
 from gpuwatch.daemon.heap import release_free_memory, share_one_arena
 from gpuwatch.daemon.schedule import PeriodicJob
@@ -31,6 +32,7 @@ class AppState:
     clock: Callable[[], float]
     alerts: AlertManager
     history: History
+    cards: CardRegistry
     cluster: Cluster = field(default_factory=Cluster)
     metrics: Exposition = field(default_factory=Exposition)
     notices: Notices = field(default_factory=dict)
@@ -57,16 +59,19 @@ def open_state(
         stack.enter_context(claim_data_dir(data_dir))
         history = open_history(settings, data_dir, clock)
         stack.callback(history.close)
+        cards = CardRegistry(data_dir)
+        stack.callback(cards.close)
         cluster = Cluster()
         alerts = AlertManager(settings, data_dir, clock, cluster.set_maintenance)
         stack.callback(alerts.stop)
         alerts.start()
-        yield AppState(role, mode, CurrentSettings(settings), data_dir, clock, alerts, history, cluster)
+        yield AppState(role, mode, CurrentSettings(settings), data_dir, clock, alerts, history, cards, cluster)
 
 
 def shared_periodic_jobs(state: AppState) -> list[PeriodicJob]:
     def maintain_history() -> None:
         state.history.maintain()
+        state.cards.maintain(state.clock(), state.settings.value.history.usage_retention)
         release_free_memory()
         if digest := weekly_digest(state.history, state.settings.value, state.clock()):
             state.alerts.announce(*digest)

@@ -20,6 +20,8 @@ class Card(NamedTuple):
     clock_mhz: float
     pcie_generation: int
     has_gpm: bool = False  # only Hopper and newer report SM activity
+    part_number: str = "692-2G520-0200-000"
+    vbios_version: str = "96.00.99.00.01"
 
     def share(self, fraction: float) -> int:
         """Allocators take memory in blocks of 2 MiB."""
@@ -55,6 +57,8 @@ def read_card(card: Card, bare: Gpu, allocations: list[Allocation], activity: fl
         max_sm_clock_mhz=card.clock_mhz,
         clock_event_reasons=POWER_CAP if load > 0.97 else 0 if utilization else _IDLE_CLOCK_REASON,
         ecc_uncorrected=0,
+        lifetime_ecc_corrected=0,
+        lifetime_ecc_uncorrected=0,
         pcie_generation=card.pcie_generation,
         pcie_max_generation=card.pcie_generation,
         pcie_width=16,

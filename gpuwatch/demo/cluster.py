@@ -46,7 +46,7 @@ def build_cluster(size: int, origin: float) -> list[SimulatedNode]:
             A100,
             "kubernetes",
             leaks,
-            {2: incidents.thermal_slowdown(origin), 7: incidents.worn_memory},
+            {2: incidents.thermal_slowdown(origin), 6: incidents.contained_errors(origin), 7: incidents.worn_memory},
         ),
     ]
     if size < len(nodes):
@@ -54,7 +54,7 @@ def build_cluster(size: int, origin: float) -> list[SimulatedNode]:
         lab += [incidents.leaking_ranks(V100, (1, 2), origin), incidents.stall(V100, (4,), origin)]
         lab.append(incidents.fast_leak(V100, 3, origin, ceiling=incidents.FULL - incidents.NOTEBOOK_SHARE))
         faults = {5: incidents.off_the_bus(origin), 0: incidents.thermal_slowdown(origin)}
-        faults[2] = incidents.bad_riser(origin)
+        faults |= {2: incidents.bad_riser(origin), 7: incidents.worn_memory}
         nodes, counts = [SimulatedNode(lab_name, V100, "none", lab, faults)], {"lab": 1}
     elif size >= len(nodes) + 2:
         nodes += [SimulatedNode(next_name("hpc"), H200, "slurm", [busy("wide", H200, *_WHOLE_NODE)]) for _ in range(2)]

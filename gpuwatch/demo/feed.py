@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import msgspec
 
 from gpuwatch import __version__
+from gpuwatch.cards.updates import xid_events
 from gpuwatch.config.settings import Settings
 from gpuwatch.demo.node import SimulatedNode
 from gpuwatch.hub.core import Hub
 from gpuwatch.model.batch import Batch, Sender, SpoolRecord
+from gpuwatch.model.cards import XidEvent
 from gpuwatch.pipeline.node import Pipeline
 from gpuwatch.rollups import RollupBuilder
 
@@ -37,14 +39,18 @@ class SimulatedAgent:
     def batch(self, times: Sequence[float]) -> Batch:
         """Samples the node at each of `times`."""
         changes, rollups, postmortems = [], [], []
+        xids: list[XidEvent] = []
         for moment in times:
             step = self._pipeline.step(self._node.snapshot(moment, since=self._sampled_at))
             self._sampled_at = moment
             changes += step.changes
             postmortems += step.postmortems
+            xids += xid_events(step.report)
             if rollup := self._rollup_builder.add(step.report, step.firing):
                 rollups.append(rollup)
-        spool_record = SpoolRecord(changes=tuple(changes), rollups=tuple(rollups), postmortems=tuple(postmortems))
+        spool_record = SpoolRecord(
+            changes=tuple(changes), rollups=tuple(rollups), postmortems=tuple(postmortems), xids=tuple(xids)
+        )
         return Batch(
             sender=self._sender,
             sent_at=time.time(),

@@ -97,7 +97,13 @@ def off_the_bus(origin: float) -> Fault:
         if time < fell_at:
             return gpu
         lost = Gpu(
-            index=gpu.index, uuid=gpu.uuid, minor=gpu.minor, name=gpu.name, pci_bus_id=gpu.pci_bus_id, fault="lost"
+            index=gpu.index,
+            uuid=gpu.uuid,
+            serial=gpu.serial,
+            minor=gpu.minor,
+            name=gpu.name,
+            pci_bus_id=gpu.pci_bus_id,
+            fault="lost",
         )
         if since >= fell_at:
             return lost
@@ -131,4 +137,24 @@ def bad_riser(origin: float) -> Fault:
 
 
 def worn_memory(gpu: Gpu, since: float, time: float) -> Gpu:
-    return structs.replace(gpu, remapped_rows_corrected=9, remapped_rows_uncorrected=402)
+    return structs.replace(
+        gpu,
+        remapped_rows_corrected=9,
+        remapped_rows_uncorrected=402,
+        lifetime_ecc_corrected=18_204,
+        lifetime_ecc_uncorrected=431,
+        row_remap_pending=False,
+        row_remap_failed=False,
+    )
+
+
+def contained_errors(origin: float) -> Fault:
+    """Xid 94 has come seven times when the demo opens."""
+    times = [origin - minutes * MINUTE for minutes in (171, 149, 118, 96, 63, 41, 17)]
+
+    def fault(gpu: Gpu, since: float, time: float) -> Gpu:
+        errors = sum(at <= time for at in times)
+        xids = tuple(94 for at in times if since < at <= time)
+        return structs.replace(gpu, xids=xids, lifetime_ecc_uncorrected=errors, remapped_rows_uncorrected=errors)
+
+    return fault

@@ -17,6 +17,7 @@ from gpuwatch.daemon.serve import serve
 from gpuwatch.daemon.state import open_state
 from gpuwatch.demo.cluster import build_cluster
 from gpuwatch.demo.feed import TICK_SECONDS, Feed
+from gpuwatch.demo.past import record_past
 from gpuwatch.hub.main import hub_hooks, open_hub
 from gpuwatch.server.listener import bind
 
@@ -38,7 +39,9 @@ def run_demo(listen: str, nodes: int, server: ServerSettings) -> None:
         settings = fit_to_listener(demo_settings(server), listener)
         with open_state("hub", "demo", settings, Path(folder)) as state:
             hub, origin = open_hub(state), time.time()
-            feed = Feed(build_cluster(nodes, origin), settings, hub)
+            cluster = build_cluster(nodes, origin)
+            record_past(state.cards, cluster, settings, origin)
+            feed = Feed(cluster, settings, hub)
             feed.backfill(origin)
             hooks = hub_hooks(state, hub)
             simulating = PeriodicJob("simulating", feed.tick, lambda: TICK_SECONDS, at_once=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import uuid
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import structs
@@ -41,6 +42,10 @@ class SimulatedNode:
                 name=card.name,
                 pci_bus_id=f"00000000:{_BUSES[index]}:00.0",
                 compute_capability=card.compute_capability,
+                serial=f"165{zlib.crc32(f'{name}/{index}'.encode()):010}",
+                part_number=card.part_number,
+                vbios_version=card.vbios_version,
+                slot=f"module {index + 1}",
             )
             for index in range(GPUS_PER_NODE)
         ]

@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec import Raw, structs
 
 from gpuwatch import __version__
+from gpuwatch.cards.registry import CardRegistry
 from gpuwatch.config.settings import CurrentSettings, Settings
 from gpuwatch.errors import UserError
 from gpuwatch.hub.inventory import Member, load_inventory, save_inventory
@@ -63,12 +64,13 @@ class Hub:
         data_dir: Path,
         alerts: AlertManager,
         history: History,
+        cards: CardRegistry,
         cluster: Cluster,
         clock: Callable[[], float] = time.time,
         monotonic: Callable[[], float] = time.monotonic,
     ) -> None:
         self._settings, self._data_dir, self._clock, self._monotonic = settings, data_dir, clock, monotonic
-        self._alerts, self._history, self._cluster = alerts, history, cluster
+        self._alerts, self._history, self._cards, self._cluster = alerts, history, cards, cluster
         self._lock = threading.Lock()
         self._saved_at, self._evaluated_early_at = monotonic(), float("-inf")
         self.batches: Counter[str] = Counter()  # by outcome
@@ -112,6 +114,9 @@ class Hub:
                 self._show(node, LiveNode(name, batch.report, (), now, round(skew, 1)))
             else:
                 self._show(node, None, "Its agent has no fresh sample.")
+        if batch.report:
+            self._cards.observe(batch.report)
+        self._cards.update(name, now, changes, batch.firing, [event for record in records for event in record.xids])
         stored &= self._store(records, refused)
         for request in (request for record in records for request in record.requests):
             self._alerts.take_request(request)
@@ -151,6 +156,7 @@ class Hub:
             self.pipeline.retire(name)
             self._alerts.retire(name)
             self._cluster.remove(name)
+        self._cards.update(name, self._clock(), firing=())
         self.save()
         return True
 

@@ -20,7 +20,9 @@ _LOOPBACK = ("127.", "::1", "[::1]")
 
 
 def open_hub(state: AppState, monotonic: Callable[[], float] = time.monotonic) -> Hub:
-    return Hub(state.settings, state.data_dir, state.alerts, state.history, state.cluster, state.clock, monotonic)
+    return Hub(
+        state.settings, state.data_dir, state.alerts, state.history, state.cards, state.cluster, state.clock, monotonic
+    )
 
 
 def hub_hooks(state: AppState, hub: Hub) -> Hooks:

@@ -62,6 +62,9 @@ def open_spool_record(raw: msgspec.Raw, node: str) -> SpoolRecord:
     _check(node, ((piece.node, piece.end) for piece in spool_record.rollups))
     _check(node, ((record.postmortem.node, record.postmortem.time) for record in spool_record.postmortems))
     _check(node, ((request.node, request.time) for request in spool_record.requests))
+    _check(node, ((node, event.time) for event in spool_record.xids))
+    if not all(0 <= event.code < 1 << 32 and 0 < event.count < 1 << 31 for event in spool_record.xids):
+        raise BadBatch("An Xid event holds an impossible number.")
     return spool_record
 
 

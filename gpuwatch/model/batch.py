@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Raw, Struct, field
 
+from gpuwatch.model.cards import XidEvent
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.history import Rollup
 from gpuwatch.model.maintenance import Maintenance
@@ -28,6 +29,7 @@ class SpoolRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     changes: tuple[Alert, ...] = ()
     rollups: tuple[Rollup, ...] = field(default=(), name="slices")  # the name that batch format 1 gives them
     postmortems: tuple[PostMortemRecord, ...] = ()
+    xids: tuple[XidEvent, ...] = ()
     requests: tuple[UserRequest, ...] = ()
 
 

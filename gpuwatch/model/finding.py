@@ -52,6 +52,7 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # as `xid_79` or `pcie_width` is the same each time that the fault returns.
     next_action: NextAction | None = None
     symptoms: tuple[str, ...] = ()
+    recurring: bool = False  # it stands for a mild fault that keeps coming back, and lasts between the repeats
     headroom_bytes: int | None = None  # what is free when the job is at its recent peak
     # For `low_utilization`: the likeliest of cpu_limit, data_loaders, cpu_bound, io_wait, unused_gpus and small_job,
     # or unknown. For `straggler`: slow_clock, pcie_link, nvlink, network_link, shared_gpu or idle_rank.

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from gpuwatch.cards.registry import CardRegistry
 from gpuwatch.notify.manager import AlertManager
 from gpuwatch.store.history import History
 
@@ -22,6 +23,7 @@ class DaemonStatus:
     notices: Notices
     alerts: AlertManager
     history: History
+    cards: CardRegistry
 
     def troubles(self) -> list[str]:
         """The notices, and what is wrong with storage."""
@@ -30,7 +32,9 @@ class DaemonStatus:
             found.append(f"Alerts and silences cannot be stored, so a restart would lose the latest: {error}.")
         if history.problem:
             found.append(f"History is paused until it can be written: {history.problem}.")
-        for path in (*self.alerts.set_aside(), *history.set_aside):
+        if self.cards.storage_error and not history.problem:
+            found.append(f"The cards' records cannot be stored: {self.cards.storage_error}.")
+        for path in (*self.alerts.set_aside(), *history.set_aside, *self.cards.database.set_aside):
             if path.exists():
                 found.append(
                     f"A corrupt database was replaced by an empty one. Move {path.name} out of the data folder "

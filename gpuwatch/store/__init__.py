@@ -1,1 +1,1 @@
-"""The data folder and its two SQLite files, alerts.db and history.db."""
+"""The data folder and its SQLite files: alerts.db, history.db and cards.db."""

@@ -168,6 +168,13 @@ def test_whatever_happens_each_alert_is_sent_in_order_and_once_and_nothing_stays
     assert not simulation.store.open
 
 
+def test_a_fault_that_turns_out_to_be_recurring_is_said_to_be_once(simulation):
+    simulation.take(alert := make_alert("hardware_fault", job=None))
+    simulation.run_until(HOUR)
+    simulation.take(revised(alert, recurring=True))
+    assert simulation.timeline(48 * HOUR) == [(10, "firing", 1), (4 * HOUR + 10, "reminder", 1)]
+
+
 def test_reminders_can_be_turned_off(new_simulation):
     simulation = new_simulation("[notify]\nrepeat_interval = 0")
     simulation.take(make_alert())

@@ -46,7 +46,9 @@ class Local:
 
     def new_feed(self, forward=None):
         state = self.state
-        return Feed(state.alerts, state.history, state.cluster, state.settings.value.agent.push_interval, forward)
+        return Feed(
+            state.alerts, state.history, state.cards, state.cluster, state.settings.value.agent.push_interval, forward
+        )
 
     def new_uplink(self, sender, **options):
         state = self.state

@@ -60,6 +60,7 @@ def demo_pages(demo):
     alerts = {alert["kind"]: alert for alert in reversed(demo.alerts())}
     stray, leak, stall = alerts["stray_context"], alerts["oom_risk"], alerts["stalled_job"]
     postmortem = demo.json("/api/v1/postmortems")["postmortems"][0]
+    card = max(demo.json("/api/v1/cards")["cards"], key=lambda card: len(card["locations"]))
     return {
         "overview": "",
         "node": f"nodes/{stray['node']}",
@@ -74,6 +75,8 @@ def demo_pages(demo):
         "postmortem": f"alerts/postmortems/{postmortem['id']}",
         "silences": "silences",
         "delivery": "alerts/delivery",
+        "health": "health",
+        "card": f"cards/{card['uuid']}",
         "usage": "usage",
         "explain": "explain",
         "login": "login",

@@ -18,6 +18,8 @@ export const links = {
   job: (job) => `jobs/${job.id.split("/").map(part).join("/")}${range()}`,
   /** @param {string} name */
   user: (name) => `users/${part(name)}${range()}`,
+  /** @param {string} uuid */
+  card: (uuid) => `cards/${part(uuid)}`,
   /** @param {string} id */
   alert: (id) => `alerts/${part(id)}`,
   /** @param {string} id */

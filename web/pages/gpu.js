@@ -94,6 +94,7 @@ function GpuDetail({ node, summary }) {
     cardName(summary.name),
     stateText(summary),
     html`<span class="mono note">${summary.uuid}</span>`,
+    html`<a class="link" href=${links.card(summary.uuid)}>Card record</a>`,
   );
   return html`
     <${PageHead} title="GPU ${summary.index}" trail=${[

@@ -9,6 +9,8 @@ import { PostMortemPage, PostMortemsPage } from "./alerts/postmortems.js";
 import { SilencesPage } from "./alerts/silences.js";
 import { ExplainPage } from "./explain.js";
 import { GpuPage } from "./gpu.js";
+import { CardPage } from "./health/card.js";
+import { HealthPage } from "./health/page.js";
 import { NodePage } from "./node/page.js";
 import { JobPage } from "./owner/job.js";
 import { UserPage } from "./owner/user.js";
@@ -41,6 +43,8 @@ export function pageFor([section, ...rest]) {
   if (section === "users" && name) return html`<${UserPage} key=${name} name=${name} />`;
   if (section === "alerts") return alertsPage(rest);
   if (section === "silences") return html`<${SilencesPage} />`;
+  if (section === "health" && !name) return html`<${HealthPage} />`;
+  if (section === "cards" && name) return html`<${CardPage} key=${name} name=${name} />`;
   if (section === "usage") return html`<${UsagePage} />`;
   if (section === "explain") return html`<${ExplainPage} />`;
   return html`<${NoSuchPage} />`;

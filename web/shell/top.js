@@ -14,6 +14,7 @@ import { Identity } from "./identity.js";
 const TABS = [
   ["Overview", "./", ["", "nodes", "jobs", "users"]],
   ["Alerts", "alerts", ["alerts", "silences"]],
+  ["Health", "health", ["health", "cards"]],
   ["Usage", "usage", ["usage"]],
   ["Explain", "explain", ["explain"]],
 ];

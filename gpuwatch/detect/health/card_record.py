@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from gpuwatch.detect.health.memory_wear import WEAR_READINGS, wear_symptoms
 from gpuwatch.detect.health.repairs import REPAIRED_AFTER_WORK_SECONDS, has_new_work, pids_on
+from gpuwatch.detect.health.repeats import Repeats
 from gpuwatch.detect.health.symptoms import Symptom
 from gpuwatch.knowledge.xids import RECOVERY_ACTION_XID, Xid, action_for, next_action_for, recovery_request, xid
 from gpuwatch.model.attributed import AttributedSnapshot
@@ -46,6 +47,7 @@ class CardRecord(Struct):
     ecc_rose_at: float | None = None
     recovery_action: int = NO_RECOVERY
     wear: dict[str, int] = {}  # those of WEAR_READINGS that are not zero
+    repeats: dict[int, Repeats] = {}  # by Xid, for the warnings that ask for no repair
 
     def restarted(self) -> None:
         """The node rebooted or the driver was loaded again, which is the repair that Xids ask for."""
@@ -73,6 +75,12 @@ class CardRecord(Struct):
         self._update_wear(gpu)
         if self.events:
             self._expire_events(attributed, gpu)
+        if self.repeats:
+            self.repeats = {
+                code: each
+                for code, each in self.repeats.items()
+                if code not in ignored and not each.is_over(attributed.moment.now)
+            }
         if gpu.xids or gpu.xid_details:
             self._take_events(attributed, gpu, ignored)
 
@@ -91,6 +99,7 @@ class CardRecord(Struct):
                 event = self.events.setdefault(code, _Event())
                 event.count, event.last_at = event.count + 1, attributed.moment.now
                 self.pids_at_fault, self.worked_since = pids_on([gpu]), 0
+                self._count_repeat(code, attributed.moment.now)
         for detail in gpu.xid_details:
             if detail.code in self.events and detail.message:
                 event = self.events[detail.code]
@@ -98,6 +107,11 @@ class CardRecord(Struct):
                 is_milder = xid(detail.code, event.message).needs_repair > xid(detail.code, detail.message).needs_repair
                 if detail.code == RECOVERY_ACTION_XID or not is_milder:
                     event.message = shortened(detail.message, MAX_MESSAGE_CHARS)
+
+    def _count_repeat(self, code: int, now: float) -> None:
+        is_mild = xid(code).severity == "warning" and not xid(code).needs_repair
+        if is_mild and (code in self.repeats or len(self.repeats) < _MAX_XID_CODES):
+            self.repeats.setdefault(code, Repeats(now, now, now)).add(now)
 
     def _expire_events(self, attributed: AttributedSnapshot, gpu: Gpu) -> None:
         if has_new_work(gpu, self.pids_at_fault):
@@ -110,11 +124,13 @@ class CardRecord(Struct):
             if is_over:
                 del self.events[code]
 
-    def symptoms(self, now: float) -> Iterator[Symptom]:
+    def symptoms(self, now: float, uuid: str) -> Iterator[Symptom]:
         """All but the driver's request, which may be the same on every card."""
+        patterns = {code: pattern for code in self.repeats if (pattern := self._pattern(code, now, uuid))}
+        yield from patterns.values()
         for code, event in self.events.items():
-            if code != RECOVERY_ACTION_XID:
-                entry = xid(code, event.message)
+            entry = xid(code, event.message)
+            if code != RECOVERY_ACTION_XID and (code not in patterns or entry.needs_repair):
                 yield self._symptom(
                     f"xid_{code}", f"reported Xid {code}, {entry.meaning}", entry, event.detail(code, now)
                 )
@@ -129,6 +145,11 @@ class CardRecord(Struct):
             )
         if self.wear:
             yield from wear_symptoms(self.wear, self.index)
+
+    def _pattern(self, code: int, now: float, uuid: str) -> Symptom | None:
+        repeats, latest = self.repeats[code], self.events.get(code)
+        detail = _Event(repeats.count, repeats.last_at, latest.message if latest else None).detail(code, now)
+        return repeats.symptom(xid(code), self.serial or uuid, detail)
 
     def request(self, now: float) -> Symptom | None:
         """What the driver asks for, by Xid 154's text or by the reading, whichever asks for more."""

@@ -77,13 +77,13 @@ class HardwareFault(MachineDetector[_State]):
         for gpu in snapshot.gpus:
             card = cards.get(gpu.uuid) or cards.setdefault(gpu.uuid, CardRecord(gpu.index))
             card.update(attributed, gpu, self.settings.health.ignore_xids)
-            symptoms[gpu.uuid] = [*_unreadable(gpu), *card.symptoms(attributed.moment.now)]
+            symptoms[gpu.uuid] = [*_unreadable(gpu), *card.symptoms(attributed.moment.now, gpu.uuid)]
         for uuid in missing:
             if cards[uuid].index in snapshot.denied_gpus:
                 evaluation.unknown.add(("hardware_fault", uuid))
             else:
                 absence = _VANISHED if cards[uuid].seen_since_boot else _NOT_BACK
-                symptoms[uuid] = [absence, *cards[uuid].symptoms(attributed.moment.now)]
+                symptoms[uuid] = [absence, *cards[uuid].symptoms(attributed.moment.now, uuid)]
         if unexplained := self._add_requests(symptoms, attributed.moment.now):
             evaluation.conditions.append(gather(self.name, "The node", snapshot.gpus, [unexplained]))
         evaluation.conditions += [_condition(uuid, cards[uuid], found) for uuid, found in symptoms.items() if found]
@@ -147,7 +147,7 @@ def _unreadable(gpu: Gpu) -> list[Symptom]:
 def _may_cause_reboot(symptom: Symptom) -> bool:
     """Wear that a card has had for months does not explain why the driver asks for a reboot now."""
     if symptom.name.startswith("xid_"):
-        return symptom.severity != "info"
+        return symptom.severity != "info" and not symptom.recurring
     return symptom.severity == "critical" and symptom.action != "replace"
 
 

@@ -19,6 +19,7 @@ class Symptom(Struct, frozen=True):
     detail: str | None = None
     pending_for: float = 0
     subject: str | None = None  # where that is not the finding's own
+    recurring: bool = False
 
 
 def gather(kind: str, subject: str, gpus: Sequence[Gpu], symptoms: Sequence[Symptom], *notes: str) -> Condition:
@@ -45,5 +46,6 @@ def gather(kind: str, subject: str, gpus: Sequence[Gpu], symptoms: Sequence[Symp
         fix=remedy.fix,
         next_action=None if worst.severity == "info" else remedy.action,
         symptoms=tuple(dict.fromkeys(symptom.name for symptom in ordered)),
+        recurring=all(symptom.recurring for symptom in most_severe),
     )
     return Condition(finding, min(symptom.pending_for for symptom in most_severe))

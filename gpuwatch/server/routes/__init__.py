@@ -2,6 +2,7 @@
 
 from gpuwatch.server.routes import (
     alerts,
+    cards,
     check,
     explain,
     history,
@@ -18,6 +19,7 @@ from gpuwatch.server.routes import (
 
 _MODULES = (
     alerts,
+    cards,
     check,
     explain,
     history,

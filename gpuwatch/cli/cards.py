@@ -1,0 +1,127 @@
+"""gpuwatch cards"""
+
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import quote
+
+import click
+import msgspec
+
+from gpuwatch.cli.client import HUB_FIRST, Client, Refused, connect
+from gpuwatch.cli.options import config_option, data_dir_option, json_option, url_option
+from gpuwatch.cli.terminal import paragraph, styled
+from gpuwatch.errors import UserError
+from gpuwatch.knowledge.rma import pattern_text, rma_text
+from gpuwatch.model.cards import CardList, CardMatches, CardSummary, UnhealthyNode
+from gpuwatch.text import counted, printable
+
+Answer = TypeVar("Answer", CardList, CardMatches)
+
+_PAGE = 1000
+
+
+@click.command("cards")
+@click.argument("serial", required=False)
+@click.option("--all", "show_all", is_flag=True, help="Also list the cards with no fault on record.")
+@click.option("--find", metavar="WORDS", help="List only the cards with this serial, model, node or symptom.")
+@json_option
+@url_option
+@data_dir_option
+@config_option
+def command(
+    serial: str | None,
+    show_all: bool,
+    find: str | None,
+    as_json: bool,
+    url: str | None,
+    data_dir: str | None,
+    config: Path | None,
+) -> None:
+    """List the nodes to drain and the cards by their faults.
+
+    With a card's SERIAL number or UUID, print its whole record, as a vendor asks for it in an RMA.
+    """
+    if serial is not None and (show_all or find is not None):
+        raise UserError("SERIAL names one card, and does not go with --all or --find")
+    if serial is not None and (not serial.strip(" .") or "/" in serial):
+        raise UserError(f"{serial!r} is not a serial number or a UUID; `gpuwatch cards --all` lists them")
+    client = connect(url, data_dir, config, roles=HUB_FIRST)
+    if serial is not None:
+        matches = _decode(client.get(f"/api/v1/cards/{quote(serial, errors='replace')}"), CardMatches)
+        click.echo(msgspec.json.encode(matches) if as_json else rma_text(matches))
+        return
+    listing = _listing(client, show_all or bool(find), find)
+    click.echo(msgspec.json.encode(listing) if as_json else "\n".join(_lines(listing, find)))
+
+
+def _listing(client: Client, show_all: bool, find: str | None) -> CardList:
+    def page(cursor: str | None) -> CardList:
+        return _decode(client.get("/api/v1/cards", all=show_all, q=find, limit=_PAGE, cursor=cursor), CardList)
+
+    try:
+        listing = page(None)
+    except Refused as error:
+        if error.status == 404:
+            raise UserError(f"{client.url} keeps no record of cards; upgrade it to 0.2.0 or newer") from None
+        raise
+    while listing.next:
+        more = page(listing.next)
+        listing = msgspec.structs.replace(listing, cards=listing.cards + more.cards, next=more.next)
+    return listing
+
+
+def _decode(body: bytes, kind: type[Answer]) -> Answer:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except msgspec.DecodeError as error:
+        raise UserError(f"the server's answer is not a record of cards: {error}") from None
+
+
+def _lines(listing: CardList, find: str | None) -> Iterator[str]:
+    for health, title, colour in (("drain", "Nodes to drain", "red"), ("degraded", "Degraded nodes", "yellow")):
+        if nodes := [node for node in listing.nodes if node.verdict.health == health]:
+            yield styled(title, colour, bold=True)
+            yield from (line for node in nodes for line in _node_lines(node))
+            yield ""
+        elif health == "drain":
+            yield from ("No node needs draining.", "")
+    if listing.cards:
+        heading = ["serial or UUID", "model", "where", "now", "last fault", "faults"]
+        yield from _table([heading, *map(_card_cells, listing.cards)])
+        yield ""
+    elif find:
+        yield f"No card matches {find!r}."
+    yield (
+        f"Faults are on record for {listing.total_with_faults or 'none'} of {counted(listing.total, 'card')}."
+        + (" `gpuwatch cards SERIAL` prints one's record." if listing.cards else "")
+    )
+
+
+def _node_lines(node: UnhealthyNode) -> Iterator[str]:
+    drain, maintenance = node.scheduler_drain, node.maintenance
+    facts = [f"next action: {node.verdict.next_action}"]
+    facts += ["not reporting" if node.jobs is None else f"{counted(node.jobs, 'job')} running"]
+    facts += [drain.describe()] if drain else []
+    facts += [f"maintenance {maintenance.state}"] if maintenance else []
+    yield f"  {styled(printable(node.name), bold=True)}  {printable(', '.join(facts))}"
+    yield paragraph(node.verdict.reason or "", "    ")
+
+
+def _card_cells(card: CardSummary) -> list[str]:
+    location, last_at = card.locations[-1], max((pattern.last_at for pattern in card.patterns), default=None)
+    return [
+        card.serial or card.uuid,
+        (card.name or "-").removeprefix("NVIDIA "),
+        f"{location.node} GPU {location.gpu}",
+        (card.verdict.next_action or card.verdict.health) if card.verdict else "removed",
+        "-" if last_at is None else time.strftime("%Y-%m-%d", time.localtime(last_at)),
+        ", ".join(map(pattern_text, card.patterns)) or "-",
+    ]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
