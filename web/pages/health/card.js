@@ -37,12 +37,6 @@ const faultText = (fault) =>
     ? html`<a class="link" href=${links.alert(fault.alert_id)}>${fault.summary}</a>`
     : html`<span title=${fault.evidence.join("\n")}>${fault.summary}</span>`;
 
-/** @param {CardFault} fault A fault is kept far longer than its alert, so only one that is not over links there. */
-const faultText = (fault) =>
-  fault.ended_at == null
-    ? html`<a class="link" href=${links.alert(fault.alert_id)}>${fault.summary}</a>`
-    : html`<span title=${fault.evidence.join("\n")}>${fault.summary}</span>`;
-
 /** @param {CardFault} fault */
 function jobsHit({ jobs = [] }) {
   if (!jobs.length) return DASH;
