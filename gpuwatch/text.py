@@ -14,6 +14,9 @@ _MAX_LABEL_CHARS = 200
 # Control characters, and the invisible ones that reorder or break a line.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _INTERPRETER = re.compile(r"(python|pypy|julia|ruby|node|bash|sh|Rscript)[\d.]*")
+_C_OPTION = re.compile(r"-[A-Za-z]{0,8}c")  # it may end a group, as in `bash -lc`
+_EVAL_OPTION = re.compile(r"-[eE]|--eval")
+_OPTION_WITH_VALUE = re.compile(r"-[WX]|-[a-z]{0,8}o")  # Python's, and a shell's `-euo pipefail`
 
 
 def format_size(size: float) -> str:
@@ -95,8 +98,17 @@ def program_name(command: Sequence[str] | None) -> str:
     if not command:
         return "a process"
     name = PurePosixPath(command[0]).name or command[0]
-    if _INTERPRETER.fullmatch(name) and "-c" not in command[1:3]:
-        operands = (word for before, word in pairwise(command) if word[:1] != "-" and before not in ("-W", "-X"))
-        script = next(operands, name)
-        name = PurePosixPath(script).name or name
+    if _INTERPRETER.fullmatch(name):
+        name = PurePosixPath(_script_of(name, command)).name or name
     return shortened(name, 60)
+
+
+def _script_of(interpreter: str, command: Sequence[str]) -> str:
+    """Empty if the code is in the command itself. Everyone sees a program's name, and that code may be private."""
+    inline_option = _C_OPTION if interpreter.startswith(("py", "bash", "sh")) else _EVAL_OPTION
+    for before, word in pairwise(command):
+        if inline_option.fullmatch(word):
+            break
+        if not word.startswith("-") and not _OPTION_WITH_VALUE.fullmatch(before):
+            return word
+    return ""

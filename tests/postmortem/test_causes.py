@@ -13,6 +13,7 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.model.exits import OomKill, ProcessExit
 from gpuwatch.model.finding import node_finding
 from gpuwatch.model.gpu import XidDetail
+from gpuwatch.server.routes import SHARED_ROUTES
 from tests.detect.rig import Rig, gpu, holding, node
 from tests.detect.test_postmortem import only, postmortems_of, recorded
 from tests.detect.test_stalls import SPINNING, showing
@@ -162,6 +163,18 @@ def test_a_job_on_many_nodes_gets_the_first_ranks_error_once_and_only_its_owner_
             proxy = {"REMOTE_ADDR": "192.0.2.1"}
             texts = [local.client.get(f"/api/v1/{path}", headers=each, environ_base=proxy).text for each in callers]
             assert [PRIVATE in text for text in texts] == [False, False, True, True]
+
+
+def test_no_other_route_shows_a_logs_text_even_to_admins(tmp_path):
+    running = ranks(0)
+    failed = replace(running, exits=(exit_of(100, "program_error", 20),))
+    with local_app(tmp_path) as local:
+        local.feed([replace(running if t < 20 else failed, time=START + t) for t in range(0, 21, 2)])
+        paths = [route.path for route in SHARED_ROUTES if route.method == "GET" and "<" not in route.path]
+        details = [f"/api/v1/{each}" for each in ("nodes/node-01", "jobs/7", "users/user1", "usage/job?id=7")]
+        answers = {path: local.client.get(path, headers=AS_ADMIN) for path in paths + details}
+    assert {answers[path].status_code for path in ["/metrics", "/api/v1/notifications", *details]} == {200}
+    assert {path for path, answer in answers.items() if PRIVATE in answer.text} == {"/api/v1/postmortems", details[-1]}
 
 
 def test_a_sweep_of_failing_jobs_leaves_room_for_other_users():

@@ -25,7 +25,7 @@ from tests.postmortem.jobs import OOM, SECRET
 from tests.support.system import need_root, wait_for
 
 ID = "ab" * 32
-NOBODY = 65534
+NOBODY, GROUP = 65534, 4711
 
 
 class Shell:
@@ -113,6 +113,19 @@ def test_a_file_that_the_user_cannot_read_is_not_read(shell, tmp_path):
             os.fchmod(file.fileno(), mode)
             job = shell(stdout=file, stderr=file, user=NOBODY, group=NOBODY, extra_groups=[])
         assert job.follow().run("echo new").end() == text
+
+
+def test_a_log_is_read_by_its_group_and_not_once_the_right_is_taken_away(shell, tmp_path):
+    need_root()
+    tmp_path.chmod(0o755)
+    for later_mode, text in ((0o660, b"new\n"), (0o620, b"")):
+        with (tmp_path / "log").open("w") as file:
+            os.fchown(file.fileno(), 0, GROUP)
+            os.fchmod(file.fileno(), 0o660)
+            job = shell(stdout=file, stderr=file, user=NOBODY, group=NOBODY, extra_groups=[GROUP])
+        job.follow().run("echo new")
+        (tmp_path / "log").chmod(later_mode)
+        assert job.end() == text
 
 
 def test_an_access_control_list_keeps_all_but_the_owner_out(tmp_path, monkeypatch):
