@@ -34,6 +34,8 @@ class DeviceFlag(Struct, frozen=True):
 
 
 def without_quoted_flags(text: str) -> str:
+    if " " not in text:  # most of an answer's strings are names and ids
+        return text
     return _QUOTED_FLAG.sub(lambda flag: "<hidden>," if flag[0].endswith(",") else "<hidden>", text)
 
 

@@ -15,27 +15,26 @@ from gpuwatch.ownership.hints import without_quoted_flags
 from gpuwatch.server.routing import Caller
 from gpuwatch.text import program_name
 
-_PROSE_FIELDS = ("summary", "evidence", "fix", "text")  # these may quote the flag with which a command chose its GPUs
-
 
 def sees_all_commands(caller: Caller, settings: Settings) -> bool:
     return caller.is_admin or not settings.server.private_commands
 
 
-def without_others_commands(value: Any, user: str | None, is_own: bool = False, is_prose: bool = False) -> Any:
+def without_others_commands(value: Any, user: str | None, is_own: bool = False) -> Any:
     """`user` is the caller's name. A caller who has none owns nothing."""
     if isinstance(value, str):
-        return without_quoted_flags(value) if is_prose and not is_own else value
+        # Any text may repeat a finding's, which can quote the flag with which a command chose its GPUs.
+        return value if is_own else without_quoted_flags(value)
     if type(value) in (list, tuple):
-        return type(value)(without_others_commands(item, user, is_own, is_prose) for item in value)
+        return type(value)(without_others_commands(item, user, is_own) for item in value)
     if isinstance(value, dict):
-        return {key: without_others_commands(item, user, is_own, is_prose) for key, item in value.items()}
+        return {key: without_others_commands(item, user, is_own) for key, item in value.items()}
     if not isinstance(value, Struct):
         return value
     fields = structs.asdict(value)
     if "user" in fields or "users" in fields:
-        is_own = user is not None and (fields.get("user") == user or fields.get("users") == (user,))
-    changed = {name: without_others_commands(old, user, is_own, name in _PROSE_FIELDS) for name, old in fields.items()}
+        is_own = user is not None and (fields.get("user") == user or fields.get("users") in ((user,), [user]))
+    changed = {name: without_others_commands(old, user, is_own) for name, old in fields.items()}
     if "command" in fields and not is_own:
         changed["command"] = None
     return value if changed == fields else structs.replace(value, **changed)

@@ -75,7 +75,8 @@ def test_real_slurm_jobs_get_their_names_and_gpus_from_one_question_each(tmp_pat
             )
             wait_for(lambda: loud() == expected, what=f"exactly {expected}")
             processes = {process["pid"]: process for process in node_detail(agent)["processes"]}
-            assert processes[first]["job"] == {"kind": "slurm", "id": "1", "name": "first", "account": "vision"}
+            job = {"kind": "slurm", "id": "1", "name": "first", "account": "vision", "partition": "gpu"}
+            assert processes[first]["job"] == job
             assert processes[task]["job"]["array_id"] == "3_7"
             grants = [processes[pid]["grant"]["evidence"] for pid in (first, task, step)]
             assert grants == ["Slurm gave job 1 GPU 0", "Slurm gave job 3_7 GPU 2", "Slurm gave job 4 GPU 3"]

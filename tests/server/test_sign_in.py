@@ -117,7 +117,7 @@ def test_no_route_shows_a_command_or_its_flags_to_anyone_but_its_user_and_admins
             assert all(answer.status_code < 500 for answer in answers.values())
             return {path for path, answer in answers.items() if re.search(rf"{CANARY}|-gpus \d", answer.text)}
 
-        expected = {"/api/v1/alerts", "/api/v1/jobs", *paths[-5:-1]}
+        expected = {"/api/v1/alerts", "/api/v1/jobs", *paths[-5:]}
         assert shown(AS_ADMIN) >= expected and shown(as_user(owner)) >= expected
         assert shown(as_user("someone")) == shown({}) == set()
         assert local.client.get("/api/v1/alerts").json["alerts"][0]["summary"] == alert["summary"]
