@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from msgspec import Struct
 
 from gpuwatch.detect.health.memory_wear import WEAR_READINGS, wear_symptoms
-from gpuwatch.detect.health.repairs import REPAIRED_AFTER_WORK_SECONDS, has_new_work, pids_on
+from gpuwatch.detect.health.repairs import NOTICE_SECONDS, REPAIRED_AFTER_WORK_SECONDS, has_new_work, pids_on
 from gpuwatch.detect.health.repeats import Repeats
 from gpuwatch.detect.health.symptoms import Symptom
 from gpuwatch.knowledge.xids import RECOVERY_ACTION_XID, Xid, action_for, next_action_for, recovery_request, xid
@@ -13,7 +13,6 @@ from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.gpu import DRAIN_AND_RESET, NO_RECOVERY, REBOOT_NODE, RESET_GPU, Gpu
 from gpuwatch.text import counted, format_duration, shortened
 
-_NOTICE_SECONDS = 3600  # an Xid that needs no repair is shown this long
 _ECC_CRITICAL_SECONDS = 24 * 3600
 MAX_MESSAGE_CHARS = 200  # of a kernel log line that is quoted as evidence
 _MAX_XID_CODES = 16
@@ -120,7 +119,7 @@ class CardRecord(Struct):
             if xid(code, event.message).needs_repair:
                 is_over = self.worked_since >= REPAIRED_AFTER_WORK_SECONDS
             else:
-                is_over = attributed.moment.now - event.last_at >= _NOTICE_SECONDS
+                is_over = attributed.moment.now - event.last_at >= NOTICE_SECONDS
             if is_over:
                 del self.events[code]
 
