@@ -87,12 +87,17 @@ def running_agent(node: StubNode, *arguments: str) -> Iterator[Daemon]:
         assert agent.metric("gpuwatch_detector_failures_total") == []
 
 
-@contextmanager
-def running_peer(node: StubNode) -> Iterator[tuple[int, int]]:
-    program, port = ROOT / ".venv-peer/bin/nvitop-exporter", free_port()
+def peer_program(name: str) -> Path:
+    program = ROOT / ".venv-peer/bin" / name
     if not program.exists():
         subprocess.run([sys.executable, "-m", "venv", program.parents[1]], check=True)
         subprocess.run([program.with_name("pip"), "install", "--quiet", PEER], check=True)
+    return program
+
+
+@contextmanager
+def running_peer(node: StubNode) -> Iterator[tuple[int, int]]:
+    program, port = peer_program("nvitop-exporter"), free_port()
     command = [program, "--hostname", "node", "--bind-address", "127.0.0.1", "--port", str(port), "--interval", "2"]
 
     def has_processes() -> bool:

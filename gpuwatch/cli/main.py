@@ -14,6 +14,7 @@ from gpuwatch.text import printable
 # Each command is `gpuwatch.cli.NAME.command`. The summaries are here so that --help need not import those modules.
 COMMANDS = {
     "status": "Show what is wrong, and where the free GPUs are.",
+    "top": "Watch problems, GPUs and processes in a full-screen view.",
     "explain": "Say why a GPU job failed, from its log or a pasted table.",
     "doctor": "Check this machine's driver, CUDA stack and settings.",
     "check": "Say in one line whether this node may take jobs.",

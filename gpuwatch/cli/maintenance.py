@@ -11,7 +11,8 @@ import click
 
 from gpuwatch.cli.client import HUB_FIRST, connect
 from gpuwatch.cli.options import config_option, data_dir_option, json_option, url_option
-from gpuwatch.cli.silence import author, local_time, print_table, warn, warn_if_unstored
+from gpuwatch.cli.silence import local_time, print_table, warn, warn_if_unstored
+from gpuwatch.cli.terminal import current_user
 from gpuwatch.config.values import Duration
 from gpuwatch.errors import UserError, user_input
 from gpuwatch.patterns import node_matches
@@ -56,7 +57,7 @@ def add(
         "reason": printable(reason),
         "duration": duration,
         "starts_at": None if start is None else _start_time(start),
-        "author": author(),
+        "author": current_user(),
     }
     answer = connect(url, data_dir, config, roles=HUB_FIRST).post(_PATH, body)
     window = json.loads(answer)

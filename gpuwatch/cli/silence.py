@@ -1,9 +1,7 @@
 """gpuwatch silence"""
 
 import contextlib
-import getpass
 import json
-import os
 import time
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ import click
 
 from gpuwatch.cli.client import HUB_FIRST, Client, connect
 from gpuwatch.cli.options import config_option, data_dir_option, json_option, url_option
+from gpuwatch.cli.terminal import current_user
 from gpuwatch.config.values import Duration
 from gpuwatch.errors import UserError, user_input
 from gpuwatch.text import counted, format_duration, printable
@@ -62,7 +61,7 @@ def add(
             "say what to silence: --alert, --node, --gpu, --user, --job, --namespace, --workload or --kind; "
             "--node '*' is all"
         )
-    body = {name: printable(value) for name, value in (fields | {"author": author()}).items() if value}
+    body = {name: printable(value) for name, value in (fields | {"author": current_user()}).items() if value}
     client = connect(url, data_dir, config, roles=HUB_FIRST)
     if dry_run:
         answer = client.get("/api/v1/silences/preview", **{name: body.get(name) for name in _SCOPES})
@@ -133,13 +132,6 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
-def author() -> str | None:
-    try:
-        return os.environ.get("SUDO_USER") or getpass.getuser()
-    except (KeyError, OSError):  # a container's uid may have no name
-        return None
 
 
 def _scope(silence: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """Findings in a terminal. Colour goes only to a terminal, and never with NO_COLOR."""
 
+import getpass
 import os
 import shutil
 import sys
@@ -43,3 +44,10 @@ def finding_lines(finding: Finding, where: str = "", *, evidence: bool = False) 
     if evidence:
         lines += [paragraph(line, "  - ") for line in finding.evidence]
     return [*lines, paragraph(finding.fix, "  Fix: ")]
+
+
+def current_user() -> str | None:
+    try:
+        return os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # a container's uid may have no name
+        return None

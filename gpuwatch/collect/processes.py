@@ -135,6 +135,7 @@ class ProcessTable:
             groups=account.groups if entry.library_reads else None,  # only policy needs them, for GPU processes
             state=stat.state,
             cpu_seconds=stat.cpu_seconds,
+            resident_bytes=stat.resident_bytes,
             command=details.command,
             env=details.env,
             cgroup=details.cgroup,

@@ -12,6 +12,7 @@ from gpuwatch.text import shortened
 
 PROC = "/proc"
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_MEMORY_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 # Any user can make these files huge, and what is kept goes into every snapshot.
 _MAX_COMMAND_READ_BYTES = 16 * 1024
@@ -43,6 +44,7 @@ class Stat(NamedTuple):
     cpu_seconds: float
     start_ticks: int
     layout: list[bytes]  # where its code, stack and arguments lie, which changes when it execs
+    resident_bytes: int
 
 
 def read_file(path: str, max_bytes: int = _PAGE_BYTES) -> bytes | None:
@@ -75,7 +77,8 @@ def read_stat(pid: int) -> Stat | None:
     try:
         cpu_seconds = (int(fields[11]) + int(fields[12])) / TICKS_PER_SECOND
         layout = fields[23:26] + fields[45:49]
-        return Stat(head.partition(b"(")[2], _text(fields[0]), int(fields[1]), cpu_seconds, int(fields[19]), layout)
+        name, resident = head.partition(b"(")[2], int(fields[21]) * _MEMORY_PAGE_BYTES
+        return Stat(name, _text(fields[0]), int(fields[1]), cpu_seconds, int(fields[19]), layout, resident)
     except (IndexError, ValueError):
         return None
 

@@ -39,7 +39,7 @@ class _RangeCheck:
 
 _GPU = _RangeCheck({row.field: row.unit for row in READINGS})
 _MIG = _RangeCheck({row.field: row.unit for row in READINGS if row.field in MigInstance.__struct_fields__})
-_PROCESS = _RangeCheck({"start_time": _SECONDS, "cpu_seconds": _SECONDS})
+_PROCESS = _RangeCheck({"start_time": _SECONDS, "cpu_seconds": _SECONDS, "resident_bytes": BYTES})
 _HOST = _RangeCheck({"host_memory_total": CAPACITY, "host_memory_available": BYTES})
 _HOST_USE = _RangeCheck({field.name: field.unit for field in HOST_READINGS})
 

@@ -15,6 +15,7 @@ class Process(Struct, frozen=True, kw_only=True, omit_defaults=True):
     groups: tuple[str, ...] | None = None
     state: str | None = None
     cpu_seconds: float | None = None
+    resident_bytes: int | None = None  # of host memory
     command: tuple[str, ...] | None = None  # with secrets already redacted
     env: dict[str, str] | None = None  # the allow-listed variables; None if unreadable or wiped
     cgroup: str | None = None  # the path that names its job or container

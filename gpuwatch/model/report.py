@@ -26,6 +26,8 @@ class ProcessReport(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     system: bool = False  # such as Xorg: it does not make a GPU taken
     rank: int | None = None  # in its distributed job, across all nodes
     local_rank: int | None = None
+    cpu_percent: int | None = None  # of one core, since the previous sample
+    resident_bytes: int | None = None  # of host memory
 
 
 class NodeReport(Struct, frozen=True, kw_only=True, omit_defaults=True):

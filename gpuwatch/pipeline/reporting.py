@@ -17,11 +17,13 @@ from gpuwatch.text import program_name, shortened
 # NVML samples one process at a time, so a busy one often reads zero. This averages over about that many seconds.
 _SMOOTHING_SECONDS = 10
 _MAX_COMMAND_LENGTH = 512
+_CLOCK_TICK_SECONDS = 0.01  # the kernel counts CPU time no finer than this
 
 
 class Reporter:
     def __init__(self) -> None:
         self._utilization: dict[tuple[str, ProcessIdentity], float] = {}
+        self._cpu_seconds: dict[ProcessIdentity, float] = {}  # at the previous sample
         self._commands: dict[tuple[str, ...], tuple[str, str]] = {}
 
     def report(self, attributed: AttributedSnapshot) -> NodeReport:
@@ -44,6 +46,16 @@ class Reporter:
         )
         commands = {process.command for process in snapshot.processes if process.command}
         self._commands = {command: self._commands.get(command) or _describe(command) for command in commands}
+        cpu_before = self._cpu_seconds
+        self._cpu_seconds = {p.identity: p.cpu_seconds for p in snapshot.processes if p.cpu_seconds is not None}
+
+        def cpu_percent(process: Process) -> int | None:
+            before = cpu_before.get(process.identity)
+            if before is None or process.cpu_seconds is None or not moment.observed:
+                return None
+            return round(100 * max(process.cpu_seconds - before, 0) / max(moment.observed, _CLOCK_TICK_SECONDS))
+
+        processes = [attributed.processes.get(pid) or Process(pid=pid) for pid in attributed.owners]
         return NodeReport(
             node=attributed.node,
             time=snapshot.time,
@@ -57,8 +69,8 @@ class Reporter:
             host_memory_available=snapshot.host_memory_available,
             gpus=gpus,
             processes=tuple(
-                self._process_report(attributed.processes.get(pid) or Process(pid=pid), owner)
-                for pid, owner in attributed.owners.items()
+                self._process_report(process, attributed.owners[process.pid], cpu_percent(process))
+                for process in processes
             ),
             reservations=attributed.reservations,
             host_use=attributed.host_use,
@@ -67,7 +79,7 @@ class Reporter:
             fabric_manager_running=snapshot.fabric_manager_running,
         )
 
-    def _process_report(self, process: Process, owner: Owner) -> ProcessReport:
+    def _process_report(self, process: Process, owner: Owner, cpu_percent: int | None) -> ProcessReport:
         name, command = self._commands[process.command] if process.command else (f"pid {process.pid}", None)
         return ProcessReport(
             pid=process.pid,
@@ -81,6 +93,8 @@ class Reporter:
             system=owner.system,
             rank=global_rank(process),
             local_rank=owner.local_rank,
+            cpu_percent=cpu_percent,
+            resident_bytes=process.resident_bytes,
         )
 
 

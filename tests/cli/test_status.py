@@ -51,6 +51,8 @@ def test_with_no_agent_it_checks_by_itself_and_shows_the_stray_and_the_free_gpus
     assert done.returncode == 0, done.stderr
     for fact in ("No agent is running", "darknet", "410 MiB", "CUDA_VISIBLE_DEVICES=6,7", "GPU 4,5", "\\x1b[2Jwipe"):
         assert fact in done.stdout
+    assert "darknet 410 MiB (misplaced) (yours)" in done.stdout
+    assert "(yours)" not in run_gpuwatch("status", env=node.env | {"SUDO_USER": "someone-else"}).stdout
     assert "\x1b" not in done.stdout
     assert "wipe\\u8bad" in done.stdout
 

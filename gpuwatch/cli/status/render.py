@@ -9,7 +9,7 @@ from itertools import islice
 import msgspec
 
 from gpuwatch.cli.status.view import FreeQuery, Status
-from gpuwatch.cli.terminal import SEVERITY_COLOURS, finding_lines, paragraph, styled
+from gpuwatch.cli.terminal import SEVERITY_COLOURS, current_user, finding_lines, paragraph, styled
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.overview import FreeNode
 from gpuwatch.model.summary import GpuSummary, NodeSummary, Tenant
@@ -135,6 +135,7 @@ def _occupants(gpu: GpuSummary) -> str:
         size = format_size(tenant.memory_used) if tenant.memory_used else ""
         if not tenant.system and tenant.memory_used != 0:
             words = [_owner(tenant), tenant.name, size, "(misplaced)" * tenant.misplaced]
+            words.append("(yours)" if tenant.user and tenant.user == current_user() else "")
             tenants.append(" ".join(filter(None, words)))
     state = gpu.state.replace("_", " ")
     if gpu.not_free_reason:

@@ -22,7 +22,7 @@ _NO_SCHEDULERS = SchedulerFacts()
 
 class _Packed(Struct, array_like=True):
     snapshot: Snapshot  # without its processes and schedulers
-    states: list[tuple[str | None, float | None]]  # each process's state and CPU time
+    states: list[tuple[str | None, float | None, int | None]]  # each process's state, CPU time and host memory
 
 
 class _Frame(Struct, frozen=True):
@@ -44,7 +44,10 @@ class RingBuffer:
         self._bytes = 0
 
     def add(self, now: float, snapshot: Snapshot) -> None:
-        processes = tuple(structs.replace(process, state=None, cpu_seconds=None) for process in snapshot.processes)
+        processes = tuple(
+            structs.replace(process, state=None, cpu_seconds=None, resident_bytes=None)
+            for process in snapshot.processes
+        )
         schedulers, newcomers = snapshot.schedulers, 0
         if self._frames:
             last = self._frames[-1]
@@ -56,7 +59,7 @@ class RingBuffer:
                 processes = tuple(known[p.pid] if known.get(p.pid) == p else p for p in processes)
                 newcomers = sum(process is not known.get(process.pid) for process in processes)
         bare = structs.replace(snapshot, processes=(), schedulers=_NO_SCHEDULERS)
-        packed = msgpack.encode(_Packed(bare, [(p.state, p.cpu_seconds) for p in snapshot.processes]))
+        packed = msgpack.encode(_Packed(bare, [(p.state, p.cpu_seconds, p.resident_bytes) for p in snapshot.processes]))
         # The encoder's buffer may be half as large again as what it holds, so it is copied to size.
         size = len(packed) + newcomers * _PROCESS_BYTES
         self._frames.append(_Frame(now, bytes(memoryview(packed)), processes, schedulers, size))
@@ -79,8 +82,8 @@ class RingBuffer:
             for number, frame in enumerate(self._frames):
                 packed = _DECODER.decode(frame.packed)
                 processes = tuple(
-                    structs.replace(process, state=state, cpu_seconds=cpu_seconds)
-                    for process, (state, cpu_seconds) in zip(frame.processes, packed.states, strict=True)
+                    structs.replace(process, state=state, cpu_seconds=cpu_seconds, resident_bytes=resident)
+                    for process, (state, cpu_seconds, resident) in zip(frame.processes, packed.states, strict=True)
                 )
                 snapshot = structs.replace(packed.snapshot, processes=processes, schedulers=frame.schedulers)
                 file.write(encode_lines([snapshot] if number else [header_for(node, snapshot), snapshot]))
