@@ -119,6 +119,7 @@ class Uplink:
             return True
         self._on_maintenance(receipt.maintenance)
         self.overrides.take(receipt.overrides)
+        self._latest.cluster_gpu_sizes = receipt.gpu_sizes
         if receipt.stored:
             self._refusals.clear()
             for reason in receipt.refused:

@@ -24,7 +24,7 @@ class CgroupCounters(NamedTuple):
 def job_key(path: str | None) -> str | None:
     """The same for every cgroup of one Slurm job, or else of one container. A login session's cgroup has none."""
     cgroup = read_cgroup(path)
-    return cgroup and (cgroup.slurm_job or cgroup.sluid or cgroup.container_id)
+    return (cgroup.slurm_job or cgroup.sluid or cgroup.container_id) if cgroup else None
 
 
 class CgroupFiles:

@@ -12,6 +12,7 @@ from gpuwatch.demo.runs import Run, RunMetadata, Scheduler, metadata_of
 from gpuwatch.model.exits import ProcessExit
 from gpuwatch.model.finding import Finding, node_finding
 from gpuwatch.model.gpu import Allocation, Gpu
+from gpuwatch.model.host_use import HostReading
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import SchedulerFacts
 from gpuwatch.model.snapshot import Snapshot
@@ -84,6 +85,7 @@ class SimulatedNode:
             exits=tuple(self._ooms(since, time)),
             host_memory_total=1024 * GIB,
             host_memory_available=(960 - 24 * len(processes)) * GIB,
+            host_readings=tuple(_host_reading(run, metadata, time - run.start) for run, metadata in running),
             schedulers=SchedulerFacts(
                 slurm_jobs=tuple(metadata.slurm_job for _, metadata in running if metadata.slurm_job),
                 pods=tuple(metadata.pod for _, metadata in running if metadata.pod),
@@ -108,6 +110,21 @@ class SimulatedNode:
                 metadata_of(run, self._scheduler, [gpu.uuid for gpu in self._bare_gpus], first_pid),
             )
         return self._metadata[place][1]
+
+
+def _host_reading(run: Run, metadata: RunMetadata, age: float) -> HostReading:
+    """Each rank keeps a core busy, and its data loaders work as fast as its GPU takes batches."""
+    ranks, is_awake = len(run.workers), age < run.asleep_after
+    load = run.workers[0][0].utilization(age // 60 * 60) / 100
+    return HostReading(
+        pids=tuple(process.pid for process in metadata.workers),
+        cpus_used=round(is_awake * ranks * (1 + 4 * load), 2),
+        cpus_granted=8 * len(run.gpus),
+        busiest_process_cpu=100 * is_awake,
+        io_wait=round(3 * load, 1),
+        ram_used=24 * GIB * ranks,
+        ram_limit=96 * GIB * len(run.gpus),
+    )
 
 
 def _oom_finding(held: float) -> Finding:

@@ -1,5 +1,6 @@
 """Takes in agents' batches, and runs the cluster's pipeline over what they hold."""
 
+import math
 import threading
 import time
 from collections import Counter
@@ -17,6 +18,7 @@ from gpuwatch.hub.inventory import Member, load_inventory, save_inventory
 from gpuwatch.hub.wire import open_spool_record
 from gpuwatch.model.batch import Batch, Receipt, Sender, SpoolRecord
 from gpuwatch.model.cluster import ClusterNode
+from gpuwatch.model.gpu_sizes import GpuSize, gpu_sizes
 from gpuwatch.model.summary import NodeSummary, without_readings
 from gpuwatch.notify.manager import AlertManager
 from gpuwatch.pipeline.cluster import ClusterPipeline
@@ -28,6 +30,7 @@ _TAKEOVER_AFTER_PUSHES = 1.5
 _SAVE_INVENTORY_EVERY_SECONDS = 600
 # A batch that changes an alert makes the hub evaluate at once. This bounds what that costs in a storm.
 _MIN_SECONDS_BETWEEN_EARLY_EVALUATIONS = 0.25
+_LIST_GPU_SIZES_EVERY_SECONDS = 30
 _UNKNOWN_AGENT = ""
 
 
@@ -78,6 +81,8 @@ class Hub:
         for member in load_inventory(data_dir):
             self._add(member)
         self._unsaved = False
+        self._gpu_sizes: tuple[GpuSize, ...] = ()
+        self._gpu_sizes_due = -math.inf
         firing = alerts.firing()
         # The inventory may be lost or out of date. With no node, an alert could neither resolve nor be retired.
         for name in {alert.node for alert in firing} - self._nodes.keys():
@@ -126,6 +131,7 @@ class Hub:
             stored=stored,
             refused=tuple(refused),
             maintenance=maintenance,
+            gpu_sizes=self._gpu_sizes,
             overrides=overrides.as_tables(),
         )
 
@@ -133,6 +139,10 @@ class Hub:
         """Runs the cluster's detectors. Call it once every EVALUATION_INTERVAL_SECONDS."""
         with self._lock:
             self._evaluate()
+            if self._monotonic() >= self._gpu_sizes_due:
+                self._gpu_sizes_due = self._monotonic() + _LIST_GPU_SIZES_EVERY_SECONDS
+                reports = (node.received.report for node in self._nodes.values() if node.member.summary.up)
+                self._gpu_sizes = gpu_sizes((report.node, report.gpus) for report in reports if report)
         if self._unsaved or self._monotonic() - self._saved_at > _SAVE_INVENTORY_EVERY_SECONDS:
             self.save()
 

@@ -10,6 +10,7 @@ from msgspec import Meta, Raw, Struct, field
 
 from gpuwatch.model.cards import XidEvent
 from gpuwatch.model.finding import Alert
+from gpuwatch.model.gpu_sizes import GpuSize
 from gpuwatch.model.history import Rollup
 from gpuwatch.model.maintenance import Maintenance
 from gpuwatch.model.notice import UserRequest
@@ -57,4 +58,5 @@ class Receipt(Struct, frozen=True, kw_only=True):
     stored: bool  # False: the hub could not write, so the agent keeps the spool records and offers them again
     refused: tuple[str, ...] = ()  # why spool records were thrown away
     maintenance: tuple[Maintenance, ...] = ()  # all that is in force or planned for the sender's node
+    gpu_sizes: tuple[GpuSize, ...] = ()  # that the cluster offers
     overrides: tuple[dict[str, Any], ...] = ()  # the hub's `overrides.rules`, in seconds and bytes

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.cluster import ClusterNode
+from gpuwatch.model.gpu_sizes import gpu_sizes
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.pipeline.cluster import EVALUATION_INTERVAL_SECONDS, ClusterPipeline, ClusterStep
 from gpuwatch.pipeline.node import Pipeline, Step
@@ -22,13 +23,15 @@ class _Push(NamedTuple):
 def replay_cluster(recordings: Mapping[str, Iterator[Snapshot]], settings: Settings) -> Iterator[Step | ClusterStep]:
     """`recordings` are by node. A node joins with its first snapshot, and falls silent after its last."""
     cluster, nodes = ClusterPipeline(settings), dict[str, ClusterNode]()
-    streams = [_pushes(name, snapshots, settings) for name, snapshots in recordings.items()]
+    pipelines = {name: Pipeline(name, settings, has_hub=True) for name in recordings}
+    streams = [_pushes(pipelines[name], snapshots) for name, snapshots in recordings.items()]
     merged = heapq.merge(*streams, key=attrgetter("time"))
     evaluated_at = float("-inf")
     for now, simultaneous in itertools.groupby(merged, key=attrgetter("time")):
         has_changes = False
         for _, step, interval in simultaneous:
             name = step.report.node
+            has_joined = name not in nodes
             nodes[name] = ClusterNode(
                 name=name,
                 push_interval=max(interval, settings.agent.push_interval),
@@ -37,6 +40,10 @@ def replay_cluster(recordings: Mapping[str, Iterator[Snapshot]], settings: Setti
                 report=step.report,
                 firing=step.firing,
             )
+            if has_joined:
+                sizes = gpu_sizes((node.name, node.report.gpus) for node in nodes.values() if node.report)
+                for pipeline in pipelines.values():
+                    pipeline.cluster_gpu_sizes = sizes
             has_changes |= bool(step.changes)
             yield step
         if has_changes or now - evaluated_at >= EVALUATION_INTERVAL_SECONDS:
@@ -44,11 +51,11 @@ def replay_cluster(recordings: Mapping[str, Iterator[Snapshot]], settings: Setti
             yield cluster.step(list(nodes.values()), now, now)
 
 
-def _pushes(node: str, snapshots: Iterator[Snapshot], settings: Settings) -> Iterator[_Push]:
+def _pushes(pipeline: Pipeline, snapshots: Iterator[Snapshot]) -> Iterator[_Push]:
     """A step of the node's clock is taken out of the times, since the node went on reporting through it."""
     first = list(itertools.islice(snapshots, 2))
     interval = max(0, first[1].time - first[0].time) if len(first) == 2 else 0
-    pipeline, clock_error, previous = Pipeline(node, settings, has_hub=True), 0.0, None
+    clock_error, previous = 0.0, None
     for snapshot in itertools.chain(first, snapshots):
         step = pipeline.step(snapshot)
         interval = step.report.elapsed or interval

@@ -13,7 +13,7 @@ from tests.support.system import wait_for
 
 ODD_NODE = 'rack "1"} or \\d.*|é'
 HEADER = {"driver_version": "580.178.04", "cuda_version": "13.0"}
-AGENT_CONFIG = '[agent]\npush_interval = "1s"\n[slurm]\nscontrol = "/nonexistent"'
+AGENT_CONFIG = '[agent]\npush_interval = "1s"\n[collect]\nhost_interval = "1s"\n[slurm]\nscontrol = "/nonexistent"'
 TOKEN = {"GPUWATCH_INGEST_TOKEN": "ingest-token-of-this-test"}
 PROCESSES = [
     {"pid": pid, "ppid": pid + 10, "command": ["python", script], "env": {"SLURM_JOB_ID": job_id}}
@@ -123,6 +123,9 @@ def check_the_charts(hub, source, end, pids):
     job = chart("job", id="77")
     assert [(share["node"], share["gpu"]) for share in job["gpus"]] == [("node2", 0), (ODD_NODE, 0)]
     assert (max(known(job["memory"])), job["memory"][-1], job["gpu_count"][-1]) == (20 * GIB, 10 * GIB, 1)
+    ram = job["host"]["mean"]["ram_used"]
+    assert job["host"]["overall_max"]["cpus_used"] < 0.1 and "ram_limit" not in job["host"]["mean"]
+    assert len(ram) == len(job["times"]) and ram[0] is None and 0 <= ram[-1] < GIB
     assert max(known(chart("user", name=user)["gpus"][1]["peak_memory"])) == 40 * GIB
 
     for nobody in (".*", 'x"} or {a!="', "\\", "node2\n"):

@@ -14,6 +14,8 @@ from gpuwatch.model.job import Job, Owner
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import Pod, PodContainer, SchedulerFacts, SlurmJob
 from gpuwatch.pipeline.node import Pipeline
+from gpuwatch.pipeline.replay import replay_cluster
+from gpuwatch.server.metrics.processes import process_families
 from gpuwatch.text import GIB
 from tests.placement.nodes import START, Node, busy, idle, pod_uid, slurm_cgroup
 
@@ -104,6 +106,31 @@ def test_a_small_job_is_pointed_to_the_smallest_gpu_that_fits():
         assert alert.reason == "small_job" and advice in alert.fix
 
 
+def test_a_replayed_cluster_knows_the_cards_of_its_other_nodes():
+    small = Node(gpus=1, total=16_384)
+    recordings = {"big": slurm_node(3, mib=6000), "small": small}
+    steps = replay_cluster({name: iter(node.snapshots(HOUR, 60)) for name, node in recordings.items()}, Settings())
+    (alert,) = [alert for step in steps for alert in step.changes if alert.kind == "low_utilization"]
+    assert "(16 GiB, as on small)" in alert.fix
+
+
+def test_a_job_s_use_of_the_host_is_exported_in_base_units_and_unknown_readings_are_not():
+    report = Pipeline("node-01", Settings()).step(slurm_node(3, host=CALM | {"ram_used": GIB}).snapshot()).report
+    samples = [sample for family in process_families(report, Settings().metrics) for sample in family.samples]
+    exported = {each.name.removeprefix("gpuwatch_job_"): each for each in samples if "_job_" in each.name}
+    assert {name: sample.value for name, sample in exported.items()} == {
+        "cpus_used": 0.5,
+        "cpus_granted": 4,
+        "busiest_process_cpu_ratio": 0.3,
+        "io_wait_ratio": 0,
+        "cpu_pressure_ratio": 0.01,
+        "ram_used_bytes": GIB,
+        "ram_limit_bytes": 16 * GIB,
+    }
+    labels = {"node": "node-01", "user": "user1", "job_kind": "slurm", "job_id": "7", "job_name": "train"}
+    assert exported["cpus_used"].labels == labels
+
+
 def test_a_server_is_info():
     (alert,) = changes(slurm_node(3, command="vllm serve llama"))
     assert alert.severity == "info" and "traffic" in alert.summary
@@ -142,6 +169,17 @@ def test_a_slow_start_is_forgiven_and_hovering_at_the_threshold_is_one_alert():
     fired, resolved = changes(hovering, 5 * HOUR)
     assert (fired.time - START, resolved.state) == (HOUR, "resolved")
     assert 4 * HOUR < resolved.time - START < 4 * HOUR + 600
+
+
+def test_moving_to_another_gpu_starts_no_alert_and_a_rank_s_restart_no_second_one():
+    node = Node()
+    node.run("python train.py", {0: busy(9000, until=HOUR), 1: idle(9000, since=HOUR)}, cpu_seconds=lambda time: time)
+    assert not changes(node, HOUR + 1200)
+
+    node = Node()
+    node.run("python train.py", {0: busy(9000), 1: busy(lambda time: 0 if time == HOUR + 120 else 9000, sampled=None)})
+    node.cards[0]["utilization"] = node.cards[1]["utilization"] = 3
+    assert [alert.gpus for alert in changes(node, HOUR + 600)] == [(0, 1)]
 
 
 def test_unknown_utilization_neither_fires_nor_resolves_and_the_job_s_end_resolves():

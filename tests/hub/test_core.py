@@ -50,6 +50,16 @@ def hub(tmp_path):
         yield local
 
 
+def test_the_receipt_lists_the_sizes_of_gpu_on_the_nodes_that_are_up(hub):
+    push(hub, "node-02")
+    wait(hub, 1)
+    (size,) = push(hub).json["gpu_sizes"]
+    card = SNAPSHOTS[0].gpus[0]
+    assert (size["name"], size["memory_total"], size["node"]) == (card.name, card.memory_total, "node-02")
+    wait(hub, 70)
+    assert push(hub).json["gpu_sizes"] == []
+
+
 def test_a_silent_node_goes_down_keeps_its_alerts_as_stale_and_comes_back(hub):
     push(hub, stray=True)
     wait(hub, 29)

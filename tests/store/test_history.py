@@ -7,8 +7,10 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
-from gpuwatch.charts.queries import Window, gpu_history
+from gpuwatch.charts.queries import Window, gpu_history, job_history
 from gpuwatch.config.settings import Settings
+from gpuwatch.model.history import HostRollup
+from gpuwatch.model.host_use import JobHostUse
 from gpuwatch.store import postmortems
 from gpuwatch.store.history import open_history
 from gpuwatch.store.tiers import TIERS
@@ -82,6 +84,23 @@ def test_a_brief_peak_and_a_late_stretch_show_in_every_tier(history):
     history.maintain()
     check_every_tier()
     assert stored(history)[-1] == 5
+
+
+def test_a_job_s_use_of_its_hosts_is_summed_over_nodes_and_keeps_its_peak_in_every_tier(history):
+    def reading(step):
+        own = JobHostUse(job_id="1", cpus_used=1.5, io_wait=100 * (step % 2), ram_used=(30 if step == 7 else 2) * GIB)
+        return own, JobHostUse(job_id="2", cpus_used=40)
+
+    for node in ("node1", "node2"):
+        cards = [gpu(holds(1), holds(2))]
+        history.add(
+            rolled_up(report(MIDNIGHT + 5 * n, cards, elapsed=5, node=node, host_use=reading(n)) for n in range(1, 721))
+        )
+    history.maintain()
+    for tier in TIERS:
+        host = job_history(history, "1", Window(MIDNIGHT, MIDNIGHT + 12 * tier.seconds, 12)).host
+        assert (host.overall_mean.cpus_used, host.overall_mean.io_wait, host.overall_max.ram_used) == (3, 50, 60 * GIB)
+        assert (host.mean["cpus_used"][0], host.overall_mean.ram_limit, "ram_limit" in host.max) == (3, None, False)
 
 
 def test_a_bucket_is_merged_once_when_it_has_ended(history, clock):
@@ -199,6 +218,8 @@ def with_row(name, **fields):
         replace(GOOD, usage=GOOD.usage * 2),
         replace(GOOD, processes=GOOD.processes * 5000),
         replace(GOOD, user_jobs=()),
+        replace(GOOD, hosts=(HostRollup(9, 1000, (1,), (1,)),)),
+        replace(GOOD, hosts=(HostRollup(0, 10**9, (1,), (1,)),)),
         with_row("gpus", high=(1,)),
         with_row("gpus", mean=("x",) * 7),
         with_row("gpus", milliseconds=10**9),

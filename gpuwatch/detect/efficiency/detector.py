@@ -27,9 +27,12 @@ _RESOLVE_MARGIN_PERCENT = 5
 # The window's latest buckets, 5 to 10 minutes of an hour, show whether the job has just got going or gone idle.
 _RECENT_BUCKETS = 2
 _MAX_RECENT_THRESHOLDS = 2
+_MIN_FRACTION_ON_SAME_GPU = 0.9  # the first minutes on another GPU say nothing of the job's hour
 _JUDGEMENTS_PER_WINDOW = 60  # an hour's mean moves slowly, so it is judged once a minute
 # A script that runs one program after another leaves its GPUs for a moment in between.
 _MAX_ABSENCE_SECONDS = 60
+# Other GPUs would make it another alert, so a rank that is restarted has this long to come back.
+_MAX_OTHER_GPUS_SECONDS = 300
 # These kinds say more exactly why a GPU does no work.
 _IDLE_KINDS = ("idle_holder", "idle_allocation", "stalled_job")
 
@@ -41,6 +44,7 @@ class Tracked(Struct):
     cpu_seconds: float | None = None
     cpu_quiet_for: float = 0
     finding: Finding | None = None
+    finding_age: float = 0
     judged_pids: tuple[int, ...] = ()  # those that it had when it was last judged
     judged_ago: float = 0
 
@@ -107,12 +111,20 @@ class LowUtilization(Detector[State]):
                 bucket.add_host(use, seconds)
         _follow_cpu(tracked, pids, attributed)
         tracked.judged_ago += seconds
+        tracked.finding_age += seconds
         if tracked.window.seconds < length:
             tracked.finding = None
         elif pids != tracked.judged_pids or tracked.judged_ago >= length / _JUDGEMENTS_PER_WINDOW:
             tracked.judged_pids, tracked.judged_ago = pids, 0
             use_of_gpus = _job_use(job, tracked.window, devices, settings.low_utilization_percent, attributed)
-            tracked.finding = self._finding(use_of_gpus, attributed) if _is_low(use_of_gpus, tracked) else None
+            finding = self._finding(use_of_gpus, attributed) if _is_low(use_of_gpus, tracked) else None
+            if (
+                not finding
+                or not tracked.finding
+                or finding.key == tracked.finding.key
+                or tracked.finding_age >= _MAX_OTHER_GPUS_SECONDS
+            ):
+                tracked.finding, tracked.finding_age = finding, 0
 
     def _finding(self, use: JobUse, attributed: AttributedSnapshot) -> Finding:
         job, devices = use.job, use.devices
@@ -181,6 +193,8 @@ def _is_low(use: JobUse, tracked: Tracked) -> bool:
     """Granted GPUs on which the job has no process do not count, since idle_allocation reports each of them."""
     if tracked.finding:
         return use.utilization < use.threshold + min(use.threshold, _RESOLVE_MARGIN_PERCENT)
+    if use.window.longest_seen(use.uuids) < use.window.seconds * _MIN_FRACTION_ON_SAME_GPU:
+        return False
     recent = use.window.utilization(use.uuids, _RECENT_BUCKETS)
     recent_seconds = sum(bucket.seconds for bucket in use.window.buckets[-_RECENT_BUCKETS:])
     has_gone_idle = recent == 0 and tracked.cpu_quiet_for >= recent_seconds  # so idle_holder is about to fire

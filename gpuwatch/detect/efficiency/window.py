@@ -56,6 +56,11 @@ class Window(Struct):
             del self.buckets[0]
         return self.buckets[-1]
 
+    def longest_seen(self, uuids: Sequence[str]) -> float:
+        """The seconds for which the job was on any one of these devices."""
+        seen = ([each.seconds for bucket in self.buckets if (each := bucket.utilization.get(uuid))] for uuid in uuids)
+        return max(map(sum, seen))
+
     def utilization(self, uuids: Sequence[str], latest_buckets: int = 0) -> float:
         """The mean over these devices, in the whole window or in its latest buckets."""
         buckets = self.buckets[-latest_buckets:]
