@@ -135,3 +135,15 @@ def test_a_reload_of_the_hub_changes_what_a_running_agent_raises(tmp_path):
         wait_for(lambda: hub.alerts("stalled_job"), what="the stall, ten minutes early")
         hub.reload(rule + 'off = ["stalled_job"]')
         wait_for(lambda: not hub.alerts("stalled_job"), what="the stall to be turned off")
+
+
+def test_a_rule_changes_how_soon_growth_is_an_oom_risk(with_rules):
+    shown = frames(0, (1500, ["trains"]), job=JOB)
+    for step, each in enumerate(shown):  # the card is full about 50 minutes after the last sample
+        (gpu,), used = each["gpus"], (14 << 30) + step * (150 << 20)
+        gpu |= {"memory_used": used, "memory_free": gpu["memory_total"] - used}
+        gpu["allocations"][0]["memory_used"] = used
+    for account, kind in ("vision", "oom_risk"), ("speech", "memory_leak"):
+        pipeline = Pipeline("node-0", with_rules(f'accounts = ["{account}"]\noom_within = "2h"'))
+        *_, last = map(pipeline.step, msgspec.convert(shown, list[Snapshot]))
+        assert [alert.kind for alert in last.firing] == [kind]

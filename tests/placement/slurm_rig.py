@@ -1,4 +1,4 @@
-"""A real one-node Slurm with four stand-in GPUs, in network and host-name namespaces of its own."""
+"""A real Slurm with four stand-in GPUs on each node, in network and host-name namespaces of its own."""
 
 import contextlib
 import os
@@ -15,9 +15,9 @@ SlurmctldHost=localhost(127.0.0.1)
 SlurmUser=root
 AuthInfo=socket={folder}/munge.sock
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool/%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 MailProg=/bin/true
 ProctrackType=proctrack/cgroup
 TaskPlugin=task/cgroup
@@ -26,20 +26,23 @@ SelectTypeParameters=CR_Core
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 GresTypes=gpu
-NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=8 RealMemory=1000 Gres=gpu:h100:4
+{nodes}
 PartitionName=gpu Nodes=ALL Default=YES State=UP
 """
+NODE = "NodeName={} NodeHostname=localhost NodeAddr=127.0.0.1 Port={} CPUs=8 RealMemory=1000 Gres=gpu:h100:4"
 # The namespace has only loopback, so nothing of Slurm's can be reached from outside or reach out.
 PREPARE = "ip link set lo up; ip addr add 127.0.0.2/8 dev lo; hostname localhost; echo ready; exec cat"
 
 
 class SlurmRig:
-    def __init__(self, folder, constrain_devices, more_conf=""):
+    def __init__(self, folder, constrain_devices, more_conf="", nodes=1):
         need_root()
         for program in ("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "ip"):
             need_program(program)
         self.folder = folder
-        self.node = f"trial{secrets.token_hex(4)}"  # it names the rig's cgroups, which other rigs must not share
+        # A node's name is in its cgroups' names, which other rigs must not share.
+        self.nodes = [f"trial{secrets.token_hex(4)}" for _ in range(nodes)]
+        self.node = self.nodes[0]
         self.env = {**os.environ, "SLURM_CONF": str(folder / "slurm.conf")}
         self._more_conf = more_conf
         self._constrain = "yes" if constrain_devices else "no"
@@ -57,8 +60,9 @@ class SlurmRig:
             self._start("munged", "-F", "-f", f"--socket={self.folder}/munge.sock", *munge)
             wait_for((self.folder / "munge.sock").exists)
             self._start("slurmctld", "-D")
-            self._start("slurmd", "-D", "-N", self.node)
-            wait_for(lambda: "idle" in self.run("sinfo", "-h", "-o", "%T", check=False), what="Slurm's node")
+            for node in self.nodes:
+                self._start("slurmd", "-D", "-N", node)
+            wait_for(lambda: self.run("sinfo", "-h", "-o", "%T", check=False).split() == ["idle"], what="Slurm's nodes")
             stack.callback(self._cancel_jobs)
             self._stack = stack.pop_all()
         return self
@@ -81,20 +85,21 @@ class SlurmRig:
         return int(wait_for(lambda: pid_file.exists() and pid_file.read_text(), what=f"job {name} to start"))
 
     def _write_files(self):
-        for name in ("state", "spool", "dev"):
+        for name in ("state", "dev", *(f"spool/{node}" for node in self.nodes)):
             (self.folder / name).mkdir(parents=True)
         for minor in range(4):
             os.mknod(self.folder / f"dev/nvidia{minor}", 0o020600, os.makedev(195, minor))
         (self.folder / "munge.key-file").write_bytes(os.urandom(128))
         (self.folder / "munge.key-file").chmod(0o400)
-        conf = SLURM_CONF.format(node=self.node, folder=self.folder)
+        nodes = "\n".join(NODE.format(node, 6818 + number) for number, node in enumerate(self.nodes))
+        conf = SLURM_CONF.format(nodes=nodes, folder=self.folder)
         (self.folder / "slurm.conf").write_text(conf + self._more_conf)
         (self.folder / "gres.conf").write_text(f"Name=gpu Type=h100 File={self.folder}/dev/nvidia[0-3]\n")
         plugin = "cgroup/v1" if (CGROUPS / "freezer").exists() else "cgroup/v2\nIgnoreSystemd=yes"
         (self.folder / "cgroup.conf").write_text(f"CgroupPlugin={plugin}\nConstrainDevices={self._constrain}\n")
 
     def _start(self, program, *arguments):
-        log = self._stack.enter_context((self.folder / f"{program}.log").open("wb"))
+        log = self._stack.enter_context((self.folder / f"{program}.log").open("ab"))
         command = [*self.inside, need_program(program), *arguments]
         daemon = subprocess.Popen(command, env=self.env, cwd=self.folder, stdout=log, stderr=log)
         self._stack.callback(daemon.wait, 60)
@@ -105,7 +110,7 @@ class SlurmRig:
         wait_for(lambda: not self.run("squeue", "-h"), what="the jobs to end")
 
     def _remove_cgroups(self):
-        for root in CGROUPS.glob(f"*/slurm_{self.node}"):
+        for root in (root for node in self.nodes for root in CGROUPS.glob(f"*/slurm_{node}")):
             for folder, _, _ in os.walk(root, topdown=False):
                 with contextlib.suppress(OSError):
                     Path(folder).rmdir()

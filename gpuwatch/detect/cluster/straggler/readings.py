@@ -33,7 +33,7 @@ class Rank(Struct, gc=False):
     def follow(self, earlier: "Rank", since: float) -> None:
         """Takes over the earlier samples from `since` on, or enough older ones to have a median."""
         recent = [sample for sample in earlier.samples if sample[0] > since]
-        self.samples[:0] = max(recent, earlier.samples[1 - MIN_SAMPLES :], key=len)
+        self.samples[:0] = recent if len(recent) >= MIN_SAMPLES else earlier.samples[1 - MIN_SAMPLES :]
 
     def typical(self) -> Readings:
         columns = zip(*(structs.astuple(readings) for _, readings in self.samples), strict=True)
