@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Generic, Protocol, TypeVar
 
@@ -19,6 +20,9 @@ log = logging.getLogger(__name__)
 
 Fact = TypeVar("Fact", covariant=True)
 _MIN_POLL_SECONDS = 1  # even when jobs change at every sample, since the kubelet rate-limits its callers
+# Slurm's step daemons outlive a job's processes by a few seconds. For this long after those have left the GPUs, the
+# daemons are looked for every second, so that the job is not charged for a whole poll more than it ran.
+_SLURM_WIND_DOWN_SECONDS = 10
 
 
 class SchedulerSource(Protocol[Fact]):
@@ -37,8 +41,11 @@ class SchedulerSource(Protocol[Fact]):
 class _Poller(Generic[Fact]):
     """Each source has a thread of its own, so that one that hangs holds up no other."""
 
-    def __init__(self, source: SchedulerSource[Fact], after_read: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, source: SchedulerSource[Fact], after_read: Callable[[], None] = lambda: None, wind_down_seconds: float = 0
+    ) -> None:
         self._source, self._after_read = source, after_read
+        self._wind_down_seconds, self._winding_down_until = wind_down_seconds, 0.0
         self._jobs: dict[str, Process] = {}
         self._wake = threading.Event()
         self._closed = threading.Event()
@@ -49,6 +56,8 @@ class _Poller(Generic[Fact]):
     def update(self, processes: Sequence[Process]) -> None:
         earlier = self._jobs
         self._jobs = {job: process for process in processes if (job := self._source.job_of(process))}
+        if earlier.keys() - self._jobs.keys():
+            self._winding_down_until = time.monotonic() + self._wind_down_seconds
         if self._jobs.keys() != earlier.keys():
             self._wake.set()
 
@@ -67,14 +76,14 @@ class _Poller(Generic[Fact]):
                 if not failed:
                     log.exception("reading %s failed", self.name)
                 failed, self.latest = True, (self.latest[0], False)
-            if not self._closed.wait(_MIN_POLL_SECONDS):
+            if not self._closed.wait(_MIN_POLL_SECONDS) and time.monotonic() >= self._winding_down_until:
                 self._wake.wait(self._source.poll_seconds)
 
 
 class SchedulerWatcher:
     def __init__(self, settings: Settings) -> None:
         self.slurm_source = SlurmSource(settings.slurm)
-        self._slurm = _Poller(self.slurm_source, self.slurm_source.read_drain)
+        self._slurm = _Poller(self.slurm_source, self.slurm_source.read_drain, _SLURM_WIND_DOWN_SECONDS)
         self._kubelet_source = KubeletSource(settings.kubernetes, settings.agent.node_name)
         self._kubelet = _Poller(self._kubelet_source)
         self._containers = _Poller(ContainerSource(settings.containers))

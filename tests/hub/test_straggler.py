@@ -32,14 +32,14 @@ def gpus_with(number, pids=(), utilizations=()):
 def test_a_job_on_two_nodes_gets_one_alert_and_its_held_hours_agree_with_slurm(tmp_path):
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # munged's socket path must be short
-        slurm = stack.enter_context(SlurmRig(folder, constrain_devices=False, nodes=2))
+        # Agents see every step daemon on the machine, so the job needs an id that no other test's Slurm uses.
+        slurm = stack.enter_context(SlurmRig(folder, constrain_devices=False, more_conf="FirstJobId=7100\n", nodes=2))
         scontrol = tmp_path / "scontrol"
         scontrol.write_text(f'#!/bin/sh\nSLURM_CONF={folder}/slurm.conf exec {shlex.join(slurm.inside)} scontrol "$@"')
         scontrol.chmod(0o755)
         slack = stack.enter_context(Receiver())
         hub = stack.enter_context(Daemon("hub", tmp_path / "hub", env=ENV | {"GPUWATCH_SLACK_WEBHOOK": slack.url}))
-        next_job = frame(0, ["trains"], job={"SLURM_JOB_ID": "999"})
-        stubs = [stack.enter_context(StubNode(header(n), [gpus_with(n), next_job])) for n in range(2)]
+        stubs = [stack.enter_context(StubNode(header(n), [gpus_with(n)])) for n in range(2)]
         for name, stub, interval in zip(slurm.nodes, stubs, PUSH_INTERVALS, strict=True):
             config = f'[slurm]\nscontrol = "{scontrol}"\nnode = "{name}"'
             env = stub.env | ENV | {"GPUWATCH_AGENT_PUSH_INTERVAL": interval}
@@ -61,9 +61,8 @@ def test_a_job_on_two_nodes_gets_one_alert_and_its_held_hours_agree_with_slurm(t
         slack.wait_for(1)
         (folder / "stop").touch()
         wait_for(lambda: not slurm.run("squeue", "-h"), what="the job to end")
-        # An agent looks for ended jobs every 10 s, or when a new one shows up, which spares this test the wait.
         for number, stub in enumerate(stubs):
-            stub.show(gpus_with(number, [next_job["processes"][0]["pid"]], [100]))
+            stub.show(gpus_with(number))
         wait_for(lambda: not hub.alerts("straggler") and not hub.json("/api/v1/jobs", id=job)["jobs"])
 
         (alert,) = [one for one in hub.json("/api/v1/alerts", state="all")["alerts"] if one["kind"] == "straggler"]
@@ -79,7 +78,6 @@ def test_a_job_on_two_nodes_gets_one_alert_and_its_held_hours_agree_with_slurm(t
         wait_for(lambda: min(n["last_seen"] for n in hub.json("/api/v1/nodes")["nodes"]) > ended_at + 2)
         report = hub.json("/api/v1/usage/job", id=job)
         assert len(report["gpus"]) == 4
-        # Slurm counts whole seconds, and an agent asks it at most once a second.
+        # Slurm counts whole seconds, and an agent looks for its step daemons once a second.
         error = report["usage"]["held_hours"] * 3600 / 4 - (end - start).total_seconds()
-        print('ERR',error)
         assert abs(error) <= 3
