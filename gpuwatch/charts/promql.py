@@ -1,5 +1,6 @@
 """Chart data through PromQL, from the series that agents export."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,10 +70,16 @@ class PromqlSource:
         # Processes may have peaked at different times, so the card's own peak caps the sum.
         peaks, card = queries["peak_memory"], _over_step("max", _METRICS["memory_used"], nodes, grid)
         queries["peak_memory"] = f"(({card} < {peaks}) or {peaks})"
-        return [
+        found = self._server.ranges(queries | {"reasons": _gpu_queries(nodes, grid)["reasons"]}, grid)
+        shares = [
             ShareSeries(node=labels.get("node", ""), gpu=_index(labels), uuid=labels.get("uuid", ""), **columns)
-            for labels, columns in _process_columns(self._server.ranges(queries, grid), grid)
+            for labels, columns in _process_columns(found, grid)
         ]
+        masks = _clock_event_masks(found["reasons"], grid)
+        for share in shares:
+            steps = zip(masks[share.uuid], share.memory, share.utilization, strict=True)
+            share.clock_event_reasons = [None if own == [None, None] else mask for mask, *own in steps]
+        return shares
 
     def hosts(self, owner: OwnerFilter, spans: Sequence[NodeSpan], grid: Grid) -> list[HostColumns]:
         if not spans:
@@ -177,9 +184,18 @@ def _gpu_series(found: dict[str, list[RangeSeries]], grid: Grid) -> list[GpuSeri
         card_of(labels).memory_total = int(last_known(column) or 0) or None
     for labels, column in found["power_limit"]:
         card_of(labels).power_limit_watts = last_known(column)
-    for labels, column in found["reasons"]:
-        masks, bit = card_of(labels).clock_event_reasons, CLOCK_EVENTS.get(labels.get("reason", ""), 0)
+    masks = _clock_event_masks(found["reasons"], grid)
+    for labels, _ in found["reasons"]:
+        card_of(labels).clock_event_reasons = masks[labels.get("uuid", "")]
+    return list(cards.values())
+
+
+def _clock_event_masks(reasons: list[RangeSeries], grid: Grid) -> dict[str, list[int | None]]:
+    """NVML's bit mask in each step, by the GPU's UUID."""
+    by_gpu: dict[str, list[int | None]] = defaultdict(lambda: [None] * grid.length)
+    for labels, column in reasons:
+        masks, bit = by_gpu[labels.get("uuid", "")], CLOCK_EVENTS.get(labels.get("reason", ""), 0)
         for step, active in enumerate(column):
             if active is not None:
                 masks[step] = (masks[step] or 0) | (bit if active else 0)
-    return list(cards.values())
+    return by_gpu

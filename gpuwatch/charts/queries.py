@@ -9,7 +9,7 @@ from gpuwatch.charts.grid import ChartSource, Grid, OwnerFilter, Unavailable, ad
 from gpuwatch.charts.hosts import host_series
 from gpuwatch.charts.stored import StoredSource
 from gpuwatch.config.history import HistorySettings
-from gpuwatch.model.charts import Chart, Column, GpuHistory, NodeHistory, OwnerHistory, ProcessSeries
+from gpuwatch.model.charts import Chart, Column, GpuHistory, NodeHistory, OwnerHistory, ProcessSeries, ShareSeries
 from gpuwatch.store import user_jobs
 from gpuwatch.store.history import History
 from gpuwatch.store.merging import OTHER_PROCESSES
@@ -70,11 +70,25 @@ def _owner_history(history: History, owner: OwnerFilter, row_ids: Sequence[int],
             present = sum(share.memory[step] is not None or share.utilization[step] is not None for share in shares)
             chart.utilization[step] = round(sum(known) / len(known), 1) if known else None
             chart.gpu_count[step] = present or None
+        if owner.job_ids and len(shares) > MAX_GPUS:
+            shares = _unusual_first(shares)
         chart.gpus = sorted(shares[:MAX_GPUS], key=lambda share: (share.node, share.gpu))
         chart.gpus_left_out = len(shares) - len(chart.gpus)
         if owner.job_ids:
             chart.host = host_series(source.hosts(owner, spans, grid))
     return chart
+
+
+def _unusual_first(shares: list[ShareSeries]) -> list[ShareSeries]:
+    """A large job's ranks have about the same memory, and the ones to see are those whose work is unlike the rest."""
+    steps = zip(*(share.utilization for share in shares), strict=True)
+    ordered = (sorted(value for value in step if value is not None) or [0] for step in steps)
+    medians = [step[len(step) // 2] for step in ordered]
+
+    def distance(share: ShareSeries) -> float:
+        return sum(abs(own - usual) for own, usual in zip(share.utilization, medians, strict=True) if own is not None)
+
+    return sorted(shares, key=distance, reverse=True)
 
 
 def _prepare(history: History, window: Window, node_seconds: float) -> tuple[ChartSource, Grid]:

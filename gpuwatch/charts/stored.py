@@ -70,6 +70,8 @@ class StoredSource:
                         share = shares[span.node, gpu.uuid] = ShareSeries(
                             node=span.node, gpu=gpu.index, uuid=gpu.uuid, **_columns(grid)
                         )
+                        share.clock_event_reasons = [None] * grid.length
+                    share.clock_event_reasons[step] = gpu.clock_event_reasons
                     _add(share.memory, step, process.memory_mib, MIB)
                     _add(share.utilization, step, process.utilization_permille, _PERMILLE)
                     _add(share.peak_memory, step, process.peak_memory_mib, MIB)

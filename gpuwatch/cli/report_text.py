@@ -15,8 +15,10 @@ _MAX_CELL_WIDTH = 48
 _MAX_GPUS = 16
 _MAX_FINDINGS = 10
 _MAX_POSTMORTEMS = 3
-# The last few seconds of any period are not stored yet, so a smaller gap than this is not mentioned.
-_MIN_MENTIONED_MISSING_FRACTION = 0.005
+# The last seconds of a period are not stored yet, so a gap of less than this on every GPU is not an outage.
+_MIN_MISSING_SECONDS = 60
+# Each process's first sample has no utilization, so a little unknown time is usual.
+_MIN_MENTIONED_UNKNOWN_FRACTION = 0.005
 
 
 def usage_lines(report: UsageReport) -> Iterator[str]:
@@ -34,7 +36,7 @@ def usage_lines(report: UsageReport) -> Iterator[str]:
         yield ""
         held, observed = format_amount(total.held_hours), format_amount(report.observed_hours)
         yield f"{held} of {observed} observed GPU-hours were held."
-    if total.unknown_hours > total.held_hours * _MIN_MENTIONED_MISSING_FRACTION:
+    if total.unknown_hours > total.held_hours * _MIN_MENTIONED_UNKNOWN_FRACTION:
         yield f"For {format_amount(total.unknown_hours)} of those, no reading tells whether they were used."
     if report.peak_gpus_held:
         yield f"GPUs held: {report.mean_gpus_held:,.1f} on average, and {report.peak_gpus_held:,.1f} at the peak."
@@ -42,9 +44,11 @@ def usage_lines(report: UsageReport) -> Iterator[str]:
         yield f"The cost leaves out {format_amount(total.unpriced_hours)} GPU-hours on models that have no price."
     if report.unheld_energy_kwh and round(report.unheld_energy_kwh, 2):
         yield f"GPUs that nobody held drew another {format_amount(report.unheld_energy_kwh)} kWh."
-    if report.no_data_hours > capacity * _MIN_MENTIONED_MISSING_FRACTION:
+    length = report.until - max(report.since, report.recorded_since or 0)
+    if report.no_data_hours * length > capacity * _MIN_MISSING_SECONDS:
         share = min(report.no_data_hours / capacity, 0.99 if report.observed_hours else 1)
-        yield f"No data for {format_amount(report.no_data_hours)} GPU-hours, {share:.0%} of the period."
+        part = f"{share:.0%}" if share >= 0.01 else "under 1%"
+        yield f"No data for {format_amount(report.no_data_hours)} GPU-hours, {part} of the period."
     if report.recorded_since and report.recorded_since > report.since:
         yield f"Records begin at {_when(report.recorded_since)}."
 

@@ -43,6 +43,7 @@ def read_job(reply: str, job_id: str, node: str, runs_here: bool) -> SlurmJob:
         name=name.strip() or None,
         user=(_field(body, "UserId") or "").partition("(")[0] or None,
         account=_field(body, "Account"),
+        partition=_field(body, "Partition"),
         array_id="{}_{}".format(*array) if all(array) else None,
         gres=gres,
         cpus=_count_cpus(cpu_ids) or None,

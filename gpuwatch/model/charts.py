@@ -65,6 +65,7 @@ class ShareSeries(Struct, kw_only=True):
     memory: Column
     peak_memory: Column
     utilization: Column
+    clock_event_reasons: list[int | None] = []  # the GPU's, as in GpuSeries, while the processes were on it
 
 
 class HostSeries(Struct, kw_only=True):
@@ -83,6 +84,6 @@ class OwnerHistory(Chart, kw_only=True):
     memory: Column = []  # bytes, on all its GPUs together
     utilization: Column = []  # percent, the mean over its GPUs
     gpu_count: list[int | None] = []
-    gpus: list[ShareSeries] = []  # those with the most memory
+    gpus: list[ShareSeries] = []  # a user's with the most memory; a job's whose utilization is furthest from its median
     gpus_left_out: int = 0  # they count in the totals
     host: HostSeries | None = None  # only for a job, and null if nothing of it was recorded

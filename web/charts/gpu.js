@@ -36,8 +36,8 @@ import { Chart, seriesColor } from "./chart.js";
 
 const MAX_PROCESSES = 6;
 // NVML's clock event reasons.
-const THROTTLES = [
-  { label: "Power cap", mask: 0x4, color: "series-4" },
+export const THROTTLES = [
+  { label: "Power cap", mask: 0x4, color: "series-4", routine: true },
   { label: "Thermal or hardware slowdown", mask: 0x8 | 0x20 | 0x40, color: "warning-fill" },
   { label: "Power brake", mask: 0x80, color: "critical-fill" },
 ];
@@ -179,11 +179,11 @@ export function PowerChart(props) {
 export const TemperatureChart = (props) =>
   html`<${Chart} ...${props} title="Temperature" format=${celsius} series=${reading(props.history, "temperature_celsius", "GPU")} />`;
 
-/** @param {GpuHistory} history @param {number} mask */
-function periodsWith({ gpu, times, step }, mask) {
+/** @param {{times: number[], step: number}} history @param {(number | null)[] | undefined} seen @param {number} mask */
+export function periodsWith({ times, step }, seen, mask) {
   /** @type {[number, number][]} */
   const periods = [];
-  gpu?.clock_event_reasons.forEach((reasons, at) => {
+  seen?.forEach((reasons, at) => {
     if (!((reasons ?? 0) & mask)) return;
     const last = periods.at(-1);
     if (last && last[1] === times[at]) last[1] += step;
@@ -195,9 +195,10 @@ function periodsWith({ gpu, times, step }, mask) {
 /** @param {GpuChartProps} props */
 export function ClockChart(props) {
   const { history } = props;
-  const shadings = THROTTLES.map((one) => ({ ...one, periods: periodsWith(history, one.mask) })).filter(
-    (one) => one.periods.length,
-  );
+  const shadings = THROTTLES.map((one) => ({
+    ...one,
+    periods: periodsWith(history, history.gpu?.clock_event_reasons, one.mask),
+  })).filter((one) => one.periods.length);
   const known = history.gpu?.clock_event_reasons.some((reasons) => reasons != null);
   return html`<${Chart} ...${props} title="Clock and throttling" format=${megahertz} shadings=${shadings}
     series=${reading(history, "sm_clock_mhz", "SM clock")} note=${known && !shadings.length && "Not throttled in this range"} />`;

@@ -16,7 +16,7 @@ const BYTE_STEPS = Array.from({ length: 30 }, (_, power) => MIB * 2 ** power);
 const TIME_STEPS = [
   ...[1, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800],
   ...[1, 2, 3, 6, 12].map((hours) => hours * HOUR),
-  ...[1, 2, 5, 10, 15, 30].map((days) => days * DAY),
+  ...[1, 2, 5, 10, 15, 30, 60, 90, 180].map((days) => days * DAY),
 ];
 
 const rem = () => parseFloat(getComputedStyle(document.documentElement).fontSize);

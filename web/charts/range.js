@@ -12,6 +12,8 @@ import { Choice } from "../components/layout.js";
 
 /** @type {Record<string, number>} */
 const PRESETS = { "5m": 300, "15m": 900, "1h": HOUR, "3h": 3 * HOUR, "24h": DAY, "7d": 7 * DAY, "30d": 30 * DAY };
+/** @type {Record<string, number>} */
+const UNITS = { m: 60, h: HOUR, d: DAY, w: 7 * DAY };
 const MIN_RANGE_SECONDS = 60;
 const MAX_RANGE_SECONDS = PRESETS["30d"];
 const LATEST_TIME = 1e11; // far enough, and well within what Date can hold
@@ -32,6 +34,12 @@ export function useRange() {
   if (since > 0 && until > since && until < LATEST_TIME) return { name: null, since, until };
   const asked = query.get("range") ?? "";
   const lengths = presets();
+  const [, count, unit] = /^(\d+(?:\.\d+)?)([mhdw])$/.exec(asked) ?? [];
+  if (unit) {
+    const length = clamped(Number(count) * UNITS[unit]);
+    const preset = Object.keys(PRESETS).find((name) => PRESETS[name] === length);
+    return { name: preset ?? (length > MIN_RANGE_SECONDS ? asked : "1m"), since: now() - length, until: now() };
+  }
   const usual = lengths.all ? "all" : "1h";
   const name = Object.hasOwn(lengths, asked) ? asked : usual;
   return { name, since: now() - lengths[name], until: now() };
@@ -68,9 +76,14 @@ export function RangePicker({ range }) {
     ["plus", "Zoom in", since + length / 4, until - length / 4, length <= MIN_RANGE_SECONDS],
     ["right", "Later", since + length / 2, until + length / 2, Boolean(name)],
   ];
-  const options = Object.keys(presets()).map((preset) => [preset, preset]);
+  const lengths = Object.entries({ ...presets(), ...(name && name !== "all" && { [name]: length }) });
+  const options = lengths
+    .sort((a, b) => (a[0] === "all" || b[0] === "all" ? 0 : a[1] - b[1]))
+    .map(([one]) => [one, one]);
+  const asked = route.use().query.get("range");
   return html`
     ${!name && html`<span class="note">${period(since, until)}</span>`}
+    ${name && asked && asked !== name && html`<span class="note">Showing ${name} in place of “${asked}”</span>`}
     <div class="choice" role="group" aria-label="Move in time">
       ${moves.map(
         ([icon, label, from, to, disabled]) =>

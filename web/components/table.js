@@ -8,14 +8,15 @@ import { Icon } from "./icons.js";
  * @template T
  * @typedef {object} Column
  * @property {string} title
+ * @property {string} [key] its name in the URL, where that is not its title
  * @property {(row: T) => import("../lib/ui.js").Children} cell
  * @property {(row: T) => string | number | null | undefined} [sort]
  * @property {boolean} [numeric] aligned right, and sorted from the largest first
  * @property {string} [class] `wide` takes the spare width, and `minor` is left out on a phone
  */
 
-/** @param {{title: string}} column */
-const nameOf = (column) => column.title.toLowerCase().replaceAll(" ", "-");
+/** @param {{title: string, key?: string}} column */
+const nameOf = (column) => column.key ?? column.title.toLowerCase().replaceAll(" ", "-");
 
 /**
  * Unknown values come last in either direction.
@@ -32,9 +33,10 @@ function sorted(rows, value, direction) {
 
 /**
  * @template T
- * @param {{label: string, columns: Column<T>[], rows: readonly T[], rowKey: (row: T) => string, order?: string}} props
+ * @param {{label: string, columns: Column<T>[], rows: readonly T[], rowKey: (row: T) => string, order?: string, presorted?: boolean}} props
+ *   `presorted` rows are one page of a list that the server sorts, so a new order starts from its first page
  */
-export function Table({ label, columns, rows, rowKey, order = "" }) {
+export function Table({ label, columns, rows, rowKey, order = "", presorted }) {
   const chosen = route.use().query.get("sort") ?? order;
   const descending = chosen.startsWith("-");
   const active = columns.find((column) => nameOf(column) === chosen.replace(/^-/, ""));
@@ -48,7 +50,7 @@ export function Table({ label, columns, rows, rowKey, order = "" }) {
     const next = `${(isActive ? !descending : column.numeric) ? "-" : ""}${nameOf(column)}`;
     const direction = descending ? "descending" : "ascending";
     return html`<th scope="col" class=${style(column)} aria-sort=${isActive ? direction : null}>
-      <button onClick=${() => setQuery({ sort: next })}>
+      <button onClick=${() => setQuery({ sort: next, ...(presorted && { cursor: null }) })}>
         ${column.title}${isActive && html`<${Icon} name=${descending ? "down" : "up"} />`}
       </button>
     </th>`;
@@ -58,7 +60,7 @@ export function Table({ label, columns, rows, rowKey, order = "" }) {
     <table class="table">
       <thead><tr>${columns.map(heading)}</tr></thead>
       <tbody>
-        ${(active?.sort ? sorted(rows, active.sort, descending ? -1 : 1) : rows).map(
+        ${(active?.sort && !presorted ? sorted(rows, active.sort, descending ? -1 : 1) : rows).map(
           (row) => html`<tr key=${rowKey(row)}>
             ${columns.map((column) => html`<td class=${style(column)}>${column.cell(row)}</td>`)}
           </tr>`,

@@ -27,6 +27,10 @@ export const decimal = (value) =>
 export const fixed = (value) => (value == null ? DASH : alwaysTenths.format(value));
 
 /** @type {(value: Reading) => string} */
+export const money = (value) =>
+  value?.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 }) ?? DASH;
+
+/** @type {(value: Reading) => string} */
 export const percent = (value) => (value == null ? DASH : `${whole.format(value)}%`);
 
 /** @type {(unit: string) => (value: Reading) => string} */
@@ -72,9 +76,13 @@ export const clockSeconds = timeFormat({ hour: "2-digit", minute: "2-digit", sec
 export const date = timeFormat({ month: "short", day: "numeric" });
 /** @param {number} time */
 export const dateTime = (time) => `${date(time)}, ${clock(time)}`;
-/** @type {(since: number, until: number) => string} */
-export const period = (since, until) =>
-  `${dateTime(since)} to ${date(since) === date(until) ? clock(until) : dateTime(until)}`;
+/** @type {(since: number, until: number, present?: number) => string} It names years unless all three share one. */
+export function period(since, until, present = until) {
+  const years = [since, until, present].map((time) => new Date(time * 1000).getFullYear());
+  if (new Set(years).size > 1)
+    return [since, until].map((time, at) => `${date(time)}, ${years[at]}, ${clock(time)}`).join(" to ");
+  return `${dateTime(since)} to ${date(since) === date(until) ? clock(until) : dateTime(until)}`;
+}
 
 /**
  * "GPU 3", "GPUs 0–3, 6".

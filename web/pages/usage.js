@@ -1,150 +1,97 @@
-// Held, used and wasted GPU-hours, by owner.
+// Held, used and wasted GPU-hours and their cost, by owner, place, model or calendar.
 import { apiUrl } from "../lib/api.js";
-import { DASH, MIN_SHOWN, decimal, fixed, percent, period } from "../lib/format.js";
+import { DAY, MIN_SHOWN, decimal, period, sentenceCase } from "../lib/format.js";
 import { links } from "../lib/links.js";
 import { usePoll } from "../lib/poll.js";
 import { here, route } from "../lib/router.js";
+import { now } from "../lib/session.js";
 import { html } from "../lib/ui.js";
+import { Chart } from "../charts/chart.js";
 import { Icon } from "../components/icons.js";
 import { Choice, Stats, PageHead, Section, dotted } from "../components/layout.js";
-import { JobLink, User } from "../components/names.js";
-import { Pager } from "../components/pager.js";
-import { Empty, loaded } from "../components/states.js";
-import { Table } from "../components/table.js";
-import { usageStats } from "./owner/parts.js";
+import { loaded } from "../components/states.js";
+import { costStats, usageStats, weightedStat } from "./owner/parts.js";
+import { PeriodPicker, forServer } from "./usage/period.js";
+import { CALENDAR, usageTable } from "./usage/table.js";
 
-/** @typedef {import("api").UsageRow} Row */
 /** @typedef {import("api").UsageReport} Report */
 
-const GROUPINGS = {
-  user: "User",
-  job: "Job",
-  account: "Account",
-  namespace: "Namespace",
-  workload: "Workload",
-  node: "Node",
-};
-// What a click on a row groups that row's hours by.
-const NARROWER = { account: "user", namespace: "workload", workload: "job" };
-const PERIODS = ["24h", "7d", "30d"];
-const FILTERS = ["user", "account", "namespace", "workload", "node"];
+const FILTERS = ["user", "account", "partition", "namespace", "workload", "node", "model"];
+const GROUPINGS = ["user", "job", ...FILTERS.slice(1), ...CALENDAR];
 const PAGE_SIZE = 200;
-const MIN_BAR_FRACTION = 0.002; // as a share of the longest
+const MAX_TREND_DAYS = 1000;
+const MIN_TREND_DAYS = 3;
+// The last seconds of a period are not stored yet, so a gap of less than this on every GPU is not an outage.
+const MIN_MISSING_SECONDS = 60;
 
-/** @type {(row: Row, by: Report["by"]) => import("../lib/ui.js").Children} */
-function owner({ name, job, user }, by) {
-  if (name == null)
-    return html`<span class="note">${by === "namespace" || by === "workload" ? "Not in a pod" : "Not known"}</span>`;
-  if (by === "user") return html`<${User} name=${name} />`;
-  if (by === "job") return html`<${JobLink} job=${job} /> <span class="note minor">${user}</span>`;
-  const href = by === "node" ? links.node(name) : here({ by: NARROWER[by], [by]: name, cursor: null });
-  return html`<a class="link" href=${href}>${name}</a>`;
-}
-
-/** @param {{row: Row, most: number}} props */
-function UsageBar({ row, most }) {
-  /** @type {(hours: number, color: string, kind?: string) => unknown} */
-  const part = (hours, color, kind) =>
-    hours / most > MIN_BAR_FRACTION &&
-    html`<i class=${kind} style=${{ width: `${(100 * hours) / most}%`, backgroundColor: `var(--${color})` }}></i>`;
-  return html`<span class="usage-bar">
-    ${part(row.used_hours, "bar")}${part(row.wasted_hours, "warning-fill", "hatched")}
-    ${part(row.held_hours - row.used_hours - row.wasted_hours, "heat-1")}
-  </span>`;
-}
-
-/** @param {Report} report @returns {import("../components/table.js").Column<Row>[]} */
-function columnsOf({ by, rows }) {
-  const most = Math.max(...rows.map((row) => row.held_hours));
-  /** @type {(title: string, value: (row: Row) => number | null, kind?: string) => import("../components/table.js").Column<Row>} */
-  const hours = (title, value, kind) => ({
-    title,
-    class: kind,
-    numeric: true,
-    sort: value,
-    cell: (row) =>
-      (value(row) ?? 0) < MIN_SHOWN ? html`<span class="note">${fixed(value(row))}</span>` : fixed(value(row)),
-  });
+/** @param {Report} report @returns {import("../components/layout.js").Stat[]} */
+function totals({ total, currency, observed_hours: observed, no_data_hours: missing, ...held }) {
+  const length = held.until - Math.max(held.since, held.recorded_since ?? 0);
+  const isMissing = missing >= MIN_SHOWN && (missing / (observed + missing)) * length > MIN_MISSING_SECONDS;
+  const noData = isMissing ? [{ label: "No data", value: decimal(missing), note: "GPU-hours not seen" }] : [];
+  if (!observed) return noData;
+  const peak = held.peak_gpus_held == null ? "" : `, ${decimal(held.peak_gpus_held)} at the peak`;
   return [
-    { title: GROUPINGS[by], class: "name", cell: (row) => owner(row, by), sort: (row) => row.name },
-    { title: "Hours", class: "wide minor", cell: (row) => html`<${UsageBar} row=${row} most=${most} />` },
-    hours("Held", (row) => row.held_hours),
-    hours("Used", (row) => row.used_hours),
-    hours("Wasted", (row) => row.wasted_hours),
-    hours("Idle", (row) => row.idle_hours, "minor"),
-    hours("Stalled", (row) => row.stalled_hours, "minor"),
-    hours("Stray", (row) => row.stray_hours, "minor"),
-    {
-      title: "Utilization",
-      class: "minor",
-      numeric: true,
-      cell: (row) => percent(row.mean_utilization),
-      sort: (row) => row.mean_utilization,
-    },
-    hours("kWh", (row) => row.energy_kwh, "minor"),
+    ...usageStats(total).toSpliced(2, 0, weightedStat(total)),
+    { label: "GPUs held", value: decimal(held.mean_gpus_held), note: `mean${peak}` },
+    ...costStats(total, currency),
+    ...noData,
   ];
 }
 
-/** @param {Report} report */
-function table(report) {
-  if (!report.rows.length) {
-    return html`<${Empty} icon="chip" title="No GPU was held in this period" />`;
-  }
-  return html`
-    <${Table} label="Usage" columns=${columnsOf(report)} rows=${report.rows} order="-held" rowKey=${(/** @type {Row} */ row) => `${row.name} ${row.user}`} />
-    <ul class="legend minor">
-      <li><i class="swatch" style=${{ color: "var(--bar)" }}></i>Used</li>
-      <li><i class="swatch hatched" style=${{ color: "var(--warning-fill)" }}></i>Wasted: idle, stalled or stray</li>
-      <li><i class="swatch" style=${{ color: "var(--heat-1)" }}></i>Short pauses, or not known</li>
-    </ul>
-    <${Pager} next=${report.next} />
-  `;
+/** @param {{asked: import("../lib/router.js").Query}} props */
+function Trend({ asked }) {
+  /** @type {import("../lib/poll.js").Polled<Report>} */
+  const { data } = usePoll(apiUrl("usage", { ...asked, by: "day", limit: MAX_TREND_DAYS }), 300);
+  const days = data?.rows ?? [];
+  if (days.length < MIN_TREND_DAYS) return null;
+  const times = days.map(({ name }) => Date.parse(name ?? "") / 1000);
+  const peaks = days.map((day) => day.peak_gpus_held ?? null);
+  const series = [
+    { label: "Daily mean", values: days.map((day) => day.mean_gpus_held ?? null), color: "series-1", area: true },
+    ...(peaks.some(Boolean) ? [{ label: "Peak", values: peaks, color: "ink-3", peak: true }] : []),
+  ];
+  return html`<${Chart} title="GPUs held" history=${{ times, step: DAY }} span=${[times[0], times[times.length - 1] + DAY]}
+    series=${series} format=${decimal} />`;
 }
-
-/** @param {Report} report */
-const totals = ({ total, since, recorded_since: recordedSince, no_data_hours: missing }) => [
-  ...usageStats(total),
-  { label: "Utilization", value: percent(total.mean_utilization), note: "mean while held" },
-  { label: "Energy", value: total.energy_kwh == null ? DASH : `${decimal(total.energy_kwh)} kWh`, note: "while held" },
-  // Before the records begin everything is missing, which the heading already says.
-  ...(missing >= MIN_SHOWN && (recordedSince ?? Infinity) <= since
-    ? [{ label: "No data", value: decimal(missing), note: "GPU-hours not seen" }]
-    : []),
-];
 
 export function UsagePage() {
   const { query } = route.use();
-  const [by, since] = [query.get("by") ?? "user", query.get("since") ?? "7d"];
-  const filters = FILTERS.filter((name) => query.get(name));
-  const asked = {
-    by,
-    since,
-    until: query.get("until"),
-    ...Object.fromEntries(filters.map((name) => [name, query.get(name)])),
-  };
+  const [by, since, until] = [query.get("by") ?? "user", query.get("since") ?? "7d", query.get("until")];
+  const filters = FILTERS.flatMap((name) => (query.get(name) ? [[name, query.get(name) ?? ""]] : []));
+  const selection = { since: forServer(since), until: forServer(until), ...Object.fromEntries(filters) };
+  // Release 0.1.0's links sort by the grouping's own name, as in `sort=user`.
+  const asked = { ...selection, by, sort: query.get("sort")?.replace(by, "name") };
   /** @type {import("../lib/poll.js").Polled<Report>} */
   const polled = usePoll(apiUrl("usage", { ...asked, limit: PAGE_SIZE, cursor: query.get("cursor") }), 30);
   const { data } = polled;
-  const start = data && Math.max(data.since, data.recorded_since ?? 0);
+  const begins = data?.recorded_since ?? 0;
+  const beginsWithin = data && data.since < begins && begins < data.until;
   const about = dotted(
-    data && start && period(start, data.until),
-    data && start !== data.since && "all that has been recorded",
+    data && period(beginsWithin ? begins : data.since, data.until, now()),
+    beginsWithin && "from the first record",
   );
-  const grouping = html`
-    ${filters.map(
-      (name) => html`<a class="button small" href=${here({ [name]: null, cursor: null })} title="Remove this filter">
-        ${name}: ${query.get(name)}<${Icon} name="close" />
-      </a>`,
-    )}
-    <${Choice} label="Group by" name="by" value=${by} options=${Object.entries(GROUPINGS)} clear=${["cursor", "sort"]} />
-  `;
+  const chips = filters.map(
+    ([
+      name,
+      value,
+    ]) => html`<a class="button small" href=${here({ [name]: null, cursor: null })} title="Remove this filter">
+        ${name}: ${value}<${Icon} name="close" />
+      </a>
+      ${(name === "user" || name === "node") && html`<a class="link" href=${links[name](value)}>Open ${value}</a>`}`,
+  );
+  const grouping = html`<${Choice} label="Group by" name="by" value=${by} clear=${["cursor"]}
+    options=${GROUPINGS.map((name) => [name, sentenceCase(name)])} />`;
+  const stats = data ? totals(data) : [];
 
   return html`
     <${PageHead} title="Usage" about=${about}>
-      <${Choice} label="Period" name="since" value=${since} options=${PERIODS.map((name) => [name, name])} clear=${["until", "cursor"]} />
+      <${PeriodPicker} since=${since} until=${until} report=${data} />
       <a class="button" download href=${apiUrl("usage", { ...asked, format: "csv" })}><${Icon} name="download" />Export CSV</a>
     <//>
-    ${data && html`<${Stats} stats=${totals(data)} />`}
-    <${Section} title="GPU-hours" actions=${grouping}>${loaded(polled, table)}<//>
+    ${chips.length > 0 && html`<div class="actions">${chips}</div>`}
+    ${stats.length > 0 && html`<${Stats} stats=${stats} />`}
+    <${Trend} asked=${selection} />
+    <${Section} title="GPU-hours" actions=${grouping}>${loaded(polled, usageTable)}<//>
   `;
 }

@@ -8,12 +8,14 @@ import { now } from "../../lib/session.js";
 import { html } from "../../lib/ui.js";
 import { useRange } from "../../charts/range.js";
 import { FiringSection } from "../../components/firing.js";
-import { Stats, PageHead, Section, dotted } from "../../components/layout.js";
+import { PageHead, Section, dotted } from "../../components/layout.js";
 import { Place, User } from "../../components/names.js";
 import { Causes, Death, PostMortems } from "../../components/postmortems.js";
-import { Notice, loaded } from "../../components/states.js";
+import { loaded } from "../../components/states.js";
 import { Table } from "../../components/table.js";
-import { OwnerHistory, PastAlerts, Placements, usageStats } from "./parts.js";
+import { JobCharts } from "./job-charts.js";
+import { JobVerdict } from "./job-verdict.js";
+import { PastAlerts, Placements } from "./parts.js";
 
 /** @typedef {import("api").JobGpu} JobGpu */
 
@@ -32,9 +34,12 @@ function Job({ id, running, report }) {
   const job = running?.job ?? report?.jobs[0] ?? { id, kind: "process" };
   const { query } = route.use();
   let range = useRange();
-  if (!running && report && !query.has("range") && !query.has("from")) {
-    const until = report.last_seen + MARGIN_SECONDS;
-    range = { name: null, since: Math.max(report.first_seen - MARGIN_SECONDS, until - 30 * DAY), until };
+  // A link from Usage brings its period, and the charts then show the job's part in it.
+  const [periodStart, periodEnd] = [Number(query.get("since")), Number(query.get("until"))];
+  if (report && (!running || periodEnd) && !query.has("range") && !query.has("from")) {
+    const until = Math.min(report.last_seen + MARGIN_SECONDS, periodEnd || Infinity);
+    const since = Math.max(report.first_seen - MARGIN_SECONDS, until - 30 * DAY, periodStart || 0);
+    if (since < until) range = { name: null, since, until };
   }
   const started = running?.started_at ?? report?.first_seen;
   const about = dotted(
@@ -47,24 +52,20 @@ function Job({ id, running, report }) {
       : report && `last seen ${dateTime(report.last_seen)}`,
   );
   const death = report?.postmortems.find(({ confirmed }) => confirmed);
+  const ended = !running && report?.ended;
+  const firing = ended ? [] : (report?.findings.filter((alert) => alert.state === "firing") ?? []);
+  const fixesShown = [...firing, ...(death?.findings ?? [])].map((finding) => finding.fix);
   const nodes = new Set(running?.placements.map((placement) => placement.node));
   /** @param {import("api").Alert} alert */
   const isAbout = (alert) => [alert, ...(alert.at_risk ?? [])].some((party) => party.job?.id === job.id);
 
   return html`
-    <${PageHead} title=${jobName(job)} trail=${[["Overview", "./"]]} about=${about} mark=${!running && html`<span class="tag">Ended</span>`} />
+    <${PageHead} title=${jobName(job)} trail=${[["Overview", "./"]]} about=${about} mark=${ended && html`<span class="tag">Ended</span>`} />
     ${running?.command && html`<p class="command mono">${running.command}</p>`}
+    ${report && html`<${JobVerdict} report=${report} shown=${fixesShown} />`}
     ${death && html`<${Death} postmortem=${death} /><${Causes} postmortem=${death} />`}
-    ${!running && !death && html`<${Notice}>If it failed, <a class="link" href="explain">Explain</a> reads its log and says why.<//>`}
-    ${
-      report &&
-      html`<${Stats} stats=${[
-        ...usageStats(report.usage),
-        { label: "Utilization", value: percent(report.usage.mean_utilization), note: "mean while held" },
-        { label: "Peak memory", value: size(report.peak_memory), note: "on one GPU" },
-      ]} />`
-    }
-    <${FiringSection} keep=${isAbout} />
+    ${!ended && html`<${FiringSection} keep=${isAbout} />`}
+    <${JobCharts} id=${job.id} range=${range} alerts=${report?.findings} />
     <${Section} title="GPUs" note=${running && `${running.placements.length} on ${counted(nodes.size, "node")}`}>
       ${
         running
@@ -72,9 +73,8 @@ function Job({ id, running, report }) {
           : html`<${Table} label="GPUs" columns=${PAST_GPUS} rows=${report?.gpus} rowKey=${(/** @type {JobGpu} */ row) => row.uuid} />`
       }
     <//>
-    <${OwnerHistory} path="history/job" query=${{ id: job.id }} range=${range} />
     <${PostMortems} postmortems=${report?.postmortems} />
-    <${PastAlerts} alerts=${report?.findings.filter((alert) => alert.state === "resolved")} />
+    <${PastAlerts} alerts=${report?.findings.filter((alert) => ended || alert.state === "resolved")} />
   `;
 }
 

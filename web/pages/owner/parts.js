@@ -1,5 +1,5 @@
 // What the pages of a job and of a user have in common.
-import { MIN_SHOWN, cardName, decimal, percent, size } from "../../lib/format.js";
+import { MIN_SHOWN, cardName, decimal, money, percent, size } from "../../lib/format.js";
 import { html } from "../../lib/ui.js";
 import { Chart, seriesColor } from "../../charts/chart.js";
 import { useHistory, zoomTo } from "../../charts/range.js";
@@ -61,25 +61,47 @@ export function usageStats({ held_hours: held, used_hours: used, wasted_hours: w
   ];
 }
 
+/** @param {import("api").Usage} usage */
+export const weightedStat = (usage) => ({
+  label: "Weighted",
+  value: decimal(usage.weighted_hours),
+  note: `at ${percent(usage.mean_utilization)} utilization`,
+});
+
+/** @type {(usage: import("api").Usage, currency?: string | null) => import("../../components/layout.js").Stat[]} */
+export function costStats({ energy_kwh: energy, cost, unpriced_hours: unpriced }, currency) {
+  const note = unpriced ? `${currency}, without ${decimal(unpriced)} unpriced GPU-hours` : currency;
+  return [
+    { label: "Energy", value: decimal(energy), note: "kWh while held" },
+    ...(currency == null ? [] : [{ label: "Cost", value: money(cost), note }]),
+  ];
+}
+
+/** @param {import("api").ShareSeries} share */
+export const placeOf = (share) => `${share.node} GPU ${share.gpu}`;
+
+/** @param {import("api").OwnerHistory} history */
+export function memorySeries(history) {
+  const gpus = history.gpus ?? [];
+  return gpus.length > MAX_GPUS_STACKED || history.gpus_left_out
+    ? [{ label: "All GPUs", values: history.memory ?? [], color: "series-1", area: true }]
+    : gpus.map((one, place) => ({
+        label: placeOf(one),
+        values: one.memory,
+        color: seriesColor(place),
+        area: true,
+      }));
+}
+
 /** @param {{path: string, query: import("../../lib/router.js").Query, range: import("../../charts/range.js").Range}} props */
 export function OwnerHistory({ path, query, range }) {
   /** @type {import("../../lib/poll.js").Polled<import("api").OwnerHistory>} */
   const polled = useHistory(path, { ...query, points: 200 }, range);
   return html`<${HistorySection} range=${range}>
     ${charts(polled, (history) => {
-      const gpus = history.gpus ?? [];
-      const series =
-        gpus.length > MAX_GPUS_STACKED || history.gpus_left_out
-          ? [{ label: "All GPUs", values: history.memory ?? [], color: "series-1", area: true }]
-          : gpus.map((one, place) => ({
-              label: `${one.node} GPU ${one.gpu}`,
-              values: one.memory,
-              color: seriesColor(place),
-              area: true,
-            }));
       const shared = { history, span: [range.since, range.until], onZoom: zoomTo };
       return html`
-        <${Chart} ...${shared} title="Memory" format=${size} series=${series} />
+        <${Chart} ...${shared} title="Memory" format=${size} series=${memorySeries(history)} />
         <${Chart} ...${shared} title="Utilization" format=${percent}
           series=${[{ label: "Mean over the GPUs", values: history.utilization ?? [], color: "series-1" }]} />
       `;
