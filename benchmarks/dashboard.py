@@ -5,6 +5,7 @@ serves the 8 GPUs and the demo serves the 8,000. Both keep sampling.
 """
 
 import gzip
+import re
 import statistics
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from tests.support.daemons import Daemon
 from tests.support.system import RECORDINGS, ROOT, wait_for
 
 LOADS = 7
-TARGET_KB = 300
+TARGET_KB = 150  # for the first page, gzipped
 
 # Usable: the problems and every GPU are in the document, and the frame that shows them has been drawn.
 WATCH = """
@@ -63,14 +64,16 @@ def report(name, figure, target, unit, note):
     return figure <= target
 
 
-def read_assets():
-    return [path.read_bytes() for path in (ROOT / "web").rglob("*") if path.suffix in (".html", ".js", ".css", ".svg")]
+def first_page_kb():
+    """The page and all that it names, each gzipped as the server does. A test holds its list of modules complete."""
+    page = ROOT / "web/index.html"
+    names = re.findall(r'(?:href|src)="static/([^"]+)"', page.read_text())
+    files = [page, *(ROOT / "web" / name for name in set(names))]
+    return sum(len(gzip.compress(file.read_bytes(), compresslevel=1)) for file in files) / 1000
 
 
 def main():
-    assets = read_assets()
-    zipped = sum(len(gzip.compress(asset)) for asset in assets)
-    met = [report("assets", sum(map(len, assets)) / 1000, TARGET_KB, "KB", f"{zipped / 1000:.0f} KB gzipped")]
+    met = [report("the first page's files", first_page_kb(), TARGET_KB, "KB", "gzipped")]
     with chromium() as browser:
         for gpus, target, start in CASES:
             with tempfile.TemporaryDirectory() as folder, start(Path(folder)) as server:

@@ -15,9 +15,27 @@ import { Top } from "./shell/top.js";
 // The other pages are fetched after this delay, so as not to slow a large overview. An earlier click fetches them at
 // once.
 const PREFETCH_AFTER_MS = 4000;
+const MIN_MS_BETWEEN_RELOADS = 30_000; // a module that is really missing must not make the page flicker
 
 const otherPages = shared(/** @type {typeof import("./pages/routes.js") | Error | null} */ (null));
 const fetchOtherPages = () => import("./pages/routes.js").then(otherPages.set, otherPages.set);
+
+/**
+ * A browser never fetches a module again once it has failed, so the page reloads when the server answers again.
+ * @param {{error: Error}} props
+ */
+function NotFetched({ error }) {
+  const online = reachable.use();
+  const current = session.use();
+  const failedAt = useRef(current);
+  useEffect(() => {
+    const [visit] = /** @type {PerformanceNavigationTiming[]} */ (performance.getEntriesByType("navigation"));
+    const isAnswering = online && current !== failedAt.current;
+    const hasJustReloaded = visit?.type === "reload" && performance.now() < MIN_MS_BETWEEN_RELOADS;
+    if (isAnswering && !hasJustReloaded) location.reload();
+  }, [online, current]);
+  return html`<${Broken} error=${error} />`;
+}
 
 /** @param {string[]} parts */
 const isOverview = (parts) => !parts.length || (parts.length === 1 && ["nodes", "jobs", "users"].includes(parts[0]));
@@ -35,7 +53,7 @@ function Page({ parts }) {
   useEffect(() => error && recover(), [parts]);
   if (error) return html`<${Broken} error=${error} />`;
   if (isOverview(parts)) return html`<${OverviewPage} />`;
-  if (others instanceof Error) return html`<${Broken} error=${others} />`;
+  if (others instanceof Error) return html`<${NotFetched} error=${others} />`;
   if (!others) fetchOtherPages();
   return loaded({ data: others }, (pages) => pages?.pageFor(parts));
 }

@@ -1,6 +1,8 @@
 """Finds alerts, and ranks them by the harm that they do."""
 
 import math
+import re
+from functools import cached_property
 from operator import attrgetter
 
 from msgspec import structs
@@ -8,6 +10,8 @@ from msgspec import structs
 from gpuwatch.alerts.silences import Condition, Matcher, gpu_names
 from gpuwatch.model.finding import SEVERITY_RANK, Alert, Severity
 from gpuwatch.model.kinds import title_of, traits_of
+
+_GPU_TERM = re.compile(r"(?<!\S)gpu +([0-9]{1,4})(?!\S)")
 
 
 def harm(alert: Alert) -> tuple[float, ...]:
@@ -37,9 +41,17 @@ class Search(Matcher, frozen=True, kw_only=True):
     text: str = ""
     or_at_risk: bool = False  # `job` also finds the alerts that put that job at risk
 
+    @cached_property
+    def _terms(self) -> tuple[set[int], set[str], list[str]]:
+        """In `text`, "GPU 7" means that GPU and "critical" that severity. The other words are searched for."""
+        text = self.text.lower()
+        words = _GPU_TERM.sub("", text).split()
+        severities = SEVERITY_RANK.keys() & words
+        return set(map(int, _GPU_TERM.findall(text))), severities, [word for word in words if word not in severities]
+
     @property
     def words(self) -> list[str]:
-        return self.text.lower().split()
+        return self._terms[2]
 
     @property
     def required_words(self) -> list[str]:
@@ -58,5 +70,8 @@ class Search(Matcher, frozen=True, kw_only=True):
             return False
         if alert.started_at > self.until or (alert.state == "resolved" and alert.time < self.since):
             return False
-        haystack = searchable_text(alert) if self.text else ""
-        return all(word in haystack for word in self.words)
+        gpus, severities, words = self._terms
+        if not gpus.issubset(alert.gpus) or (severities and alert.severity not in severities):
+            return False
+        haystack = searchable_text(alert) if words else ""
+        return all(word in haystack for word in words)

@@ -11,6 +11,8 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 from flask import Flask
 from msgspec import structs
@@ -19,6 +21,7 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import Secret
 from gpuwatch.daemon.address import fit_to_listener, local_url
 from gpuwatch.daemon.discovery import INGEST_TOKEN_FILE, TOKEN_FILE, AddressNote, Running, own_token
+from gpuwatch.daemon.files import replace_file
 from gpuwatch.daemon.schedule import PeriodicJob, Schedule
 from gpuwatch.daemon.state import AppState, shared_periodic_jobs
 from gpuwatch.daemon.systemd import notify_ready
@@ -27,6 +30,7 @@ from gpuwatch.server.app import create_app
 from gpuwatch.server.auth import Guard
 from gpuwatch.server.limiter import RequestLimiter
 from gpuwatch.server.listener import listening, load_certificate
+from gpuwatch.server.logouts import Logouts
 from gpuwatch.server.metrics.daemon import daemon_families
 from gpuwatch.server.metrics.exposition import MetricSource
 from gpuwatch.server.routing import Route
@@ -72,7 +76,11 @@ def serve(state: AppState, listener: socket.socket, hooks: Hooks) -> None:
     logging.getLogger("gpuwatch").setLevel(logging.INFO)
     local_token = Secret(secrets.token_urlsafe(32))
     guard = Guard(
-        state.settings.value.server, *_tokens(state), local_token=local_token, readers_may_write=state.mode != "live"
+        state.settings.value.server,
+        *_tokens(state),
+        local_token=local_token,
+        readers_may_write=state.mode != "live",
+        logouts=_open_logouts(state.data_dir / "logouts.json"),
     )
     tls = load_certificate(state.settings.value.server)
     limiter = RequestLimiter(build_app(state, guard, hooks), state.settings, hooks.on_ingest_overload)
@@ -119,6 +127,10 @@ def serve(state: AppState, listener: socket.socket, hooks: Hooks) -> None:
         _exit_within(_SHUTDOWN_SECONDS)
         hooks.interrupt()
         schedule.stop(timeout=1)
+
+
+def _open_logouts(path: Path) -> Logouts:
+    return Logouts(path.read_bytes() if path.exists() else b"", partial(replace_file, path, durable=True))
 
 
 def _tokens(state: AppState) -> tuple[Secret, Secret | None]:

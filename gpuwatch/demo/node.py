@@ -23,6 +23,7 @@ Fault = Callable[[Gpu, float, float], Gpu]  # alters a GPU's readings, given the
 
 GPUS_PER_NODE = 8
 _MIN_OOM_CARD_FRACTION = 0.6
+_RESIDENT_BYTES = 6 * GIB  # about what a training process keeps in host memory
 _BUSES = ("18", "2A", "3A", "5D", "9A", "AB", "BA", "DB")
 
 
@@ -64,7 +65,8 @@ class SimulatedNode:
             age = time - run.start
             processes.append(metadata.launcher)
             for process, uses in zip(metadata.workers, run.workers, strict=True):
-                processes.append(structs.replace(process, cpu_seconds=round(min(age, run.asleep_after), 2)))
+                cpu_seconds = round(min(age, run.asleep_after), 2)
+                processes.append(structs.replace(process, cpu_seconds=cpu_seconds, resident_bytes=_RESIDENT_BYTES))
                 for use in uses:
                     utilization = round(use.utilization(age))
                     activity[use.gpu] += utilization * use.efficiency(age)

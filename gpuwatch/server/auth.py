@@ -3,9 +3,11 @@
 import hmac
 import ipaddress
 import math
+import secrets
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from functools import cache, lru_cache
 from urllib.parse import urlsplit
 
@@ -15,9 +17,9 @@ from werkzeug.wrappers import Request
 
 from gpuwatch.config.daemon import ServerSettings
 from gpuwatch.config.values import Secret
+from gpuwatch.server.logouts import SESSION_SECONDS, Logouts
 from gpuwatch.server.routing import Access, Caller
 
-SESSION_SECONDS = 30 * 86400
 _MAX_FAILURES_PER_WINDOW = 10
 _FAILURE_WINDOW_SECONDS = 60
 _MAX_CLIENTS_TRACKED = 10_000
@@ -37,6 +39,7 @@ class Guard:
         *,
         local_token: Secret | None = None,
         readers_may_write: bool = False,
+        logouts: Logouts | None = None,
     ) -> None:
         """`token` and `ingest_token` are the configured ones, or else those that the daemon made.
 
@@ -44,6 +47,7 @@ class Guard:
         `readers_may_write` is for a demo or a replay, which keeps and sends nothing.
         """
         self._local_token, self._readers_may_write = local_token, readers_may_write
+        self._logouts = logouts or Logouts()
         self._failures: dict[str, tuple[float, int]] = {}  # by address: the window's start, and the wrong tokens in it
         self._authenticated: dict[tuple[str, object], Caller] = {}  # connections whose latest token was right
         self._lock = threading.Lock()
@@ -111,7 +115,14 @@ class Guard:
     def cookie_for(self, caller: Caller) -> str:
         """The cookie is signed with the token itself, so it survives a restart and expires when the token changes."""
         key = next(token for token, granted in self._tokens if granted == caller)
-        return _signer(key).sign("session").decode()
+        return _signer(key).sign(secrets.token_hex(8)).decode()
+
+    def is_logged_in(self, request: Request) -> bool:
+        return self._from_cookie(request) is not None
+
+    def log_out(self, request: Request) -> None:
+        for _, signed_text, issued_at in self._valid_cookies(request):
+            self._logouts.add(signed_text, issued_at)
 
     def client_address(self, request: Request) -> str:
         """The last address in X-Forwarded-For that is not a trusted proxy. The client can forge earlier ones."""
@@ -151,14 +162,20 @@ class Guard:
         return user in self.settings.admins or not groups.isdisjoint(self.settings.admin_groups)
 
     def _from_cookie(self, request: Request) -> Caller | None:
-        if cookie := request.cookies.get(cookie_name(request)):
+        return next((caller for caller, _, _ in self._valid_cookies(request)), None)
+
+    def _valid_cookies(self, request: Request) -> Iterator[tuple[Caller, str, float]]:
+        """Yields each one's caller, signed text and time of issue. Cookies of one name may differ in their paths."""
+        for cookie in request.cookies.getlist(cookie_name(request)):
             for token, caller in self._tokens:
                 try:
-                    _signer(token).unsign(cookie, max_age=SESSION_SECONDS)
+                    _, issued = _signer(token).unsign(cookie, max_age=SESSION_SECONDS, return_timestamp=True)
                 except BadSignature:
                     continue
-                return caller if caller.can_read else None
-        return None
+                # The signature is left out, because base64 can spell one signature in several ways.
+                signed_text = cookie.rpartition(".")[0]
+                if caller.can_read and not self._logouts.has(signed_text, issued.timestamp()):
+                    yield caller, signed_text, issued.timestamp()
 
     def _is_own_host(self, request: Request) -> bool:
         """DNS rebinding points someone else's public name at us, so anonymous readers must use one of ours."""

@@ -2,7 +2,7 @@
 
 import re
 
-from benchmarks.dashboard import TARGET_KB, read_assets
+from benchmarks.dashboard import TARGET_KB, first_page_kb
 from tests.support.system import ROOT
 
 WEB = ROOT / "web"
@@ -27,5 +27,5 @@ def test_the_page_preloads_exactly_the_modules_that_the_overview_needs():
     assert "vendor/uplot.js" not in preloaded
 
 
-def test_the_files_stay_small():
-    assert 0 < sum(map(len, read_assets())) < TARGET_KB * 1000
+def test_the_first_page_stays_small():
+    assert 10 < first_page_kb() < TARGET_KB

@@ -9,7 +9,13 @@ export function Dialog({ title, onClose, children }) {
   useLayoutEffect(() => {
     const dialog = element.current;
     dialog?.showModal();
-    return () => dialog?.close();
+    // Back and Forward leave the page that the dialog was about.
+    const close = () => dialog?.close();
+    addEventListener("popstate", close);
+    return () => {
+      removeEventListener("popstate", close);
+      close();
+    };
   }, []);
   /** @param {MouseEvent} event */
   const closeOnBackdrop = (event) => event.target === element.current && onClose();

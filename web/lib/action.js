@@ -23,3 +23,9 @@ export function useAction(action) {
 
 /** @type {(set: (value: string) => void) => (event: Event) => void} */
 export const onText = (set) => (event) => set(/** @type {HTMLInputElement} */ (event.currentTarget).value);
+
+/**
+ * Ignores the second click of a double-click, by when another row's button may have moved under the pointer.
+ * @type {(run: (event: Event) => unknown) => (event: MouseEvent) => unknown}
+ */
+export const once = (run) => (event) => event.detail < 2 && run(event);

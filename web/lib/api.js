@@ -28,12 +28,12 @@ function unreachable() {
 
 /**
  * @param {string} url
- * @param {{method?: string, json?: object, bytes?: Blob}} [options]
+ * @param {{method?: string, json?: object}} [options]
  * @returns {Promise<any>}
  */
-export async function request(url, { method = "GET", json, bytes } = {}) {
+export async function request(url, { method = "GET", json } = {}) {
   const headers = { "X-Requested-With": "gpuwatch", ...(json && { "Content-Type": "application/json" }) };
-  const body = json ? JSON.stringify(json) : bytes;
+  const body = json && JSON.stringify(json);
   let response, text;
   try {
     response = await fetch(url, { method, headers, body, signal: AbortSignal.timeout(TIMEOUT_MS) });

@@ -22,7 +22,7 @@ RuntimeError: CUDA error: invalid device ordinal
 
 // These outlive the page, so that a look at another one loses nothing. Logs stay out of the URL and of storage.
 const pasted = shared("");
-const answer = shared(/** @type {Explanation | null} */ (null));
+const answer = shared(/** @type {{text: string, explanation: Explanation} | null} */ (null));
 
 /** @param {{explanation: Explanation | null}} props */
 function Causes({ explanation }) {
@@ -44,13 +44,16 @@ function Causes({ explanation }) {
 
 export function ExplainPage() {
   const text = pasted.use();
+  const answered = answer.use();
   const results = useRef(/** @type {HTMLElement | null} */ (null));
   const { run, busy, error } = useAction(async () => {
     answer.set(null);
-    const bytes = new Blob([pasted.get()], { type: "text/plain" });
-    if (bytes.size > MAX_LOG_SIZE)
+    const asked = pasted.get();
+    // The Blob replaces half a surrogate pair, which JSON would pass on.
+    const json = { text: await new Blob([asked]).text() };
+    if (new Blob([JSON.stringify(json)]).size > MAX_LOG_SIZE)
       throw new Error("That is over 2 MB. Paste the part around the first error, or run gpuwatch explain on the file.");
-    answer.set(await request(apiUrl("explain"), { method: "POST", bytes }));
+    answer.set({ text: asked, explanation: await request(apiUrl("explain"), { method: "POST", json }) });
     results.current?.scrollIntoView({ block: "nearest" });
   });
   /** @param {KeyboardEvent} event */
@@ -72,7 +75,7 @@ export function ExplainPage() {
           ${!text && html`<button type="button" class="button" onClick=${tryExample}>Try an example</button>`}
         </div>
       </form>
-      <div ref=${results} aria-live="polite"><${Causes} explanation=${answer.use()} /></div>
+      <div ref=${results} aria-live="polite"><${Causes} explanation=${answered?.text === text ? answered.explanation : null} /></div>
     </div>
   `;
 }

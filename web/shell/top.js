@@ -44,7 +44,8 @@ function Pulse() {
   const [current, online, paused] = [session.use(), reachable.use(), holding.use()];
   if (!online) return html`<span class="pulse offline">Offline</span>`;
   if (paused) return html`<span class="pulse" title="Updates wait while text is selected">Paused</span>`;
-  if (current?.not_ready) return html`<span class="pulse">No data</span>`;
+  if (current?.not_ready || (current?.can_read && !current.has_readings && current.mode !== "replay"))
+    return html`<span class="pulse">No data</span>`;
   return current?.mode === "replay"
     ? html`<span class="pulse">Replay</span>`
     : html`<span class="pulse live">Live</span>`;

@@ -31,7 +31,7 @@ class AlertQuery(PageQuery, kw_only=True):
     severity: Annotated[Severity | None, Meta(description="Exactly this severity.")] = None
     since: Annotated[float | None, Meta(description="It was firing at or after this Unix time.")] = None
     until: Annotated[float | None, Meta(description="It was firing at or before this Unix time.")] = None
-    q: Annotated[_Name, Meta(description="Words that must all occur in its names, pids or summary.")] = ""
+    q: Annotated[_Name, Meta(description="Words in its names, pids or summary; a severity; or `GPU 7`.")] = ""
 
 
 @routes.get("/api/v1/alerts")

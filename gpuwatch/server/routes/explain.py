@@ -1,6 +1,7 @@
 """Explains pasted text."""
 
 import io
+import json
 import re
 
 import msgspec
@@ -41,6 +42,15 @@ def _text_of(body: bytes) -> bytes:
     try:
         return msgspec.json.decode(body, type=Paste).text.encode()
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        if _OPENS_AS_PASTE.match(body) and body.strip().count(b'\n{"') == 0:
+        if _OPENS_AS_PASTE.match(body) and not _opens_with_object(body):
             raise UserError(f'The body is not a valid {{"text": "..."}} object: {error}') from None
         return body
+
+
+def _opens_with_object(body: bytes) -> bool:
+    """Whether more text follows a whole JSON object, as in a log whose first line is one."""
+    text = body.decode(errors="replace").strip()
+    try:
+        return json.JSONDecoder().raw_decode(text)[1] < len(text)
+    except (ValueError, RecursionError):
+        return False

@@ -6,7 +6,9 @@ from werkzeug.exceptions import Forbidden
 
 from gpuwatch import __version__
 from gpuwatch.model.kinds import KINDS, Kind
-from gpuwatch.server.auth import SESSION_SECONDS, Guard, cookie_name, refuse_forgery
+from gpuwatch.server.auth import Guard, cookie_name, refuse_forgery
+from gpuwatch.server.cluster import Cluster
+from gpuwatch.server.logouts import SESSION_SECONDS
 from gpuwatch.server.pages import base_path
 from gpuwatch.server.routing import Caller, Clock, Routes
 from gpuwatch.server.status import DaemonStatus, Mode, Role
@@ -26,6 +28,7 @@ class Session(Struct, kw_only=True):
     is_admin: bool
     logged_in: bool  # with a cookie, so that logging out makes sense
     not_ready: str | None  # why the data cannot be relied on
+    has_readings: bool  # false on a hub to which no node is reporting
     notices: list[str]  # problems of the daemon itself
     hub: str | None  # the URL that an agent pushes to. The agent's silences do not apply there
     titles: dict[str, str]  # of the kinds of finding
@@ -36,7 +39,7 @@ class Login(Struct):
     token: str
 
 
-def _session(status: DaemonStatus, now: float, caller: Caller, logged_in: bool) -> Session:
+def _session(status: DaemonStatus, cluster: Cluster, now: float, caller: Caller, logged_in: bool) -> Session:
     return Session(
         role=status.role,
         mode=status.mode,
@@ -48,6 +51,7 @@ def _session(status: DaemonStatus, now: float, caller: Caller, logged_in: bool) 
         is_admin=caller.is_admin,
         logged_in=logged_in and caller.can_read,
         not_ready=status.not_ready() if caller.can_read else None,
+        has_readings=caller.can_read and any(node.report for node in cluster.nodes()),
         notices=status.troubles() if caller.can_read else [],
         hub=without_credentials(status.hub)[0] if status.hub and caller.can_read else None,
         titles={name: kind.title for name, kind in KINDS.items()},
@@ -56,28 +60,29 @@ def _session(status: DaemonStatus, now: float, caller: Caller, logged_in: bool) 
 
 
 @routes.get("/api/v1/session", access="public")
-def get_session(status: DaemonStatus, clock: Clock, caller: Caller) -> Session:
+def get_session(status: DaemonStatus, cluster: Cluster, clock: Clock, guard: Guard, caller: Caller) -> Session:
     """What this server is, and what the caller may do."""
-    return _session(status, clock(), caller, cookie_name(request) in request.cookies)
+    return _session(status, cluster, clock(), caller, guard.is_logged_in(request))
 
 
 @routes.post("/api/v1/session", access="public")
-def log_in(status: DaemonStatus, clock: Clock, guard: Guard, body: Login) -> Session:
+def log_in(status: DaemonStatus, cluster: Cluster, clock: Clock, guard: Guard, body: Login) -> Session:
     """Trade a token for a cookie."""
     refuse_forgery(request)
     caller = guard.check_token(request, body.token)
     if not caller.can_read:
         raise Forbidden("That is the ingest token, which only lets agents push.")
     _set_cookie(guard, guard.cookie_for(caller), SESSION_SECONDS)
-    return _session(status, clock(), caller, logged_in=True)
+    return _session(status, cluster, clock(), caller, logged_in=True)
 
 
 @routes.delete("/api/v1/session", access="public")
-def log_out(status: DaemonStatus, clock: Clock, guard: Guard) -> Session:
-    """Drop the cookie."""
+def log_out(status: DaemonStatus, cluster: Cluster, clock: Clock, guard: Guard) -> Session:
+    """Log out. The cookie is then refused, even if a copy of it was kept."""
     refuse_forgery(request)
+    guard.log_out(request)
     _set_cookie(guard, "", 0)
-    return _session(status, clock(), Caller(), logged_in=False)
+    return _session(status, cluster, clock(), Caller(), logged_in=False)
 
 
 def _set_cookie(guard: Guard, value: str, max_age: int) -> None:
@@ -91,4 +96,6 @@ def _set_cookie(guard: Guard, value: str, max_age: int) -> None:
         response.set_cookie(
             cookie_name(request), value, max_age, path=path, secure=by_https, httponly=True, samesite="Lax"
         )
+        if path != "/":  # a cookie from before the URL gained its sub-path
+            response.delete_cookie(cookie_name(request), secure=by_https, httponly=True, samesite="Lax")
         return response

@@ -136,10 +136,8 @@ def add_silence(
         active = [other for other in alerts.silences() if other.is_active(now)]
         if earlier := next((other for other in active if _renews(silence, other)), None):
             silence = structs.replace(earlier, expires_at=silence.expires_at)
-        elif len(active) >= _MAX_ACTIVE:
-            raise UserError(f"there are {_MAX_ACTIVE} silences already; end some first")
-        elif not caller.is_admin and sum(_may_end(caller, other) for other in active) >= _MAX_ACTIVE_FOR_A_USER:
-            raise UserError(f"you have {_MAX_ACTIVE_FOR_A_USER} silences already; end some first")
+        else:
+            _check_room(caller, active)
         stored = alerts.put_silence(silence)
     firing = alerts.firing()
     view = _view(silence, caller, AlertIndex(firing), now)
@@ -149,6 +147,31 @@ def add_silence(
 @routes.delete("/api/v1/silences/<silence_id>")
 def end_silence(alerts: AlertManager, clock: Clock, caller: Caller, silence_id: str) -> SilenceResult:
     """Ends a silence now. Its alerts that are still firing are then sent."""
+    silence = _changeable(alerts, caller, silence_id)
+    if not silence.is_over(now := clock()):
+        silence = structs.replace(silence, ended_at=now, ended_by=caller.user or "admin")
+    stored = alerts.put_silence(silence)
+    view = _view(silence, caller, AlertIndex(alerts.firing()), now)
+    return SilenceResult(**structs.asdict(view), stored=stored, warnings=[])
+
+
+@routes.post("/api/v1/silences/<silence_id>/restore")
+def restore_silence(alerts: AlertManager, clock: Clock, caller: Caller, silence_id: str) -> SilenceResult:
+    """Undoes the early end of a silence. It then lasts until it would have expired."""
+    with _adding:
+        ended, now = _changeable(alerts, caller, silence_id), clock()
+        if not caller.is_admin and ended.ended_by not in (None, caller.user):
+            raise Forbidden("Only an admin may restore a silence that someone else ended.")
+        silence = structs.replace(ended, ended_at=None, ended_by=None)
+        if silence.is_over(now):
+            raise UserError("that silence would have expired by now; make a new one")
+        _check_room(caller, [other for other in alerts.silences() if other.is_active(now) and other.id != silence.id])
+        stored = alerts.put_silence(silence)
+    view = _view(silence, caller, AlertIndex(alerts.firing()), now)
+    return SilenceResult(**structs.asdict(view), stored=stored, warnings=[])
+
+
+def _changeable(alerts: AlertManager, caller: Caller, silence_id: str) -> Silence:
     silence = next((silence for silence in alerts.silences() if silence.id == silence_id), None)
     if silence is None:
         raise NotFound("There is no such silence.")
@@ -156,11 +179,14 @@ def end_silence(alerts: AlertManager, clock: Clock, caller: Caller, silence_id: 
         raise Forbidden("This is the hub's maintenance. End it there.")
     if not _may_end(caller, silence):
         raise Forbidden("Only an admin may end a silence that someone else made.")
-    if not silence.is_over(now := clock()):
-        silence = structs.replace(silence, ended_at=now, ended_by=caller.user or "admin")
-    stored = alerts.put_silence(silence)
-    view = _view(silence, caller, AlertIndex(alerts.firing()), now)
-    return SilenceResult(**structs.asdict(view), stored=stored, warnings=[])
+    return silence
+
+
+def _check_room(caller: Caller, active: list[Silence]) -> None:
+    if len(active) >= _MAX_ACTIVE:
+        raise UserError(f"there are {_MAX_ACTIVE} silences already; end some first")
+    if not caller.is_admin and sum(_may_end(caller, other) for other in active) >= _MAX_ACTIVE_FOR_A_USER:
+        raise UserError(f"you have {_MAX_ACTIVE_FOR_A_USER} silences already; end some first")
 
 
 def _draft(alerts: AlertManager, caller: Caller, scope: SilenceScope) -> Silence:

@@ -1,17 +1,21 @@
 import { apiUrl } from "../../lib/api.js";
+import { titleOf } from "../../lib/findings.js";
 import { counted } from "../../lib/format.js";
 import { usePoll } from "../../lib/poll.js";
 import { route, setQuery } from "../../lib/router.js";
 import { html } from "../../lib/ui.js";
 import { AlertTable } from "../../components/alert-table.js";
 import { FilterBox } from "../../components/filter-box.js";
+import { Icon } from "../../components/icons.js";
 import { Choice, Section } from "../../components/layout.js";
 import { Pager } from "../../components/pager.js";
 import { Problems } from "../../components/problems.js";
 import { Empty, loaded } from "../../components/states.js";
 import { AlertsHead } from "./head.js";
 
-const FILTERS = ["q", "severity", "node", "user", "job", "gpu", "kind"];
+// Only links set these, so each is shown as a button that removes it.
+const LINKED_FILTERS = { node: "Node", user: "User", job: "Job", gpu: "GPU", kind: "Kind" };
+const FILTERS = ["q", "severity", ...Object.keys(LINKED_FILTERS)];
 const SEVERITIES = [
   ["", "All"],
   ["critical", "Critical"],
@@ -30,7 +34,17 @@ export function AlertsPage() {
     apiUrl("alerts", { ...filters, state: past ? "resolved" : null, cursor: query.get("cursor"), limit: PAGE_SIZE }),
     past ? 15 : 3,
   );
+  const linked = Object.entries(LINKED_FILTERS).map(([name, label]) => {
+    const value = filters[name];
+    const text = value && `${label} ${name === "kind" ? titleOf(value) : value}`;
+    return (
+      text &&
+      html`<button class="button small" aria-label="Remove the filter ${text}"
+      onClick=${() => setQuery({ [name]: null, cursor: null })}>${text}<${Icon} name="close" /></button>`
+    );
+  });
   const controls = html`
+    ${linked}
     <${FilterBox} label="Filter alerts" value=${filters.q ?? ""} onChange=${(/** @type {string} */ q) => setQuery({ q, cursor: null })} />
     <${Choice} label="Severity" name="severity" value=${filters.severity ?? ""} options=${SEVERITIES} clear=${["cursor"]} />
   `;

@@ -1,15 +1,15 @@
-import { useAction } from "../../lib/action.js";
+import { once, useAction } from "../../lib/action.js";
 import { apiUrl, refreshAll, request } from "../../lib/api.js";
 import { titleOf } from "../../lib/findings.js";
 import { DASH, dateTime, duration } from "../../lib/format.js";
 import { usePoll } from "../../lib/poll.js";
 import { queryString, route } from "../../lib/router.js";
 import { now, session } from "../../lib/session.js";
-import { html } from "../../lib/ui.js";
+import { html, shared, useEffect } from "../../lib/ui.js";
 import { Choice, Section } from "../../components/layout.js";
 import { Pager } from "../../components/pager.js";
 import { SilenceButton } from "../../components/silence.js";
-import { Empty, FormError, loaded } from "../../components/states.js";
+import { Empty, FormError, Notice, loaded } from "../../components/states.js";
 import { Table } from "../../components/table.js";
 import { AlertsHead } from "./head.js";
 
@@ -28,14 +28,31 @@ const covers = ({ kind, node, gpu, user, job, maintenance }) =>
     job && `job ${job}`,
   ].filter(Boolean);
 
+const justEnded = shared(/** @type {Silence | null} */ (null));
+
+/** @param {Silence} silence */
+const pathOf = ({ id }) => `silences/${encodeURIComponent(id)}`;
+
+/** @param {{silence: Silence}} props */
+function Undo({ silence }) {
+  const { run, error } = useAction(async () => {
+    await request(apiUrl(`${pathOf(silence)}/restore`), { method: "POST" });
+    justEnded.set(null);
+    refreshAll();
+  });
+  return html`<div role="status"><${Notice}>Ended: ${covers(silence).join(" ")}.${" "}
+    <button class="link" onClick=${once(run)}>Undo</button><//></div><${FormError} error=${error} />`;
+}
+
 /** @param {{silence: Silence}} props */
 function EndButton({ silence }) {
   const { run, error } = useAction(async () => {
-    await request(apiUrl(`silences/${encodeURIComponent(silence.id)}`), { method: "DELETE" });
+    await request(apiUrl(pathOf(silence)), { method: "DELETE" });
+    justEnded.set(silence);
     refreshAll();
   });
   if (silence.can_end)
-    return html`<button class="button small" onClick=${run}>End now</button><${FormError} error=${error} />`;
+    return html`<button class="button small" onClick=${once(run)}>End now</button><${FormError} error=${error} />`;
   if (!silence.active)
     return html`<span class="note">${silence.ended_by ? `Ended by ${silence.ended_by}` : "Expired"}</span>`;
   return !session.get()?.can_write && html`<a class="link note" href="login?next=silences">Log in to end it</a>`;
@@ -73,6 +90,8 @@ export function SilencesPage() {
   const state = query.get("state") === "all" ? "all" : "";
   /** @type {import("../../lib/poll.js").Polled<import("api").SilencePage>} */
   const polled = usePoll(apiUrl("silences", { state, cursor: query.get("cursor") }), 5);
+  const ended = justEnded.use();
+  useEffect(() => () => justEnded.set(null), []);
   const actions = html`
     <${Choice} label="Silences to show" name="state" value=${state} options=${[
       ["", "In force"],
@@ -83,6 +102,7 @@ export function SilencesPage() {
   return html`
     <${AlertsHead} tab="Silences" />
     <${Section} title="Silences" actions=${actions}>
+      ${ended && html`<${Undo} key=${ended.id} silence=${ended} />`}
       ${loaded(polled, ({ silences, next }) =>
         silences.length
           ? html`<${Table} label="Silences" columns=${COLUMNS} rows=${silences} rowKey=${(/** @type {Silence} */ row) => row.id} />

@@ -95,9 +95,13 @@ function ProblemList({ list, search, free }) {
 function AllClear({ overview, search }) {
   // Without current readings, an empty list of alerts does not mean that all is well.
   if (!overview.totals.gpus || session.get()?.not_ready) return null;
-  const allClear = session.get()?.mode === "replay" ? "Nothing is wrong at the end" : "Nothing is wrong";
+  const { unknown } = overview.totals.gpus_by_state;
+  let allClear = session.get()?.mode === "replay" ? "Nothing is wrong at the end" : "Nothing is wrong";
+  if (unknown)
+    allClear = `Nothing is known to be wrong, but ${counted(unknown, "GPU")} ${unknown > 1 ? "are" : "is"} not reporting`;
+  if (!session.get()?.has_readings) allClear = "No node is reporting, so nothing is known";
   return html`<div class="all-clear panel">
-    <${Mark} level=${search ? "info" : "resolved"} />
+    <${Mark} level=${search || unknown ? "info" : "resolved"} />
     <h2>${search ? `No problem mentions “${search.trim()}”` : allClear}</h2>
     <a class="link note" href="alerts${queryString({ state: "resolved", q: search })}">Past alerts</a>
   </div>`;
