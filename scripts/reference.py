@@ -10,6 +10,7 @@ from prometheus_client.metrics_core import Metric
 
 from gpuwatch.agent.latest import LatestSample
 from gpuwatch.agent.main import build_agent
+from gpuwatch.agent.own_routes import own_routes
 from gpuwatch.agent.routes import agent_routes
 from gpuwatch.agent.uplink import Uplink
 from gpuwatch.collect.sampler import Sampler
@@ -92,7 +93,8 @@ def generated() -> dict[str, list[str]]:
         _, on_agent = build_agent(agent, latest, sampler, Uplink(sender, agent.settings, agent.data_dir, latest, {}))
         on_hub = hub_hooks(hub, open_hub(hub))
         agent.cluster.put(LiveNode("node", NodeReport(node="node", time=0, elapsed=0, version="")))
-        routes = sorted([*SHARED_ROUTES, *on_hub.routes, *agent_routes("", None)], key=lambda route: route.path)
+        agent_only = [*agent_routes("", None), *own_routes("", None)]
+        routes = sorted([*SHARED_ROUTES, *on_hub.routes, *agent_only], key=lambda route: route.path)
         metrics = list(metric_tables(families_of(agent, on_agent), families_of(hub, on_hub)))
     route_rows = ([f"`{r.method} {openapi_path(r)}`", r.access, first_paragraph(r.handler)] for r in routes)
     return {

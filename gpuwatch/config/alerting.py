@@ -16,7 +16,8 @@ DEFAULT_RECEIVERS = ("slack", "alertmanager", "webhook", "email")
 def check_names(key: str, names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            completions = [each for each in known if each.startswith(name)]
+            nearest = difflib.get_close_matches(name, completions or known, n=1, cutoff=0)[0]
             raise ValueError(f"{key}: there is no {name!r}; did you mean {nearest}?")
 
 

@@ -12,6 +12,7 @@ from gpuwatch.cards.registry import CardRegistry
 from gpuwatch.config.settings import CurrentSettings, Settings
 from gpuwatch.daemon.heap import release_free_memory, share_one_arena
 from gpuwatch.daemon.schedule import PeriodicJob
+from gpuwatch.daemon.summaries import mail_summaries
 from gpuwatch.notify.manager import AlertManager
 from gpuwatch.server.cluster import Cluster
 from gpuwatch.server.metrics.exposition import Exposition
@@ -75,5 +76,6 @@ def shared_periodic_jobs(state: AppState) -> list[PeriodicJob]:
         release_free_memory()
         if digest := weekly_digest(state.history, state.settings.value, state.clock()):
             state.alerts.announce(*digest)
+        mail_summaries(state.alerts, state.history, state.cluster, state.settings.value, state.clock())
 
     return [PeriodicJob("maintaining history", maintain_history, lambda: 60)]

@@ -31,7 +31,7 @@ def failure_notice(postmortem: PostMortem) -> Notice:
         title=f"{job_label(job, victim.name)} failed: {title_of(cause)}",
         lines=tuple(lines),
         facts=(f"pid {victim.pid} on {shortened(postmortem.node, 64)}",),
-        job_id=job.id if job else None,
+        job_id=job.run if job else None,
         failed=True,
         precedence=(*map(float, postmortem.precedence), -postmortem.revision),
     )
@@ -50,7 +50,7 @@ def job_label(job: Job | None, program: str) -> str:
 
 
 def report_command(job: Job) -> str:
-    return f"gpuwatch report --job {shlex.quote(job.id)}"
+    return f"gpuwatch report --job {shlex.quote(job.run)}"
 
 
 def compose_for_owner(

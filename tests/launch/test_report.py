@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.launch import failure, summary
 from gpuwatch.launch.grants import Slot
 from gpuwatch.launch.short_lived import ShortLivedFindings
-from gpuwatch.launch.watch import Observations
+from gpuwatch.launch.watch import Observations, Watch
 from gpuwatch.model.finding import node_finding
 from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.job import Job
@@ -232,3 +233,18 @@ def test_a_start_or_an_exit_is_not_taken_for_a_stray():
     assert short_lived_kinds(*[CONTEXT] * 20, *[20 * GIB] * 5) == []
     assert short_lived_kinds(*[20 * GIB] * 20, CONTEXT, 0) == []
     assert short_lived_kinds(CONTEXT, 0, 0) == ["stray_context"]
+
+
+def test_utilization_is_the_mean_over_time_on_each_leased_gpu(monkeypatch):
+    def snapshot(*percents):
+        gpus = tuple(Gpu(index=index, uuid=uuid(index), utilization=each) for index, each in enumerate(percents))
+        return Snapshot(time=0, gpus=gpus, processes=())
+
+    clock, start = [0], snapshot(0, 0, 0)
+    monkeypatch.setattr("gpuwatch.launch.watch.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    slots = [Slot(gpu) for gpu in start.gpus[:2]]
+    watch = Watch(None, Settings(), slots, start, guarding=False)
+    assert summary.describe_utilization(slots, watch._seen) is None
+    for clock[0], percent in [(0.5, 0), (1, 0), (10, 100)]:
+        watch._record_utilization(snapshot(percent, None, 50))
+    assert summary.describe_utilization(slots, watch._seen) == "mean utilization 90% on GPU 0"

@@ -6,13 +6,16 @@ import pytest
 from msgspec import structs
 
 from gpuwatch.alerts.mailbox import DAY
+from gpuwatch.daemon.summaries import mail_summaries
 from gpuwatch.model.finding import Bystander, node_finding
 from gpuwatch.model.job import Job
 from gpuwatch.model.notice import UserRequest
 from gpuwatch.model.postmortem import Holder, PostMortem
+from gpuwatch.server.cluster import LiveNode
 from tests.support.alerts import make_alert, node_down, resolved
+from tests.support.app import local_app
 from tests.support.mail import MailServer
-from tests.support.system import wait_for
+from tests.support.system import RECORDINGS, wait_for
 
 
 @pytest.fixture
@@ -208,3 +211,31 @@ def test_a_slack_channel_called_email_still_gets_only_what_is_routed_to_it(open_
     manager = open_manager(channel + '[[notify.routes]]\nkinds = ["oom_risk"]\nto = ["email"]')
     assert deliveries(manager, fire(manager, make_alert()))[None].reason == "no_route"
     assert deliveries(manager, fire(manager, make_alert("oom_risk")))[None].destination == "email"
+
+
+@pytest.mark.parametrize(("min_gpu_hours", "is_large"), [(0.001, True), (24, False), (0, False)])
+def test_a_large_job_gets_one_summary_once_it_has_ended(tmp_path, configure, server, min_gpu_hours, is_large):
+    routes = "[[notify.routes]]\nto = []"  # so that no alert is mailed
+    with local_app(tmp_path, configure(routes, **server.flags, email__summary_gpu_hours=min_gpu_hours)) as local:
+        state = local.state
+
+        def queued_after(seconds):
+            local.now += seconds
+            mail_summaries(state.alerts, state.history, state.cluster, state.settings.value, local.now)
+            return state.alerts.health().destinations[0].queued
+
+        local.play(RECORDINGS / "placement/darknet.jsonl.gz", seconds=40)
+        (node,) = state.cluster.nodes()
+        user, job = next((process.user, process.job) for process in node.report.processes if process.user != "root")
+        assert queued_after(0) == queued_after(600) == 0  # the node still shows it running
+        state.cluster.put(LiveNode(node.name, None))
+        assert queued_after(0) == 0  # the node is silent, so nobody knows
+        state.cluster.put(LiveNode(node.name, structs.replace(node.report, processes=(), reservations=())))
+        assert bool(queued_after(0)) == is_large
+        if is_large:
+            local.now += 1
+            settle(state.alerts)
+            verdict = local.client.get("/api/v1/usage/job", query_string={"id": job.run}).json["verdict"]
+            (mail,) = server.to(user)
+            assert verdict in mail.text and "Peak memory" in mail.text
+            assert queued_after(60) == 0

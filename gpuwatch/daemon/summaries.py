@@ -1,0 +1,54 @@
+"""Mails the owner of a large job its report, once it has ended."""
+
+from contextlib import suppress
+
+from gpuwatch.alerts.owners import is_person, submission_of
+from gpuwatch.config.settings import Settings
+from gpuwatch.model.job import Job
+from gpuwatch.model.notice import Notice
+from gpuwatch.model.usage import JobReport
+from gpuwatch.notify.manager import AlertManager
+from gpuwatch.notify.notices import job_label, report_command
+from gpuwatch.server.cluster import Cluster
+from gpuwatch.server.routes.usage import JobReportQuery, get_job_report
+from gpuwatch.server.routing import Caller
+from gpuwatch.store.database import StorageError
+from gpuwatch.store.history import History
+from gpuwatch.usage.ended_jobs import large_jobs_last_seen
+from gpuwatch.usage.job_verdict import facts
+
+# By now every node has pushed the job's last rollup and post-mortem, and a pause between two stages is mostly over.
+_MIN_ENDED_SECONDS = 300
+# This covers a restart or an upgrade. It must stay under a day, for which a mailbox remembers what it was offered.
+_MAX_ENDED_SECONDS = 2 * 3600
+_READER = Caller(can_read=True)  # who is shown no text from a job's log
+
+
+def mail_summaries(alerts: AlertManager, history: History, cluster: Cluster, settings: Settings, now: float) -> None:
+    if not (settings.email.has_addresses and settings.email.summary_gpu_hours):
+        return
+    with suppress(StorageError):  # history reports its own failures, and the next call tries again
+        with history.database.reading() as db:
+            period = now - _MAX_ENDED_SECONDS, now - _MIN_ENDED_SECONDS
+            jobs = large_jobs_last_seen(db, *period, settings.email.summary_gpu_hours)
+        for user, job in {(user, job.run): (user, job) for user, job in jobs}.values():
+            if is_person(user, job) and alerts.awaits_notice(user, _key(job)):
+                report = get_job_report(alerts, history, cluster, settings, _READER, JobReportQuery(id=job.run))
+                if report.ended and now - report.last_seen >= _MIN_ENDED_SECONDS:
+                    alerts.tell(user, _notice(job, report))
+
+
+def _key(job: Job) -> str:
+    return f"summary|{job.run}"
+
+
+def _notice(job: Job, report: JobReport) -> Notice:
+    figures = [f"• {label}: {text}" for label, text in facts(report)]
+    return Notice(
+        key=_key(job),
+        event="summary",
+        topic=f"summary|{submission_of(job)}",
+        title=f"{job_label(job, job.name or 'Your job')} has ended",
+        lines=(report.verdict, *figures, *report.advice, f"The full report: `{report_command(job)}`"),
+        job_id=job.run,
+    )
