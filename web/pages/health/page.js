@@ -1,6 +1,6 @@
 // The nodes to drain, and the cards by their faults.
 import { apiUrl } from "../../lib/api.js";
-import { DASH, cardName, counted, number, sentenceCase } from "../../lib/format.js";
+import { DASH, cardName, counted, number } from "../../lib/format.js";
 import { links } from "../../lib/links.js";
 import { usePoll } from "../../lib/poll.js";
 import { route, setQuery } from "../../lib/router.js";
@@ -9,6 +9,7 @@ import { FilterBox } from "../../components/filter-box.js";
 import { Choice, PageHead, Section, Stats } from "../../components/layout.js";
 import { Place } from "../../components/names.js";
 import { Pager } from "../../components/pager.js";
+import { ServiceBadges } from "../../components/service.js";
 import { Empty, loaded } from "../../components/states.js";
 import { Table } from "../../components/table.js";
 import { Reason, VerdictTag, dateInAnyYear, lastLocation, patternText } from "./parts.js";
@@ -26,10 +27,11 @@ const SHOWN = [
 
 /** @param {UnhealthyNode} node */
 function service({ scheduler_drain: drain, maintenance, verdict }) {
-  if (drain)
-    return html`<span title=${drain.reason}>${sentenceCase(drain.state)} in ${sentenceCase(drain.scheduler)}</span>`;
-  if (maintenance?.state === "active") return html`<span title=${maintenance.reason}>In maintenance</span>`;
-  return html`<span class="note">${verdict.health === "drain" ? "Not drained" : "In service"}</span>`;
+  const inService = !drain && maintenance?.state !== "active";
+  return html`<span class="inline">
+    ${inService && html`<span class="note">${verdict.health === "drain" ? "Not drained" : "In service"}</span>`}
+    <${ServiceBadges} node=${{ scheduler_drain: drain, maintenance }} />
+  </span>`;
 }
 
 /** @type {import("../../components/table.js").Column<UnhealthyNode>[]} */
