@@ -76,6 +76,7 @@ def on_hub(*nodes):
     [
         (IDLE, "idle_rank", "35% busy, while its peers wait for it at 100%. The program is likely at fault"),
         (IDLE | {"sm_clock_mhz": 800, "pcie_generation": 1}, "idle_rank", "The program is likely at fault"),
+        ({"utilization": 2}, "idle_rank", "2% busy"),
         (SLOW, "slow_clock", "1100 MHz, and its peers' at 1980 MHz. The card is at fault"),
         ({"sm_clock_mhz": 1400, "clock_event_reasons": POWER_CAP, "power_limit_watts": 400}, "slow_clock", "The card"),
         ({"pcie_width": 4}, "pcie_link", "Gen5 x4, has 25% of its peers' bandwidth. The card's link is at fault"),
@@ -152,6 +153,11 @@ def test_across_nodes_only_the_hub_raises_it_and_once(job, ranks, gpus):
 def test_a_node_with_a_slower_network_port_is_named():
     (alert,) = on_hub(*(snapshots((800, [OK]), number=n, gigabits=rate) for n, rate in enumerate([400, 400, 100])))
     assert (alert.node, alert.reason) == ("node-2", "network_link")
+
+
+def test_the_silence_of_its_peers_node_does_not_resolve_it():
+    (alert,) = on_hub(snapshots((700, [OK])), snapshots((1100, [SLOW]), number=1))
+    assert alert.state == "firing"
 
 
 def test_another_jobs_ranks_are_no_peers():

@@ -12,7 +12,7 @@ from gpuwatch.detect.base import ClusterDetector
 from gpuwatch.detect.cluster.straggler.findings import is_rank_0, straggler_finding
 from gpuwatch.detect.cluster.straggler.outliers import Outlier, find_outliers
 from gpuwatch.detect.cluster.straggler.readings import MIN_SAMPLES, Rank, ranks_by_job
-from gpuwatch.detect.ranks import JobKey, job_key
+from gpuwatch.detect.ranks import IDLE_UTILIZATION, JobKey, job_key
 from gpuwatch.model.cluster import ClusterNode, ClusterSnapshot
 from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import Alert
@@ -117,8 +117,9 @@ class Straggler(ClusterDetector[_State]):
         self, alert: Alert, job: _Job | None, nodes: Mapping[str, ClusterNode], cluster: ClusterSnapshot
     ) -> bool:
         """Whether the lack of a condition means that the rank has caught up or ended."""
-        node = nodes.get(alert.node)
-        if not node or not node.report or not node.is_fresh(cluster.moment.now, self.settings.hub.node_down_after):
+        node, silence = nodes.get(alert.node), self.settings.hub.node_down_after
+        needed = nodes.keys() & (alert.nodes if job else [alert.node])  # a job that has ended needs no peers
+        if not node or not node.report or not all(nodes[name].is_fresh(cluster.moment.now, silence) for name in needed):
             return False
         is_unread = any(gpu.uuid in alert.gpu_uuids and gpu.allocations is None for gpu in node.report.gpus)
         return not is_unread and not node.report.blindness and (job is None or job.has_enough_samples)
@@ -157,6 +158,8 @@ def _condition(
         for other in nodes[name].firing
         if other.kind == "stalled_job" and other.job and other.job.run == first.process.job.run
     }
+    if stalled and culprits[0].cause == "idle_rank" and culprits[0].value <= IDLE_UTILIZATION:
+        return None  # the job is not slow but stopped, and stalled_job names this rank
     # A stall inhibits this alert only on the culprit's own node. One on another node has told the owner just as well.
     is_told = bool(stalled) and first.node not in stalled
     seconds = max(job.after, job.suspects[_name(culprits[0])].seconds)

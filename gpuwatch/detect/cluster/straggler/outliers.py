@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from gpuwatch.config.straggler import StragglerSettings
 from gpuwatch.detect.cluster.straggler.readings import Rank, Readings
-from gpuwatch.detect.ranks import IDLE_UTILIZATION, MAX_SPIN_ACTIVITY
+from gpuwatch.detect.ranks import IDLE_UTILIZATION
 from gpuwatch.model.gpu import POWER_CAP, Gpu
 
 Cause = Literal["shared_gpu", "slow_clock", "pcie_link", "nvlink", "network_link", "idle_rank"]
@@ -137,8 +137,8 @@ class _Peers:
         utilization = readings.utilization
         if utilization is None or utilization >= self._settings.utilization_percent / 100 * self._utilization:
             return None
-        if utilization <= IDLE_UTILIZATION and self._memory_utilization <= MAX_SPIN_ACTIVITY:
-            return None  # no rank makes progress, which is a stalled_job
+        if utilization <= IDLE_UTILIZATION and not self._is_numbered:
+            return None  # a process that does nothing shows no sign of advancing together with the others
         if self._most_wait and self._holds_usual_memory(rank, _MAX_REPLICA_MEMORY_DIFFERENCE):
             return "idle_rank", utilization, self._utilization
         return None
