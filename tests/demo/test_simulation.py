@@ -5,6 +5,7 @@ import pytest
 from gpuwatch.config.settings import Settings
 from gpuwatch.demo.cluster import build_cluster
 from gpuwatch.pipeline.node import Pipeline
+from gpuwatch.pipeline.one_shot import without_symptoms
 
 ORIGIN = 1_800_000_000
 HOUR = 3600
@@ -37,7 +38,9 @@ def test_the_incidents_are_there_at_the_start_and_still_a_day_later(size):
 
     def kinds(since, until):
         steps = [step for run in runs for step in run if since <= step.report.time - ORIGIN <= until]
-        return {alert.kind for step in steps for alert in step.firing}
+        # The bad riser and the hot card also make stragglers, which their own alerts inhibit.
+        assert "straggler" not in {alert.kind for step in steps for alert in without_symptoms(step.firing)}
+        return {alert.kind for step in steps for alert in step.firing} - {"straggler"}
 
     assert kinds(0, 0) - {"memory_leak"} == LASTING | {"oom_risk"}
     assert kinds(24 * HOUR, 24 * HOUR) >= LASTING

@@ -24,7 +24,7 @@ _SAMPLE_EVERY = 1 / 75  # 8 s, so that every push counts and an agent's samples 
 _COMPARE_EVERY = 1 / 20  # 30 s
 _MEDIAN_OVER = 1 / 10  # 1 minute, which covers several steps and the agents' pushing out of phase
 _MAX_LAPSE = 1 / 8  # 75 s of looking normal, as during a checkpoint, is passed over
-_CLEAR_AFTER = 1 / 5  # 2 minutes
+_CLEAR_AFTER = 1 / 8  # 75 s, so that it resolves while an alert about the same cause still inhibits it
 
 
 class _Suspect(Struct):
