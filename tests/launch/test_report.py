@@ -1,6 +1,7 @@
 """What `gpuwatch run` sees on the cards, and says at the end."""
 
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -63,7 +64,9 @@ def test_the_peak_is_the_commands_own_and_a_clean_run_passes_the_guard(rig):
         return [[card(0, [work(pid, size * GIB)]), card(1, [work(os.getpid())])] for size in (30, 10)]
 
     status, stderr = play(rig, "--fail-on", "stray_context", frames=frames)
-    assert (status, stderr.splitlines()[2:]) == (0, ["gpuwatch: peak memory 30 GiB of 80 GiB on GPU 0"])
+    peak, utilization = stderr.splitlines()[2:]
+    assert (status, peak) == (0, "gpuwatch: peak memory 30 GiB of 80 GiB on GPU 0")
+    assert 0 < int(re.fullmatch(r"gpuwatch: mean utilization (\d+)% on GPU 0", utilization)[1]) <= 90
 
 
 def test_a_stray_in_a_short_command_is_told_and_fails_only_a_guard(rig):
@@ -176,7 +179,8 @@ def test_a_kill_is_blamed_on_host_memory_only_if_the_kernel_killed_something(mon
 
 def test_errors_that_a_command_survived_are_not_explained(rig):
     result = rig.run("sh", "-c", f"echo '{OUT_OF_MEMORY}' >&2")
-    assert result.stderr.splitlines()[-1] == "gpuwatch: peak memory unknown: no sample showed it holding any"
+    lines = [line for line in result.stderr.splitlines() if "mean utilization" not in line]
+    assert lines[-1] == "gpuwatch: peak memory unknown: no sample showed it holding any"
 
 
 def test_an_orphan_is_named_with_its_memory_and_keeps_no_lease(rig):

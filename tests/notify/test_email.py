@@ -1,19 +1,22 @@
 """Who is mailed what and how often, through a real SMTP server."""
 
+import gzip
 import time
 
+import msgspec
 import pytest
 from msgspec import structs
 
 from gpuwatch.alerts.mailbox import DAY
 from gpuwatch.daemon.summaries import mail_summaries
+from gpuwatch.model.batch import INGEST_PATH, Batch, Sender, SpoolRecord
 from gpuwatch.model.finding import Bystander, node_finding
 from gpuwatch.model.job import Job
 from gpuwatch.model.notice import UserRequest
-from gpuwatch.model.postmortem import Holder, PostMortem
+from gpuwatch.model.postmortem import Holder, PostMortem, PostMortemRecord
 from gpuwatch.server.cluster import LiveNode
 from tests.support.alerts import make_alert, node_down, resolved
-from tests.support.app import local_app
+from tests.support.app import AS_AGENT, local_app
 from tests.support.mail import MailServer
 from tests.support.system import RECORDINGS, wait_for
 
@@ -172,6 +175,20 @@ def test_a_failure_is_one_mail_with_the_best_account_and_no_log_text(start, serv
     manager = start()
     manager.tell_of_failures([structs.replace(better, revision=2)])
     assert manager.health().destinations[0].queued == 0 and len(server.mails) == 1
+
+
+def test_a_hub_mails_what_its_agents_push(tmp_path, configure, server):
+    with local_app(tmp_path, configure(**server.flags), role="hub") as hub:
+        record = SpoolRecord(postmortems=(PostMortemRecord(death(slurm("9"), user="user2", time=hub.now), b""),))
+        batch = Batch(
+            sender=Sender(node="node1", agent_id="a", version="0"),
+            sent_at=hub.now,
+            firing=(make_alert("low_utilization", started_at=hub.now),),
+            spool_records=(msgspec.Raw(msgspec.msgpack.encode(record)),),
+        )
+        hub.client.post(INGEST_PATH, data=gzip.compress(msgspec.msgpack.encode(batch)), headers=AS_AGENT)
+        hub.now += 1
+        assert "low_utilization" in server.wait_for("user1").text and "failed" in server.wait_for("user2")["Subject"]
 
 
 def test_opting_out_drops_what_waits_and_lasts_until_the_user_opts_in(start, server):
