@@ -1,6 +1,6 @@
 """The sums that every report takes over rows of usage, and their conversion to hours, kWh and cost."""
 
-import math
+import operator
 from typing import Any, NamedTuple
 
 from gpuwatch.config.prices import PriceSettings
@@ -28,7 +28,7 @@ class Sums(NamedTuple):
     price: float = 0  # that time, multiplied by each model's price for an hour
 
     def plus(self, other: "Sums") -> "Sums":
-        return Sums(*map(math.fsum, zip(self, other, strict=True)))
+        return Sums._make(map(operator.add, self, other))
 
     @property
     def wasted(self) -> float:

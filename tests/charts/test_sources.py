@@ -123,6 +123,9 @@ def check_the_charts(hub, source, end, pids):
     job = chart("job", id="77")
     assert [(share["node"], share["gpu"]) for share in job["gpus"]] == [("node2", 0), (ODD_NODE, 0)]
     assert (max(known(job["memory"])), job["memory"][-1], job["gpu_count"][-1]) == (20 * GIB, 10 * GIB, 1)
+    # The heat was on a GPU that job 77 shared, so its chart has the same throttling as that GPU's.
+    on_card = chart("gpu", node=ODD_NODE, gpu=0)["gpu"]["clock_event_reasons"]
+    assert max(known(job["gpus"][1]["clock_event_reasons"])) == max(known(on_card)) > 0
     ram = job["host"]["mean"]["ram_used"]
     assert job["host"]["overall_max"]["cpus_used"] < 0.1 and "ram_limit" not in job["host"]["mean"]
     assert len(ram) == len(job["times"]) and ram[0] is None and 0 <= ram[-1] < GIB

@@ -44,3 +44,8 @@ def test_it_is_off_by_default(week):
 def test_a_week_in_which_nothing_was_held_sends_nothing(history, time_zone):
     history.add(steady(MIDNIGHT, HOUR, [gpu()], every=600))
     assert weekly_digest(history, ON_MONDAYS, MONDAY + 10 * HOUR) is None
+
+
+def test_the_digest_mentions_an_outage(week):
+    week.add(steady(MONDAY - 3 * DAY, DAY, [gpu(index=index) for index in range(4)], every=1800))
+    assert "There is no data for a further 96 GPU-hours." in weekly_digest(week, ON_MONDAYS, MONDAY + 9 * HOUR).lines

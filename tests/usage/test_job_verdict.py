@@ -1,6 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
+from gpuwatch.charts.queries import Window, job_history
 from gpuwatch.config.prices import PriceSettings
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.finding import node_finding
@@ -74,3 +75,9 @@ def test_no_kinds_fix_tells_the_owner_of_an_ended_job_to_end_it(history):
         assert "`" not in fix_of(alert(kind, 1, fix=fix), report)
         assert fix_of(alert(kind, 1, fix=fix), replace(report, ended=False)) == fix
     assert fix_of(alert("stray_context", 1, fix=fix), report) == "Set the device first."
+
+
+def test_a_job_too_large_to_draw_keeps_the_rank_that_differs(history):
+    judged(history, *[95] * 39, 35, seconds=120)
+    chart = job_history(history, "1", Window(MIDNIGHT, MIDNIGHT + 120))
+    assert (chart.gpus_left_out, chart.gpus[-1].gpu, chart.gpus[-1].utilization[0]) == (8, 39, 35)
