@@ -186,7 +186,7 @@ def reply(
     lines = "".join(f"     {line}\n" for line in nodes)
     return (
         f"JobId={job} {heading}\n   UserId=user1(1001) GroupId=user1(1001) MCS_label=N/A\n"
-        f"   Priority=1 Nice=0 Account=vision QOS=normal\n   JobState={state} Reason=None\n   JOB_GRES=gpu:9\n"
+        f"   Priority=1 Nice=0 Account=vision\n   Partition=big\n   JobState={state} Reason=None\n   JOB_GRES=gpu:9\n"
         f"{lines}   MinCPUsNode=1\n   Command=/home/user1/job.sh\n\n"
     )
 
@@ -200,6 +200,7 @@ def test_scontrols_reply_for_an_array_has_every_task():
         name="my Account=run",
         user="user1",
         account="vision",
+        partition="big",
         array_id="5_7",
         gres="gpu:1(IDX:2)",
         cpus=8,
