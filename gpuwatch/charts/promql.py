@@ -72,7 +72,13 @@ class PromqlSource:
         queries["peak_memory"] = f"(({card} < {peaks}) or {peaks})"
         found = self._server.ranges(queries | {"reasons": _gpu_queries(nodes, grid)["reasons"]}, grid)
         shares = [
-            ShareSeries(node=labels.get("node", ""), gpu=_index(labels), uuid=labels.get("uuid", ""), **columns)
+            ShareSeries(
+                node=labels.get("node", ""),
+                gpu=_index(labels),
+                uuid=labels.get("uuid", ""),
+                clock_event_reasons=[],
+                **columns,
+            )
             for labels, columns in _process_columns(found, grid)
         ]
         masks = _clock_event_masks(found["reasons"], grid)

@@ -68,9 +68,12 @@ class StoredSource:
                     share = shares.get((span.node, gpu.uuid))
                     if share is None:
                         share = shares[span.node, gpu.uuid] = ShareSeries(
-                            node=span.node, gpu=gpu.index, uuid=gpu.uuid, **_columns(grid)
+                            node=span.node,
+                            gpu=gpu.index,
+                            uuid=gpu.uuid,
+                            clock_event_reasons=[None] * grid.length,
+                            **_columns(grid),
                         )
-                        share.clock_event_reasons = [None] * grid.length
                     share.clock_event_reasons[step] = gpu.clock_event_reasons
                     _add(share.memory, step, process.memory_mib, MIB)
                     _add(share.utilization, step, process.utilization_permille, _PERMILLE)
