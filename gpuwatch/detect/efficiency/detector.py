@@ -94,7 +94,9 @@ class LowUtilization(Detector[State]):
             )
             if not may_be_there:
                 tracked.absent_for += attributed.moment.elapsed
-            if job_id in idle or (tracked.absent_for > _MAX_ABSENCE_SECONDS and job_id not in reserved):
+            # A storm of short processes must leave nothing behind, and so little of a window is no loss.
+            has_ended = tracked.absent_for > _MAX_ABSENCE_SECONDS or tracked.window.seconds < _MAX_ABSENCE_SECONDS
+            if job_id in idle or (has_ended and job_id not in reserved):
                 del self.state.jobs[job_id]
 
     def _follow(self, tracked: Tracked, devices: Sequence[Device], attributed: AttributedSnapshot) -> None:
