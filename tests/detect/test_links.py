@@ -192,3 +192,30 @@ def test_a_fatal_sxid_lasts_until_a_reboot_and_another_is_only_shown():
     assert found(rig) == [((0,), "info", None, "sxid_12028")]
     assert found(rig.play(0, logged(20034, True)).play(2 * HOUR, idle)) == [((0,), "critical", "reboot", "sxid_20034")]
     assert not rig.play(300, node(gpu(), boot_id="second")).firing
+
+
+def test_a_count_that_dips_and_comes_back_is_no_climb():
+    """A sum dips whenever one of its counters cannot be read."""
+    rig = Rig(30).play(900, lambda t: ports(errors=5000 + t // 30 if t % 90 == 0 else t // 30))
+    assert not rig.changes
+    assert found(rig.play(300, lambda t: ports(errors=(t - 900) * 30)))[0][-1] == "port_errors"
+
+
+def test_a_desktop_card_that_is_busy_at_its_idle_clock_may_keep_a_slow_link():
+    desktop = {"name": "NVIDIA GeForce RTX 4090", "max_sm_clock_mhz": 3105, "sm_clock_mhz": 2520}
+    slow = {"pcie_generation": 1, "pcie_width": 8, "utilization": 40}
+    rig = Rig(10).play(20, cards(1, desktop)).play(300, cards(1, desktop, **slow, sm_clock_mhz=210))
+    assert not rig.changes
+    assert rig.play(120, cards(1, desktop, **slow)).alert.symptoms == ("pcie_width", "pcie_generation")
+
+
+def test_a_peer_that_is_gone_or_in_mig_mode_explains_the_nvlinks_that_led_to_it():
+    def after(later, seconds=300, interval=20):
+        return Rig(interval).play(40, cards(2, {"nvlinks_up": 12})).play(seconds, later)
+
+    assert not after(cards(2, {"nvlinks_up": 0}, mig_enabled=True)).changes
+    assert {alert.kind for alert in after(cards(1, nvlinks_up=0), 1.1 * DAY, 300).changes} == {"hardware_fault"}
+    # Behind a switch, a card's links do not lead to its peers.
+    assert found(after(cards(2, JOINED | {"nvlinks_up": 10}, mig_enabled=True))) == [
+        ((1,), "critical", "reset", "nvlink_down")
+    ]

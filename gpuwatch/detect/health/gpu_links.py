@@ -20,6 +20,8 @@ _WORKING_AT_PERCENT = 30
 _LOW_GENERATION_AFTER_WORK_SECONDS = 60
 # Desktop and laptop cards may also narrow their link when they idle. Data-centre cards do not.
 _NARROWS_WHEN_IDLE = re.compile(r"GeForce|RTX|Quadro|TITAN")
+# Utilization is a share of time, so at its idle clock such a card shows 40% for drawing a desktop.
+_IDLE_BELOW_CLOCK_RATIO = 0.5
 # Widths and NVLinks are read every 30 s, and links retrain during a reset, so a fall must show in two readings.
 _FALL_PENDING_SECONDS = 45
 # With the slot's width unknown, one wider card proves nothing: many boards have one wide slot and one narrow.
@@ -61,9 +63,9 @@ class GpuLinks(Struct, omit_defaults=True):
     nvlinks: Level = field(default_factory=Level)
     errors: dict[str, ErrorCounter] = {}
 
-    def update(self, gpu: Gpu, moment: Moment, peers_are_up: bool) -> None:
+    def update(self, gpu: Gpu, moment: Moment, peers_are_up: bool, may_lead_to_mig: bool) -> None:
         seconds, self.slot_width = moment.observed, gpu.pcie_slot_width or self.slot_width
-        is_working = (gpu.utilization or gpu.sm_activity or 0) >= _WORKING_AT_PERCENT
+        is_working = _is_working(gpu)
         if is_working or (gpu.pcie_width or 0) >= self.width.best or not _NARROWS_WHEN_IDLE.search(gpu.name or ""):
             self.width.update(gpu.pcie_width, seconds)
         # An idle card's generation is news only if it is higher than the last.
@@ -71,7 +73,7 @@ class GpuLinks(Struct, omit_defaults=True):
             is_same = gpu.pcie_generation == self.generation.now
             self.worked_at_generation_for = self.worked_at_generation_for + seconds if is_same else 0
             self.generation.update(gpu.pcie_generation, seconds)
-        if gpu.mig_enabled:  # MIG turns NVLink off
+        if gpu.mig_enabled or may_lead_to_mig:  # MIG turns a card's NVLinks off, at both of their ends
             self.nvlinks = Level()
         elif peers_are_up:
             self.nvlinks.update(gpu.nvlinks_up, seconds)
@@ -122,6 +124,14 @@ class GpuLinks(Struct, omit_defaults=True):
                     "and have the card and its NVLink bridge or cable reseated."
                 )
                 yield Symptom(name, _counted_lately(count, limit.noun), "inspect", fix, "warning")
+
+
+def _is_working(gpu: Gpu) -> bool:
+    if (gpu.utilization or gpu.sm_activity or 0) < _WORKING_AT_PERCENT:
+        return False
+    if gpu.sm_clock_mhz and gpu.max_sm_clock_mhz and _NARROWS_WHEN_IDLE.search(gpu.name or ""):
+        return gpu.sm_clock_mhz >= gpu.max_sm_clock_mhz * _IDLE_BELOW_CLOCK_RATIO
+    return True
 
 
 class _Shortfall(NamedTuple):

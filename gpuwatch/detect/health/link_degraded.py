@@ -81,18 +81,23 @@ class LinkDegraded(MachineDetector[_State]):
         for name, seen_at in list(state.last_seen.items()):
             if attributed.moment.now - seen_at > _FORGOTTEN_AFTER_SECONDS and not attributed.moment.after_gap:
                 del state.last_seen[name]
-                state.gpus.pop(name, None)
+                if state.gpus.pop(name, None):  # its peers have lost their NVLinks to it for good
+                    for peer in state.gpus.values():
+                        peer.nvlinks = Level()
                 state.ports.pop(name, None)
         return Evaluation(conditions)
 
     def _gpu_conditions(self, attributed: AttributedSnapshot) -> Iterator[Condition]:
         records, gpus = self.state.gpus, [gpu for gpu in attributed.snapshot.gpus if not gpu.fault]
-        # A lost card takes down the NVLinks that lead to it, and has an alert of its own.
-        peers_are_up = len(gpus) == len(attributed.snapshot.gpus)
+        # A lost or missing card takes down the NVLinks that lead to it, and has an alert of its own.
+        slots = {record.bus_id or uuid for uuid, record in records.items()}
+        peers_are_up = len(gpus) == len(attributed.snapshot.gpus) and len(gpus) >= len(slots)
+        has_switches = attributed.snapshot.fabric_manager_running is not None or any(gpu.fabric_state for gpu in gpus)
+        may_lead_to_mig = not has_switches and any(gpu.mig_enabled for gpu in gpus)
         for gpu in gpus:
             if gpu.uuid not in records or (gpu.pci_bus_id and gpu.pci_bus_id != records[gpu.uuid].bus_id):
                 records[gpu.uuid] = GpuLinks(gpu.pci_bus_id)
-            records[gpu.uuid].update(gpu, attributed.moment, peers_are_up)
+            records[gpu.uuid].update(gpu, attributed.moment, peers_are_up, may_lead_to_mig)
             self.state.last_seen[gpu.uuid] = attributed.moment.now
         for gpu in gpus:
             siblings = [records[other.uuid] for other in gpus if other is not gpu and other.name == gpu.name]

@@ -12,15 +12,23 @@ _ACCEPTED_AFTER_SECONDS = 7 * 24 * 3600
 class ErrorCounter(Struct, omit_defaults=True):
     last: int | None = None
     rises: list[tuple[float, int]] = []  # when, and by how much
+    fell_from: int = 0  # until the count is back there
 
     def update(self, count: int | None, now: float, after_gap: bool) -> None:
-        """A count that falls has wrapped or been reset, and only gives a new start. So does one after a gap."""
+        """A count that falls has wrapped or been reset, and only gives a new start. So does one after a gap.
+
+        A sum also falls while one of its counters cannot be read, so a jump back to where it was is no rise.
+        """
         if self.rises and now - self.rises[0][0] >= WINDOW_SECONDS:
             self.rises = [rise for rise in self.rises if now - rise[0] < WINDOW_SECONDS]
         if after_gap:
             self.last = None
         if count is None:
             return
+        if self.last is not None and count < self.last:
+            self.fell_from = max(self.fell_from, self.last)
+        elif self.last is not None and self.last < self.fell_from <= count:
+            self.last, self.fell_from = self.fell_from, 0
         if self.last is not None and count > self.last:
             is_recent = self.rises and now - self.rises[-1][0] < _MIN_SECONDS_BETWEEN_RISES
             since, earlier = self.rises.pop() if is_recent else (now, 0)
