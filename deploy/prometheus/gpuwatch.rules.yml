@@ -39,6 +39,18 @@ groups:
           summary: "{{ $labels.kind }} on {{ $labels.node }}{{ with $labels.gpu }}, GPU {{ . }}{{ end }}"
           description: "The evidence and the fix are on the dashboard, at /alerts/{{ $labels.id }}."
 
+  # The fault itself is a GpuwatchFinding. This says that nobody has acted on it, by a drain, a cordon or maintenance.
+  - name: gpuwatch-draining
+    rules:
+      - alert: GpuwatchNodeNotDrained
+        expr: |
+          max by (node) (gpuwatch_node_health{health="drain"}) == 1
+          unless on (node) gpuwatch_node_out_of_service == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} should be drained, and still takes jobs."
+
   # What gpuwatch may be unable to say itself.
   - name: gpuwatch-health
     rules:

@@ -12,7 +12,7 @@ from gpuwatch.config.metrics import MetricsSettings
 from gpuwatch.server.metrics.alerts import alert_details
 from gpuwatch.server.metrics.dcgm import dcgm_families
 from gpuwatch.server.metrics.family import family, workload_labels
-from gpuwatch.server.metrics.gpus import gpu_families, gpu_labels
+from gpuwatch.server.metrics.gpus import gpu_families, gpu_labels, verdict_families
 from gpuwatch.server.metrics.network import network_families
 from gpuwatch.server.metrics.processes import process_families
 from gpuwatch.text import label_text
@@ -38,6 +38,7 @@ def node_families(latest: LatestSample, feed: Feed, settings: MetricsSettings) -
     yield family("gpuwatch_last_sample_time_seconds", "When the latest sample was taken.", [(labels, report.time)])
     if not latest.is_stale():  # old readings would pass for new ones
         yield from gpu_families(report, live.summary)
+        yield from verdict_families(report, live.summary)
         yield from network_families(report)
         yield from process_families(report, settings)
         if settings.dcgm:

@@ -90,3 +90,21 @@ tests:
           - {labels: '{alertname="GpuwatchHubUnreachable",instance="bad"}', value: 1}
           - {labels: '{alertname="GpuwatchCannotNotify",instance="bad",destination="slack"}', value: 1}
           - {labels: '{alertname="GpuwatchCannotNotify",instance="bad",destination="webhook"}', value: 1}
+
+  - name: an unfit node alerts only if it stays in service
+    interval: 1m
+    input_series:
+      - {series: 'gpuwatch_node_health{node="ignored",health="drain"}', values: 1x30}
+      - {series: 'gpuwatch_node_out_of_service{node="ignored",cause="scheduler"}', values: 0x30}
+      - {series: 'gpuwatch_node_health{node="drained",health="drain"}', values: 1x30}
+      - {series: 'gpuwatch_node_out_of_service{node="drained",cause="scheduler"}', values: 0 0 1x28}
+      - {series: 'gpuwatch_node_out_of_service{node="drained",cause="maintenance"}', values: 0x30}
+      - {series: 'gpuwatch_node_health{node="worn",health="drain"}', values: 0x30}
+      - {series: 'gpuwatch_node_health{node="worn",health="degraded"}', values: 1x30}
+    alert_rule_test:
+      - {alertname: GpuwatchNodeNotDrained, eval_time: 10m}
+      - alertname: GpuwatchNodeNotDrained
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: ignored, severity: warning}
+            exp_annotations: {summary: "ignored should be drained, and still takes jobs."}

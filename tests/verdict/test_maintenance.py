@@ -2,6 +2,7 @@
 
 import pytest
 from msgspec.structs import replace
+from prometheus_client.parser import text_string_to_metric_families
 
 from gpuwatch.model.maintenance import Maintenance
 from tests.detect.rig import gpu, node
@@ -47,6 +48,24 @@ def test_its_nodes_are_silenced_marked_and_not_offered_until_it_is_ended_even_ac
         assert (offered(local), silenced(local)) == (["node-01"], [])
         assert local.client.get(PATH).json == {"maintenance": []}
         assert len(local.client.get(f"{PATH}?state=all").json["maintenance"]) == 1
+
+
+def test_the_verdicts_and_maintenance_are_exported(tmp_path):
+    with local_app(tmp_path) as local:
+        local.client.post(PATH, json=WINDOW, headers=AS_ADMIN)
+        feed(local, "node-01", xids=(48,))
+        ones = [
+            (sample.name, sample.labels.get("gpu"), sample.labels.get("health") or sample.labels["cause"])
+            for family in text_string_to_metric_families(local.client.get("/metrics").text)
+            for sample in family.samples
+            if sample.value and sample.name.endswith(("_health", "_out_of_service"))
+        ]
+    assert ones == [
+        ("gpuwatch_node_health", None, "drain"),
+        ("gpuwatch_gpu_health", "0", "healthy"),
+        ("gpuwatch_gpu_health", "1", "drain"),
+        ("gpuwatch_node_out_of_service", None, "maintenance"),
+    ]
 
 
 def test_planned_maintenance_is_shown_and_starts_and_ends_by_itself(tmp_path):

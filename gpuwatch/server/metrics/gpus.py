@@ -1,6 +1,7 @@
 """Series for each GPU."""
 
 from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client.metrics_core import Metric
 
@@ -8,11 +9,44 @@ from gpuwatch.model.gpu import CLOCK_EVENTS, Gpu
 from gpuwatch.model.readings import METRIC_PREFIX, PERCENT_TO_RATIO, READINGS
 from gpuwatch.model.report import NodeReport
 from gpuwatch.model.summary import NodeSummary
+from gpuwatch.model.verdict import Health, Verdict
 from gpuwatch.server.metrics.family import Labels, family, scaled
 
 
 def gpu_labels(node: str, gpu: Gpu) -> Labels:
     return {"node": node, "gpu": str(gpu.index), "uuid": gpu.uuid}
+
+
+def verdict_families(report: NodeReport, summary: NodeSummary) -> Iterator[Metric]:
+    node = {"node": report.node}
+    yield family(
+        "gpuwatch_node_health",
+        "1 for the node's verdict and 0 for the others, by `health`: healthy, degraded, drain or unknown.",
+        _by_health(node, summary.verdict),
+    )
+    yield family(
+        "gpuwatch_gpu_health",
+        "1 for the GPU's verdict and 0 for the others, by `health`.",
+        (
+            sample
+            for gpu, shown in zip(report.gpus, summary.gpus, strict=True)
+            for sample in _by_health(gpu_labels(report.node, gpu), shown.verdict)
+        ),
+    )
+    in_maintenance = summary.maintenance is not None and summary.maintenance.state == "active"
+    yield family(
+        "gpuwatch_node_out_of_service",
+        "1 while the node is out of service, by `cause`: maintenance, or scheduler for a drain or a cordon.",
+        [
+            (node | {"cause": "maintenance"}, in_maintenance),
+            (node | {"cause": "scheduler"}, bool(summary.scheduler_drain)),
+        ],
+    )
+
+
+def _by_health(labels: Labels, verdict: Verdict | None) -> Iterator[tuple[Labels, bool]]:
+    for health in get_args(Health):
+        yield labels | {"health": health}, health == (verdict.health if verdict else "unknown")
 
 
 def gpu_families(report: NodeReport, summary: NodeSummary) -> Iterator[Metric]:
