@@ -10,6 +10,7 @@ from gpuwatch.agent.feed import Feed
 from gpuwatch.agent.hub_overrides import with_hub_rules
 from gpuwatch.agent.late_toolkit import LateToolkit
 from gpuwatch.agent.latest import LatestSample
+from gpuwatch.agent.missed_faults import MissedFaults
 from gpuwatch.collect.policy_check import policy_problems
 from gpuwatch.collect.sampler import Sampler
 from gpuwatch.config.overrides import Override
@@ -40,6 +41,7 @@ class Agent:
         self._latest, self._settings, self._sampler = latest, settings, sampler
         self._checkpoint, self._feed, self._notices = checkpoint, feed, notices
         self.pipeline = Pipeline(latest.node, settings, firing, checkpoint.read(), has_hub=bool(settings.agent.hub))
+        self._missed_faults = MissedFaults(settings.collect.kernel_log, self.pipeline.last_sample_time)
         self._hub_rules: tuple[Override, ...] = ()
         self._lock = threading.Lock()  # for the pipeline and the feed
         self._new_settings: Settings | None = None
@@ -50,7 +52,7 @@ class Agent:
 
     def sample(self) -> None:
         self._take_new_settings()
-        snapshot = self._sampler.sample()
+        snapshot = self._missed_faults.add_to(self._sampler.sample())
         with self._lock:
             if self._interrupted:  # a sample that was cut short would show faults that are not there
                 return

@@ -10,7 +10,7 @@ from gpuwatch.cli.client import Client, Refused, Unreachable, connect
 from gpuwatch.cli.options import config_option, json_option, url_option
 from gpuwatch.config.load import load_settings
 from gpuwatch.errors import UserError
-from gpuwatch.model.check import NodeCheck, cannot_tell, check_of
+from gpuwatch.model.check import SHOULD_DRAIN, NodeCheck, cannot_tell, check_of
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +46,14 @@ def _check(url: str | None, node: str | None, ignore_maintenance: bool, config: 
     client.timeout = _TIMEOUT_SECONDS
     try:
         result = _ask(client, node, ignore_maintenance, config)
-    except (Unreachable, Refused):
+    except (Unreachable, Refused) as error:
         if not is_about_here:
             raise
-        return _check_locally(config)
+        result = _check_locally(config)
+        # An agent that refuses the token may know of a fault or of maintenance, which one sample cannot rule out.
+        if isinstance(error, Refused) and error.status in (401, 403) and result.exit_code != SHOULD_DRAIN:
+            raise
+        return result
     return _check_locally(config) if is_about_here and result.mode != "live" else result
 
 

@@ -80,6 +80,10 @@ class Pipeline:
     def detector_failures(self) -> Counter[str]:
         return self._engine.failures + self._cluster_engine.failures
 
+    @property
+    def last_sample_time(self) -> float | None:
+        return self._clock.last_time
+
     def step(self, snapshot: Snapshot) -> Step:
         if snapshot.driver_problem and snapshot.driver_problem.reason == RELEASED:
             # Nothing was read, so no detector is asked, and every alert and timer stays as it is.

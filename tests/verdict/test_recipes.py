@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -123,6 +124,9 @@ def test_every_checker_hears_of_maintenance_and_of_a_fault_from_the_agent(rig, t
         assert run.returncode == 75 and "the node is in maintenance: Ann's fans" in run.stderr
         assert nhc(env) == (1, "check_gpuwatch:  drain: in maintenance: Anns fans")
         assert node_problem_plugin(agent.port, token)[0] == 0
+        stranger = rig.env | {"GPUWATCH_LISTEN": f"127.0.0.1:{agent.port}", "GPUWATCH_DATA_DIR": str(tmp_path / "none")}
+        code, line = outcome(run_gpuwatch("check", env=stranger))
+        assert code == 2 and "token" in line
         assert "has ended" in gpuwatch("maintenance", "end", "node-[01-02]", *on_hub).stdout
         wait_for(lambda: agent.json("/api/v1/free-gpus")["nodes"])
 
@@ -135,3 +139,10 @@ def test_every_checker_hears_of_maintenance_and_of_a_fault_from_the_agent(rig, t
         assert [check["status"] for check in checks if "Xid 48" in check["summary"]] == ["failed"]
     code, line = outcome(gpuwatch("check", "--url", f"http://{rig.env['GPUWATCH_LISTEN']}"))
     assert code == 2 and line.startswith("unknown: no agent or hub answers")
+
+
+def test_an_agent_that_starts_after_an_xid_keeps_the_node_drained(rig, tmp_path):
+    log(rig, XID_48.replace("1000000", str(int(time.monotonic() * 1e6))))
+    with Daemon("agent", tmp_path / "agent", env=rig.env) as agent:
+        agent.wait_ready()
+        assert agent.json("/api/v1/check")["line"] == f"drain: {REASON}"

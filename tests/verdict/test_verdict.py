@@ -1,9 +1,12 @@
 """The verdict that each fault leads to, and how it escalates."""
 
+import time
+
 import pytest
 from msgspec.structs import replace
 
 from benchmarks.synthetic import process
+from gpuwatch.agent.missed_faults import MissedFaults
 from gpuwatch.collect.kmsg import KernelLog
 from gpuwatch.collect.scontrol import read_node_drain
 from gpuwatch.config.settings import Settings
@@ -151,3 +154,25 @@ def test_without_an_agent_the_kernel_log_stands_in(tmp_path, lines, job_age, exp
     snapshot = with_logged_events(snapshot, KernelLog.read_past(str(tmp_path / "kmsg")), uptime=7200)
     result = check_once([snapshot], Settings(), HEALTH_KINDS)
     assert summarize(result.report, result.findings).verdict.health == expected
+
+
+@pytest.mark.parametrize(
+    ("code", "age", "stopped_for", "recovery_action", "expected"),
+    [
+        (119, 600, None, None, (119,)),
+        (119, 600, 900, None, (119,)),
+        (119, 600, 300, None, ()),  # the last run saw it, and perhaps its reset too
+        (119, 90_000, None, None, ()),
+        (119, 600, None, 0, ()),  # the driver asks for nothing
+        (13, 600, None, None, ()),
+    ],
+)
+def test_an_agent_takes_up_the_faults_that_it_missed_once(
+    tmp_path, monkeypatch, code, age, stopped_for, recovery_action, expected
+):
+    monkeypatch.setattr(time, "monotonic", lambda: 100_000)
+    (tmp_path / "kmsg").write_text(f"4,1,{100_000 - age}000000,-;{xid_line(code)}\n")
+    missed = MissedFaults(str(tmp_path / "kmsg"), stopped_for and time.time() - stopped_for)
+    snapshot = node(gpu(pci_bus_id="00000000:07:00.0", recovery_action=recovery_action))
+    assert not missed.add_to(node()).gpus  # the driver is still starting
+    assert [missed.add_to(snapshot).gpus[0].xids for _ in range(2)] == [expected, ()]
