@@ -20,7 +20,7 @@ from gpuwatch.text import GIB
 from tests.nvml_stub.node import StubNode, read_recording
 from tests.support.browser import visit
 from tests.support.daemons import HURRIED, Daemon
-from tests.support.system import RECORDINGS, free_port
+from tests.support.system import RECORDINGS, free_port, run_gpuwatch
 from tests.web.helpers import forgive_failed_requests, is_wider_than_its_window, push, serious_axe_findings
 
 DARKNET = RECORDINGS / "placement/darknet.jsonl.gz"
@@ -127,8 +127,10 @@ def test_a_hub_goes_from_empty_to_a_heat_map_with_a_node_down(page, tmp_path):
         expect(page.locator(".cells i")).to_have_count(8 * len(nodes))
         push(hub, darknet_node("a-silent"), ages=[0], interval=0.2)
         expect(page.locator(".problem")).to_contain_text("Node not reporting")
+        run_gpuwatch("maintenance", "add", "hpc-03", "--reason", "Fans", "--url", hub.url, "--data-dir", hub.data_dir)
         page.reload()
         expect(page.locator(".cells i.unknown")).to_have_count(8)
+        expect(page.locator(".heat-map a[title*='In maintenance'] .mark")).to_have_count(1)
         assert serious_axe_findings(page) == []
 
         page.locator(".heat-map a").first.focus()

@@ -62,13 +62,15 @@ export function HeatMap({ nodes, me }) {
   function block(node, place) {
     const cells = (node.gpus?.length ? node.gpus.map((gpu) => cellOf(gpu, me)) : ["unknown"]).join();
     const [label, href] = [describe(node), links.node(node.name)];
+    const isOut = node.maintenance?.state === "active" || node.scheduler_drain;
+    const mark = node.severity && node.severity !== "info" ? node.severity : isOut && "info";
     const draw =
       () => html`<a href=${href} data-node=${node.name} title=${label} aria-label=${label} tabindex=${place ? -1 : 0}>
       ${named && html`<span class="clip">${node.name}</span>`}
       <span class="cells">${cells.split(",").map((cell) => html`<i class=${cell}></i>`)}</span>
-      ${node.severity && node.severity !== "info" && html`<${Mark} level=${node.severity} />`}
+      ${mark && html`<${Mark} level=${mark} />`}
     </a>`;
-    return html`<${Memo} key=${node.name} value=${[cells, label, href, named, !place, node.severity].join()} draw=${draw} />`;
+    return html`<${Memo} key=${node.name} value=${[cells, label, href, named, !place, mark].join()} draw=${draw} />`;
   }
   const map = () => html`<div class=${classes("heat-map", named && "named")} role="group" aria-label="Nodes"
     onKeyDown=${moveFocus} onMouseOver=${point} onFocusIn=${point}>${nodes.map(block)}</div>`;

@@ -76,6 +76,7 @@ function Key({ compact, me }) {
       ];
   return html`<ul class="legend cells-key">
     ${[...own, ...(me ? [["mine", "Yours"]] : [])].map(([kind, text]) => html`<li><i class=${kind}></i>${text}</li>`)}
+    ${compact && html`<li><${Mark} level="info" />In maintenance or drained</li>`}
     ${!compact && html`<li class="note">Below each bar: memory and utilization</li>`}
   </ul>`;
 }
