@@ -124,7 +124,8 @@ def test_every_checker_hears_of_maintenance_and_of_a_fault_from_the_agent(rig, t
         assert run.returncode == 75 and "the node is in maintenance: Ann's fans" in run.stderr
         assert nhc(env) == (1, "check_gpuwatch:  drain: in maintenance: Anns fans")
         assert node_problem_plugin(agent.port, token)[0] == 0
-        stranger = rig.env | {"GPUWATCH_LISTEN": f"127.0.0.1:{agent.port}", "GPUWATCH_DATA_DIR": str(tmp_path / "none")}
+        homes = dict.fromkeys(("HOME", "XDG_RUNTIME_DIR", "XDG_STATE_HOME"), str(tmp_path / "another user"))
+        stranger = rig.env | homes | {"GPUWATCH_LISTEN": f"127.0.0.1:{agent.port}"}
         code, line = outcome(run_gpuwatch("check", env=stranger))
         assert code == 2 and "token" in line
         assert "has ended" in gpuwatch("maintenance", "end", "node-[01-02]", *on_hub).stdout
