@@ -30,7 +30,7 @@ OK, IDLE, SLOW = {}, {"utilization": 35}, {"sm_clock_mhz": 1100}
 SPINNING = {"memory_utilization": 0, "power_watts": 119}
 
 
-def snapshot(ranks, at, number=0, job=SLURM, is_numbered=True, gigabits=None):
+def snapshot(ranks, at, number=0, job=SLURM, is_numbered=True, ports=()):
     """Beside a GPU's readings, a rank may have `gib` of memory, a `program`, and a `neighbour`'s utilization."""
     shown = frame(number, ["trains"] * len(ranks), at, job)
     for index, (gpu, process, rank) in enumerate(zip(shown["gpus"], list(shown["processes"]), ranks, strict=True)):
@@ -42,8 +42,9 @@ def snapshot(ranks, at, number=0, job=SLURM, is_numbered=True, gigabits=None):
             gpu["allocations"].append({"pid": 900 + index, "memory_used": GIB, "sm_utilization": rank["neighbour"]})
             other = {"pid": 900 + index, "ppid": 1, "user": "user2", "command": ["python", "other.py"], "env": {}}
             shown["processes"].append(other)
-    if gigabits:
-        shown["ports"] = [{"device": "mlx5_0", "number": 1, "up": True, "gigabits_per_second": gigabits}]
+    shown["ports"] = [
+        {"device": f"mlx5_{at}", "up": rate != 0, "gigabits_per_second": rate} for at, rate in enumerate(ports)
+    ]
     return msgspec.convert(shown, Snapshot)
 
 
@@ -150,9 +151,15 @@ def test_across_nodes_only_the_hub_raises_it_and_once(job, ranks, gpus):
     assert alert.nodes == ("node-0", "node-1", "node-2")
 
 
-def test_a_node_with_a_slower_network_port_is_named():
-    (alert,) = on_hub(*(snapshots((800, [OK]), number=n, gigabits=rate) for n, rate in enumerate([400, 400, 100])))
-    assert (alert.node, alert.reason) == ("node-2", "network_link")
+@pytest.mark.parametrize(
+    ("ports", "is_slow"),
+    [((400, 200, 25), True), ((0, 400, 25), True), ((400, 400, 0), False), ((400, None, 25), False)],
+    ids=["degraded", "down", "management port down", "unknown rate"],
+)
+def test_a_node_with_a_slower_network_port_is_named(ports, is_slow):
+    nodes = enumerate([(400, 400, 25), ports])
+    alerts = on_hub(*(snapshots((800, [OK]), number=n, ports=each) for n, each in nodes))
+    assert [(alert.node, alert.reason) for alert in alerts] == [("node-1", "network_link")] * is_slow
 
 
 def test_the_silence_of_its_peers_node_does_not_resolve_it():

@@ -70,7 +70,7 @@ def diagnose(use: JobUse) -> Diagnosis:
     else:
         diagnosis = _held_back_by_host(use) or unused or _small_job(use) or _no_reason(use)
     if diagnosis.reason != "small_job" and (fit := _smaller_gpu(use)):
-        diagnosis = diagnosis._replace(fix=f"{diagnosis.fix} As it runs now, it would also fit on {fit}.")
+        diagnosis = diagnosis._replace(fix=f"{diagnosis.fix} At this pace, it would also fit on {fit}.")
     evidence = [*diagnosis.evidence, *_host_evidence(use.window)]
     if len(means) > 1:
         each = (f"{mean:.0f}% on GPU {device.gpu.index}" for mean, device in zip(means, use.devices, strict=True))

@@ -83,7 +83,7 @@ def _wording(outlier: Outlier) -> _Wording:
         return _Wording(
             f"it shares its GPU with {name}, which takes {value:.0f}% of it",
             "That other program is at fault, not the card.",
-            f"Move {name} to another GPU, or end it.",
+            f"Have its owner or an admin move {name} to another GPU, or end it.",
         )
     profile = f"`py-spy top --pid {process.pid}` on {rank.node}"
     if process.job.kind == "kubernetes":

@@ -36,6 +36,9 @@ _MIN_UNNUMBERED_RANKS = 3
 _MAX_WAITING_MEMORY_UTILIZATION_RATIO = 1.5
 # More idle ranks than this share of the job are one of its pipeline stages.
 _MAX_IDLE_RANKS_FRACTION = 0.25
+# A port of the job's network that is down or degraded loses half its rate or more. A node that lacks less than that
+# differs only in a slower port, such as one for management, which NCCL does not wait for.
+_MIN_LOST_FRACTION_OF_FASTEST_PORT = 0.45
 _GIGABITS_PER_LANE = {1: 2, 2: 4, 3: 7.9, 4: 15.8, 5: 31.5, 6: 60.5}  # by PCIe generation
 
 
@@ -82,7 +85,7 @@ class _Peers:
         self._clock = _median(readings.clock_mhz for readings in self._typical)
         self._pcie = _median(_pcie_gigabits(rank.gpu) for rank in ranks)
         self._nvlinks = _median(rank.gpu.nvlinks_up for rank in ranks)
-        self._network = _median(rank.port_gigabits for rank in ranks)
+        self._network = _median(sum(rank.port_gigabits) for rank in ranks)
 
     @cached_property
     def _memory_utilization(self) -> float:
@@ -122,9 +125,15 @@ class _Peers:
         # A card with no NVLink up may never have had a bridge.
         if gpu.nvlinks_up and gpu.nvlinks_up < self._nvlinks:
             return "nvlink", gpu.nvlinks_up, self._nvlinks
-        if rank.port_gigabits < self._network and rank.port_count == _median(peer.port_count for peer in self._ranks):
-            return "network_link", rank.port_gigabits, self._network
+        if (network := sum(rank.port_gigabits)) < self._network and self._has_slow_network(rank, network):
+            return "network_link", network, self._network
         return None
+
+    def _has_slow_network(self, rank: Rank, gigabits: float) -> bool:
+        """A node with another number of ports, or of ports whose rate is known, is not compared."""
+        fastest = _median(max(peer.port_gigabits, default=0) for peer in self._ranks)
+        is_alike = len(rank.port_gigabits) == _median(len(peer.port_gigabits) for peer in self._ranks)
+        return is_alike and self._network - gigabits >= _MIN_LOST_FRACTION_OF_FASTEST_PORT * fastest
 
     def _has_slow_pcie(self, gpu: Gpu, gigabits: float, is_busy: bool) -> bool:
         """Boards with slots of different widths are common, so the link must also be below what its slot supports."""

@@ -26,8 +26,7 @@ class Rank(Struct, gc=False):
     gpu: Gpu
     memory_used: int | None
     neighbour: ProcessReport | None  # the busiest process of another job on its GPU
-    port_count: int  # these two are its node's, for InfiniBand and RoCE
-    port_gigabits: float
+    port_gigabits: tuple[float, ...]  # of its node's InfiniBand and RoCE ports, with 0 for one that is down
     samples: list[tuple[float, Readings]]
 
     def follow(self, earlier: "Rank", since: float) -> None:
@@ -49,7 +48,8 @@ def ranks_by_job(report: NodeReport, now: float) -> Iterator[tuple[JobKey, list[
     for pid, key in keys.items():
         pids[key].add(pid)
     gpus = [gpu for gpu in report.gpus if not gpu.mig_enabled and not gpu.fault]
-    gigabits = sum(port.gigabits_per_second or 0 for port in report.ports if port.up)
+    rates = [0 if port.up is False else port.gigabits_per_second for port in report.ports]
+    gigabits = tuple(rate for rate in rates if rate is not None)
     for key, own in pids.items():
         ranks = []
         for pid, gpu in rank_gpus(gpus, own).items():
@@ -61,10 +61,6 @@ def ranks_by_job(report: NodeReport, now: float) -> Iterator[tuple[JobKey, list[
                     others.append((allocation.sm_utilization, allocation.pid))
             readings = Readings(gpu.utilization, gpu.memory_utilization, gpu.sm_clock_mhz, sum(u for u, _ in others))
             neighbour = processes[max(others)[1]] if others else None
-            ranks.append(
-                Rank(
-                    report.node, processes[pid], gpu, memory, neighbour, len(report.ports), gigabits, [(now, readings)]
-                )
-            )
+            ranks.append(Rank(report.node, processes[pid], gpu, memory, neighbour, gigabits, [(now, readings)]))
         if ranks:
             yield key, ranks
