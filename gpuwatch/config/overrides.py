@@ -87,7 +87,10 @@ class OverrideSettings(Section, frozen=True, kw_only=True):
         return _as_tables(self.rules)
 
     def turn_off(self, finding: Finding) -> bool:
-        return bool(self.rules) and finding.kind in _combined(self.rules, _names_of(finding.job))[0]
+        return self.is_off(finding.kind, finding.job)
+
+    def is_off(self, kind: str, job: Job | None) -> bool:
+        return bool(self.rules) and kind in _combined(self.rules, _names_of(job))[0]
 
     def thresholds_for(self, job: Job | None) -> Thresholds:
         return _combined(self.rules, _names_of(job))[1] if self.rules else {}

@@ -4,17 +4,16 @@ from contextlib import suppress
 
 from gpuwatch.alerts.owners import is_person, submission_of
 from gpuwatch.config.settings import Settings
-from gpuwatch.model.job import Job
 from gpuwatch.model.notice import Notice
 from gpuwatch.model.usage import JobReport
 from gpuwatch.notify.manager import AlertManager
 from gpuwatch.notify.notices import job_label, report_command
 from gpuwatch.server.cluster import Cluster
-from gpuwatch.server.routes.usage import JobReportQuery, get_job_report
+from gpuwatch.server.routes.usage import job_report
 from gpuwatch.server.routing import Caller
 from gpuwatch.store.database import StorageError
 from gpuwatch.store.history import History
-from gpuwatch.usage.ended_jobs import large_jobs_last_seen
+from gpuwatch.usage.ended_jobs import Run, large_runs_last_seen
 from gpuwatch.usage.job_verdict import facts
 
 # By now every node has pushed the job's last rollup and post-mortem, and a pause between two stages is mostly over.
@@ -30,22 +29,23 @@ def mail_summaries(alerts: AlertManager, history: History, cluster: Cluster, set
     with suppress(StorageError):  # history reports its own failures, and the next call tries again
         with history.database.reading() as db:
             period = now - _MAX_ENDED_SECONDS, now - _MIN_ENDED_SECONDS
-            jobs = large_jobs_last_seen(db, *period, settings.email.summary_gpu_hours)
-        for user, job in {(user, job.run): (user, job) for user, job in jobs}.values():
-            if is_person(user, job) and alerts.awaits_notice(user, _key(job)):
-                report = get_job_report(alerts, history, cluster, settings, _READER, JobReportQuery(id=job.run))
+            runs = large_runs_last_seen(db, *period, settings.email.summary_gpu_hours)
+        for run in runs:
+            if is_person(run.user, run.job) and alerts.awaits_notice(run.user, _key(run)):
+                report = job_report(alerts, history, cluster, settings, _READER, run.job.run, only=run.job_ids)
                 if report.ended and now - report.last_seen >= _MIN_ENDED_SECONDS:
-                    alerts.tell(user, _notice(job, report))
+                    alerts.tell(run.user, _notice(run, report))
 
 
-def _key(job: Job) -> str:
-    return f"summary|{job.run}"
+def _key(run: Run) -> str:
+    return f"summary|{min(run.job_ids)}"
 
 
-def _notice(job: Job, report: JobReport) -> Notice:
+def _notice(run: Run, report: JobReport) -> Notice:
+    job = run.job
     figures = [f"• {label}: {text}" for label, text in facts(report)]
     return Notice(
-        key=_key(job),
+        key=_key(run),
         event="summary",
         topic=f"summary|{submission_of(job)}",
         title=f"{job_label(job, job.name or 'Your job')} has ended",

@@ -22,8 +22,10 @@ def failure_notice(postmortem: PostMortem) -> Notice:
     postmortem = postmortem.without_log_text()
     victim, job, cause = postmortem.victim, postmortem.victim.job, postmortem.findings[0].kind
     lines = [postmortem.summary, *(f"• {line}" for line in postmortem.evidence[:_MAX_EVIDENCE])]
+    # The report's command cannot show who runs it, so it withholds the log's text from the owner too.
+    lines.append("Mail never quotes a job's log. For the error and its fix, run `gpuwatch explain LOG` on yours.")
     if job:
-        lines.append(f"Its error and the fix are in `{report_command(job)}`. Mail never quotes a job's log.")
+        lines.append(f"The job's report: `{report_command(job)}`")
     return Notice(
         key=f"failure|{job.run if job else postmortem.id}",
         event="failure",

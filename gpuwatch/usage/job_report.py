@@ -1,9 +1,11 @@
 """What history.db knows of one job."""
 
 import json
+from collections.abc import Container
 from functools import reduce
 
 from gpuwatch.config.settings import Settings
+from gpuwatch.model.job import Job
 from gpuwatch.model.usage import JobGpu, JobReport, Usage
 from gpuwatch.store import postmortems, user_jobs
 from gpuwatch.store.database import Connection
@@ -15,9 +17,14 @@ from gpuwatch.usage.sums import MODEL, Sums, hours, sums_sql
 _MAX_POSTMORTEMS = 100
 
 
-def stored_report(db: Connection, job_id: str, settings: Settings) -> JobReport | None:
-    """The job as if it had ended, with no findings or verdict. Its post-mortems may quote its private log."""
-    owners = user_jobs.find_job(db, job_id.strip())
+def stored_report(
+    db: Connection, job_id: str, settings: Settings, only: Container[str] | None = None
+) -> JobReport | None:
+    """The job as if it had ended, with no findings or verdict. Its post-mortems may quote its private log.
+
+    Where `job_id` stands for several jobs, `only` picks some of them by their ids.
+    """
+    owners = [owner for owner in user_jobs.find_job(db, job_id.strip()) if only is None or owner.job.id in only]
     prices = settings.prices
     rows = db.conn.execute(
         f"select name, position, uuid, {MODEL}, min(first_seen), max(last_seen), max(peak_memory_mib),"
@@ -60,8 +67,14 @@ def stored_report(db: Connection, job_id: str, settings: Settings) -> JobReport 
         findings=[],
         postmortems=postmortems.of_jobs(db, [job.id for job in jobs])[:_MAX_POSTMORTEMS],
         currency=prices.currency if prices.any_set else None,
-        low_utilization_percent=settings.efficiency.low_utilization_percent,
+        low_utilization_percent=_low_utilization_percent(jobs[-1], settings),
     )
+
+
+def _low_utilization_percent(job: Job, settings: Settings) -> float:
+    """The verdict follows the overrides, as the alert does."""
+    is_off = settings.overrides.is_off("low_utilization", job)
+    return 0 if is_off else settings.for_job(job).efficiency.low_utilization_percent
 
 
 def nodes_last_seen_with(db: Connection, report: JobReport) -> set[str]:

@@ -32,6 +32,10 @@ _NEXT_TIME = {
     "stalled_job": "Next time, set a timeout on collectives and data loading, so that a hang ends the job.",
     "oom_risk": "If its memory was still growing, find what each step keeps before you run it for longer.",
 }
+_NEXT_TIME_AFTER_STRAGGLER = {
+    "idle_rank": "Before the next run, look at the slow rank's data loader, its share of the data and its CPUs.",
+    "shared_gpu": "Next time, run it on GPUs that no other job uses.",
+}
 _ACTS_ON_A_LIVE_JOB = re.compile(
     r"`(?:sudo )?(?:scancel|kill|fg|py-spy|scontrol (?:requeue|suspend)"
     r"|(?:docker|podman|kubectl)[^`]* (?:stop|kill|exec|delete|scale))\b"
@@ -81,6 +85,9 @@ def fix_of(alert: Alert, report: JobReport) -> str:
         return ""
     if not report.ended:
         return alert.fix
+    if alert.kind == "straggler":
+        hardware = f"Tell the admin of the slow rank on {alert.node}, and avoid that node until it is repaired."
+        return _NEXT_TIME_AFTER_STRAGGLER.get(alert.reason or "", hardware)
     sentences = _SENTENCE_BREAK.split(alert.fix)
     return _NEXT_TIME.get(alert.kind) or " ".join(each for each in sentences if not _ACTS_ON_A_LIVE_JOB.search(each))
 
@@ -88,6 +95,10 @@ def fix_of(alert: Alert, report: JobReport) -> str:
 def is_own(alert: Alert, report: JobReport) -> bool:
     """False for the fault of a machine or of another job, which put this job at risk."""
     return alert.job is not None and any(alert.job.id == job.id for job in report.jobs)
+
+
+def _is_another_jobs(alert: Alert, report: JobReport) -> bool:
+    return not is_own(alert, report) and not traits_of(alert.kind).about_machine
 
 
 def _verdict(report: JobReport) -> str:
@@ -116,9 +127,9 @@ def _verdict(report: JobReport) -> str:
     # The sentence has already said what these kinds say.
     said = {"low_utilization", *(("idle_holder", "idle_allocation", "stalled_job") if _is_wasteful(report) else ())}
     titles = dict.fromkeys(
-        _lowercase(title_of(alert.kind))
+        _lowercase(title_of(alert.kind)) + " (another job's)" * _is_another_jobs(alert, report)
         for alert in _worst_first(report)
-        if alert.severity != "info" and alert.kind not in said
+        if alert.severity != "info" and (alert.kind not in said or _is_another_jobs(alert, report))
     )
     return f"{sentence}; gpuwatch found: {listed(titles, 3)}." if titles else f"{sentence}."
 
@@ -141,7 +152,7 @@ def _advice(report: JobReport) -> Iterator[str]:
         yield "If it failed, `gpuwatch explain LOG` reads its log."
     kinds = set()
     for alert in _worst_first(report):
-        if alert.kind in kinds or not (report.ended or alert.state == "firing"):
+        if alert.kind in kinds or _is_another_jobs(alert, report) or not (report.ended or alert.state == "firing"):
             continue
         kinds.add(alert.kind)
         if not traits_of(alert.kind).about_machine:

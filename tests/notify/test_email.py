@@ -169,6 +169,7 @@ def test_a_failure_is_one_mail_with_the_best_account_and_no_log_text(start, serv
     (mail,) = server.mails
     assert mail["Subject"] == "[gpuwatch] train.py (slurm job 41) failed: Host memory ran out"
     assert "gpuwatch report --job 41" in mail.text and "https://gpus.example/watch/jobs/41" in mail.html
+    assert "gpuwatch explain LOG" in mail.text
     assert "hf_private" not in mail.text + mail.html + manager.messages()[0].text
 
     manager.stop()

@@ -2,6 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuwatch.charts.queries import Window, job_history
+from gpuwatch.config.overrides import Override, OverrideSettings
 from gpuwatch.config.prices import PriceSettings
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.finding import node_finding
@@ -10,7 +11,7 @@ from gpuwatch.model.kinds import LIVE_KINDS
 from gpuwatch.text import GIB
 from gpuwatch.usage.job_report import stored_report
 from gpuwatch.usage.job_verdict import facts, fix_of, with_verdict
-from tests.store.building import HOUR, MIDNIGHT, alert, gpu, holds, postmortem, steady
+from tests.store.building import HOUR, MIDNIGHT, alert, gpu, holds, job, postmortem, steady
 
 
 def judged(history, *percents, gib=40, seconds=HOUR, **fields):
@@ -81,3 +82,23 @@ def test_a_job_too_large_to_draw_keeps_the_rank_that_differs(history):
     judged(history, *[95] * 39, 35, seconds=120)
     chart = job_history(history, "1", Window(MIDNIGHT, MIDNIGHT + 120))
     assert (chart.gpus_left_out, chart.gpus[-1].gpu, chart.gpus[-1].utilization[0]) == (8, 39, 35)
+
+
+def test_an_ended_job_is_not_told_to_restart_for_its_straggler(history):
+    report = judged(history, 90)
+    for reason, advice in [("slow_clock", "Tell the admin"), ("shared_gpu", "Next time"), ("idle_rank", "next run")]:
+        assert advice in fix_of(alert("straggler", 1, fix="Restart the job.", reason=reason), report)
+
+
+def test_another_jobs_finding_is_named_as_such_and_displaces_no_advice(history):
+    report = judged(history, 3, gib=2, findings=[alert("oom_risk", 2, job=job(2))])
+    assert report.verdict.endswith("memory about to run out (another job's).")
+    assert ["smaller card" in line for line in report.advice] == [True]
+
+
+@pytest.mark.parametrize("rule", [Override(low_utilization_percent=2), Override(off=("low_utilization",))])
+def test_the_verdict_follows_the_overrides(history, rule):
+    assert "little use" in judged(history, 3).verdict
+    with history.database.reading() as db:
+        report = with_verdict(stored_report(db, "1", Settings(overrides=OverrideSettings(rules=(rule,)))))
+    assert (report.verdict, report.advice) == ("The job held 1 GPU (H100) for 60 min at 3% utilization.", [])

@@ -1,6 +1,6 @@
 """Reports: GPU-hours by owner, and what became of one job."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from typing import Annotated, Literal
 
@@ -95,10 +95,23 @@ def get_job_report(
     alerts: AlertManager, history: History, cluster: Cluster, settings: Settings, caller: Caller, query: JobReportQuery
 ) -> JobReport:
     """A past or present job: a verdict, what it used and cost, how it ended, advice, findings and post-mortems."""
+    return job_report(alerts, history, cluster, settings, caller, query.id)
+
+
+def job_report(
+    alerts: AlertManager,
+    history: History,
+    cluster: Cluster,
+    settings: Settings,
+    caller: Caller,
+    job_id: str,
+    only: Container[str] | None = None,
+) -> JobReport:
+    """`only` is as for `stored_report`."""
     with history.database.reading() as db:
-        report = stored_report(db, query.id, settings)
+        report = stored_report(db, job_id, settings, only)
         if report is None:
-            raise NotFound(f"No job {shortened(query.id, 80)!r} has been seen on a GPU here.")
+            raise NotFound(f"No job {shortened(job_id, 80)!r} has been seen on a GPU here.")
         last_seen_on = nodes_last_seen_with(db, report)
     ids = {job.id for job in report.jobs}
     nodes = list(filter(None, map(cluster.get, sorted({gpu.node for gpu in report.gpus}))))
