@@ -43,14 +43,17 @@ class Mailbox(Struct, kw_only=True, omit_defaults=True):
     def is_empty(self) -> bool:
         return not (self.notices or self.known_keys or self.sent or self.opted_out)
 
-    def offer(self, notice: Notice, now: float) -> bool:
-        """Queues a new notice, or puts a better account in the place of one that still waits. Says whether it did."""
+    def offer(self, notice: Notice, now: float, known_since: float = -math.inf) -> bool:
+        """Queues a new notice, or puts a better account in the place of one that still waits. Says whether it did.
+
+        A key that was first offered before `known_since` is new again.
+        """
         if waiting := self.notices.get(notice.key):
             if notice.precedence >= waiting.precedence:
                 return False
             self.notices[notice.key] = structs.replace(notice, queued_at=waiting.queued_at)
             return True
-        if self.opted_out or notice.key in self.known_keys:
+        if self.opted_out or self.known_keys.get(notice.key, -math.inf) > known_since:
             return False
         self.notices[notice.key] = structs.replace(notice, queued_at=now)
         self.known_keys[notice.key] = now

@@ -50,6 +50,8 @@ _MAX_WAIT_FOR_DISK_SECONDS = 1  # a hung disk must not hide alerts
 _DISK_RETRY_SECONDS = 5
 _PRUNE_INTERVAL_SECONDS = 3600
 _MAX_LOGGED_CHARACTERS, _MAX_LOGGED_IDS = 4000, 100
+# The ranks of one run fail within this time of each other, since a collective times out after 10 minutes.
+_MAX_FAILURE_SPREAD_SECONDS = 900
 
 
 class AlertManager:
@@ -165,12 +167,12 @@ class AlertManager:
             mailbox = self._store.mailboxes.get(user)
             return self._gets_mail(user) and not (mailbox and key in mailbox.known_keys)
 
-    def tell(self, user: str, notice: Notice) -> bool:
+    def tell(self, user: str, notice: Notice, known_since: float = -math.inf) -> bool:
         """Queues a mail, and never a second one with the same key in a day. Returns False if the user gets none."""
         with self._lock:
             if not self._gets_mail(user):
                 return False
-            self._store.changing_mailbox(user).offer(notice, self._clock())
+            self._store.changing_mailbox(user).offer(notice, self._clock(), known_since)
         self._commit()
         return True
 
@@ -180,7 +182,10 @@ class AlertManager:
             victim = postmortem.victim
             is_news = postmortem.confirmed and postmortem.findings and self._clock() - postmortem.time < DAY
             if is_news and victim.user and is_person(victim.user, victim.job):
-                self.tell(victim.user, failure_notice(postmortem))
+                # A group such as node1:29500 is also that of the user's next run, whose failure is news again.
+                may_be_rerun = victim.job and victim.job.group and not postmortem.secondary
+                known_since = postmortem.time - _MAX_FAILURE_SPREAD_SECONDS if may_be_rerun else -math.inf
+                self.tell(victim.user, failure_notice(postmortem), known_since)
 
     def take_request(self, request: UserRequest) -> str | None:
         """Returns the receiver that will send its notice: e-mail, or the channel for a user who gets no mail."""

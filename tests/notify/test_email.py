@@ -178,6 +178,20 @@ def test_a_failure_is_one_mail_with_the_best_account_and_no_log_text(start, serv
     assert manager.health().destinations[0].queued == 0 and len(server.mails) == 1
 
 
+def test_the_failure_of_the_next_run_on_the_same_address_and_port_is_mailed_too(start, server):
+    def run(name):
+        return Job(kind="torchrun", id=name, group="node1:29500")
+
+    manager = start()
+    manager.tell_of_failures([death(run("a"))])
+    settle(manager)
+    later = time.time() + 3600
+    manager.tell_of_failures([death(run("b"), "oom_host"), death(run("c"), "oom_host", time=later, secondary=True)])
+    assert manager.health().destinations[0].queued == 0
+    manager.tell_of_failures([death(run("d"), "oom_host", time=later)])
+    assert "Host memory ran out" in server.wait_for("user1", 2)["Subject"]
+
+
 def test_a_hub_mails_what_its_agents_push(tmp_path, configure, server):
     with local_app(tmp_path, configure(**server.flags), role="hub") as hub:
         record = SpoolRecord(postmortems=(PostMortemRecord(death(slurm("9"), user="user2", time=hub.now), b""),))
