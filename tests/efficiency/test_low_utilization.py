@@ -137,11 +137,22 @@ def test_a_server_is_info():
     for command, workload, serves in [
         ("tritonserver", None, True),
         ("python api_server.py", None, True),
+        ("lmdeploy serve api_server llama", None, True),
+        ("python -m fastchat.serve.model_worker", None, True),
         ("python app.py", "Deployment", True),
         ("python observer.py", "PyTorchJob", False),
     ]:
         owner = Owner(user=None, job=Job(kind="kubernetes", id="a/b", workload_kind=workload))
         assert is_serving(Process(pid=1, command=tuple(command.split())), owner) == serves
+
+
+@pytest.mark.parametrize(("parent", "severity"), [("uvicorn app:app --workers 2", "info"), ("python a.py", "warning")])
+def test_a_server_s_workers_are_info(parent, severity):
+    node = Node(gpus=1)
+    worker = "python -c 'from multiprocessing.spawn import spawn_main; spawn_main()' --multiprocessing-fork"
+    node.run(worker, {0: busy(9000)}, parent=node.run(parent))
+    node.cards[0]["utilization"] = 3
+    assert [alert.severity for alert in changes(node)] == [severity]
 
 
 def test_it_repeats_neither_idle_allocation_nor_idle_holder_nor_a_stray_context():

@@ -15,11 +15,13 @@ _WORKLOAD_KINDS = (
 _PROGRAMS = re.compile(
     r"vllm.*|sglang.*|triton(server|_python_backend_stub)|trtllm-serve|text-(generation|embeddings)-.*|ollama.*"
     r"|torchserve|model_service_worker\.py|bentoml.*|uvicorn|gunicorn.*|fastapi|flask|streamlit|gradio"
-    r"|ray::ServeReplica.*|(.*[-_.])?serve(r|\.py|r\.py)?"
+    r"|lmdeploy|.*\.serve\..*|ray::ServeReplica.*|(.*[-_.])?serve(r|\.py|r\.py)?"
 )
 
 
 def is_serving(process: Process | None, owner: Owner) -> bool:
     if owner.job.workload_kind in _WORKLOAD_KINDS or (owner.family or owner.job).kind in _LAUNCHERS:
         return True
-    return bool(process and _PROGRAMS.fullmatch(program_of(process.command)))
+    # A server's workers, such as uvicorn's, have no telling name, so their family has their parent's.
+    names = process and program_of(process.command), owner.family and owner.family.name
+    return any(name and _PROGRAMS.fullmatch(name) for name in names)
