@@ -102,7 +102,8 @@ def test_without_gpus_it_stays_up_says_why_and_picks_them_up_later(tmp_path, dar
 
         darknet.show(darknet.frames[0])
         agent.wait_ready()
-        assert len(agent.metric("gpuwatch_gpu_memory_used_bytes")) == 8
+        # The cached body of /metrics is replaced a moment after the sample that makes the agent ready.
+        assert len(wait_for(lambda: agent.metric("gpuwatch_gpu_memory_used_bytes"))) == 8
 
 
 def test_sighup_applies_a_good_file_and_keeps_the_old_settings_on_a_bad_one(tmp_path, darknet):

@@ -31,7 +31,7 @@ def prometheus_operator_kinds(cluster):
                 "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
             },
         }
-        cluster.run("kubectl", "create", "-f-", input=json.dumps(definition))
+        cluster.run("kubectl", "apply", "-f-", input=json.dumps(definition))
     cluster.run("kubectl", "wait", "--for=condition=established", "crd", "--all")
 
 

@@ -19,7 +19,8 @@ from tests.support.system import ROOT, free_port, wait_for
 AGENT = "system:serviceaccount:default:owners-gpuwatch-agent"
 
 
-@pytest.fixture(scope="module")
+# It lasts as long as the API server, since a worker may leave this module and come back to it.
+@pytest.fixture(scope="session")
 def credentials(cluster, tmp_path_factory):
     options = ["--set=image.repository=localhost/gpuwatch", "--show-only=templates/rbac.yaml"]
     manifest = cluster.run("helm", "template", "owners", ROOT / "deploy/helm/gpuwatch", *options).stdout

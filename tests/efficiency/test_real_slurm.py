@@ -12,20 +12,24 @@ from tests.placement.test_real_systems import agent_on, frame_of, script, stub
 from tests.support.system import wait_for
 
 # The program writes its pid, and then waits for its one data loader, which runs the loop that it is given.
+# The loader and its session take the highest priority, so that the other tests on the machine do not set its pace.
 TRAINER = """
 import mmap, os, sys
 open(sys.argv[1], "w").write(str(os.getpid()))
 if os.fork() == 0:
+    os.setpriority(os.PRIO_PROCESS, 0, -20)
+    if os.path.exists("/proc/self/autogroup"):
+        with open("/proc/self/autogroup", "w") as session:
+            session.write("-20")
     block = mmap.mmap(-1, 16 << 20)
     file = os.open(sys.argv[2], os.O_RDWR | os.O_CREAT | os.O_DIRECT | os.O_SYNC)
     while True:
         eval(sys.argv[3])
 os.wait()
 """
-# The fetcher has the highest priority. On a busy machine it would otherwise wait for a CPU as long as for the disk.
 LOOPS = {
     "decode": "sum(range(10000))",
-    "fetch": "os.setpriority(os.PRIO_PROCESS, 0, -20), os.pwrite(file, block, 0)",
+    "fetch": "os.pwrite(file, block, 0)",
 }
 CONFIG = '[collect]\nhost_interval = "0.2s"\n[efficiency]\nlow_utilization_after = "5s"\n[slurm]\nscontrol = "{}"'
 

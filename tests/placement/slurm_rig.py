@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import subprocess
+import tempfile
 from pathlib import Path
 
 from tests.support.system import need_program, need_root, wait_for
@@ -15,7 +16,7 @@ SlurmctldHost=localhost(127.0.0.1)
 SlurmUser=root
 AuthInfo=socket={folder}/munge.sock
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool/%n
+SlurmdSpoolDir={spool}/%n
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd-%n.pid
 MailProg=/bin/true
@@ -51,7 +52,8 @@ class SlurmRig:
     def __enter__(self):
         with self._stack as stack:
             stack.callback(self._remove_cgroups)
-            self._write_files()
+            # Each step's socket is in the spool, and a socket's path may be at most 108 bytes long.
+            self._write_files(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="spool-"))))
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             holder = stack.enter_context(subprocess.Popen(["unshare", "--net", "--uts", "sh", "-ec", PREPARE], **pipes))
             assert holder.stdout.readline() == b"ready\n"
@@ -84,15 +86,16 @@ class SlurmRig:
         self.run("sbatch", "-J", name, "-o", os.devnull, *options, "--wrap", script)
         return int(wait_for(lambda: pid_file.exists() and pid_file.read_text(), what=f"job {name} to start"))
 
-    def _write_files(self):
-        for name in ("state", "dev", *(f"spool/{node}" for node in self.nodes)):
-            (self.folder / name).mkdir(parents=True)
+    def _write_files(self, spool):
+        spool.chmod(0o755)
+        for folder in (self.folder / "state", self.folder / "dev", *(spool / node for node in self.nodes)):
+            folder.mkdir(parents=True)
         for minor in range(4):
             os.mknod(self.folder / f"dev/nvidia{minor}", 0o020600, os.makedev(195, minor))
         (self.folder / "munge.key-file").write_bytes(os.urandom(128))
         (self.folder / "munge.key-file").chmod(0o400)
         nodes = "\n".join(NODE.format(node, 6818 + number) for number, node in enumerate(self.nodes))
-        conf = SLURM_CONF.format(nodes=nodes, folder=self.folder)
+        conf = SLURM_CONF.format(nodes=nodes, folder=self.folder, spool=spool)
         (self.folder / "slurm.conf").write_text(conf + self._more_conf)
         (self.folder / "gres.conf").write_text(f"Name=gpu Type=h100 File={self.folder}/dev/nvidia[0-3]\n")
         plugin = "cgroup/v1" if (CGROUPS / "freezer").exists() else "cgroup/v2\nIgnoreSystemd=yes"

@@ -138,7 +138,8 @@ def test_an_access_control_list_keeps_all_but_the_owner_out(tmp_path, monkeypatc
 def test_after_its_exit_only_reports_of_that_exit_count(shell, tmp_path):
     job = shell().run("exec >>log 2>&1").follow()
     job.end()
-    reports = [f"run.sh: line 3: {job.pid} Killed python a.py", "slurmstepd: error: Detected 1 oom_kill event"]
+    # bash pads a pid to five digits with spaces.
+    reports = [f"run.sh: line 3:  {job.pid} Killed python a.py", "slurmstepd: error: Detected 1 oom_kill event"]
     launcher = ["-- Process 2 terminated with the following error:", "ValueError: bad"]
     with (tmp_path / "log").open("a") as file:
         file.write("\n".join([reports[0], OOM, reports[1], *launcher]))

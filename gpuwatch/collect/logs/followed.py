@@ -21,7 +21,7 @@ _MAX_STDOUT_BYTES = 64 << 10  # the part for standard output, where errors go to
 # a scheduler's or a shell's line, or everything from where a launcher starts to relay its worker's error.
 _REPORT_LINE = (
     rb"slurmstepd|srun: |error: \*\*\* (?:JOB|STEP) |oom[-_]kill event|=>> PBS: |^TERM_[A-Z]+"
-    rb"|^(?:Killed|Aborted|Segmentation fault|Bus error|Illegal instruction)\b|(?:: |(?i:pid)[ :=]+)%d\b"
+    rb"|^(?:Killed|Aborted|Segmentation fault|Bus error|Illegal instruction)\b|(?:: +|(?i:pid)[ :=]+)%d\b"
 )
 _LAUNCHER_REPORT = re.compile(rb"-- Process \d+ terminated with|ProcessExitedException|ChildFailedError")
 

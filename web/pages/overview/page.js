@@ -96,7 +96,7 @@ function AllClear({ overview, search }) {
   // Without current readings, an empty list of alerts does not mean that all is well.
   if (!overview.totals.gpus || session.get()?.not_ready) return null;
   const { unknown } = overview.totals.gpus_by_state;
-  let allClear = session.get()?.mode === "replay" ? "Nothing is wrong at the end" : "Nothing is wrong";
+  let allClear = session.get()?.mode === "replay" ? "No alert is firing at the end" : "Nothing is wrong";
   if (unknown)
     allClear = `Nothing is known to be wrong, but ${counted(unknown, "GPU")} ${unknown > 1 ? "are" : "is"} not reporting`;
   if (!session.get()?.has_readings) allClear = "No node is reporting, so nothing is known";
