@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import PurePosixPath
 from urllib.parse import unquote_to_bytes, urlsplit
@@ -78,6 +79,7 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+@lru_cache(maxsize=512)  # /metrics asks for the same names at every sample
 def label_text(text: str | None) -> str:
     """Returns text as it appears in a label's value in /metrics. A PromQL query for that label must use it too."""
     return shortened(printable(text or ""), _MAX_LABEL_CHARS)

@@ -11,25 +11,23 @@ from tests.placement.slurm_rig import SlurmRig
 from tests.placement.test_real_systems import agent_on, frame_of, script, stub
 from tests.support.system import wait_for
 
-# The program writes its pid, and then waits for its one data loader, which runs the loop that it is given.
-# The loader and its session take the highest priority, so that the other tests on the machine do not set its pace.
+# The program writes its pid, and then waits for its data loaders, which run the loop that they are given.
 TRAINER = """
 import mmap, os, sys
 open(sys.argv[1], "w").write(str(os.getpid()))
-if os.fork() == 0:
-    os.setpriority(os.PRIO_PROCESS, 0, -20)
-    if os.path.exists("/proc/self/autogroup"):
-        with open("/proc/self/autogroup", "w") as session:
-            session.write("-20")
-    block = mmap.mmap(-1, 16 << 20)
-    file = os.open(sys.argv[2], os.O_RDWR | os.O_CREAT | os.O_DIRECT | os.O_SYNC)
-    while True:
-        eval(sys.argv[3])
+for _ in range(int(sys.argv[3])):
+    if os.fork() == 0:
+        block = mmap.mmap(-1, 16 << 20)
+        file = os.open(sys.argv[2], os.O_RDWR | os.O_CREAT | os.O_DIRECT | os.O_SYNC)
+        while True:
+            eval(sys.argv[4])
 os.wait()
 """
+# Each job's number of loaders, and their loop. Three decoders want more than their job's one CPU, even where a
+# hypervisor takes a third of the time. The fetcher has the highest priority, so that it waits only for the disk.
 LOOPS = {
-    "decode": "sum(range(10000))",
-    "fetch": "os.pwrite(file, block, 0)",
+    "decode": ["3", "sum(range(10000))"],
+    "fetch": ["1", "os.setpriority(os.PRIO_PROCESS, 0, -20), os.pwrite(file, block, 0)"],
 }
 CONFIG = '[collect]\nhost_interval = "0.2s"\n[efficiency]\nlow_utilization_after = "5s"\n[slurm]\nscontrol = "{}"'
 
@@ -41,7 +39,7 @@ def test_a_cpu_bound_and_an_io_bound_job_each_get_their_reason(tmp_path):
         node, real_pids = Node(), {}
         for index, (job, loop) in enumerate(LOOPS.items()):
             pid_file = slurm.folder / f"{job}.pid"
-            command = shlex.join([sys.executable, "train.py", str(pid_file), f"{job}.data", loop])
+            command = shlex.join([sys.executable, "train.py", str(pid_file), f"{job}.data", *loop])
             slurm.run("sbatch", "-J", job, "--gres=gpu:1", "--cpus-per-task=1", "--time=2", "--wrap", command)
             pid = int(wait_for(lambda file=pid_file: file.exists() and file.read_text(), what=f"job {job} to start"))
             real_pids[node.run("", {index: busy(60_000)}, hidden=True)] = pid

@@ -119,6 +119,6 @@ def test_the_body_is_what_prometheus_client_would_write(tmp_path):
     families = [*families, family("of_no_type", "As some of dcgm-exporter's are.", [({}, 1)], "unknown")]
     exposition = Exposition()
     exposition.sources.append(lambda: families)
-    for _ in range(2):  # the second body reuses the first one's label texts
+    for _ in range(2):  # the second body reuses the first one's text
         assert exposition.scrape() == generate_latest(SimpleNamespace(collect=lambda: families))
         exposition.outdate()

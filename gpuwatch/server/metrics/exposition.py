@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 
 from prometheus_client.metrics_core import Metric
 from prometheus_client.utils import floatToGoString
@@ -13,6 +14,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _MAX_CACHE_SECONDS = 10
 # Rendering ahead stops after this long without a scrape. It is twice Prometheus's default scrape interval.
 _RENDER_AHEAD_FOR_SECONDS = 120
+_MAX_CACHED_LABEL_SETS = 512  # a node with 8 GPUs and 32 processes has about 250
 
 MetricSource = Callable[[], Iterable[Metric]]
 _format_value: Callable[[float], str] = floatToGoString
@@ -26,7 +28,7 @@ class Exposition:
         self._lock = threading.Lock()
         self._body: bytes | None = None
         self._rendered_at = self._scraped_at = float("-inf")
-        self._label_texts: dict[tuple[tuple[str, str], ...], str] = {}  # of the label sets in the last body
+        self._families: dict[str, tuple[Metric, str]] = {}  # those of the last body, by name, each with its text
 
     def outdate(self) -> None:
         """Drops the cached body, so that the next scrape renders a new one."""
@@ -50,25 +52,32 @@ class Exposition:
     def _render(self) -> bytes:
         """Writes what prometheus_client.generate_latest would write for the types that we use.
 
-        That function validates and escapes every label of every series, which is too slow for every sample. Label sets
-        repeat within a body and from one body to the next, so here each is formatted once.
+        That function validates and escapes every label of every series, which is too slow for every sample. Many
+        families do not change from one sample to the next, and label sets repeat, so here each is formatted once.
         """
-        previous, self._label_texts, lines = self._label_texts, {}, []
-        texts = self._label_texts
+        previous, self._families, texts = self._families, {}, []
         for family in (family for source in self.sources for family in source() if family.samples):
-            name = family.name + ("_total" if family.type == "counter" else "")
-            kind = "untyped" if family.type == "unknown" else family.type  # the text format's name for it
-            lines.append(f"# HELP {name} {_escape(family.documentation)}\n# TYPE {name} {kind}\n")
-            for sample in family.samples:
-                labels = tuple(sample.labels.items())
-                if (text := texts.get(labels)) is None:
-                    text = texts[labels] = previous.get(labels) or _format_labels(sample.labels)
-                lines.append(f"{sample.name}{text} {_format_value(sample.value)}\n")
-        return "".join(lines).encode()
+            before, text = previous.get(family.name, (None, ""))
+            if before is None or before.samples != family.samples:
+                text = _format_family(family)
+            self._families[family.name] = family, text
+            texts.append(text)
+        return "".join(texts).encode()
 
 
-def _format_labels(labels: dict[str, str]) -> str:
-    pairs = ['{}="{}"'.format(name, _escape(value).replace('"', r"\"")) for name, value in sorted(labels.items())]
+def _format_family(family: Metric) -> str:
+    name = family.name + ("_total" if family.type == "counter" else "")
+    kind = "untyped" if family.type == "unknown" else family.type  # the text format's name for it
+    lines = [
+        f"{each.name}{_format_labels(tuple(each.labels.items()))} {_format_value(each.value)}\n"
+        for each in family.samples
+    ]
+    return f"# HELP {name} {_escape(family.documentation)}\n# TYPE {name} {kind}\n{''.join(lines)}"
+
+
+@lru_cache(maxsize=_MAX_CACHED_LABEL_SETS)
+def _format_labels(labels: tuple[tuple[str, str], ...]) -> str:
+    pairs = ['{}="{}"'.format(name, _escape(value).replace('"', r"\"")) for name, value in sorted(labels)]
     return "{" + ",".join(pairs) + "}" if pairs else ""
 
 

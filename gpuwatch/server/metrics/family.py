@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from prometheus_client.metrics_core import Metric
+from prometheus_client.samples import Sample
 
 from gpuwatch.text import label_text
 
@@ -12,9 +13,7 @@ Labels = dict[str, str]
 def family(name: str, description: str, samples: Iterable[tuple[Labels, float | None]], kind: str = "gauge") -> Metric:
     """A name that ends in `_total` is a counter. An unknown value exports no series."""
     metric = Metric(name.removesuffix("_total"), description, "counter" if name.endswith("_total") else kind)
-    for labels, value in samples:
-        if value is not None:
-            metric.add_sample(name, labels, value)
+    metric.samples = [Sample(name, labels, value) for labels, value in samples if value is not None]
     return metric
 
 
