@@ -176,7 +176,11 @@ def test_the_packaged_chart_has_every_extra(cluster, tmp_path):
         assert list(config_map["data"].values()) == [file.read_text()]
         assert config_map["metadata"]["labels"]["grafana_dashboard"] == "1"
     rules = objects["PrometheusRule", ""]["spec"]
-    assert [group["name"] for group in rules["groups"]] == ["gpuwatch-recording", "gpuwatch-health"]
+    assert [group["name"] for group in rules["groups"]] == [
+        "gpuwatch-recording",
+        "gpuwatch-draining",
+        "gpuwatch-health",
+    ]
     (tmp_path / "rules.json").write_text(json.dumps(rules))
     cluster.run("promtool", "check", "rules", tmp_path / "rules.json")
 
