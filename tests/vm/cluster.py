@@ -46,6 +46,7 @@ def one_node_cluster(guest, folder):
         guest.write("/etc/kubernetes/kubeconfig", kubeconfig.replace(cluster.url, f"https://{API_SERVICE}"))
         stack.callback(_stop_node, guest)
         guest.run(
+            "iptables --policy FORWARD ACCEPT",  # Docker, if it has run in this guest, drops traffic between pods
             ": > /run/cluster-hosts",
             "systemd-run --unit cluster-dns dnsmasq --keep-in-foreground --bind-interfaces --no-resolv --local=/#/"
             f" --listen-address {DNS_SERVICE} --addn-hosts /run/cluster-hosts",
