@@ -63,8 +63,8 @@ class Fleet:
         self._headers = {"Authorization": f"Bearer {hub.ingest_token}"}
         self._report, self._rollups = full_report(), sample_rollups(16)
         snapshots = list(read_recording(RECORDINGS / "placement/darknet.jsonl.gz")[1])[:20]
-        *_, step = map(Pipeline("", Settings()).step, snapshots)
-        self._alerts = {name: (replace(step.firing[0], node=name, id=name),) for name in names[::50]}
+        *_, step = map(Pipeline("template", Settings()).step, snapshots)
+        self._alerts = {name: (replace(step.firing[0], node=name, nodes=(name,), id=name),) for name in names[::50]}
         self.sizes: list[int] = []
 
     def push_round(self, start: int) -> None:
