@@ -30,6 +30,7 @@ class Overview(Struct, kw_only=True):
     models: list[str]  # every GPU model in the cluster
     compact: bool  # so many GPUs match that `tenants`, power and temperature are left out
     nodes: list[NodeSummary]
+    free_by_model: dict[str, int] = {}  # free GPUs on the nodes that match every filter but `free_model`
 
 
 class FreeGpu(Struct, kw_only=True):

@@ -17,6 +17,13 @@ def demo(tmp_path_factory):
 
 
 @pytest.fixture
+def hub(tmp_path, page):
+    with Daemon("hub", tmp_path) as daemon:
+        yield daemon
+        page.goto("about:blank")  # or it would go on asking a hub that is gone
+
+
+@pytest.fixture
 def complaints():
     """What the browser's console shows. A test that provokes some takes them out."""
     return []

@@ -2,22 +2,13 @@
 
 import time
 
-import pytest
 from playwright.sync_api import expect
 
 from gpuwatch.demo import incidents
 from gpuwatch.demo.cards import V100
 from gpuwatch.demo.node import SimulatedNode
 from tests.support.browser import visit
-from tests.support.daemons import Daemon
 from tests.web.helpers import forgive_failed_requests, push
-
-
-@pytest.fixture
-def hub(tmp_path, page):
-    with Daemon("hub", tmp_path) as daemon:
-        yield daemon
-        page.goto("about:blank")  # or it would go on asking a hub that is gone
 
 
 def log_in(page, hub, path):

@@ -1,6 +1,8 @@
-// A text box whose value lives in the URL.
+// Filters whose values live in the URL: a text box, and a button that removes one.
 import { onText } from "../lib/action.js";
+import { setQuery } from "../lib/router.js";
 import { html, useEffect, useRef, useState } from "../lib/ui.js";
+import { Icon } from "./icons.js";
 
 const TYPING_PAUSE_MS = 200;
 
@@ -24,3 +26,7 @@ export function FilterBox({ value, label, onChange, id }) {
   return html`<input id=${id} type="search" maxlength="200" autocomplete="off" spellcheck=${false} aria-label=${label}
     placeholder=${label} value=${text} onInput=${onText(type)} />`;
 }
+
+/** @param {{name: string, text: string}} props `name` is the filter's in the URL */
+export const ActiveFilter = ({ name, text }) => html`<button class="button small" aria-label="Remove the filter ${text}"
+  onClick=${() => setQuery({ [name]: null, cursor: null })}>${text}<${Icon} name="close" /></button>`;

@@ -1,5 +1,6 @@
 """Nodes and their GPUs, as they are now."""
 
+from collections import Counter
 from typing import Annotated, cast
 
 from msgspec import Meta, Struct, structs
@@ -29,6 +30,7 @@ class NodeFilter(Struct, kw_only=True):
     user: Annotated[str, Meta(description="A user with a process or a grant there.")] = ""
     job: Annotated[str, Meta(description="A job's id, array id, group, pod or name.")] = ""
     model: Annotated[str, Meta(description="Part of a GPU model's name.")] = ""
+    free_model: Annotated[str, Meta(description="The whole name of a model of which a GPU is free there.")] = ""
     alert: Annotated[str, Meta(description="A kind of alert that is firing there, or `any`.")] = ""
     up: Annotated[bool | None, Meta(description="Only nodes that are up, or down.")] = None
 
@@ -69,17 +71,25 @@ def _matches(node: LiveNode, query: NodeFilter) -> bool:
         and query.node.lower() in node.name.lower()
         and (not query.alert or has_alert)
         and (not query.model or any(query.model.lower() in (gpu.name or "").lower() for gpu in summary.gpus))
+        and (not query.free_model or query.free_model in _free_models(node))
         and (not query.user or any(user == query.user for user, _ in node.user_jobs))
         and (not query.job or any(query.job in job.names for _, job in node.user_jobs))
         and all(word in node.search_text for word in query.q.lower().split())
     )
 
 
+def _free_models(node: LiveNode) -> list[str]:
+    """The model of each free GPU."""
+    return [gpu.name for gpu in node.summary.gpus if gpu.state == "free" and gpu.name]
+
+
 @routes.get("/api/v1/overview")
 def get_overview(cluster: Cluster, clock: Clock, query: NodeFilter) -> Overview:
     """Totals, and every matching node's GPUs, in one answer."""
     all_nodes = cluster.nodes()
-    nodes = [node for node in all_nodes if _matches(node, query)]
+    any_model = structs.replace(query, free_model="")
+    candidates = [node for node in all_nodes if _matches(node, any_model)]
+    nodes = [node for node in candidates if _matches(node, query)] if query.free_model else candidates
     totals = add_up([node.summary for node in nodes])
     compact = totals.gpus > _MAX_GPUS_IN_DETAIL
     return Overview(
@@ -88,6 +98,7 @@ def get_overview(cluster: Cluster, clock: Clock, query: NodeFilter) -> Overview:
         models=sorted({gpu.name for node in all_nodes for gpu in node.summary.gpus if gpu.name}),
         compact=compact,
         nodes=[cast(NodeSummary, node.compact_json) if compact else node.summary for node in nodes],
+        free_by_model=Counter(model for node in candidates for model in _free_models(node)),
     )
 
 

@@ -5,8 +5,7 @@ import { usePoll } from "../../lib/poll.js";
 import { route, setQuery } from "../../lib/router.js";
 import { html } from "../../lib/ui.js";
 import { AlertTable } from "../../components/alert-table.js";
-import { FilterBox } from "../../components/filter-box.js";
-import { Icon } from "../../components/icons.js";
+import { ActiveFilter, FilterBox } from "../../components/filter-box.js";
 import { Choice, Section } from "../../components/layout.js";
 import { Pager } from "../../components/pager.js";
 import { Problems } from "../../components/problems.js";
@@ -36,12 +35,7 @@ export function AlertsPage() {
   );
   const linked = Object.entries(LINKED_FILTERS).map(([name, label]) => {
     const value = filters[name];
-    const text = value && `${label} ${name === "kind" ? titleOf(value) : value}`;
-    return (
-      text &&
-      html`<button class="button small" aria-label="Remove the filter ${text}"
-      onClick=${() => setQuery({ [name]: null, cursor: null })}>${text}<${Icon} name="close" /></button>`
-    );
+    return value && html`<${ActiveFilter} name=${name} text="${label} ${name === "kind" ? titleOf(value) : value}" />`;
   });
   const controls = html`
     ${linked}

@@ -1,11 +1,11 @@
 // Every node's GPUs: as tiles while there are few, and as a heat map beyond that.
-import { cardName, duration, number } from "../../lib/format.js";
+import { byName, cardName, duration, number } from "../../lib/format.js";
 import { links } from "../../lib/links.js";
 import { here, route } from "../../lib/router.js";
 import { now, useMe } from "../../lib/session.js";
 import { html } from "../../lib/ui.js";
 import { GpuTiles } from "../../components/gpu-tile.js";
-import { Mark } from "../../components/icons.js";
+import { Icon, Mark } from "../../components/icons.js";
 import { Choice, Section } from "../../components/layout.js";
 import { ServiceBadges } from "../../components/service.js";
 import { Empty } from "../../components/states.js";
@@ -38,20 +38,21 @@ function NodeRow({ node, me }) {
   </li>`;
 }
 
-/** @param {{nodes: NodeSummary[], chosen: string | null}} props */
-function FreeModels({ nodes, chosen }) {
-  /** @type {Map<string, number>} */
-  const counts = new Map();
-  for (const gpu of nodes.flatMap((node) => node.gpus ?? [])) {
-    if (gpu.state === "free" && gpu.name) counts.set(gpu.name, (counts.get(gpu.name) ?? 0) + 1);
-  }
-  if (!counts.size) return null;
+/** @param {{counts?: Record<string, number>, chosen: string | null}} props */
+function FreeModels({ counts = {}, chosen }) {
+  // The chosen model keeps its chip when its last free card is taken, since it still filters the nodes.
+  const models = [...new Set([...Object.keys(counts), ...(chosen ? [chosen] : [])])].sort(byName);
+  if (!models.length) return null;
+  /** @param {string} model Models that share a short name keep their whole names. */
+  const label = (model) =>
+    models.some((other) => other !== model && cardName(other) === cardName(model)) ? model : cardName(model);
   return html`<div class="free-models">
     <span class="note">Free now</span>
-    ${[...counts].map(([model, count]) => {
-      const href = here(model === chosen ? { model: null, show: null } : { model, show: "free" });
-      return html`<a key=${model} href=${href} aria-current=${model === chosen ? "true" : null}>
-        <b>${number(count)}</b> × ${cardName(model)}
+    ${models.map((model) => {
+      const isChosen = model === chosen;
+      const href = here({ free_model: isChosen ? null : model });
+      return html`<a key=${model} href=${href} aria-current=${isChosen ? "true" : null}>
+        <b>${number(counts[model] ?? 0)}</b> × ${label(model)}${isChosen && html`<${Icon} name="close" />`}
       </a>`;
     })}
   </div>`;
@@ -86,6 +87,7 @@ export function Nodes({ overview }) {
   const { query } = route.use();
   const me = useMe();
   const search = query.get("q")?.trim();
+  const freeModel = query.get("free_model");
   const show = query.get("show") ?? "";
   const nodes = overview.nodes.filter((node) => show !== "free" || node.gpus?.some(hasRoom));
   const options = [
@@ -97,7 +99,9 @@ export function Nodes({ overview }) {
   /** @returns {import("../../lib/ui.js").Children} */
   function body() {
     if (!nodes.length) {
-      return html`<${Empty} icon="search" title=${show === "free" ? "No GPU is free" : "No node matches"}>
+      const wanted = freeModel ? cardName(freeModel) : show === "free" && "GPU";
+      const isNarrowed = search || query.get("model") || show === "problems";
+      return html`<${Empty} icon="search" title=${wanted && !isNarrowed ? `No ${wanted} is free` : "No node matches"}>
         <div class="actions">
           <a class="button" href="./">Clear the filters</a>
           ${search && !show && html`<a class="button" href=${links.job({ id: search })}>Look for an ended job with this id</a>`}
@@ -113,8 +117,8 @@ export function Nodes({ overview }) {
   }
 
   return html`<${Section} title="Nodes"
-    actions=${html`<${Choice} label="Nodes to show" name="show" value=${show} options=${options} clear=${["model"]} />`}>
-    <${FreeModels} nodes=${overview.nodes} chosen=${query.get("model")} />
+    actions=${html`<${Choice} label="Nodes to show" name="show" value=${show || (freeModel ? "free" : "")} options=${options} clear=${["model", "free_model"]} />`}>
+    <${FreeModels} counts=${overview.free_by_model} chosen=${freeModel} />
     ${body()}
   <//>`;
 }

@@ -7,6 +7,7 @@ import { usePoll } from "../../lib/poll.js";
 import { queryString, route } from "../../lib/router.js";
 import { session, useMe } from "../../lib/session.js";
 import { classes, html, useRef } from "../../lib/ui.js";
+import { ActiveFilter } from "../../components/filter-box.js";
 import { Icon, Mark } from "../../components/icons.js";
 import { Choice, Stats, Section, dotted, useTitle } from "../../components/layout.js";
 import { NotReady } from "../../components/not-ready.js";
@@ -40,9 +41,13 @@ function Totals({ totals }) {
       label: "Free",
       value: number(states.free),
       tone: states.free > 0 && "text-good",
-      note: `${number(states.in_use)} in use`,
+      note: `${number(states.in_use)} in use${states.unknown ? `, ${number(states.unknown)} unknown` : ""}`,
     },
-    { label: "Utilization", value: percent(totals.utilization), note: counted(totals.users, "user") },
+    {
+      label: "Utilization",
+      value: percent(totals.utilization),
+      note: (totals.users > 0 || totals.utilization != null) && counted(totals.users, "user"),
+    },
     {
       label: "Memory",
       value: total && used != null ? percent((100 * used) / total) : DASH,
@@ -131,7 +136,14 @@ export function OverviewPage() {
   const me = useMe();
   const { query } = route.use();
   const search = query.get("q") ?? "";
-  const filters = { q: search, model: query.get("model"), alert: query.get("show") === "problems" ? "any" : null };
+  // Only a link or a bookmark sets this filter, so it is shown as a button that removes it.
+  const model = query.get("model");
+  const filters = {
+    q: search,
+    model,
+    free_model: query.get("free_model"),
+    alert: query.get("show") === "problems" ? "any" : null,
+  };
   const isLarge = useRef(false);
   /** @type {import("../../lib/poll.js").Polled<Overview>} */
   const cluster = usePoll(apiUrl("overview", filters), () => (isLarge.current ? HEAT_MAP_SECONDS : 3));
@@ -157,7 +169,8 @@ export function OverviewPage() {
           ? html`<${NoGpus} overview=${overview} />`
           : html`<div class="stack cluster">
             ${session.get()?.mode === "replay" && html`<${RecordedAlerts} />`}
-            <${Section} title=${Object.values(filters).some(Boolean) ? "Totals of the matching nodes" : "Totals"}>
+            <${Section} title=${Object.values(filters).some(Boolean) ? "Totals of the matching nodes" : "Totals"}
+              actions=${model && html`<${ActiveFilter} name="model" text="Model ${model}" />`}>
               <${Totals} totals=${overview.totals} />
             <//>
             ${lone ? html`<${LoneNode} name=${lone.name} />` : html`<${Nodes} overview=${overview} />`}
