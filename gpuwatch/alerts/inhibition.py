@@ -1,13 +1,13 @@
 """Which alerts are only symptoms of another that concerns their node, and so are not sent."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from gpuwatch.model.finding import SEVERITY_RANK, Alert
 from gpuwatch.model.kinds import traits_of
 
 # Symptoms clear up to 90 s after their cause, and must not be sent in between.
-CAUSE_LINGERS = 120
+INHIBITS_AFTER_RESOLVING_SECONDS = 120
 
 
 def _same_gpu(cause: Alert, symptom: Alert) -> bool:
@@ -68,6 +68,12 @@ def can_inhibit(alert: Alert) -> bool:
 def inhibitor(alert: Alert, causes: Iterable[Alert]) -> Alert | None:
     """The alert among `causes`, which all concern its node, that explains this one."""
     return next((cause for cause in causes if _explains(cause, alert)), None)
+
+
+def without_symptoms(alerts: Sequence[Alert]) -> list[Alert]:
+    """Leaves out those of one node's alerts that another of them inhibits."""
+    causes = list(filter(can_inhibit, alerts))
+    return [alert for alert in alerts if not inhibitor(alert, causes)]
 
 
 def _explains(cause: Alert, alert: Alert) -> bool:

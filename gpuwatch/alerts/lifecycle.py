@@ -37,7 +37,8 @@ class Lifecycle:
         self._alerts = {self._key(alert, alert.node): alert for alert in firing}
         # A node's detectors need a minute after a restart to see a cause again. The hub's say when they cannot tell.
         self.timers = {
-            key: Timers(alert.gpu_uuids, 60 if node else 0, node=alert.node) for key, alert in self._alerts.items()
+            key: Timers(alert.gpu_uuids, 0 if node is None else 60, node=alert.node)
+            for key, alert in self._alerts.items()
         }
         self.timers |= timers or {}
 
@@ -74,10 +75,10 @@ class Lifecycle:
         self.timers = {key: timers for key, timers in self.timers.items() if timers.node != node}
 
     def _key(self, finding: Finding, node: str) -> str:
-        return finding.key if self._node else f"{finding.key}|{node}"
+        return f"{finding.key}|{node}" if self._node is None else finding.key
 
     def _nodes(self, condition: Condition) -> tuple[str, ...]:
-        return (self._node,) if self._node else condition.nodes
+        return condition.nodes if self._node is None else (self._node,)
 
     def _holds(self, key: str, condition: Condition, seconds: float, time: float) -> Alert | None:
         finding, nodes = condition.finding, self._nodes(condition)
@@ -89,7 +90,7 @@ class Lifecycle:
             if timers.held < condition.pending_for:
                 return None
             timers.held = None
-            self._alerts[key] = open_alert(finding, nodes[0], time, "agent" if self._node else "hub", nodes)
+            self._alerts[key] = open_alert(finding, nodes[0], time, "hub" if self._node is None else "agent", nodes)
             return self._alerts[key]
 
         fields = structs.asdict(finding) | {"observed_at": time}

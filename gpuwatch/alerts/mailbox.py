@@ -1,7 +1,7 @@
 """What waits to be mailed to one user and what was mailed lately, and the daily limit that follows from it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 
 from msgspec import Struct, structs
@@ -43,25 +43,28 @@ class Mailbox(Struct, kw_only=True, omit_defaults=True):
     def is_empty(self) -> bool:
         return not (self.notices or self.known_keys or self.sent or self.opted_out)
 
-    def offer(self, notice: Notice, now: float, known_since: float = -math.inf) -> bool:
-        """Queues a new notice, or puts a better account in the place of one that still waits. Says whether it did.
+    def offer(self, notice: Notice, now: float, known_since: float = -math.inf) -> None:
+        """Queues a new notice, or puts a better account in the place of one that still waits.
 
         A key that was first offered before `known_since` is new again.
         """
         if waiting := self.notices.get(notice.key):
-            if notice.precedence >= waiting.precedence:
-                return False
-            self.notices[notice.key] = structs.replace(notice, queued_at=waiting.queued_at)
-            return True
+            if notice.precedence < waiting.precedence:
+                self.notices[notice.key] = structs.replace(notice, queued_at=waiting.queued_at)
+            return
         if self.opted_out or self.known_keys.get(notice.key, -math.inf) > known_since:
-            return False
+            return
         self.notices[notice.key] = structs.replace(notice, queued_at=now)
         self.known_keys[notice.key] = now
         if len(self.notices) > _MAX_NOTICES:
             del self.notices[min(self.notices.values(), key=importance_of).key]
         if len(self.known_keys) > _MAX_KNOWN_KEYS:
             del self.known_keys[next(iter(self.known_keys))]
-        return True
+
+    def record_sent(self, mail: SentMail, notices: Iterable[Notice] = ()) -> None:
+        self.sent.append(mail)
+        for notice in notices:
+            self.notices.pop(notice.key, None)
 
     def prune(self, now: float) -> bool:
         """Says whether anything was dropped."""
@@ -70,6 +73,46 @@ class Mailbox(Struct, kw_only=True, omit_defaults=True):
         self.known_keys = {key: time for key, time in self.known_keys.items() if now - time < DAY}
         self.sent = [mail for mail in self.sent if now - mail.time < DAY]
         return before != (len(self.notices), len(self.known_keys), len(self.sent))
+
+
+class Mailboxes:
+    """Every user's mailbox. `mark_unsaved` is called with each one that changes."""
+
+    def __init__(self, mark_unsaved: Callable[[Mailbox], None]) -> None:
+        self.by_user: dict[str, Mailbox] = {}
+        self.opted_out: set[str] = set()
+        self._mark_unsaved = mark_unsaved
+
+    def restore(self, saved: Iterable[Mailbox]) -> None:
+        self.by_user = {mailbox.user: mailbox for mailbox in saved} | self.by_user
+        self.opted_out = {user for user, mailbox in self.by_user.items() if mailbox.opted_out}
+
+    def was_offered(self, user: str, key: str) -> bool:
+        return user in self.by_user and key in self.by_user[user].known_keys
+
+    def edit(self, user: str) -> Mailbox:
+        """The user's mailbox, marked to be saved."""
+        mailbox = self.by_user.setdefault(user, Mailbox(user=user))
+        self._mark_unsaved(mailbox)
+        return mailbox
+
+    def choose(self, user: str, wants_mail: bool, chosen_at: float) -> None:
+        """An agent's spool can bring an old choice after a newer one, which then stands."""
+        mailbox = self.edit(user)
+        if chosen_at < mailbox.chosen_at:
+            return
+        mailbox.opted_out, mailbox.chosen_at = not wants_mail, chosen_at
+        if wants_mail:
+            self.opted_out.discard(user)
+        else:
+            self.opted_out.add(user)
+            mailbox.notices.clear()
+
+    def prune(self, now: float) -> None:
+        for mailbox in self.by_user.values():
+            if mailbox.prune(now):
+                self._mark_unsaved(mailbox)
+        self.by_user = {user: mailbox for user, mailbox in self.by_user.items() if not mailbox.is_empty}
 
 
 def importance_of(notice: Notice) -> Importance:

@@ -2,8 +2,6 @@
 
 import fnmatch
 import re
-from bisect import bisect_left, bisect_right
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
@@ -144,35 +142,6 @@ def copies_to_update(own: Iterable[Silence], windows: Iterable[Maintenance], now
         structs.replace(copy, ended_at=now, ended_by="the hub") for copy in copies.values() if not copy.is_over(now)
     )
     return [*changed, *ended]
-
-
-class AlertIndex:
-    """Finds the alerts that each of many silences covers, without trying every silence on every alert."""
-
-    def __init__(self, alerts: Iterable[Alert]) -> None:
-        self._alerts = list(alerts)
-        self._positions: dict[NamesOf, dict[str, set[int]]] = {}  # built for a field when a silence first uses it
-        self._sorted_names: dict[NamesOf, list[str]] = {}
-
-    def covered_by(self, silence: Silence) -> list[Alert]:
-        fitting = sorted((self._fitting(*condition) for condition in silence.conditions.values()), key=len)
-        alerts = [self._alerts[i] for i in sorted(set.intersection(*fitting))] if fitting else self._alerts
-        return [alert for alert in alerts if not silence.own_alerts_only or belongs_to(alert, silence.user)]
-
-    def _fitting(self, names_of: NamesOf, pattern: Pattern) -> set[int]:
-        if (positions := self._positions.get(names_of)) is None:
-            positions = self._positions[names_of] = defaultdict(set)
-            for position, alert in enumerate(self._alerts):
-                for name in names_of(alert):
-                    positions[name.lower()].add(position)
-            self._sorted_names[names_of] = sorted(positions)
-        names = list(pattern.names)
-        if pattern.regex:
-            known, prefix = self._sorted_names[names_of], pattern.prefix
-            end = bisect_right(known, prefix, key=lambda name: name[: len(prefix)])
-            names += filter(pattern.regex.fullmatch, known[bisect_left(known, prefix) : end])
-        found = [positions[name] for name in names if name in positions]
-        return found[0] if len(found) == 1 else set().union(*found)
 
 
 def belongs_to(alert: Alert, user: str | None) -> bool:

@@ -2,18 +2,19 @@
 
 import math
 from collections import OrderedDict, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import structs
 
-from gpuwatch.alerts.inhibition import CAUSE_LINGERS, can_inhibit, inhibitor
-from gpuwatch.alerts.mailbox import Mailbox
+from gpuwatch.alerts.coverage import SilenceCoverage
+from gpuwatch.alerts.inhibition import INHIBITS_AFTER_RESOLVING_SECONDS, can_inhibit, inhibitor
+from gpuwatch.alerts.mailbox import Mailbox, Mailboxes
 from gpuwatch.alerts.messages import Announcement, Message
 from gpuwatch.alerts.owners import owners_of
 from gpuwatch.alerts.record import AlertRecord, Change, Delivery, Now, pending_event, send_reason, split_delivery_name
 from gpuwatch.alerts.routing import RouteTarget, route
-from gpuwatch.alerts.silences import AlertIndex, Silence
+from gpuwatch.alerts.silences import Silence
 from gpuwatch.config.alerting import NotifySettings
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.kinds import traits_of
@@ -37,6 +38,19 @@ class Saved(NamedTuple):
     mailboxes: list[Mailbox]
 
 
+def _key_of(item: Stored) -> str:
+    """Its key in `AlertStore.unsaved`."""
+    match item:
+        case AlertRecord():
+            return item.alert.id
+        case Announcement():
+            return f"announcement {item.key}"
+        case Mailbox():
+            return f"mailbox {item.user}"
+        case _:
+            return f"{type(item).__name__} {item.id}"
+
+
 def _is_from(agent: str | None, alert: Alert) -> bool:
     return alert.source == "hub" if agent is None else (alert.source, alert.node) == ("agent", agent)
 
@@ -56,8 +70,7 @@ class AlertStore:
         self.messages: deque[Message] = deque(maxlen=MAX_MESSAGES)
         self.last_sent_at: dict[str, float] = {}  # by receiver; failed attempts can push that message out of the log
         self.announcements: dict[str, Announcement] = {}
-        self.mailboxes: dict[str, Mailbox] = {}  # by user
-        self._opted_out: set[str] = set()
+        self.mailboxes = Mailboxes(self._mark_unsaved)
         self.stale: frozenset[str] = frozenset()  # the nodes that are down
         self.unsaved: dict[str, Stored] = {}  # an alert record is under its alert's id
         self._targets: Sequence[RouteTarget] = ()
@@ -65,10 +78,7 @@ class AlertStore:
         self._firing: dict[str, dict[str, AlertRecord]] = {}  # by node, then id
         self._hub_firing: dict[str, AlertRecord] = {}  # those of them that the hub raised, by id
         self._resolved_causes: dict[str, list[tuple[float, Alert]]] = {}  # by node, with the tick that they inhibit to
-        self._active_silences: dict[str, Silence] = {}
-        # Every active silence that covers a firing alert, by the alert's id. With this, a silence that starts or
-        # ends costs one pass over the alerts, however many other silences there are.
-        self._covering: dict[str, list[str]] = {}
+        self._coverage = SilenceCoverage()
 
     def find(self, alert_id: str) -> AlertRecord | None:
         found = self.open.get(alert_id) or self._closed.get(alert_id) or self.unsaved.get(alert_id)
@@ -82,8 +92,7 @@ class AlertStore:
         """If the disk failed at the start and is only now read, what has happened since takes precedence."""
         self.silences = {silence.id: silence for silence in saved.silences} | self.silences
         self.announcements = {item.key: item for item in saved.announcements} | self.announcements
-        self.mailboxes = {mailbox.user: mailbox for mailbox in saved.mailboxes} | self.mailboxes
-        self._opted_out = {user for user, mailbox in self.mailboxes.items() if mailbox.opted_out}
+        self.mailboxes.restore(saved.mailboxes)
         self.messages = deque([*saved.messages, *self.messages], maxlen=MAX_MESSAGES)
         sent = {message.destination: message.time for message in saved.messages if message.status == "sent"}
         self.last_sent_at = sent | self.last_sent_at
@@ -92,7 +101,7 @@ class AlertStore:
                 delivery.queued_tick = now.tick_of(delivery.queued_at)
                 delivery.notified_tick = now.tick_of(delivery.notified_at)
             self._index(record)
-        self._active_silences, self._covering = {}, {}
+        self._coverage = SilenceCoverage()
         self._review_all(now)
 
     def configure(self, settings: NotifySettings, targets: Sequence[RouteTarget], now: Now) -> None:
@@ -134,7 +143,9 @@ class AlertStore:
             for node in alert.nodes:
                 changed.setdefault(node, [])
                 if alert.state == "resolved" and can_inhibit(alert):
-                    self._resolved_causes.setdefault(node, []).append((now.tick + CAUSE_LINGERS, alert))
+                    self._resolved_causes.setdefault(node, []).append(
+                        (now.tick + INHIBITS_AFTER_RESOLVING_SECONDS, alert)
+                    )
         self._review_nodes(changed, now)
 
     def retire(self, node: str, now: Now) -> None:
@@ -146,36 +157,24 @@ class AlertStore:
         self._review_nodes({other: () for record in records for other in record.alert.nodes}, now)
 
     def put_silence(self, silence: Silence, now: Now) -> None:
-        self.silences[silence.id] = self.unsaved[f"silence {silence.id}"] = silence
+        self.silences[silence.id] = silence
+        self._mark_unsaved(silence)
         self._apply_silences(now)
 
     def put_announcement(self, announcement: Announcement) -> None:
-        self.announcements[announcement.key] = self.unsaved[f"announcement {announcement.key}"] = announcement
+        self.announcements[announcement.key] = announcement
+        self._mark_unsaved(announcement)
 
-    def changing_mailbox(self, user: str) -> Mailbox:
-        """The user's mailbox, marked to be saved."""
-        mailbox = self.unsaved[f"mailbox {user}"] = self.mailboxes.setdefault(user, Mailbox(user=user))
-        return mailbox
-
-    def choose_mail(self, user: str, is_wanted: bool, chosen_at: float, now: Now) -> None:
-        """An agent's spool can bring an old choice after a newer one, which then stands."""
-        mailbox = self.changing_mailbox(user)
-        if chosen_at < mailbox.chosen_at:
-            return
-        mailbox.opted_out, mailbox.chosen_at = not is_wanted, chosen_at
-        if is_wanted:
-            self._opted_out.discard(user)
-        else:
-            self._opted_out.add(user)
-            mailbox.notices.clear()
+    def choose_mail(self, user: str, wants_mail: bool, chosen_at: float, now: Now) -> None:
+        self.mailboxes.choose(user, wants_mail, chosen_at)
         for record in [record for record in self.open.values() if user in owners_of(record.alert)]:
             self._route(record, now)
 
     def log(self, message: Message) -> None:
         if len(self.messages) == MAX_MESSAGES:
-            self.unsaved.pop(f"message {self.messages[0].id}", None)
+            self.unsaved.pop(_key_of(self.messages[0]), None)
         self.messages.append(message)
-        self.unsaved[f"message {message.id}"] = message
+        self._mark_unsaved(message)
 
     def record_notified(
         self, record: AlertRecord, receiver: str, sent: Alert, now: Now, *, in_digest: bool, previewed: bool
@@ -185,7 +184,7 @@ class AlertStore:
         delivery.notified_reason = send_reason(sent, delivery.notified, in_digest)
         delivery.notified, delivery.notified_at, delivery.notified_tick = sent, now.wall, now.tick
         delivery.notified_in_digest, delivery.previewed = in_digest, previewed
-        self.unsaved[sent.id] = record
+        self._mark_unsaved(record)
         self._route(record, now)
 
     def record_repeated(self, record: AlertRecord, receiver: str, sent: Alert, now: Now) -> bool:
@@ -206,7 +205,7 @@ class AlertStore:
         self._review_nodes(dict.fromkeys(expired, ()), now)
         self._apply_silences(now)
         waits = [causes[0][0] - now.tick for causes in self._resolved_causes.values()]
-        waits += [silence.expires_at - now.wall for silence in self._active_silences.values()]
+        waits += [silence.expires_at - now.wall for silence in self._coverage.active.values()]
         waits += [s.starts_at - now.wall for s in self.silences.values() if s.starts_at and s.is_planned(now.wall)]
         return min(waits, default=math.inf)
 
@@ -214,8 +213,7 @@ class AlertStore:
         """Drops old silences, and gives up on resolved alerts that have been pending too long or are too many."""
         cutoff = now.wall - retention
         self.silences = {key: s for key, s in self.silences.items() if (s.ended_at or s.expires_at) >= cutoff}
-        self.unsaved |= {f"mailbox {user}": box for user, box in self.mailboxes.items() if box.prune(now.wall)}
-        self.mailboxes = {user: mailbox for user, mailbox in self.mailboxes.items() if not mailbox.is_empty}
+        self.mailboxes.prune(now.wall)
         backlog = [record for record in self.open.values() if record.alert.state == "resolved"]
         for count, record in enumerate(reversed(backlog)):
             queued = max(delivery.queued_tick for delivery in record.deliveries.values())
@@ -234,11 +232,13 @@ class AlertStore:
             del self.unsaved[key]
 
     def mark_all_unsaved(self) -> None:
-        self.unsaved |= self.open
-        self.unsaved |= {f"silence {key}": silence for key, silence in self.silences.items()}
-        self.unsaved |= {f"message {message.id}": message for message in self.messages}
-        self.unsaved |= {f"announcement {key}": item for key, item in self.announcements.items()}
-        self.unsaved |= {f"mailbox {user}": mailbox for user, mailbox in self.mailboxes.items()}
+        for items in (self.open, self.silences, self.announcements, self.mailboxes.by_user):
+            self._mark_unsaved(*items.values())
+        self._mark_unsaved(*self.messages)
+
+    def _mark_unsaved(self, *items: Stored) -> None:
+        for item in items:
+            self.unsaved[_key_of(item)] = item
 
     def _raised_by(self, agent: str | None) -> dict[str, AlertRecord]:
         """The firing alerts of the agent on that node, or of the hub for None."""
@@ -274,7 +274,7 @@ class AlertStore:
 
     def _abandon(self, record: AlertRecord, now: Now) -> None:
         record.abandoned = True
-        self.unsaved[record.alert.id] = record
+        self._mark_unsaved(record)
         self._route(record, now)
 
     def _change(self, record: AlertRecord, alert: Alert) -> AlertRecord:
@@ -287,47 +287,31 @@ class AlertStore:
             record.changes.append(change)
         if len(record.changes) > _MAX_CHANGES:
             del record.changes[1]
-        self.unsaved[alert.id] = record
+        self._mark_unsaved(record)
         self._index(record)
         return record
 
     def _match_silences(self, record: AlertRecord, now: Now) -> None:
         alert = record.alert
-        silences: Iterable[Silence] = self._active_silences.values()
-        if alert.state == "resolved":
+        if alert.state == "firing":
+            self._coverage.match(alert)
+            record.silenced_by = self._coverage.silence_of(alert)
+        else:
             # It may come late from an agent's spool, after the silence that covered it has ended.
             silences = (s for s in self.silences.values() if s.is_active(now.wall) or s.spanned(alert))
-        covering = [silence.id for silence in silences if silence.covers(alert)]
-        record.silenced_by = next(iter(covering), None)
-        if alert.state == "firing":
-            self._covering[alert.id] = covering
+            record.silenced_by = next((silence.id for silence in silences if silence.covers(alert)), None)
 
     def _apply_silences(self, now: Now) -> None:
         """Updates the firing alerts for the silences that have started, ended or been replaced since the last call."""
-        before = self._active_silences
-        active = self._active_silences = {key: s for key, s in self.silences.items() if s.is_active(now.wall)}
-        ended = {key for key, silence in before.items() if active.get(key) is not silence}
-        started = [silence for key, silence in active.items() if before.get(key) is not silence]
-        if not ended and not started:
+        active = {key: silence for key, silence in self.silences.items() if silence.is_active(now.wall)}
+        if not self._coverage.set_active(active, (record.alert for record in self.firing())):
             return
-        records = list(self.firing())
-        for alert_id, covering in self._covering.items():
-            if not ended.isdisjoint(covering):
-                self._covering[alert_id] = [key for key in covering if key not in ended]
-        index = AlertIndex(record.alert for record in records)
-        for silence in started:
-            for alert in index.covered_by(silence):
-                self._covering.setdefault(alert.id, []).append(silence.id)
-        for record in records:
-            if (silenced_by := self._first_silence(record)) != record.silenced_by:
+        for record in self.firing():
+            if (silenced_by := self._coverage.silence_of(record.alert)) != record.silenced_by:
                 record.silenced_by = silenced_by
                 # One silence may cover thousands of records. They are not written again, since a restart
                 # derives the same state from the silences.
                 self._update_pending(record, now)
-
-    def _first_silence(self, record: AlertRecord) -> str | None:
-        covering = self._covering.get(record.alert.id)
-        return covering[0] if covering else None
 
     def _review_all(self, now: Now) -> None:
         names = {target.name for target in self._targets}
@@ -354,21 +338,21 @@ class AlertStore:
             causes = list(filter(can_inhibit, [*(record.alert for record in firing), *hub_alerts.get(node, ())]))
             causes += [alert for _, alert in self._resolved_causes.get(node, ())]
             for record in firing:
-                record.silenced_by = self._first_silence(record)
+                record.silenced_by = self._coverage.silence_of(record.alert)
             for record in [*firing, *(record for record in records if record.alert.state == "resolved")]:
                 cause = inhibitor(record.alert, causes)
                 record.inhibited_by = cause.id if cause else None
                 self._route(record, now)
 
     def _route(self, record: AlertRecord, now: Now) -> None:
-        paces = route(record.alert, self.settings, self._targets, self._opted_out)
+        paces = route(record.alert, self.settings, self._targets, self.mailboxes.opted_out)
         for name in paces.keys() - record.deliveries.keys():
             to_owner = split_delivery_name(name)[1] is not None
             record.deliveries[name] = Delivery(queued_at=now.wall, queued_tick=now.tick, to_owner=to_owner)
         for name, delivery in record.deliveries.items():
             delivery.pace = paces.get(name)
         if self._update_pending(record, now):
-            self.unsaved[record.alert.id] = record
+            self._mark_unsaved(record)
         self._index(record)
 
     def _update_pending(self, record: AlertRecord, now: Now) -> bool:
@@ -391,7 +375,7 @@ class AlertStore:
                 self._hub_firing[alert.id] = record
         elif self._firing.get(alert.node, {}).pop(alert.id, None):
             self._hub_firing.pop(alert.id, None)
-            self._covering.pop(alert.id, None)
+            self._coverage.forget(alert)
             if not self._firing[alert.node]:
                 del self._firing[alert.node]
         if alert.source == "hub" and traits_of(alert.kind).makes_node_stale:

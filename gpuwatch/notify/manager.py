@@ -1,8 +1,6 @@
 """The alert manager: takes in every node's alerts, keeps them and the silences, and sees to it that they are sent."""
 
-import logging
 import math
-import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -12,24 +10,24 @@ from pathlib import Path
 
 from msgspec import structs
 
-from gpuwatch.alerts.mailbox import DAY, SentMail
-from gpuwatch.alerts.messages import Announcement, Message, MessageStatus
-from gpuwatch.alerts.owners import is_person
+from gpuwatch.alerts.mailbox import DAY
+from gpuwatch.alerts.messages import Announcement, Message
 from gpuwatch.alerts.record import AlertRecord, Now, delivery_name, split_delivery_name
 from gpuwatch.alerts.search import Search
 from gpuwatch.alerts.silences import Silence, copies_to_update
-from gpuwatch.alerts.store import MAX_MESSAGES, AlertStore, Stored
+from gpuwatch.alerts.store import MAX_MESSAGES, AlertStore, Saved
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.maintenance import Maintenance
 from gpuwatch.model.notice import Notice, UserRequest
 from gpuwatch.model.postmortem import PostMortem
 from gpuwatch.notify.listing import AlertPage, State, page_of_alerts
-from gpuwatch.notify.notices import failure_notice
+from gpuwatch.notify.notices import failure_notice, owner_to_tell, same_failure_since
 from gpuwatch.notify.notifier import Attempt, Notifier
 from gpuwatch.notify.owner_notifier import OwnerNotifier
-from gpuwatch.notify.receivers.base import Outcome, SendResult
+from gpuwatch.notify.receivers.base import SendResult
 from gpuwatch.notify.receivers.registry import receivers_of
+from gpuwatch.notify.saver import Saver
 from gpuwatch.notify.views import (
     AlertDetail,
     DeliveryView,
@@ -39,26 +37,20 @@ from gpuwatch.notify.views import (
     delivery_view,
 )
 from gpuwatch.notify.worker import Worker
-from gpuwatch.store.alerts import AlertDatabase, Row, row_of
+from gpuwatch.store.alerts import AlertDatabase
 from gpuwatch.store.database import StorageError
-from gpuwatch.text import shortened
-
-log = logging.getLogger(__name__)
 
 _MAX_STOP_SECONDS = 1.5  # for a send that is under way; one that takes longer is made again after the restart
 _MAX_WAIT_FOR_DISK_SECONDS = 1  # a hung disk must not hide alerts
 _DISK_RETRY_SECONDS = 5
 _PRUNE_INTERVAL_SECONDS = 3600
-_MAX_LOGGED_CHARACTERS, _MAX_LOGGED_IDS = 4000, 100
-# The ranks of one run fail within this time of each other, since a collective times out after 10 minutes.
-_MAX_FAILURE_SPREAD_SECONDS = 900
 
 
 class AlertManager:
     """The only writer of alert state. It is thread-safe, and never raises for a full disk or waits for a receiver.
 
     Memory is the truth, and alerts.db follows it whenever the disk allows. `_lock` guards the store and the notifiers,
-    and is never held during I/O. `_disk_lock` orders the writes, and is taken first.
+    and is never held during I/O. The saver's lock is taken first.
     """
 
     def __init__(
@@ -70,12 +62,11 @@ class AlertManager:
     ) -> None:
         """`on_maintenance` is given the windows that are in force or planned, whenever they may have changed."""
         self._clock, self._on_maintenance = clock, on_maintenance
-        self._lock, self._disk_lock = threading.RLock(), threading.RLock()
+        self._lock = threading.RLock()
         self._store = AlertStore(settings.notify)
         self._disk = AlertDatabase(data_dir)
-        self._storage_error: str | None = None
-        self._files_replaced = len(self.set_aside())
-        self._loaded = self._running = self._closed = False
+        self._saver = Saver(self._disk, self._store, self._lock, self._restore)
+        self._running = False
         self._pruned_tick = -math.inf
         self._notifiers: dict[str, Notifier] = {}
         # Each receiver has its own thread, so that a stuck one delays no other.
@@ -83,7 +74,7 @@ class AlertManager:
         self._maintenance = Worker("alert maintenance", self._maintain)
         targets = [receiver.route_target for receiver in receivers_of(settings).values()]
         self._store.configure(settings.notify, targets, self._now())
-        self._save()  # which loads first, so that the notifiers find their last messages
+        self._saver.save()  # which loads first, so that the notifiers find their last messages
         self.reconfigure(settings)
 
     def start(self) -> None:
@@ -101,12 +92,7 @@ class AlertManager:
             worker.stop()
         for worker in filter(Worker.is_alive, workers):
             worker.join(max(0, deadline - time.monotonic()))
-        with self._disk_lock:
-            with self._lock:
-                self._store.unsaved |= self._store.open  # for their latest text and values
-            self._save()
-            self._disk.database.close()
-            self._closed = True
+        self._saver.close()
 
     def reconfigure(self, settings: Settings) -> None:
         receivers = receivers_of(settings)
@@ -137,11 +123,11 @@ class AlertManager:
         if not changes:
             with self._lock:
                 if firing is None or self._store.refresh(agent, firing):
-                    return not self._storage_error
-        with self._disk_lock:
+                    return not self._saver.error
+        with self._saver.lock:
             with self._lock:
                 unknown = [alert.id for alert in (*changes, *(firing or ())) if not self._store.find(alert.id)]
-            past = self._stored_records(unknown)
+            past = self._saver.stored_records(unknown)
             with self._lock:
                 self._store.apply(agent, changes, firing, past, self._now())
             return self._commit()
@@ -164,28 +150,21 @@ class AlertManager:
     def awaits_notice(self, user: str, key: str) -> bool:
         """Whether this user gets mail, and has not been offered a notice with this key."""
         with self._lock:
-            mailbox = self._store.mailboxes.get(user)
-            return self._gets_mail(user) and not (mailbox and key in mailbox.known_keys)
+            return self._gets_mail(user) and not self._store.mailboxes.was_offered(user, key)
 
     def tell(self, user: str, notice: Notice, known_since: float = -math.inf) -> bool:
         """Queues a mail, and never a second one with the same key in a day. Returns False if the user gets none."""
         with self._lock:
             if not self._gets_mail(user):
                 return False
-            self._store.changing_mailbox(user).offer(notice, self._clock(), known_since)
+            self._store.mailboxes.edit(user).offer(notice, self._clock(), known_since)
         self._commit()
         return True
 
     def tell_of_failures(self, postmortems: Sequence[PostMortem]) -> None:
-        """An owner is told only a cause that is confirmed, and not one that lay in a spool for over a day."""
         for postmortem in postmortems:
-            victim = postmortem.victim
-            is_news = postmortem.confirmed and postmortem.findings and self._clock() - postmortem.time < DAY
-            if is_news and victim.user and is_person(victim.user, victim.job):
-                # A group such as node1:29500 is also that of the user's next run, whose failure is news again.
-                may_be_rerun = victim.job and victim.job.group and not postmortem.secondary
-                known_since = postmortem.time - _MAX_FAILURE_SPREAD_SECONDS if may_be_rerun else -math.inf
-                self.tell(victim.user, failure_notice(postmortem), known_since)
+            if user := owner_to_tell(postmortem, self._clock()):
+                self.tell(user, failure_notice(postmortem), same_failure_since(postmortem))
 
     def take_request(self, request: UserRequest) -> str | None:
         """Returns the receiver that will send its notice: e-mail, or the channel for a user who gets no mail."""
@@ -244,20 +223,20 @@ class AlertManager:
     def search(self, search: Search, state: State = "firing", limit: int = 100, cursor: str | None = None) -> AlertPage:
         """The firing ones by harm, then the resolved ones from the latest back."""
         # Wait for a write that is under way, so that nobody is shown an id that a crash could still take back.
-        has_disk_lock = self._disk_lock.acquire(timeout=_MAX_WAIT_FOR_DISK_SECONDS)
+        has_disk_lock = self._saver.lock.acquire(timeout=_MAX_WAIT_FOR_DISK_SECONDS)
         try:
             with self._lock:
                 firing = list(self._store.firing()) if state != "resolved" else []
                 unsaved = [item for item in self._store.unsaved.values() if isinstance(item, AlertRecord)]
         finally:
             if has_disk_lock:
-                self._disk_lock.release()
+                self._saver.lock.release()
         return page_of_alerts(firing, unsaved, self._disk, self._store.stale, search, state, limit, cursor)
 
     def detail(self, alert_id: str) -> AlertDetail | None:
         with self._lock:
             record = self._store.find(alert_id)
-        if not (record := record or self._stored_records([alert_id]).get(alert_id)):
+        if not (record := record or self._saver.stored_records([alert_id]).get(alert_id)):
             return None
         with self._lock:
             deliveries = [self._delivery_view(record, name) for name in sorted(record.deliveries)]
@@ -271,19 +250,24 @@ class AlertManager:
     def health(self) -> ManagerHealth:
         with self._lock:
             return ManagerHealth(
-                storage_ok=not self._storage_error,
-                storage_error=self._storage_error,
+                storage_ok=not self._saver.error,
+                storage_error=self._saver.error,
                 preview=self._store.settings.preview,
                 destinations=[notifier.health(self._now()) for notifier in self._notifiers.values()],
             )
 
     def storage_error(self) -> str | None:
         """Why memory is ahead of the disk. It is cheaper than `health`, which counts every receiver's queue."""
-        return self._storage_error
+        return self._saver.error
 
     def set_aside(self) -> list[Path]:
         """The corrupt files that were replaced."""
         return list(self._disk.database.set_aside)
+
+    def _restore(self, saved: Saved) -> None:
+        with self._lock:
+            self._store.restore(saved, self._now())
+            self._publish_maintenance()
 
     def _publish_maintenance(self) -> None:
         now, silences = self._clock(), self._store.silences.values()
@@ -293,9 +277,8 @@ class AlertManager:
         return Now(self._clock(), time.monotonic())
 
     def _gets_mail(self, user: str) -> bool:
-        mailbox = self._store.mailboxes.get(user)
         is_set_up = isinstance(self._notifiers.get("email"), OwnerNotifier)
-        return is_set_up and bool(self._email.address_of(user)) and not (mailbox and mailbox.opted_out)
+        return is_set_up and bool(self._email.address_of(user)) and user not in self._store.mailboxes.opted_out
 
     def _workers(self) -> list[Worker]:
         return [self._maintenance, *self._senders.values()]
@@ -313,11 +296,11 @@ class AlertManager:
             attempt = notifier.next_attempt(self._now())
         if not isinstance(attempt, Attempt):
             return attempt
-        self._save()  # so that nobody is notified of an alert that a crash could still take back
-        result = None if attempt.receiver.settings.notify.preview else _send(attempt)
+        self._saver.save()  # so that nobody is notified of an alert that a crash could still take back
+        result = None if attempt.receiver.settings.notify.preview else attempt.send()
         with self._lock:
             self._record_attempt(notifier, attempt, result, self._now())
-        self._save()
+        self._saver.save()
         return 0
 
     def _record_attempt(self, notifier: Notifier, attempt: Attempt, result: SendResult | None, now: Now) -> None:
@@ -328,9 +311,13 @@ class AlertManager:
         if result:
             notifier.note_result(attempt, result, now)
         if attempt.mail and notification.recipient:
-            self._record_mail(attempt, attempt.mail, notification.recipient, result.outcome if result else "sent")
+            if result is None or result.outcome == "sent":
+                store.mailboxes.edit(notification.recipient).record_sent(attempt.mail, attempt.notices)
+            elif result.outcome == "unanswered":
+                # It may have arrived, so it counts against the limit, yet it is sent again.
+                store.mailboxes.edit(notification.recipient).record_sent(structs.replace(attempt.mail, topics=()))
         if result and result.error:
-            store.log(_message(attempt, result))
+            store.log(attempt.as_message(result))
             return
         notifier.note_delivered(attempt, now)
         if result:
@@ -343,16 +330,7 @@ class AlertManager:
                 store.record_notified(record, name, alert, now, in_digest=in_digest, previewed=result is None)
                 is_worth_logging = True
         if is_worth_logging:
-            store.log(_message(attempt, result))
-
-    def _record_mail(self, attempt: Attempt, mail: SentMail, user: str, outcome: Outcome) -> None:
-        if outcome == "sent":
-            mailbox = self._store.changing_mailbox(user)
-            mailbox.sent.append(mail)
-            for notice in attempt.notices:
-                mailbox.notices.pop(notice.key, None)
-        elif outcome == "unanswered":  # it may have arrived, so it counts against the limit, yet it is sent again
-            self._store.changing_mailbox(user).sent.append(structs.replace(mail, topics=()))
+            store.log(attempt.as_message(result))
 
     def _maintain(self) -> float:
         """Does what only time brings about: silences and inhibitions run out, or the disk has room again."""
@@ -366,89 +344,15 @@ class AlertManager:
         with self._lock:
             wait = self._store.expire(self._now())
             self._publish_maintenance()
-        stored = self._save()
+        stored = self._saver.save()
         with self._lock:
             for sender in self._senders.values():
                 sender.wake()
         return min(wait, _PRUNE_INTERVAL_SECONDS if stored else _DISK_RETRY_SECONDS)
 
     def _commit(self) -> bool:
-        stored = self._save()
+        stored = self._saver.save()
         with self._lock:
             for worker in self._workers():
                 worker.wake()
         return stored
-
-    def _save(self) -> bool:
-        """Writes all that has changed, in one transaction. Returns False if the disk would not take it."""
-        with self._disk_lock:
-            if self._closed:
-                return False
-            try:
-                if not self._loaded:
-                    saved = self._disk.load(MAX_MESSAGES)
-                    with self._lock:
-                        self._store.restore(saved, self._now())
-                        self._publish_maintenance()
-                    self._loaded = True
-                self._write()
-            except StorageError as error:
-                if not self._storage_error:
-                    log.error("alerts and silences go on from memory, since they cannot be stored: %s", error)
-                self._storage_error = str(error)
-                return False
-            if self._storage_error:
-                log.warning("alerts and silences are being stored again")
-            self._storage_error = None
-            return True
-
-    def _write(self) -> None:
-        with self._lock:
-            if self._files_replaced != len(self.set_aside()):  # the new file needs all that memory holds
-                self._files_replaced = len(self.set_aside())
-                self._store.mark_all_unsaved()
-            unsaved = self._store.take_unsaved()
-        try:
-            if unsaved:
-                # Rows are made as they are written, so that a full disk with a long backlog fails early and cheaply.
-                self._disk.write(map(self._row, unsaved.values()))
-        except StorageError:
-            with self._lock:
-                self._store.return_unsaved(unsaved)
-            raise
-
-    def _row(self, item: Stored) -> tuple[str, Row]:
-        with self._lock:
-            return row_of(item)
-
-    def _stored_records(self, ids: Sequence[str]) -> dict[str, AlertRecord]:
-        with suppress(StorageError):
-            return self._disk.records(ids)
-        return {}
-
-
-def _send(attempt: Attempt) -> SendResult:
-    try:
-        return attempt.receiver.send(attempt.notification)
-    except Exception as error:
-        log.exception("delivery to %s failed unexpectedly", attempt.receiver.name)
-        return SendResult("failed", f"Sending failed unexpectedly ({type(error).__name__}); the log has more")
-
-
-def _message(attempt: Attempt, result: SendResult | None) -> Message:
-    notification = attempt.notification
-    status: MessageStatus = "preview"
-    if result:
-        status = "refused" if result.outcome == "rejected" else result.outcome
-    return Message(
-        id=secrets.token_hex(8),
-        time=notification.time,
-        destination=attempt.receiver.name,
-        recipient=notification.recipient,
-        event=notification.event,
-        status=status,
-        error=result.error if result else None,
-        text=shortened(notification.as_text(), _MAX_LOGGED_CHARACTERS),
-        alert_count=len(notification.alerts),
-        alert_ids=tuple(alert.id for alert in notification.alerts[:_MAX_LOGGED_IDS]),
-    )

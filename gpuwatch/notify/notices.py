@@ -1,10 +1,12 @@
 """What an owner is told of a failure, and how alerts and notices make one notification."""
 
+import math
 import shlex
 from collections.abc import Sequence
 from urllib.parse import quote
 
-from gpuwatch.alerts.owners import submission_of
+from gpuwatch.alerts.mailbox import DAY
+from gpuwatch.alerts.owners import is_person, submission_of
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.job import Job
 from gpuwatch.model.kinds import title_of
@@ -15,6 +17,23 @@ from gpuwatch.text import shortened
 
 _MAX_SECTIONS = 12  # of alerts, and again of notices
 _MAX_EVIDENCE = 4
+# The ranks of one run fail within this time of each other, since a collective times out after 10 minutes.
+_MAX_FAILURE_SPREAD_SECONDS = 900
+
+
+def owner_to_tell(postmortem: PostMortem, now: float) -> str | None:
+    """An owner is told only a cause that is confirmed, and not one that lay in a spool for over a day."""
+    user, job = postmortem.victim.user, postmortem.victim.job
+    is_news = postmortem.confirmed and postmortem.findings and now - postmortem.time < DAY
+    return user if is_news and user and is_person(user, job) else None
+
+
+def same_failure_since(postmortem: PostMortem) -> float:
+    """A notice with this failure's key is about the same failure if it was first offered after this time."""
+    # A group such as node1:29500 is also that of the user's next run, whose failure is news again.
+    job = postmortem.victim.job
+    may_be_rerun = job and job.group and not postmortem.secondary
+    return postmortem.time - _MAX_FAILURE_SPREAD_SECONDS if may_be_rerun else -math.inf
 
 
 def failure_notice(postmortem: PostMortem) -> Notice:

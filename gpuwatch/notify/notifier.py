@@ -3,13 +3,14 @@
 import logging
 import math
 import random
+import secrets
 from collections.abc import Hashable, Iterable, Sequence
 from copy import copy
 from typing import NamedTuple
 
 from gpuwatch.alerts.grouping import Entry, Plan
 from gpuwatch.alerts.mailbox import SentMail
-from gpuwatch.alerts.messages import Announcement
+from gpuwatch.alerts.messages import Announcement, Message, MessageStatus
 from gpuwatch.alerts.record import AlertRecord, Now
 from gpuwatch.alerts.store import AlertStore
 from gpuwatch.model.finding import Alert
@@ -17,6 +18,7 @@ from gpuwatch.model.notice import Notice
 from gpuwatch.notify.notification import Notification, compose, note
 from gpuwatch.notify.receivers.base import Outcome, Receiver, SendResult
 from gpuwatch.notify.views import DestinationHealth, Failure
+from gpuwatch.text import shortened
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,7 @@ _FIRST_RETRY_AFTER_REFUSAL_SECONDS = 30
 _FIRST_RETRY_AFTER_NO_ANSWER_TIMEOUTS = 12
 # A new alert is tried at once on a receiver that refuses, since it may be mended, but no more often than this.
 _MIN_GAP_WHILE_REFUSED_SECONDS = 2
+_MAX_LOGGED_CHARACTERS, _MAX_LOGGED_IDS = 4000, 100
 
 
 class Attempt(NamedTuple):
@@ -41,6 +44,32 @@ class Attempt(NamedTuple):
     announcement: Announcement | None = None
     notices: Sequence[Notice] = ()
     mail: SentMail | None = None  # what it counts as against its recipient's daily limit
+
+    def send(self) -> SendResult:
+        try:
+            return self.receiver.send(self.notification)
+        except Exception as error:
+            log.exception("delivery to %s failed unexpectedly", self.receiver.name)
+            return SendResult("failed", f"Sending failed unexpectedly ({type(error).__name__}); the log has more")
+
+    def as_message(self, result: SendResult | None) -> Message:
+        """Its entry in the message log. `result` is None for a preview."""
+        notification = self.notification
+        status: MessageStatus = "preview"
+        if result:
+            status = "refused" if result.outcome == "rejected" else result.outcome
+        return Message(
+            id=secrets.token_hex(8),
+            time=notification.time,
+            destination=self.receiver.name,
+            recipient=notification.recipient,
+            event=notification.event,
+            status=status,
+            error=result.error if result else None,
+            text=shortened(notification.as_text(), _MAX_LOGGED_CHARACTERS),
+            alert_count=len(notification.alerts),
+            alert_ids=tuple(alert.id for alert in notification.alerts[:_MAX_LOGGED_IDS]),
+        )
 
 
 def _subject(item: Alert | Announcement) -> Hashable:

@@ -76,7 +76,7 @@ class OwnerNotifier(Notifier):
 
     def health(self, now: Now) -> DestinationHealth:
         health = super().health(now)
-        health.queued += sum(len(mailbox.notices) for mailbox in self._store.mailboxes.values())
+        health.queued += sum(len(mailbox.notices) for mailbox in self._store.mailboxes.by_user.values())
         # Somebody else's mail getting through does not mend an address.
         held = [failure for failure in self._held.values() if failure.retry_tick > now.tick]
         if held and not health.last_error:
@@ -102,7 +102,7 @@ class OwnerNotifier(Notifier):
         return (self.receiver.settings.email.address_of(user) or "").lower()
 
     def _queues(self, now: Now) -> dict[str, list[_Item]]:
-        mailboxes, settings = self._store.mailboxes, self._store.settings
+        mailboxes, settings = self._store.mailboxes.by_user, self._store.settings
         queues = {
             user: [self._alert_item(user, entry, now) for entry in entries]
             for user, entries in self._entries_by_user().items()

@@ -8,7 +8,8 @@ import msgspec
 import pytest
 from msgspec import structs
 
-from gpuwatch.alerts.silences import AlertIndex, Silence, matcher_for
+from gpuwatch.alerts.coverage import AlertIndex
+from gpuwatch.alerts.silences import Silence, matcher_for
 from gpuwatch.model.job import Job
 from gpuwatch.model.schedulers import Container, SchedulerFacts
 from tests.placement.nodes import Node, busy, docker_cgroup

@@ -8,8 +8,9 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, structs
 from werkzeug.exceptions import Forbidden, NotFound
 
+from gpuwatch.alerts.coverage import AlertIndex
 from gpuwatch.alerts.search import harm
-from gpuwatch.alerts.silences import AlertIndex, Matcher, Silence, belongs_to, gpu_pattern, matcher_for
+from gpuwatch.alerts.silences import Matcher, Silence, belongs_to, gpu_pattern, matcher_for
 from gpuwatch.config.alerting import check_names
 from gpuwatch.config.values import Duration
 from gpuwatch.errors import BadCursor, UserError, user_input
