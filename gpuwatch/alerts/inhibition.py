@@ -1,10 +1,12 @@
 """Which alerts are only symptoms of another that concerns their node, and so are not sent."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from gpuwatch.model.finding import SEVERITY_RANK, Alert
-from gpuwatch.model.kinds import traits_of
+from gpuwatch.alerts.lifecycle import open_alert
+from gpuwatch.model.finding import SEVERITY_RANK, Alert, Finding
+
+AnyFinding = TypeVar("AnyFinding", bound=Finding)
 
 # Symptoms clear up to 90 s after their cause, and must not be sent in between.
 INHIBITS_AFTER_RESOLVING_SECONDS = 120
@@ -37,14 +39,23 @@ def _same_link(cause: Alert, symptom: Alert) -> bool:
     return symptom.reason in ("pcie_link", "nvlink") and _same_gpu(cause, symptom)
 
 
+def _out_of_date(cause: Alert, symptom: Alert) -> bool:
+    """Nothing current is known of a node that is down.
+
+    A hardware fault may be why it is down, and what has resolved came from the node's spool, so both are still news.
+    """
+    return cause.state == symptom.state == "firing" and symptom.kind not in (cause.kind, "hardware_fault")
+
+
 class _Rule(NamedTuple):
-    symptoms: tuple[str, ...]
+    symptoms: tuple[str, ...] | None  # None stands for every kind
     related: Callable[[Alert, Alert], bool]
 
 
 _IDLE = ("idle_holder", "idle_allocation", "low_utilization")
 _SLOW = (*_IDLE, "straggler")
 _RULES = {
+    "node_down": _Rule(None, _out_of_date),
     "hardware_fault": _Rule(
         ("monitor_blind", "stalled_job", "kernel_fault", "throttled", "link_degraded", "orphan_memory", *_SLOW),
         _broken_gpu,
@@ -62,7 +73,7 @@ _RULES = {
 
 
 def can_inhibit(alert: Alert) -> bool:
-    return alert.severity != "info" and (alert.kind in _RULES or traits_of(alert.kind).makes_node_stale)
+    return alert.severity != "info" and alert.kind in _RULES
 
 
 def inhibitor(alert: Alert, causes: Iterable[Alert]) -> Alert | None:
@@ -70,23 +81,20 @@ def inhibitor(alert: Alert, causes: Iterable[Alert]) -> Alert | None:
     return next((cause for cause in causes if _explains(cause, alert)), None)
 
 
-def without_symptoms(alerts: Sequence[Alert]) -> list[Alert]:
-    """Leaves out those of one node's alerts that another of them inhibits."""
+def without_symptoms(findings: Sequence[AnyFinding]) -> list[AnyFinding]:
+    """Leaves out those of one node's findings that would be inhibited if they were alerts."""
+    alerts = [one if isinstance(one, Alert) else open_alert(one, node="", time=0) for one in findings]
     causes = list(filter(can_inhibit, alerts))
-    return [alert for alert in alerts if not inhibitor(alert, causes)]
+    return [finding for finding, alert in zip(findings, alerts, strict=True) if not inhibitor(alert, causes)]
 
 
 def _explains(cause: Alert, alert: Alert) -> bool:
-    if traits_of(cause.kind).makes_node_stale:
-        # Nothing current is known of a node that is down. A hardware fault may be why it is, and what has
-        # resolved came from the node's spool, so both are still news.
-        return cause.state == alert.state == "firing" and alert.kind not in (cause.kind, "hardware_fault")
     if cause.kind == alert.kind and (cause.source, alert.source) != ("hub", "agent"):
         return False  # only the hub's view of a whole job replaces what each of its nodes found
     rule = _RULES.get(cause.kind)
     return (
         rule is not None
-        and alert.kind in rule.symptoms
+        and (rule.symptoms is None or alert.kind in rule.symptoms)
         and SEVERITY_RANK[cause.severity] >= SEVERITY_RANK[alert.severity]
         and rule.related(cause, alert)
     )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 
 from msgspec import Struct
 
+from gpuwatch.alerts.inhibition import without_symptoms
 from gpuwatch.collect.sampler import Sampler
 from gpuwatch.config.settings import Settings
 from gpuwatch.launch import summary
@@ -22,7 +23,6 @@ from gpuwatch.launch.supervise import check_runnable, supervise
 from gpuwatch.launch.watch import Observations, Watch
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.kinds import title_of
-from gpuwatch.pipeline.one_shot import without_symptoms
 from gpuwatch.text import listed, program_name
 
 GUARD_FAILED = 1

@@ -3,12 +3,12 @@
 import signal
 from collections.abc import Collection, Iterator, Sequence
 
+from gpuwatch.alerts.inhibition import without_symptoms
 from gpuwatch.launch.grants import Slot, slots_of
 from gpuwatch.launch.leftovers import Leftover
 from gpuwatch.launch.watch import Observations
 from gpuwatch.model.finding import SEVERITY_RANK, Finding
 from gpuwatch.model.kinds import traits_of
-from gpuwatch.pipeline.one_shot import without_symptoms
 from gpuwatch.text import counted, format_duration, format_size
 
 _MAX_LEFTOVERS_NAMED = 8

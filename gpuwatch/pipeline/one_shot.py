@@ -1,11 +1,11 @@
 """Evaluates a node from a few samples or one pasted table, for the commands that cannot wait for alerts to fire."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
 from msgspec import Struct, structs
 
-from gpuwatch.alerts.inhibition import can_inhibit, inhibitor
+from gpuwatch.alerts.inhibition import without_symptoms
 from gpuwatch.alerts.lifecycle import open_alert
 from gpuwatch.alerts.search import harm
 from gpuwatch.config.settings import Settings
@@ -15,7 +15,7 @@ from gpuwatch.detect.engine import Engine
 from gpuwatch.detect.node import DETECTORS
 from gpuwatch.detect.sanity import plausible
 from gpuwatch.model.attributed import AttributedSnapshot, Moment
-from gpuwatch.model.finding import Alert, Finding
+from gpuwatch.model.finding import Finding
 from gpuwatch.model.kinds import KINDS
 from gpuwatch.model.report import NodeReport
 from gpuwatch.model.snapshot import Snapshot
@@ -69,10 +69,3 @@ def check_once(
     check = OneShotCheck(settings, kinds)
     *_, result = (check.observe(snapshot, lasted=lasted) for snapshot in snapshots)
     return result
-
-
-def without_symptoms(findings: Sequence[Finding]) -> list[Finding]:
-    """Leaves out those of one node's findings that would be inhibited if they were alerts."""
-    alerts = [one if isinstance(one, Alert) else open_alert(one, node="", time=0) for one in findings]
-    causes = list(filter(can_inhibit, alerts))
-    return [finding for finding, alert in zip(findings, alerts, strict=True) if not inhibitor(alert, causes)]

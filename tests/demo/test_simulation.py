@@ -2,10 +2,10 @@
 
 import pytest
 
+from gpuwatch.alerts.inhibition import without_symptoms
 from gpuwatch.config.settings import Settings
 from gpuwatch.demo.cluster import build_cluster
 from gpuwatch.pipeline.node import Pipeline
-from gpuwatch.pipeline.one_shot import without_symptoms
 
 ORIGIN = 1_800_000_000
 HOUR = 3600

@@ -5,13 +5,13 @@ import random
 import msgspec
 import pytest
 
+from gpuwatch.alerts.inhibition import without_symptoms
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.cluster import ClusterNode
 from gpuwatch.model.gpu import POWER_CAP, SOFTWARE_THERMAL
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.pipeline.cluster import ClusterPipeline
 from gpuwatch.pipeline.node import Pipeline
-from gpuwatch.pipeline.one_shot import without_symptoms
 from gpuwatch.pipeline.replay import replay_cluster
 from gpuwatch.text import GIB
 from tests.support.distributed import SLURM, START, TORCHRUN, frame
