@@ -17,12 +17,17 @@ from gpuwatch.model.usage import Grouping, JobReport, UsageReport
 from gpuwatch.usage.job_verdict import with_verdict
 from gpuwatch.usage.periods import parse_period
 
-Report = TypeVar("Report", JobReport, UsageReport)
+Answer = TypeVar("Answer")
 
 _PAGE = 1000
 # An epilog starts before the agent's next sample, which sees the job gone, and before its log has been explained.
 _MAX_EPILOG_WAIT_SECONDS = 10
 _POLL_SECONDS = 0.25
+
+
+class _Session(msgspec.Struct):
+    mode: str
+    now: float
 
 
 @click.command("report")
@@ -66,15 +71,21 @@ def command(
         report = _job_report(connect(url, data_dir, config), job)
         click.echo(msgspec.json.encode(report) if as_json else "\n".join(job_lines(report)))
         return
-    # Read here, so that a date is in the time zone of the person who typed it.
-    since, until = parse_period(query.get("since", "7d"), query.get("until", "now"), time.time())
-    query |= {"since": f"{since:.0f}", "until": f"{until:.0f}" if "until" in query else "now"}
     client = connect(url, data_dir, config)
+    # Read here, so that a date is in the time zone of the person who typed it.
+    since, until = parse_period(query.get("since", "7d"), query.get("until", "now"), _now(client))
+    query |= {"since": f"{since:.0f}", "until": f"{until:.0f}" if "until" in query else "now"}
     if as_csv:
         sys.stdout.buffer.write(client.get("/api/v1/usage", format="csv", **query))
         return
     usage = _usage_report(client, query)
     click.echo(msgspec.json.encode(usage) if as_json else "\n".join(usage_lines(usage)))
+
+
+def _now(client: Client) -> float:
+    """The time that `7d` or `monday` counts back from. A replay's clock stands at the end of its recording."""
+    session = _decode(client.get("/api/v1/session"), _Session)
+    return session.now if session.mode == "replay" else time.time()
 
 
 def _usage_report(client: Client, query: dict[str, str]) -> UsageReport:
@@ -110,7 +121,7 @@ def _is_settled(report: JobReport) -> bool:
     return not report.running and not report.awaiting_log
 
 
-def _decode(body: bytes, kind: type[Report]) -> Report:
+def _decode(body: bytes, kind: type[Answer]) -> Answer:
     try:
         return msgspec.json.decode(body, type=kind)
     except msgspec.DecodeError as error:
