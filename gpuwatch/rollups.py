@@ -44,6 +44,9 @@ class _ProcessSums(Struct, gc=False):
     memory: float = 0  # byte-seconds
     peak: int | None = None
     utilization: float | None = None  # percent-seconds
+    # The first and the last of the GPU's samples that had it, counted from 1.
+    first_sample: int = 0
+    last_sample: int = 0
 
 
 class _UsageSums(Struct):
@@ -171,9 +174,11 @@ def _add_processes(
 ) -> dict[UserJob, int]:
     """Returns the memory that each user and job has on the GPU."""
     memory: dict[UserJob, int] = {}
+    sample = len(sums.weights)
     for allocation in gpu.allocations or ():
         user_job, name = named.get(allocation.pid, _UNLISTED)
         process = sums.processes[allocation.pid, user_job, name]
+        process.first_sample, process.last_sample = process.first_sample or sample, sample
         if allocation.memory_used is not None:
             process.memory += allocation.memory_used * weight
             process.peak = max(process.peak or 0, allocation.memory_used)
@@ -231,6 +236,10 @@ def _gpu_rollup(sums: _GpuSums) -> GpuRollup:
 
 def _process_rows(gpu: int, sums: _GpuSums, user_jobs: dict[UserJob, int]) -> list[ProcessRollup]:
     weight = sum(sums.weights)
+    by_job: dict[UserJob, list[_ProcessSums]] = defaultdict(list)
+    for (_, user_job, _), process in sums.processes.items():
+        by_job[user_job].append(process)
+    job_values = {user_job: _job_values(sums, user_job, own) for user_job, own in by_job.items()}
     return [
         ProcessRollup(
             gpu,
@@ -240,9 +249,20 @@ def _process_rows(gpu: int, sums: _GpuSums, user_jobs: dict[UserJob, int]) -> li
             None if process.peak is None else _stored_value(process.memory / weight, MIB),
             _stored_value(process.peak, MIB),
             None if process.utilization is None else _stored_value(process.utilization / weight, 0.1),
+            *job_values[user_job],
         )
         for (pid, user_job, name), process in sums.processes.items()
     ]
+
+
+def _job_values(sums: _GpuSums, user_job: UserJob, processes: list[_ProcessSums]) -> tuple[int | None, int | None]:
+    """The `job_milliseconds` and `job_peak_memory_mib` of one user and job's processes on a GPU."""
+    weights = sums.weights[min(p.first_sample for p in processes) - 1 : max(p.last_sample for p in processes)]
+    usage = sums.usage.get(user_job) if len(processes) > 1 else None
+    return (
+        round(sum(weights) * 1000) if len(weights) < len(sums.weights) else None,
+        _stored_value(usage.peak, MIB) if usage else None,
+    )
 
 
 def _usage_rows(gpu: int, sums: _GpuSums, user_jobs: dict[UserJob, int]) -> list[UsageRollup]:

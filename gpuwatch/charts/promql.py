@@ -26,6 +26,10 @@ _PROCESS = (
     f"{_GPU}, pid, name, user, job_kind, job_id, job_name, account, job_namespace, job_pod, job_container, "
     "job_workload, job_workload_kind"
 )
+_PROCESS_MEMORY, _PROCESS_UTILIZATION = "gpuwatch_process_gpu_memory_bytes", "gpuwatch_process_sm_utilization_ratio"
+# A share's step is divided into this many parts, to tell processes that ran together from those that took turns.
+# It divides every step's length. A month in 200 steps then costs about 1,200 evaluations of each series.
+_PARTS_PER_STEP = 10
 
 
 class PromqlSource:
@@ -65,11 +69,7 @@ class PromqlSource:
             selected = equal_to("user", label_text(owner.user))
         else:
             selected = one_of("job_id", map(label_text, owner.job_ids))
-        queries = _process_queries(f"{nodes}, {selected}", nodes, grid)
-        queries = {name: f"sum by ({_GPU}) ({query})" for name, query in queries.items()}
-        # Processes may have peaked at different times, so the card's own peak caps the sum.
-        peaks, card = queries["peak_memory"], _over_step("max", _METRICS["memory_used"], nodes, grid)
-        queries["peak_memory"] = f"(({card} < {peaks}) or {peaks})"
+        queries = _share_queries(f"{nodes}, {selected}", nodes, grid)
         found = self._server.ranges(queries | {"reasons": _gpu_queries(nodes, grid)["reasons"]}, grid)
         shares = [
             ShareSeries(
@@ -137,9 +137,28 @@ def _process_queries(match: str, gpu_match: str, grid: Grid) -> dict[str, str]:
         return f"(({summed} / on ({_GPU}) group_left () ({scrapes})) or max by ({_PROCESS}) ({series}))"
 
     return {
-        "memory": stacking_mean("gpuwatch_process_gpu_memory_bytes"),
-        "peak_memory": _over_step("max", "gpuwatch_process_gpu_memory_bytes", match, grid, _PROCESS),
-        "utilization": stacking_mean("gpuwatch_process_sm_utilization_ratio"),
+        "memory": stacking_mean(_PROCESS_MEMORY),
+        "peak_memory": _over_step("max", _PROCESS_MEMORY, match, grid, _PROCESS),
+        "utilization": stacking_mean(_PROCESS_UTILIZATION),
+    }
+
+
+def _share_queries(match: str, gpu_match: str, grid: Grid) -> dict[str, str]:
+    part = grid._replace(step=grid.step // _PARTS_PER_STEP)
+
+    def over_parts(function: str, metric: str) -> str:
+        """A part without any of the processes has no value, so it does not count as 0."""
+        summed = f"sum by ({_GPU}) ({_over_step(function, metric, match, part, _PROCESS)})"
+        # Prometheus 2 includes a range's start, at which the previous step's last part is evaluated.
+        return f"{function}_over_time(({summed})[{grid.step * 1000 - 1}ms:{part.step}s])"
+
+    # Processes may still have taken turns within a part, so the card's own peak caps the sum.
+    peak, card = over_parts("max", _PROCESS_MEMORY), _over_step("max", _METRICS["memory_used"], gpu_match, grid)
+    utilization = over_parts("avg", _PROCESS_UTILIZATION)
+    return {
+        "memory": f"sum by ({_GPU}) ({_process_queries(match, gpu_match, grid)['memory']})",
+        "peak_memory": f"(({card} < {peak}) or {peak})",
+        "utilization": f"clamp_max({utilization}, 1)",
     }
 
 

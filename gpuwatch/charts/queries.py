@@ -64,6 +64,7 @@ def _owner_history(history: History, owner: OwnerFilter, row_ids: Sequence[int],
     with _noting_unavailable(chart):
         shares = sorted(source.shares(owner, spans, grid), key=lambda share: -_area(share.memory))
         chart.memory = add_up([grid.column(), *(share.memory for share in shares)])
+        chart.peak_memory = add_up([grid.column(), *(share.peak_memory for share in shares)])
         chart.utilization, chart.gpu_count = grid.column(), [None] * grid.length
         for step in range(grid.length):
             known = [value for share in shares if (value := share.utilization[step]) is not None]
@@ -121,9 +122,12 @@ def _area(column: Column) -> float:
 def _largest(processes: list[ProcessSeries]) -> list[ProcessSeries]:
     """The largest processes in order of appearance, which keeps a stacked chart stable, and then the rest as one."""
 
-    def rank(series: ProcessSeries) -> tuple[bool, float]:
+    # A process that filled the card and died at once has little area, and is the one that people look for.
+    highest = max(processes, key=lambda series: max(filter(None, series.peak_memory), default=0), default=None)
+
+    def rank(series: ProcessSeries) -> tuple[bool, bool, float]:
         is_already_a_sum_of_others = series.pid is None and not series.job
-        return is_already_a_sum_of_others, -_area(series.memory)
+        return is_already_a_sum_of_others, series is not highest, -_area(series.memory)
 
     by_size = sorted(processes, key=rank)
     room = MAX_PROCESSES if len(by_size) <= MAX_PROCESSES else MAX_PROCESSES - 1

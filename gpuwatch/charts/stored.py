@@ -14,7 +14,7 @@ from gpuwatch.model.host_use import HOST_READINGS
 from gpuwatch.model.readings import STORED_RESOLUTIONS
 from gpuwatch.store import tiers
 from gpuwatch.store.history import History
-from gpuwatch.store.merging import merge
+from gpuwatch.store.merging import job_shares, merge
 from gpuwatch.store.retention import read_marks
 from gpuwatch.store.user_jobs import NodeSpan
 from gpuwatch.text import MIB
@@ -63,8 +63,8 @@ class StoredSource:
         shares: dict[tuple[str, str], ShareSeries] = {}
         for span in spans:
             for step, rollup in self._steps(span, grid, only_selected):
-                for process in rollup.processes:
-                    gpu = rollup.gpus[process.gpu]
+                for place in dict.fromkeys(process.gpu for process in rollup.processes):
+                    gpu = rollup.gpus[place]
                     share = shares.get((span.node, gpu.uuid))
                     if share is None:
                         share = shares[span.node, gpu.uuid] = ShareSeries(
@@ -74,13 +74,7 @@ class StoredSource:
                             clock_event_reasons=[None] * grid.length,
                             **_columns(grid),
                         )
-                    share.clock_event_reasons[step] = gpu.clock_event_reasons
-                    _add(share.memory, step, process.memory_mib, MIB)
-                    _add(share.utilization, step, process.utilization_permille, _PERMILLE)
-                    _add(share.peak_memory, step, process.peak_memory_mib, MIB)
-                    # Processes may have peaked at different times, so the card's own peak caps the sum.
-                    if (peak := share.peak_memory[step]) and gpu.high and gpu.high[0]:
-                        share.peak_memory[step] = min(peak, gpu.high[0] * MIB)
+                    _fill_share(share, step, rollup, place)
         return list(shares.values())
 
     def hosts(self, owner: OwnerFilter, spans: Sequence[NodeSpan], grid: Grid) -> list[HostColumns]:
@@ -129,6 +123,25 @@ def _columns(grid: Grid) -> dict[str, Column]:
 def _add(column: Column, step: int, value: int | None, unit: float) -> None:
     if value is not None:
         column[step] = round((column[step] or 0) + value * unit, 1)
+
+
+def _fill_share(share: ShareSeries, step: int, rollup: Rollup, place: int) -> None:
+    """`place` is the GPU's position in the rollup, which has only the owner's processes."""
+    gpu, rows = rollup.gpus[place], tuple(row for row in rollup.processes if row.gpu == place)
+    jobs = job_shares(replace(rollup, processes=rows)).values()
+    share.clock_event_reasons[step] = gpu.clock_event_reasons
+    for row in rows:
+        _add(share.memory, step, row.memory_mib, MIB)
+        _add(share.utilization, step, row.utilization_permille, _PERMILLE)
+    # The stored means count 0 while the owner was absent. A user's jobs are taken to have followed one another.
+    present = sum(job.milliseconds for job in jobs)
+    if (mean := share.utilization[step]) and present < gpu.milliseconds:
+        share.utilization[step] = round(max(mean, min(mean * gpu.milliseconds / present, 100)), 1)
+    if peaks := [job.peak_memory_mib for job in jobs if job.peak_memory_mib is not None]:
+        # A user's jobs may have peaked at different times, so the card's own peak caps their sum.
+        card = gpu.high[0] if gpu.high and gpu.high[0] else math.inf
+        largest = max(row.peak_memory_mib or 0 for row in rows)
+        share.peak_memory[step] = max(largest, min(sum(peaks), card)) * MIB
 
 
 def _gpu_series(steps: Iterable[tuple[int, Rollup]], grid: Grid) -> list[GpuSeries]:

@@ -62,9 +62,9 @@ class ShareSeries(Struct, kw_only=True):
     node: str
     gpu: int
     uuid: str
-    memory: Column
+    memory: Column  # bytes, the mean over the whole step, so that the GPUs add up to the owner's mean
     peak_memory: Column
-    utilization: Column
+    utilization: Column  # percent, the mean over the part of the step in which any of the processes was there
     clock_event_reasons: list[int | None] = []  # the GPU's, as in GpuSeries, while the processes were on it
 
 
@@ -82,6 +82,7 @@ class OwnerHistory(Chart, kw_only=True):
     """A job or a user, on all nodes."""
 
     memory: Column = []  # bytes, on all its GPUs together
+    peak_memory: Column = []  # the sum of each GPU's peak, though they may have peaked at different times in a step
     utilization: Column = []  # percent, the mean over its GPUs
     gpu_count: list[int | None] = []
     gpus: list[ShareSeries] = []  # a user's with the most memory; a job's whose utilization is furthest from its median

@@ -58,6 +58,9 @@ class ProcessRollup(Struct, frozen=True, array_like=True, gc=False):
     memory_mib: Value | None
     peak_memory_mib: Value | None
     utilization_permille: Value | None
+    # These two describe all of its user and job's processes on the GPU together, so each of their rows repeats them.
+    job_milliseconds: Milliseconds | None = None  # for which any of them was there; None for all of the GPU's
+    job_peak_memory_mib: Value | None = None  # None where it is the sum of their peaks
 
 
 class UsageRollup(Struct, frozen=True, array_like=True, gc=False):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from itertools import zip_longest
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -36,6 +36,27 @@ class Positions(dict[Key, int]):
         return self.setdefault(key, len(self))
 
 
+class JobShare(NamedTuple):
+    """All of one user and job's processes on one GPU."""
+
+    milliseconds: int  # for which any of them was there
+    peak_memory_mib: int | None
+
+
+def job_shares(rollup: Rollup) -> dict[tuple[int, int], JobShare]:
+    """By the positions of the GPU and of the user and job."""
+    shares: dict[tuple[int, int], JobShare] = {}
+    for row in rollup.processes:
+        key, peak = (row.gpu, row.user_job), row.job_peak_memory_mib
+        if peak is None:
+            peak = row.peak_memory_mib
+            if key in shares and (others := shares[key].peak_memory_mib) is not None:
+                peak = min(others + (peak or 0), MAX_VALUE)
+        whole = _weight(rollup.gpus[row.gpu])
+        shares[key] = JobShare(min(row.job_milliseconds or whole, whole), peak)
+    return shares
+
+
 def merge(rollups: Sequence[Rollup]) -> Rollup:
     """Usage is left out: it is counted once, as rollups arrive."""
     if len(rollups) == 1:
@@ -55,8 +76,21 @@ def merge(rollups: Sequence[Rollup]) -> Rollup:
             processes[key].append((process, _weight(gpu)))
     places = {uuid: place for place, uuid in enumerate(list(parts)[:MAX_GPUS])}
     weights = {uuid: sum(map(_weight, parts[uuid])) for uuid in places}
+    # Nearly always each job has one process on a GPU throughout. Its row then says it all, which saves a hub's CPU.
+    is_simple = len({key[:2] for key in processes}) == len(processes) and all(
+        len(seen) == len(parts[key[0]]) and not any(row.job_milliseconds or row.job_peak_memory_mib for row, _ in seen)
+        for key, seen in processes.items()
+    )
+    job_values = {} if is_simple else _job_values(rollups, user_jobs, weights)
     rows = [
-        ProcessRollup(places[uuid], user_job, pid, name, *_process_values(seen, weights[uuid]))
+        ProcessRollup(
+            places[uuid],
+            user_job,
+            pid,
+            name,
+            *_process_values(seen, weights[uuid]),
+            *job_values.get((uuid, user_job), (None, None)),
+        )
         for (uuid, user_job, pid, name), seen in processes.items()
         if uuid in places
     ]
@@ -72,6 +106,22 @@ def merge(rollups: Sequence[Rollup]) -> Rollup:
         hosts=limit_hosts([merge_host(user_job, seen) for user_job, seen in hosts.items()]),
     )
     return merged if len(kept) == len(rows) else without_unused_user_jobs(merged)
+
+
+def _job_values(
+    rollups: Sequence[Rollup], user_jobs: Positions[UserJob], weights: dict[str, int]
+) -> dict[tuple[str, int], tuple[int | None, int | None]]:
+    """The merged `job_milliseconds` and `job_peak_memory_mib`, by the GPU's UUID and the user and job's position."""
+    parts: dict[tuple[str, int], list[JobShare]] = defaultdict(list)
+    for rollup in rollups:
+        for (gpu, user_job), share in job_shares(rollup).items():
+            parts[rollup.gpus[gpu].uuid, user_jobs[rollup.user_jobs[user_job]]].append(share)
+    values = {}
+    for key, shares in parts.items():
+        present = sum(share.milliseconds for share in shares)
+        peak = max((share.peak_memory_mib for share in shares if share.peak_memory_mib is not None), default=None)
+        values[key] = (present if present < weights.get(key[0], 0) else None), peak
+    return values
 
 
 def _weight(gpu: GpuRollup) -> int:
@@ -167,7 +217,10 @@ def _sum_of(rows: list[ProcessRollup], user_job: int) -> ProcessRollup:
     memory, peak, utilization = _process_values([(row, 1) for row in rows], 1)
     # The processes may have peaked at different times, so this is a lower bound on the peak of their sum.
     peak = None if peak is None else max(peak, memory or 0)
-    return ProcessRollup(rows[0].gpu, user_job, None, OTHER_PROCESSES, memory, peak, utilization)
+    total = ProcessRollup(rows[0].gpu, user_job, None, OTHER_PROCESSES, memory, peak, utilization)
+    if rows[0].user_job != user_job:
+        return total
+    return replace(total, job_milliseconds=rows[0].job_milliseconds, job_peak_memory_mib=rows[0].job_peak_memory_mib)
 
 
 def without_unused_user_jobs(rollup: Rollup) -> Rollup:

@@ -130,6 +130,11 @@ def check_the_charts(hub, source, end, pids):
     assert job["host"]["overall_max"]["cpus_used"] < 0.1 and "ram_limit" not in job["host"]["mean"]
     assert len(ram) == len(job["times"]) and ram[0] is None and 0 <= ram[-1] < GIB
     assert max(known(chart("user", name=user)["gpus"][1]["peak_memory"])) == 40 * GIB
+    # Job 770 lived for a second or two of a step, which may be hours long.
+    for seconds in (600, 30 * 86400):
+        brief = chart("job", id="770", since=end - seconds)
+        assert max(known(brief["peak_memory"])) == 30 * GIB
+        assert max(known(brief["utilization"])) == pytest.approx(50, abs=2)
 
     for nobody in (".*", 'x"} or {a!="', "\\", "node2\n"):
         assert chart("node", node=nobody)["gpus"] == chart("user", name=nobody)["gpus"] == []
