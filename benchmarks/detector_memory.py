@@ -17,9 +17,8 @@ from types import FunctionType, ModuleType
 from typing import NamedTuple
 
 from benchmarks.measuring import misses, show
-from benchmarks.synthetic import START, card, process
+from benchmarks.synthetic import START, card, detectors_in, process
 from gpuwatch.config.settings import Settings
-from gpuwatch.detect import health, memory
 from gpuwatch.detect.clock import SteadyClock
 from gpuwatch.detect.engine import Engine
 from gpuwatch.detect.postmortem.recorder import FlightRecorder
@@ -96,7 +95,7 @@ class Run:
     def __init__(self) -> None:
         settings = Settings()
         self.clock, self.ownership = SteadyClock(), Ownership("node-01", settings)
-        self.engine = Engine(settings, [*memory.DETECTORS, *health.DETECTORS])
+        self.engine = Engine(settings, detectors_in("memory", "health"))
         self.recorder = FlightRecorder()
 
     def cost(self, samples: Iterator[Snapshot], count: int) -> Cost:

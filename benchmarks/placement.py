@@ -8,8 +8,8 @@ import time
 from collections.abc import Sequence
 
 from benchmarks.measuring import misses, show
+from benchmarks.synthetic import detectors_in
 from gpuwatch.config.settings import Settings
-from gpuwatch.detect import placement
 from gpuwatch.detect.clock import SteadyClock
 from gpuwatch.detect.engine import Engine
 from gpuwatch.model.snapshot import Snapshot
@@ -34,7 +34,11 @@ def busy_node(processes: int, strays: bool, churn: bool) -> Node:
 
 
 def milliseconds_a_sample(snapshots: Sequence[Snapshot]) -> float:
-    ownership, engine, clock = Ownership("node-01", Settings()), Engine(Settings(), placement.DETECTORS), SteadyClock()
+    ownership, engine, clock = (
+        Ownership("node-01", Settings()),
+        Engine(Settings(), detectors_in("placement")),
+        SteadyClock(),
+    )
     started = time.process_time()
     for snapshot in snapshots:
         engine.observe(ownership.attributed(snapshot, clock.advance(snapshot)))

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarks.shapes import SECONDS, Family, Shape
+from gpuwatch.detect.base import Detector
+from gpuwatch.detect.node import DETECTORS
 from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.process import Process
 from gpuwatch.model.snapshot import Snapshot
@@ -74,3 +76,8 @@ def label_of(shape: Shape) -> dict[str, Any]:
         "at_most": 2 * shape.leaking,  # a leak's alert, then the OOM's
     }
     return {"expect": [wanted]}
+
+
+def detectors_in(*packages: str) -> list[type[Detector[Any]]]:
+    """A node's detectors from these packages of `gpuwatch.detect`, such as `health`."""
+    return [detector for detector in DETECTORS if detector.__module__.split(".")[2] in packages]

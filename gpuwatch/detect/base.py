@@ -55,14 +55,24 @@ class Subject(TypedDict):
     job: Job | None
 
 
-def subject(attributed: AttributedSnapshot, gpus: Iterable[Gpu] = (), pids: Iterable[int] = ()) -> Subject:
-    """The fields that say what a finding is about: `Finding(kind=..., **subject(attributed snapshot, [gpu], pids))`."""
-    gpus, pids = list(gpus), list(pids)
+def subject(attributed: AttributedSnapshot, gpus: Iterable[Gpu], pids: Iterable[int] = ()) -> Subject:
+    """The fields that say what a finding is about: `Finding(kind=..., **subject(attributed, [gpu], pids))`."""
+    pids = list(pids)
     owners = [attributed.owners[pid] for pid in pids if pid in attributed.owners]
+    fields = explicit_subject(gpus, pids, job=owners[0].job if owners else None)
+    fields["users"] = tuple(sorted({owner.user for owner in owners if owner.user}))
+    return fields
+
+
+def explicit_subject(
+    gpus: Iterable[Gpu], pids: Iterable[int] = (), user: str | None = None, job: Job | None = None
+) -> Subject:
+    """The same fields where no snapshot shows the owner, as on the hub or after the process has ended."""
+    gpus = list(gpus)
     return Subject(
         gpus=tuple(gpu.index for gpu in gpus),
         gpu_uuids=tuple(gpu.uuid for gpu in gpus),
         pids=tuple(sorted(set(pids))),
-        users=tuple(sorted({owner.user for owner in owners if owner.user})),
-        job=owners[0].job if owners else None,
+        users=(user,) if user else (),
+        job=job,
     )

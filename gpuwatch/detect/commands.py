@@ -1,4 +1,4 @@
-"""The kubectl commands that fixes give for a pod. Its owner has no shell on the node, where our pids are valid."""
+"""The commands that fixes give, in the terms of the job's scheduler or runtime."""
 
 from gpuwatch.model.job import Job
 
@@ -11,14 +11,29 @@ def _kubectl(job: Job, verb: str) -> str:
     return f"kubectl -n {job.namespace or 'NAMESPACE'} {verb}"
 
 
-def pod_shell(job: Job) -> str:
+def process_command(command: str, pid: int | str, job: Job | None, node: str | None = None) -> str:
+    """Reads on from "with". `command` has PID where the pid belongs.
+
+    A pod's owner has no shell on the node, where our pids are valid, and so must look the pid up inside the pod.
+    """
+    if job is None or job.kind != "kubernetes":
+        return f"`{command.replace('PID', str(pid))}`" + (f" on {node}" if node else "")
     container = f" -c {job.container}" if job.container else ""
-    return f"`{_kubectl(job, 'exec')} -it {job.pod or 'POD'}{container} -- sh`"
+    shell = f"{_kubectl(job, 'exec')} -it {job.pod or 'POD'}{container} -- sh"
+    return f"`{command}` in `{shell}`, where `ps` shows its pid"
 
 
-def in_pod(job: Job, command: str) -> str:
-    """Reads on from "with". `command` has PID where the process's pid inside the pod belongs."""
-    return f"`{command}` in {pod_shell(job)}, where `ps` shows its pid"
+def gpu_request(job: Job, count: int) -> str | None:
+    """How a job asks its scheduler for this many GPUs, or None if it has no scheduler."""
+    return {"slurm": f"`--gres=gpu:{count}`", "kubernetes": f"`nvidia.com/gpu: {count}`"}.get(job.kind)
+
+
+def end_job(job: Job) -> str | None:
+    """Reads on from "end it with". None if no scheduler or runtime runs the job."""
+    if job.kind == "kubernetes":
+        return end_pod(job)
+    command = {"slurm": "scancel", "docker": "docker stop", "podman": "podman stop"}.get(job.kind)
+    return command and f"`{command} {job.id}`"
 
 
 def end_pod(job: Job) -> str:

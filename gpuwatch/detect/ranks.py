@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterable
 
-from gpuwatch.detect.commands import in_pod
+from gpuwatch.detect.commands import process_command
+from gpuwatch.model.finding import Alert
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.job import Job
-from gpuwatch.model.report import ProcessReport
 from gpuwatch.text import MIB
 
 JobKey = tuple[str | None, ...]
@@ -22,17 +22,17 @@ HALTED_STATES = {"T": "is stopped", "t": "is stopped by a debugger", "Z": "has d
 BLOCKED_STATES = HALTED_STATES | {"D": "is blocked on I/O"}
 
 
-def job_key(job: Job, user: str | None = None) -> JobKey:
+def job_key(job: Job, user: str | None) -> JobKey:
     """A scheduler's id is unique. A group is not: two users or namespaces can have the same MASTER_ADDR and port."""
     return (job.group, user, job.namespace) if job.group else (job.id,)
 
 
-def job_name(process: ProcessReport) -> str:
-    """What to call the whole job, across its nodes."""
-    job = process.job
-    if job.workload:
-        return f"{job.workload_kind} {job.workload_id}"
-    return f"Slurm job {job.array_id or job.id}" if job.kind == "slurm" else process.name
+def alerts_by_job(alerts: Iterable[Alert], kind: str) -> dict[JobKey, list[Alert]]:
+    jobs: dict[JobKey, list[Alert]] = {}
+    for alert in alerts:
+        if alert.kind == kind and alert.job:
+            jobs.setdefault(job_key(alert.job, next(iter(alert.users), None)), []).append(alert)
+    return jobs
 
 
 def may_be_spinning(gpu: Gpu) -> bool:
@@ -62,16 +62,8 @@ def rank_gpus(gpus: Iterable[Gpu], pids: Collection[int]) -> dict[int, Gpu]:
     return dict(by_gpu.values())
 
 
-def rank_name(pid: int, rank: int | None, local_rank: int | None) -> str:
-    if rank is not None:
-        return f"rank {rank} (pid {pid})"
-    return f"pid {pid}" if local_rank is None else f"local rank {local_rank} (pid {pid})"
-
-
 def stall_fix(pid: int | None, node: str | None = None, job: Job | None = None) -> str:
-    dump = f"`py-spy dump --pid {pid or 'PID'}`{f' on {node}' if node else ''}"
-    if job and job.kind == "kubernetes":
-        dump = in_pod(job, "py-spy dump --pid PID")
+    dump = process_command("py-spy dump --pid PID", pid or "PID", job, node)
     return (
         f"See where it waits with {dump}, then restart the "
         "job from its last checkpoint. For a hung collective, `NCCL_DEBUG=INFO` and a timeout on the process group "

@@ -29,6 +29,10 @@ class ProcessReport(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     cpu_percent: int | None = None  # of one core, since the previous sample
     resident_bytes: int | None = None  # of host memory
 
+    @property
+    def has_rank_number(self) -> bool:
+        return self.rank is not None or self.local_rank is not None
+
 
 class NodeReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     node: str

@@ -2,15 +2,14 @@
 
 from msgspec.structs import replace
 
-from benchmarks.synthetic import START, card, process
+from benchmarks.synthetic import START, card, detectors_in, process
 from gpuwatch.config.settings import Settings
-from gpuwatch.detect import health, memory
 from gpuwatch.model.gpu import Allocation
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.pipeline.node import Pipeline
 from gpuwatch.text import GIB
 
-KINDS = {kind for detector in (*memory.DETECTORS, *health.DETECTORS) for kind in detector.kinds}
+KINDS = {kind for detector in detectors_in("memory", "health") for kind in detector.kinds}
 
 
 def holding(pid, gib, utilization=50, **fields):

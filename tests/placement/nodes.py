@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from math import inf
 
 from benchmarks.score import replay
+from benchmarks.synthetic import detectors_in
 from gpuwatch.config.settings import Settings
-from gpuwatch.detect import placement
 from gpuwatch.model.attributed import Moment
 from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.process import Process
@@ -20,7 +20,7 @@ from gpuwatch.text import MIB
 
 START = 1_800_000_000
 SESSION = "/user.slice/user-1001.slice/session-4.scope"
-KINDS = {kind for detector in placement.DETECTORS for kind in detector.kinds}
+KINDS = {kind for detector in detectors_in("placement") for kind in detector.kinds}
 
 
 def at(value, time):

@@ -7,21 +7,20 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpuwatch.detect.base import ClusterDetector, Stateless
-from gpuwatch.detect.commands import in_pod
-from gpuwatch.detect.placement.wording import shown_user
+from gpuwatch.detect.base import ClusterDetector, Stateless, explicit_subject
+from gpuwatch.detect.commands import process_command
 from gpuwatch.detect.ranks import (
     BLOCKED_STATES,
     HALTED_STATES,
     IDLE_UTILIZATION,
     JobKey,
+    alerts_by_job,
     job_key,
-    job_name,
     may_be_spinning,
     rank_gpus,
-    rank_name,
     stall_fix,
 )
+from gpuwatch.detect.wording import distributed_job_name, job_size_evidence, rank_name
 from gpuwatch.model.cluster import ClusterNode, ClusterSnapshot
 from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import Alert, Finding
@@ -53,10 +52,6 @@ class _Rank(NamedTuple):
     def is_idle(self) -> bool:
         return self.gpu.utilization is not None and self.gpu.utilization <= IDLE_UTILIZATION
 
-    @property
-    def is_numbered(self) -> bool:
-        return self.process.rank is not None or self.process.local_rank is not None
-
     def describe(self) -> str:
         process = self.process
         how = BLOCKED_STATES.get(process.state or "", f"leaves GPU {self.gpu.index} idle")
@@ -73,10 +68,7 @@ class StalledAcrossNodes(ClusterDetector[Stateless]):
         silent = {node.name for node in cluster.nodes if not node.is_fresh(now, after)}
         silent |= {node.name for node in cluster.nodes if node.report and node.report.is_released}
         evaluation.unknown |= {(self.name, node) for node in silent}
-        stalls: dict[JobKey, list[Alert]] = defaultdict(list)
-        for alert in (alert for node in cluster.nodes for alert in node.firing):
-            if alert.kind == "stalled_job" and alert.job:
-                stalls[job_key(alert.job, *alert.users[:1])].append(alert)
+        stalls = alerts_by_job((alert for node in cluster.nodes for alert in node.firing), self.name)
         if not stalls:
             return evaluation
         ranks: dict[JobKey, list[_Rank]] = defaultdict(list)
@@ -93,9 +85,9 @@ class StalledAcrossNodes(ClusterDetector[Stateless]):
                 undecided.add(key)
         # No rank stands out once the awaited one is killed, or while a waiting node has yet to report after a restart
         # of the hub. The job has not recovered then, so its alert must not resolve.
-        for alert in cluster.firing:
-            if alert.kind == self.name and alert.job and job_key(alert.job, *alert.users[:1]) in undecided:
-                evaluation.unknown |= {(self.name, uuid) for uuid in alert.gpu_uuids}
+        for key, alerts in alerts_by_job(cluster.firing, self.name).items():
+            if key in undecided:
+                evaluation.unknown |= {(self.name, uuid) for alert in alerts for uuid in alert.gpu_uuids}
         return evaluation
 
 
@@ -133,10 +125,10 @@ def _condition(ranks: Sequence[_Rank], stalls: Sequence[Alert]) -> Condition | N
 
 def _culprits(ranks: Sequence[_Rank], spinning_nodes: set[str]) -> list[_Rank]:
     """The ranks that hold the job up, the likeliest first. It is empty unless ranks on another node wait for them."""
-    numbered_nodes = {rank.node for rank in ranks if rank.is_numbered}
+    numbered_nodes = {rank.node for rank in ranks if rank.process.has_rank_number}
     if len(numbered_nodes) > 1:
         # The job's other processes, such as a model server beside the training, are in no collective.
-        ranks = [rank for rank in ranks if rank.is_numbered]
+        ranks = [rank for rank in ranks if rank.process.has_rank_number]
     culprits = [rank for rank in ranks if rank.is_halted]
     if not culprits:
         culprits = [rank for rank in ranks if rank.is_idle]
@@ -149,27 +141,17 @@ def _culprits(ranks: Sequence[_Rank], spinning_nodes: set[str]) -> list[_Rank]:
 def _finding(culprits: Sequence[_Rank], spinning: Sequence[_Rank], ranks: Sequence[_Rank], first: Alert) -> Finding:
     process, gpu = culprits[0].process, culprits[0].gpu
     where = listed(sorted({rank.node for rank in spinning}), most=3)
-    owner = f" ({user})" if (user := shown_user(process.user, process.job)) else ""
     fix = stall_fix(process.pid, culprits[0].node, process.job)
     if process.state == "T":
-        resume = f"`kill -CONT {process.pid}` on {culprits[0].node}"
-        if process.job.kind == "kubernetes":
-            resume = in_pod(process.job, "kill -CONT PID")
+        resume = process_command("kill -CONT PID", process.pid, process.job, culprits[0].node)
         fix = f"If nobody stopped it on purpose, resume it with {resume}."
     return Finding(
         kind="stalled_job",
         severity="warning",
         confidence="high" if culprits[0].is_halted else "medium",
-        gpus=(gpu.index,),
-        gpu_uuids=(gpu.uuid,),
-        pids=(process.pid,),
-        users=(process.user,) if process.user else (),
-        job=process.job,
-        summary=f"{job_name(process)}{owner} keeps {counted(len(spinning), 'GPU')} on {where} busy with no real work, "
-        f"likely waiting for {listed((rank.describe() for rank in culprits), most=2)}.",
-        evidence=(
-            f"The job has {counted(len(ranks), 'rank')} on {counted(len({rank.node for rank in ranks}), 'node')}.",
-            f"On {first.node}: {first.summary}",
-        ),
+        **explicit_subject([gpu], [process.pid], process.user, process.job),
+        summary=f"{distributed_job_name(process)} keeps {counted(len(spinning), 'GPU')} on {where} busy with no real "
+        f"work, likely waiting for {listed((rank.describe() for rank in culprits), most=2)}.",
+        evidence=(job_size_evidence([rank.node for rank in ranks]), f"On {first.node}: {first.summary}"),
         fix=fix,
     )

@@ -11,7 +11,7 @@ from gpuwatch.detect.efficiency.serving import is_serving
 from gpuwatch.detect.efficiency.window import Window
 from gpuwatch.detect.placement.conditions import unreadable
 from gpuwatch.detect.placement.idle_holder import MAX_IDLE_CPU_FRACTION
-from gpuwatch.detect.placement.wording import job_label, sentence, shown_user
+from gpuwatch.detect.wording import job_label, sentence, shown_user
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.contexts import MAX_CONTEXT_BYTES
 from gpuwatch.model.evaluation import Condition, Evaluation

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gpuwatch.detect.commands import gpu_request
 from gpuwatch.detect.efficiency.devices import Device
 from gpuwatch.detect.efficiency.window import Window
 from gpuwatch.knowledge.versions import parse_version
@@ -89,13 +90,12 @@ def _unused_gpus(use: JobUse, working: int) -> Diagnosis | None:
     held = len(use.devices) + use.empty_gpus
     if not 0 < working < held:
         return None
-    requests = {"slurm": f"with `--gres=gpu:{working}`", "kubernetes": f"with `nvidia.com/gpu: {working}`"}
     return Diagnosis(
         "unused_gpus",
         "high",
         f"it uses only {working} of its {held} GPUs",
-        f"Give it only what it uses, {requests.get(use.job.kind, 'with `CUDA_VISIBLE_DEVICES`')}, or start a process "
-        f"for each GPU, as with `torchrun --nproc-per-node={held}`.",
+        f"Give it only what it uses, with {gpu_request(use.job, working) or '`CUDA_VISIBLE_DEVICES`'}, or start a "
+        f"process for each GPU, as with `torchrun --nproc-per-node={held}`.",
     )
 
 

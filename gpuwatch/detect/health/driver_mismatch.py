@@ -28,7 +28,7 @@ class DriverMismatch(Detector[_State]):
             kind="driver_mismatch",
             severity="critical",
             confidence="high",
-            **subject(attributed),
+            **subject(attributed, []),
             summary=f"NVIDIA's kernel module{f' ({module})' if module else ''} and its libraries"
             f"{f' ({library})' if library else ''} are of different versions, so new GPU programs cannot start.",
             evidence=(problem.message, "This usually follows a package upgrade. Jobs that were running carry on."),

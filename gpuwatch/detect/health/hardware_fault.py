@@ -178,7 +178,7 @@ def _without_gpus(attributed: AttributedSnapshot, had: int) -> Evaluation:
         kind="hardware_fault",
         severity="critical",
         confidence="medium",
-        **subject(attributed),
+        **subject(attributed, []),
         summary=summary,
         evidence=(problem.message,) if problem else (),
         fix=fix,

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from gpuwatch.detect.base import Detector
+from gpuwatch.detect.base import Detector, explicit_subject
 from gpuwatch.detect.health.card_record import MAX_MESSAGE_CHARS
 from gpuwatch.detect.lookups import name_of
 from gpuwatch.knowledge.xids import recovery_request, xid
@@ -150,11 +150,7 @@ def _finding(gpu: Gpu, episode: _Episode, card: _Card) -> Finding:
         kind="kernel_fault",
         severity="warning",
         confidence=first.confidence if culprit.logged else "medium",
-        gpus=(gpu.index,),
-        gpu_uuids=(gpu.uuid,),
-        pids=culprit.pids,
-        users=(culprit.user,) if culprit.user else (),
-        job=episode.job,
+        **explicit_subject([gpu], culprit.pids, culprit.user, episode.job),
         summary=f"{culprit.name} hit Xid {first.code} on GPU {gpu.index}: {first.meaning}.",
         evidence=tuple(evidence),
         fix=first.action(gpu.index),

@@ -10,9 +10,9 @@ from gpuwatch.detect.ranks import (
     MAX_SPIN_ACTIVITY,
     may_be_spinning,
     rank_gpus,
-    rank_name,
     stall_fix,
 )
+from gpuwatch.detect.wording import rank_name
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import Finding

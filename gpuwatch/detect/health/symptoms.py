@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from gpuwatch.detect.base import explicit_subject
 from gpuwatch.model.evaluation import Condition
 from gpuwatch.model.finding import ACTION_RANK, SEVERITY_RANK, Confidence, Finding, NextAction, Severity
 from gpuwatch.model.gpu import Gpu
@@ -36,11 +37,7 @@ def gather(kind: str, subject: str, gpus: Sequence[Gpu], symptoms: Sequence[Symp
         kind=kind,
         severity=worst.severity,
         confidence=worst.confidence,
-        gpus=tuple(gpu.index for gpu in gpus),
-        gpu_uuids=tuple(gpu.uuid for gpu in gpus),
-        pids=(),
-        users=(),
-        job=None,
+        **explicit_subject(gpus),
         summary=f"{worst.subject or subject} {worst.what}.",
         evidence=tuple(filter(None, [*evidence, *notes])),
         fix=remedy.fix,

@@ -1,20 +1,13 @@
 """Findings about who is on which GPU: strays, use without a grant, idleness and what cannot be seen."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from gpuwatch.config.settings import Settings
-from gpuwatch.detect.base import Detector
 from gpuwatch.detect.placement.activity import Activity
-from gpuwatch.detect.placement.idle_allocation import IdleAllocation
-from gpuwatch.detect.placement.idle_holder import IdleHolder
 from gpuwatch.detect.placement.misplacement import Misplacement, misplacements
-from gpuwatch.detect.placement.monitor_blind import MonitorBlind
 from gpuwatch.detect.placement.orphan_memory import OrphanMemory, one_shot_orphans
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.finding import Finding
-
-DETECTORS: list[type[Detector[Any]]] = [Misplacement, IdleHolder, IdleAllocation, OrphanMemory, MonitorBlind]
 
 # These detectors wait before they report, so a one-shot check calls `one_shot_findings` in their place.
 ONE_SHOT_KINDS = frozenset([*Misplacement.kinds, *OrphanMemory.kinds])

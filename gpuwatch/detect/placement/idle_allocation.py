@@ -2,12 +2,12 @@
 
 from msgspec import Struct
 
-from gpuwatch.detect.base import Detector
-from gpuwatch.detect.commands import end_pod
+from gpuwatch.detect.base import Detector, explicit_subject
+from gpuwatch.detect.commands import end_job, gpu_request
 from gpuwatch.detect.placement.activity import is_busy
 from gpuwatch.detect.placement.conditions import holding
 from gpuwatch.detect.placement.unaccounted import is_hidden, unaccounted
-from gpuwatch.detect.placement.wording import job_label, shown_user
+from gpuwatch.detect.wording import job_label, shown_user
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.contexts import is_context
 from gpuwatch.model.evaluation import Evaluation
@@ -111,11 +111,7 @@ def _finding(gpu: Gpu, held: Reservation, seconds: float, attributed: Attributed
         # A job that works on GPUs that it was not given already has an unassigned_gpu alert.
         severity="info" if (held.shared and not is_measured) or used - set(held.gpu_uuids) else "warning",
         confidence="high",
-        gpus=(gpu.index,),
-        gpu_uuids=(gpu.uuid,),
-        pids=(),
-        users=(held.user,) if held.user else (),
-        job=job,
+        **explicit_subject([gpu], user=held.user, job=job),
         summary=(
             f"{label[0].upper()}{label[1:]}{f' ({details})' if details else ''} holds {part}GPU {gpu.index} "
             f"and has run nothing on it for {format_duration(seconds)}."
@@ -129,11 +125,9 @@ def _finding(gpu: Gpu, held: Reservation, seconds: float, attributed: Attributed
 def _fix(held: Reservation, used: int) -> str:
     job = held.job
     if used:
-        requests = {"slurm": f"`--gres=gpu:{used}`", "kubernetes": f"`nvidia.com/gpu: {used}`"}
         return (
-            f"Ask for only what it uses, with {requests.get(job.kind, f'`--gpus {used}`')}, or start a process for "
+            f"Ask for only what it uses, with {gpu_request(job, used) or f'`--gpus {used}`'}, or start a process for "
             f"each GPU, as with `torchrun --nproc-per-node={len(held.gpu_uuids)}`."
         )
-    ways = {"slurm": f"`scancel {job.id}`", "kubernetes": end_pod(job)}
-    ending = f" with {ways[job.kind]}" if job.kind == "slurm" or job.pod else ""
+    ending = f" with {end_job(job)}" if job.kind == "slurm" or job.pod else ""
     return f"If it is no longer needed, end it{ending}. If it should be working, check for a fallback to the CPU."

@@ -6,11 +6,12 @@ from msgspec import Struct, field
 
 from gpuwatch.config.placement import PlacementSettings
 from gpuwatch.detect.base import Detector, subject
-from gpuwatch.detect.commands import end_pod, in_pod
+from gpuwatch.detect.commands import end_job, end_pod, process_command
 from gpuwatch.detect.placement.activity import Activity, Context, Layout
 from gpuwatch.detect.placement.conditions import holding, unreadable
 from gpuwatch.detect.placement.neighbours import bystander, is_nearly_full, neighbours_of, total_memory
-from gpuwatch.detect.placement.wording import sentence, sharing_evidence, who
+from gpuwatch.detect.placement.wording import sharing_evidence, who
+from gpuwatch.detect.wording import sentence
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.evaluation import Evaluation
 from gpuwatch.model.finding import Finding
@@ -156,12 +157,11 @@ def _situation(process: Process, holder: Holder) -> str:
 def _fix(situation: str, contexts: list[Context], layout: Layout) -> str:
     pids = " ".join(str(pid) for pid in sorted(context.pid for context in contexts))
     job = contexts[0].owner.job
-    is_pod = job.kind == "kubernetes"
 
     def kill(option: str = "") -> str:
-        return in_pod(job, f"kill {option}PID") if is_pod else f"`kill {option}{pids}`"
+        return process_command(f"kill {option}PID", pids, job)
 
-    if situation == "stopped" and is_pod:
+    if situation == "stopped" and job.kind == "kubernetes":
         return f"Resume it with {kill('-CONT ')}, or end it with {end_pod(job)}."
     if situation == "stopped":
         return f"Resume it with `fg` or {kill('-CONT ')}, or end it with {kill('-KILL ')}."
@@ -169,15 +169,9 @@ def _fix(situation: str, contexts: list[Context], layout: Layout) -> str:
         return f"Unless it was detached on purpose, end it with {kill()}."
     if "ipykernel" in " ".join(contexts[0].process.command or ()):
         return "Shut the notebook's kernel down or restart it: closing the tab leaves it running."
-    ways = {
-        "slurm": f"`scancel {job.id}`",
-        "docker": f"`docker stop {job.id}`",
-        "podman": f"`podman stop {job.id}`",
-        "kubernetes": end_pod(job),
-    }
     idle = {context.pid for context in contexts}
     is_whole_job = all(other.pid in idle for other in layout.contexts if other.owner.job.id == job.id)
-    ending = ways[job.kind] if job.kind in ways and is_whole_job else kill()
+    ending = (is_whole_job and end_job(job)) or kill()
     return (
         f"If it is no longer needed, end it with {ending}. "
         "If it is meant to wait, an admin can list it under `policy.ignore_programs`."

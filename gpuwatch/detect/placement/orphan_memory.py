@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, field
 
-from gpuwatch.detect.base import Detector
+from gpuwatch.detect.base import Detector, explicit_subject
 from gpuwatch.detect.placement.activity import is_busy
 from gpuwatch.detect.placement.conditions import holding
 from gpuwatch.detect.placement.unaccounted import Unaccounted, is_hidden, unaccounted, unlisted_memory
@@ -95,11 +95,7 @@ def _finding(item: Unaccounted, attributed: AttributedSnapshot, confidence: Conf
         kind=KIND,
         severity="info" if cached else "warning",
         confidence="low" if cached else confidence,
-        gpus=(gpu.index,),
-        gpu_uuids=(gpu.uuid,),
-        pids=tuple(sorted(dead)),
-        users=(),
-        job=None,
+        **explicit_subject([gpu], dead),
         summary=f"{format_size(item.size)} is in use on GPU {gpu.index} with no live process to account for it.",
         evidence=tuple(evidence),
         fix=(

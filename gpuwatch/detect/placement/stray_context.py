@@ -7,7 +7,8 @@ from gpuwatch.detect.placement.activity import Context, Layout
 from gpuwatch.detect.placement.fixes import stray_fix
 from gpuwatch.detect.placement.footprint import Pattern, Stray
 from gpuwatch.detect.placement.neighbours import bystander, neighbours_of
-from gpuwatch.detect.placement.wording import gpus_of, low_memory_clause, sentence, sharing_evidence, who
+from gpuwatch.detect.placement.wording import gpus_of, low_memory_clause, sharing_evidence, who
+from gpuwatch.detect.wording import sentence
 from gpuwatch.model.finding import Confidence, Finding
 from gpuwatch.text import counted, format_duration, format_size
 

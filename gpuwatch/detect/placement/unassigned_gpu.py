@@ -9,7 +9,8 @@ from gpuwatch.detect.base import subject
 from gpuwatch.detect.placement.activity import Context, Layout
 from gpuwatch.detect.placement.fixes import unassigned_fix
 from gpuwatch.detect.placement.neighbours import bystander, neighbours_of, total_memory
-from gpuwatch.detect.placement.wording import job_label, low_memory_clause, sentence, sharing_evidence, who
+from gpuwatch.detect.placement.wording import low_memory_clause, sharing_evidence, who
+from gpuwatch.detect.wording import job_label, sentence
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.job import Grant, Reservation
 from gpuwatch.ownership.devices import name_gpus

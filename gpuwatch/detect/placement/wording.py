@@ -4,27 +4,13 @@ from collections.abc import Sequence
 
 from gpuwatch.detect.placement.activity import Context
 from gpuwatch.detect.placement.neighbours import headroom, is_nearly_full, total_memory
-from gpuwatch.model.job import Job
+from gpuwatch.detect.wording import job_label, sentence, shown_user
 from gpuwatch.ownership.devices import name_gpus
 from gpuwatch.ownership.launchers import program_of, worker_title
 from gpuwatch.text import format_size, listed, named
 
 _MAX_PIDS_NAMED = 4
 _MAX_NEIGHBOURS_NAMED = 3
-
-
-def job_label(job: Job) -> str | None:
-    """How a scheduler's or runtime's users know the job; None for any other."""
-    if job.kind == "slurm":
-        return f"Slurm job {job.array_id or job.id}"
-    if job.kind == "kubernetes":
-        return f"pod {job.id}"
-    return f"container {job.container}" if job.container else None
-
-
-def shown_user(user: str | None, job: Job) -> str | None:
-    """A namespace that stands in for the owner is left out, since the pod's label has it."""
-    return None if user == job.namespace else user
 
 
 def who(contexts: Sequence[Context]) -> str:
@@ -35,11 +21,6 @@ def who(contexts: Sequence[Context]) -> str:
     pids = sorted({context.pid for context in contexts})
     details = [named("pid", pids, most=_MAX_PIDS_NAMED), shown_user(first.owner.user, first.owner.job)]
     return f"{name} ({', '.join(filter(None, [*details, job_label(first.owner.job)]))})"
-
-
-def sentence(text: str) -> str:
-    """Ends the text with a full stop. Only `a process` is capitalised, since a program's name must stay as it is."""
-    return ("A" + text[1:] if text.startswith("a process ") else text) + "."
 
 
 def gpus_of(contexts: Sequence[Context]) -> str:

@@ -12,7 +12,7 @@ from gpuwatch.detect.base import ClusterDetector
 from gpuwatch.detect.cluster.straggler.findings import is_rank_0, straggler_finding
 from gpuwatch.detect.cluster.straggler.outliers import Outlier, find_outliers
 from gpuwatch.detect.cluster.straggler.readings import MIN_SAMPLES, Rank, ranks_by_job
-from gpuwatch.detect.ranks import IDLE_UTILIZATION, JobKey, job_key
+from gpuwatch.detect.ranks import IDLE_UTILIZATION, JobKey, alerts_by_job
 from gpuwatch.model.cluster import ClusterNode, ClusterSnapshot
 from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import Alert
@@ -67,7 +67,7 @@ class Straggler(ClusterDetector[_State]):
             last = state.read.get(node.name)
             if node.report and (last is None or (node.report.time != last.time and state.now >= last.due_at)):
                 self._read(node.report, last)
-        firing = {job_key(a.job, *a.users[:1]): a for a in cluster.firing if a.kind == KIND and a.job}
+        firing = {key: alerts[-1] for key, alerts in alerts_by_job(cluster.firing, KIND).items()}
         due = [key for key, job in state.jobs.items() if state.now - job.compared_at >= _COMPARE_EVERY * job.after]
         nodes = {node.name: node for node in cluster.nodes} if due or firing else {}
         for key in due:
@@ -137,12 +137,12 @@ def _culprits(job: _Job, outliers: Sequence[Outlier], alert: Alert | None) -> li
     due = [one for one in outliers if seconds[_name(one)] >= job.after]
     if not due:
         return []
-    first = min(due, key=_may_be_meant)
+    first = min(due, key=_may_be_intended)
     alike = (one for one in outliers if (one.rank.node, one.cause) == (first.rank.node, first.cause))
     return sorted((one for one in alike if seconds[_name(one)] >= job.after / 2), key=lambda one: one.rank.gpu.index)
 
 
-def _may_be_meant(outlier: Outlier) -> bool:
+def _may_be_intended(outlier: Outlier) -> bool:
     return outlier.cause == "idle_rank" and is_rank_0(outlier.rank)
 
 
@@ -161,9 +161,10 @@ def _condition(
     if stalled and culprits[0].cause == "idle_rank" and culprits[0].value <= IDLE_UTILIZATION:
         return None  # the job is not slow but stopped, and stalled_job names this rank
     # A stall inhibits this alert only on the culprit's own node. One on another node has told the owner just as well.
-    is_told = bool(stalled) and first.node not in stalled
+    stall_is_notified = bool(stalled) and first.node not in stalled
     seconds = max(job.after, job.suspects[_name(culprits[0])].seconds)
-    finding = straggler_finding(culprits, ranks, seconds, is_sent=not is_told and not all(map(_may_be_meant, culprits)))
+    is_sent = not stall_is_notified and not all(map(_may_be_intended, culprits))
+    finding = straggler_finding(culprits, ranks, seconds, is_sent)
     if alert:
         finding = structs.replace(finding, gpus=alert.gpus, gpu_uuids=alert.gpu_uuids)
     return Condition(

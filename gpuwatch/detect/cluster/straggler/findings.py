@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gpuwatch.detect.base import explicit_subject
 from gpuwatch.detect.cluster.straggler.outliers import Outlier
 from gpuwatch.detect.cluster.straggler.readings import Rank
-from gpuwatch.detect.commands import in_pod
-from gpuwatch.detect.placement.wording import shown_user
-from gpuwatch.detect.ranks import job_name, rank_name
+from gpuwatch.detect.commands import process_command
+from gpuwatch.detect.wording import distributed_job_name, job_size_evidence, rank_name
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.gpu import CLOCK_EVENTS
 from gpuwatch.text import counted, format_duration, listed, named
@@ -24,24 +24,19 @@ def straggler_finding(culprits: Sequence[Outlier], ranks: Sequence[Rank], second
     """`culprits` are on one node, and have one cause."""
     first, processes = culprits[0], [culprit.rank.process for culprit in culprits]
     process, wording = first.rank.process, _wording(first)
-    owner = f" ({user})" if (user := shown_user(process.user, process.job)) else ""
     who = listed((rank_name(each.pid, each.rank, each.local_rank) for each in processes), most=2)
     gpus = [culprit.rank.gpu for culprit in culprits]
     return Finding(
         kind="straggler",
         severity="warning" if is_sent else "info",
         confidence="medium" if is_sent else "low",
-        gpus=tuple(gpu.index for gpu in gpus),
-        gpu_uuids=tuple(gpu.uuid for gpu in gpus),
-        pids=tuple(sorted(each.pid for each in processes)),
-        users=(process.user,) if process.user else (),
-        job=process.job,
-        summary=f"{job_name(process)}{owner} is held back by {who} on {named('GPU', [gpu.index for gpu in gpus])} of "
-        f"{first.rank.node}: {wording.difference}. {wording.at_fault}",
+        **explicit_subject(gpus, [each.pid for each in processes], process.user, process.job),
+        summary=f"{distributed_job_name(process)} is held back by {who} on {named('GPU', [gpu.index for gpu in gpus])} "
+        f"of {first.rank.node}: {wording.difference}. {wording.at_fault}",
         evidence=(
             f"It has differed for {format_duration(seconds)} from the median of {counted(first.peers, 'peer')} "
             "on the same model of card.",
-            f"The job has {counted(len(ranks), 'rank')} on {counted(len({rank.node for rank in ranks}), 'node')}.",
+            job_size_evidence([rank.node for rank in ranks]),
             *wording.details,
         ),
         fix=wording.fix,
@@ -85,9 +80,7 @@ def _wording(outlier: Outlier) -> _Wording:
             "That other program is at fault, not the card.",
             f"Have its owner or an admin move {name} to another GPU, or end it.",
         )
-    profile = f"`py-spy top --pid {process.pid}` on {rank.node}"
-    if process.job.kind == "kubernetes":
-        profile = in_pod(process.job, "py-spy top --pid PID")
+    profile = process_command("py-spy top --pid PID", process.pid, process.job, rank.node)
     return _Wording(
         f"its GPU is {value:.0f}% busy, while its peers wait for it at {usual:.0f}%",
         "The program is likely at fault, not the card.",

@@ -52,7 +52,7 @@ class Outlier(NamedTuple):
 
 def find_outliers(ranks: Sequence[Rank], settings: StragglerSettings) -> list[Outlier]:
     """A rank's peers run the same program on the same model of card."""
-    numbered = [rank for rank in ranks if rank.process.rank is not None or rank.process.local_rank is not None]
+    numbered = [rank for rank in ranks if rank.process.has_rank_number]
     numbers = {(r.node, r.process.local_rank) if r.process.rank is None else r.process.rank for r in numbered}
     # A number that is used twice shows several runs in one allocation, and nothing says which rank is in which.
     is_numbered = len(numbers) == len(numbered) > 1
