@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
 from urllib.parse import quote
 
 import click
@@ -16,8 +15,6 @@ from gpuwatch.errors import UserError
 from gpuwatch.knowledge.rma import pattern_text, rma_text
 from gpuwatch.model.cards import CardList, CardMatches, CardSummary, UnhealthyNode
 from gpuwatch.text import counted, printable
-
-Answer = TypeVar("Answer", CardList, CardMatches)
 
 _PAGE = 1000
 
@@ -49,7 +46,7 @@ def command(
         raise UserError(f"{serial!r} is not a serial number or a UUID; `gpuwatch cards --all` lists them")
     client = connect(url, data_dir, config, roles=HUB_FIRST)
     if serial is not None:
-        matches = _decode(client.get(f"/api/v1/cards/{quote(serial, errors='replace')}"), CardMatches)
+        matches = client.get_as(f"/api/v1/cards/{quote(serial, errors='replace')}", CardMatches)
         click.echo(msgspec.json.encode(matches) if as_json else rma_text(matches))
         return
     listing = _listing(client, show_all or bool(find), find)
@@ -58,7 +55,7 @@ def command(
 
 def _listing(client: Client, show_all: bool, find: str | None) -> CardList:
     def page(cursor: str | None) -> CardList:
-        return _decode(client.get("/api/v1/cards", all=show_all, q=find, limit=_PAGE, cursor=cursor), CardList)
+        return client.get_as("/api/v1/cards", CardList, all=show_all, q=find, limit=_PAGE, cursor=cursor)
 
     try:
         listing = page(None)
@@ -70,13 +67,6 @@ def _listing(client: Client, show_all: bool, find: str | None) -> CardList:
         more = page(listing.next)
         listing = msgspec.structs.replace(listing, cards=listing.cards + more.cards, next=more.next)
     return listing
-
-
-def _decode(body: bytes, kind: type[Answer]) -> Answer:
-    try:
-        return msgspec.json.decode(body, type=kind)
-    except msgspec.DecodeError as error:
-        raise UserError(f"the server's answer is not a record of cards: {error}") from None
 
 
 def _lines(listing: CardList, find: str | None) -> Iterator[str]:

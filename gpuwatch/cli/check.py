@@ -59,10 +59,7 @@ def _check(url: str | None, node: str | None, ignore_maintenance: bool, config: 
 
 def _ask(client: Client, node: str | None, ignore_maintenance: bool, config: Path | None) -> NodeCheck:
     try:
-        answer = client.get("/api/v1/check", node=node, ignore_maintenance=ignore_maintenance)
-        return msgspec.json.decode(answer, type=NodeCheck)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        raise Refused(f"what answers at {client.url} is not gpuwatch", 200) from None
+        return client.get_as("/api/v1/check", NodeCheck, node=node, ignore_maintenance=ignore_maintenance)
     except Refused as error:
         if error.status != 400 or node is not None:
             raise

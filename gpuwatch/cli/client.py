@@ -2,10 +2,10 @@
 
 import contextlib
 import http.client
-import json
 import ssl
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 from urllib.parse import quote, urlencode, urlsplit
 
 import msgspec
@@ -16,9 +16,13 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import UNREADABLE, Secret
 from gpuwatch.daemon.discovery import TOKEN_FILE, read_token, running_daemons
 from gpuwatch.daemon.trust import hub_tls
+from gpuwatch.decode_errors import describe_error
 from gpuwatch.errors import UserError, user_input
 
+Answer = TypeVar("Answer")
+
 _TIMEOUT_SECONDS = 30
+_MEDIA_TYPES = ("application/json", "text/csv")  # anything else is a proxy's page, or another program's
 
 AGENT_FIRST = ("agent", "hub")
 HUB_FIRST = ("hub", "agent")  # for silences and notifications, since a hub notifies on behalf of its agents
@@ -32,6 +36,10 @@ class Refused(UserError):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
+
+
+class _ErrorAnswer(msgspec.Struct):
+    error: str
 
 
 class Client:
@@ -48,21 +56,39 @@ class Client:
         return self._urls[0]
 
     def get(self, path: str, **query: object) -> bytes:
-        given = {name: str(v).lower() if isinstance(v, bool) else v for name, v in query.items() if v is not None}
-        return self._request("GET", path, urlencode(given, doseq=True, errors="replace"))
+        return self._request("GET", path, _query_string(query))
+
+    def get_as(self, path: str, kind: type[Answer], /, **query: object) -> Answer:
+        return self.decode(self.get(path, **query), kind)
 
     def post(self, path: str, body: object) -> bytes:
         return self._request("POST", path, body=msgspec.json.encode(body))
 
-    def delete(self, path: str) -> bytes:
-        return self._request("DELETE", path)
+    def delete(self, path: str, **query: object) -> bytes:
+        return self._request("DELETE", path, _query_string(query))
+
+    def decode(self, answer: bytes, kind: type[Answer]) -> Answer:
+        try:
+            return msgspec.json.decode(answer, type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise self._not_gpuwatch(describe_error(error, kind, "its answer")) from None
+
+    def fields(self, answer: bytes, *required: str) -> dict[str, Any]:
+        """All of an answer's fields. Those that are `required` tell it from another program's JSON."""
+        fields = self.decode(answer, dict[str, Any])
+        if missing := [name for name in required if name not in fields]:
+            raise self._not_gpuwatch(f"{missing[0]} is missing")
+        return fields
+
+    def _not_gpuwatch(self, cause: str) -> Refused:
+        return Refused(f"what answers at {self.url} is not gpuwatch, or is a release that differs: {cause}", 200)
 
     def _request(self, method: str, path: str, query: str = "", body: bytes | None = None) -> bytes:
         target = quote(path, safe="/%", errors="replace") + (f"?{query}" if query else "")
         causes = []
         for url in self._urls:
             try:
-                status, answer = self._exchange(url, method, target, body)
+                status, media_type, answer = self._exchange(url, method, target, body)
             except ssl.SSLCertVerificationError as error:
                 is_misnamed = "mismatch" in error.verify_message
                 advice = "use a name that is on it" if is_misnamed else "for a private CA, set GPUWATCH_AGENT_HUB_CA"
@@ -75,15 +101,12 @@ class Client:
             if status == 401 and len(self._tokens) > 1:  # a `token` file is stale once the config sets a token
                 del self._tokens[0]
                 return self._request(method, path, query, body)
-            if status == 200 and not answer.lstrip().startswith(b"<"):
+            if status == 200 and media_type in _MEDIA_TYPES:
                 return answer
-            reason = f"{url} answered {status}, and not as gpuwatch does"
-            with contextlib.suppress(ValueError, LookupError, TypeError):
-                reason = str(json.loads(answer)["error"])
-            raise Refused(reason, status)
+            raise Refused(_refusal(url, status, answer), status)
         raise Unreachable(f"no agent or hub answers at {' or '.join(causes)}; start one, or pass --url")
 
-    def _exchange(self, url: str, method: str, target: str, body: bytes | None) -> tuple[int, bytes]:
+    def _exchange(self, url: str, method: str, target: str, body: bytes | None) -> tuple[int, str, bytes]:
         parts = urlsplit(url)
         host = parts.hostname or ""
         connection = http.client.HTTPConnection(host, parts.port or 80, self.timeout)
@@ -95,7 +118,7 @@ class Client:
         with contextlib.closing(connection):
             connection.request(method, parts.path.rstrip("/") + target, body, headers)
             response = connection.getresponse()
-            return response.status, response.read()
+            return response.status, response.headers.get_content_type(), response.read()
 
     def _tls(self) -> ssl.SSLContext:
         context = hub_tls(self._ca_file)
@@ -104,6 +127,20 @@ class Client:
         if not self._verify:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return context
+
+
+def _query_string(query: dict[str, object]) -> str:
+    given = {name: str(v).lower() if isinstance(v, bool) else v for name, v in query.items() if v is not None}
+    return urlencode(given, doseq=True, errors="replace")
+
+
+def _refusal(url: str, status: int, answer: bytes) -> str:
+    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return msgspec.json.decode(answer, type=_ErrorAnswer).error
+    advice = "check the address, and whether a proxy there wants a login"
+    if status in (502, 503, 504):
+        advice = "if that is a proxy, the daemon behind it may be down"
+    return f"{url} answered {status}, and not as gpuwatch does; {advice}"
 
 
 def _cause(url: str, error: Exception) -> str:

@@ -1,6 +1,5 @@
 """gpuwatch maintenance"""
 
-import json
 import time
 from datetime import datetime
 from pathlib import Path
@@ -59,8 +58,9 @@ def add(
         "starts_at": None if start is None else _start_time(start),
         "author": current_user(),
     }
-    answer = connect(url, data_dir, config, roles=HUB_FIRST).post(_PATH, body)
-    window = json.loads(answer)
+    client = connect(url, data_dir, config, roles=HUB_FIRST)
+    answer = client.post(_PATH, body)
+    window = client.fields(answer, "id", "node_count")
     begins = f"from {local_time(window['starts_at'])} " if window["state"] == "planned" else ""
     outcome = (
         f"Maintenance {window['id']}: {window['nodes']} {begins}until {local_time(window['ends_at'])}. "
@@ -80,8 +80,9 @@ def add(
 @config_option
 def list_windows(ended_too: bool, as_json: bool, url: str | None, data_dir: str | None, config: Path | None) -> None:
     """List the maintenance that is in force or planned."""
-    answer = connect(url, data_dir, config, roles=HUB_FIRST).get(_PATH, state="all" if ended_too else "open")
-    windows = json.loads(answer)["maintenance"]
+    client = connect(url, data_dir, config, roles=HUB_FIRST)
+    answer = client.get(_PATH, state="all" if ended_too else "open")
+    windows = client.fields(answer, "maintenance")["maintenance"]
     if as_json or not windows:
         click.echo(answer if as_json else "No maintenance.")
         return
@@ -108,9 +109,10 @@ def list_windows(ended_too: bool, as_json: bool, url: str | None, data_dir: str 
 def end(names: tuple[str, ...], url: str | None, data_dir: str | None, config: Path | None) -> None:
     """End or cancel maintenance, by its id or by its nodes as they were given."""
     client = connect(url, data_dir, config, roles=HUB_FIRST)
-    windows = json.loads(client.get(_PATH))["maintenance"]
+    windows = client.fields(client.get(_PATH), "maintenance")["maintenance"]
     for window_id in dict.fromkeys([_find(windows, name) for name in names]):
-        window = json.loads(client.delete(f"{_PATH}/{quote(window_id, safe='')}"))
+        answer = client.delete(f"{_PATH}/{quote(window_id, safe='')}", author=current_user())
+        window = client.fields(answer, "id", "nodes", "stored")
         click.echo(printable(f"Maintenance {window['id']} has ended: {window['nodes']}."))
         warn_if_unstored(window)
 

@@ -1,6 +1,5 @@
 """gpuwatch notify"""
 
-import json
 import os
 import time
 from pathlib import Path
@@ -85,10 +84,10 @@ def show_log(
     """Show the latest messages, or in preview mode what would have been sent, and how each receiver is doing."""
     client = connect(url, data_dir, config, roles=HUB_FIRST)
     answer = client.get("/api/v1/notifications", limit=limit, destination=destination)
+    state = client.fields(answer, "messages", "destinations", "preview", "storage_error")
     if as_json:
         click.echo(answer)
         return
-    state = json.loads(answer)
     lines = [line for message in reversed(state["messages"]) for line in _message_lines(message)]
     lines = lines or ["No messages yet."]
     lines += [_receiver_line(item) for item in state["destinations"]] or ["No receiver is set up."]

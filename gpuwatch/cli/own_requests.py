@@ -7,9 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
-from gpuwatch.cli.client import Refused, Unreachable, connect
+from gpuwatch.cli.client import Unreachable, connect
 from gpuwatch.collect.leases import user_name
 from gpuwatch.collect.proofs import own_proof
 from gpuwatch.config.load import load_settings
@@ -26,14 +24,12 @@ def ask_agent(path: str, body: Mapping[str, object], config: Path | None) -> Req
     """Raises UserError."""
     try:
         with own_proof(load_settings(config, need_secrets=False)) as proof:
-            answer = connect(None, config=config, roles=["agent"]).post(path, {**body, "proof": proof})
-        return msgspec.json.decode(answer, type=RequestReceipt)
+            agent = connect(None, config=config, roles=["agent"])
+            return agent.decode(agent.post(path, {**body, "proof": proof}), RequestReceipt)
     except Unreachable:
         raise Unreachable("no agent answers on this node") from None
     except OSError as error:
         raise UserError(f"cannot write to leases.dir, to show the agent who you are: {error.strerror}") from None
-    except msgspec.DecodeError:
-        raise Refused("the agent's address is answered by another program", 200) from None
 
 
 def notify_of_run(ending: str, lines: list[str], failed: bool, config: Path | None, say: Callable[[str], None]) -> None:

@@ -1,6 +1,5 @@
 """gpuwatch release"""
 
-import json
 from pathlib import Path
 
 import click
@@ -37,7 +36,7 @@ def command(duration: str, end: bool, url: str | None, data_dir: str | None, con
         if error.status == 404:
             raise UserError(f"{client.url} is a hub or an older agent; run this on the node itself") from None
         raise
-    node = printable(json.loads(answer)["node"])
+    node = printable(client.fields(answer, "node")["node"])
     if end:
         click.echo(f"The agent on {node} reads the GPUs again.")
     else:

@@ -67,7 +67,7 @@ def add(
         answer = client.get("/api/v1/silences/preview", **{name: body.get(name) for name in _SCOPES})
     else:
         answer = client.post("/api/v1/silences", body)
-    silence = json.loads(answer)
+    silence = client.fields(answer, "alert_count")
     click.echo(answer if as_json else "\n".join(map(printable, _outcome(silence, dry_run))))
     for warning in silence.get("warnings", ()):  # a 0.1.0 daemon gives none
         warn(warning)
@@ -98,7 +98,7 @@ def list_silences(ended_too: bool, as_json: bool, url: str | None, data_dir: str
     query: dict[str, Any] = {"state": "all" if ended_too else "active", "limit": 1000}
     silences: list[dict[str, Any]] = []
     while True:
-        page = json.loads(client.get("/api/v1/silences", **query))
+        page = client.fields(client.get("/api/v1/silences", **query), "silences", "next")
         silences += page["silences"]
         if not page["next"]:
             break
@@ -122,7 +122,8 @@ def end(ids: tuple[str, ...], url: str | None, data_dir: str | None, config: Pat
     """End silences now. Their alerts that are still firing are then sent."""
     client = connect(url, data_dir, config, roles=HUB_FIRST)
     for silence_id in ids:
-        silence = json.loads(client.delete(f"/api/v1/silences/{quote(printable(silence_id), safe='')}"))
+        answer = client.delete(f"/api/v1/silences/{quote(printable(silence_id), safe='')}", author=current_user())
+        silence = client.fields(answer, "id", "stored")
         click.echo(printable(f"Silence {silence['id']} has ended: {_scope(silence)}."))
         warn_if_unstored(silence)
 
@@ -135,7 +136,9 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
 
 
 def _scope(silence: dict[str, Any]) -> str:
-    return " ".join(f"{name}={silence[name]}" for name in _MATCHERS if silence.get(name))
+    """A daemon of release 0.1.0 gives no labels."""
+    shown = {name: silence.get(f"{name}_label") or silence.get(name) for name in _MATCHERS}
+    return " ".join(f"{name}={text}" for name, text in shown.items() if text)
 
 
 def local_time(seconds: float) -> str:
@@ -145,12 +148,13 @@ def local_time(seconds: float) -> str:
 def _end(silence: dict[str, Any]) -> str:
     if silence["active"]:
         return f"in {format_duration(max(0, silence['expires_at'] - time.time()))}"
-    return f"ended {local_time(silence['ended_at'] or silence['expires_at'])}"
+    by = f" by {silence['ended_by']}" if silence["ended_by"] else ""
+    return f"ended {local_time(silence['ended_at'] or silence['expires_at'])}{by}"
 
 
 def _warn_if_hub_still_sends(client: Client) -> None:
     with contextlib.suppress(UserError):  # the silence has been added, so a failure here must not fail the command
-        if hub := json.loads(client.get("/api/v1/session")).get("hub"):
+        if hub := client.fields(client.get("/api/v1/session")).get("hub"):
             warn(f"this silence is on an agent, and its hub goes on sending; to silence that, pass --url {hub}")
 
 

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
+from gpuwatch.decode_errors import describe_error
+
 T = TypeVar("T")
 
 _NO_READING = {"", "-", "n/a", "na", "none", "null", "not supported"}  # as nvidia-smi and spreadsheets write it
@@ -22,8 +24,10 @@ def convert_leniently(value: Any, kind: type[T]) -> T:
     """
     try:
         return msgspec.convert(_normalize(value, _type_info(kind)), kind, strict=False)  # type: ignore[arg-type]
-    except (msgspec.ValidationError, OverflowError) as error:
-        raise ValueError(str(error)) from None
+    except msgspec.ValidationError as error:
+        raise ValueError(describe_error(error, kind)) from None
+    except OverflowError:
+        raise ValueError("a number is too large") from None
 
 
 def _normalize(value: Any, wanted: inspect.Type) -> Any:

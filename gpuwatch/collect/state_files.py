@@ -8,6 +8,8 @@ from typing import TypeVar
 
 import msgspec
 
+from gpuwatch.decode_errors import describe_error
+
 Shape = TypeVar("Shape")
 _MAX_FILE_BYTES = 16 << 20
 
@@ -22,8 +24,8 @@ def read_state_file(path: Path, shape: type[Shape]) -> Shape:
         raise ValueError("it is too large")
     try:
         return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=shape)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise ValueError(error) from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ValueError(describe_error(error, shape)) from None
 
 
 def reason(error: Exception) -> str:

@@ -15,6 +15,7 @@ import msgspec
 from gpuwatch.config.schema import Key, keys_of
 from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import UNREADABLE, AgentSection, Duration, Secret, Size
+from gpuwatch.decode_errors import describe_mismatch
 from gpuwatch.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -130,7 +131,7 @@ def load_settings(
         _read_secret_files(document, Settings, path.parent if path else Path(), need_secrets)
         return msgspec.convert(document, Settings, strict=False, dec_hook=decode_value)
     except (ValueError, msgspec.ValidationError) as error:
-        setting, problem = _locate(str(error))
+        setting, problem = _locate(describe_mismatch(error, Settings) or str(error))
         origin = origins.get(setting, path)
         raise UserError(f"{origin}: {problem}" if origin else problem) from None
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from gpuwatch.daemon.files import replace_file
+from gpuwatch.decode_errors import describe_error
 from gpuwatch.model.batch import Sender
 from gpuwatch.model.summary import NodeSummary
 
@@ -34,7 +35,8 @@ def load_inventory(data_dir: Path) -> list[Member]:
         return []
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         aside = path.replace(path.with_name(f"{_FILE}.corrupt-{time.time():.0f}"))
-        log.error("%s cannot be read (%s). It is kept as %s, and nodes rejoin as they report", path, error, aside.name)
+        cause = describe_error(error, _Saved)
+        log.error("%s cannot be read (%s). It is kept as %s, and nodes rejoin as they report", path, cause, aside.name)
         return []
 
 

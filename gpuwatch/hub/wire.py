@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import msgspec
 
 from gpuwatch.config.daemon import is_node_name
+from gpuwatch.decode_errors import describe_error
 from gpuwatch.model.batch import FORMAT, MAX_EXPANDED_BYTES, Batch, SpoolRecord
 from gpuwatch.model.finding import Alert
 
@@ -40,8 +41,10 @@ def open_batch(body: bytes) -> Batch:
         if (version := msgspec.msgpack.decode(content, type=_FormatField).format) > FORMAT:
             raise BadBatch(f"The batch has format {version}, and this hub reads up to {FORMAT}: upgrade the hub.")
         batch = _batches.decode(content)
-    except (zlib.error, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise BadBatch(f"The body is not a gzipped msgpack batch: {error}") from None
+    except zlib.error:
+        raise BadBatch("The body is not a gzipped msgpack batch: it is not gzip, or is damaged.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise BadBatch(f"The body is not a gzipped msgpack batch: {describe_error(error, Batch)}.") from None
     node = batch.sender.node
     if not is_node_name(node):
         raise BadBatch("The node's name must be 1 to 253 printable characters, with no slash.")
@@ -57,7 +60,7 @@ def open_spool_record(raw: msgspec.Raw, node: str) -> SpoolRecord:
     try:
         spool_record = _spool_records.decode(raw)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise BadBatch(f"Not a spool record: {error}") from None
+        raise BadBatch(f"Not a spool record: {describe_error(error, SpoolRecord)}.") from None
     _check_alerts(node, spool_record.changes)
     _check(node, ((piece.node, piece.end) for piece in spool_record.rollups))
     _check(node, ((record.postmortem.node, record.postmortem.time) for record in spool_record.postmortems))

@@ -20,6 +20,7 @@ from werkzeug.exceptions import (
 
 from gpuwatch.config.schema import keys_of
 from gpuwatch.config.settings import CurrentSettings
+from gpuwatch.decode_errors import describe_error
 from gpuwatch.errors import UserError
 from gpuwatch.server.auth import Guard
 from gpuwatch.server.openapi import describe
@@ -126,9 +127,10 @@ def _read_query(arguments: MultiDict[str, str], query_type: type[msgspec.Struct]
     try:
         query = msgspec.convert(given, query_type, strict=False)
     except msgspec.ValidationError as error:
-        raise BadRequest(f"Bad parameter: {error}".replace("`$.", "`")) from None
-    if any(isinstance(value, float) and not math.isfinite(value) for value in msgspec.structs.astuple(query)):
-        raise BadRequest("Bad parameter: numbers must be finite.")
+        raise BadRequest(f"Bad parameter: {describe_error(error, query_type)}.") from None
+    for key in keys.values():
+        if isinstance(value := getattr(query, key.attribute), float) and not math.isfinite(value):
+            raise BadRequest(f"Bad parameter: {key.name} must be a finite number.")
     return query
 
 
@@ -137,7 +139,7 @@ def _read_body(body_type: type) -> object:
     try:
         return body if body_type is bytes else msgspec.json.decode(body, type=body_type)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise BadRequest(f"Bad JSON body: {error}") from None
+        raise BadRequest(f"Bad JSON body: {describe_error(error, body_type)}.") from None
 
 
 def _response(result: object) -> Response:

@@ -43,7 +43,7 @@ def test_two_megabytes_are_read_and_more_are_refused(post):
     assert "2 MiB" in refusal.text
 
 
-@pytest.mark.parametrize(("data", "cause"), [(bytes(range(256)) * 9, "binary"), ('{"text": 5}', "Expected `str`")])
+@pytest.mark.parametrize(("data", "cause"), [(bytes(range(256)) * 9, "binary"), ('{"text": 5}', "text must be text")])
 def test_a_bad_body_is_refused_with_its_cause(post, data, cause):
     refusal = post(data=data)
     assert refusal.status_code == 400

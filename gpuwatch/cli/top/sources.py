@@ -14,7 +14,7 @@ from msgspec import Struct
 from gpuwatch.alerts.inhibition import can_inhibit, inhibitor
 from gpuwatch.alerts.search import harm
 from gpuwatch.cli.client import Client, Refused, Unreachable, connect
-from gpuwatch.cli.status.remote import Session, get_as
+from gpuwatch.cli.status.remote import Session
 from gpuwatch.config.load import load_settings
 from gpuwatch.config.settings import Settings
 from gpuwatch.errors import UserError
@@ -103,7 +103,7 @@ class _Node(NodeSummary, frozen=True, kw_only=True):
 class RemoteSource:
     def __init__(self, new_client: Callable[[], Client]) -> None:
         self._new_client, self._client = new_client, new_client()
-        get_as(self._client, "alerts", _Problems, limit=1)  # fails now if the daemon cannot be read
+        self._client.get_as("/api/v1/alerts", _Problems, limit=1)  # fails now if the daemon cannot be read
 
     def fetch(self, query: Query) -> Frame:
         try:
@@ -114,19 +114,19 @@ class RemoteSource:
 
     def _fetch(self, query: Query) -> Frame:
         client, name = self._client, query.node
-        session = get_as(client, "session", Session)
+        session = client.get_as("/api/v1/session", Session)
         frame = Frame(now=session.now, source=f"{session.role} at {client.url}")
         frame.notices = [f"{session.mode.upper()}: this is not live data."] if session.mode != "live" else []
         frame.notices += filter(None, [session.not_ready, *session.notices])
         if name is None:
             wanted = {"q": query.text[:200], "user": query.user} if session.role == "hub" else {}
-            frame.nodes, frame.is_node = get_as(client, "overview", Overview, **wanted).nodes, False
+            frame.nodes, frame.is_node = client.get_as("/api/v1/overview", Overview, **wanted).nodes, False
             if session.role == "agent" and frame.nodes:
                 name = frame.nodes[0].name
         if name is not None:
-            node = get_as(client, f"nodes/{quote(name, safe='')}", _Node)
+            node = client.get_as(f"/api/v1/nodes/{quote(name, safe='')}", _Node)
             frame.nodes, frame.is_node, frame.report = [node], True, node.report
-        page = get_as(client, "alerts", _Problems, node=query.node, limit=_MAX_ALERTS)
+        page = client.get_as("/api/v1/alerts", _Problems, node=query.node, limit=_MAX_ALERTS)
         listed = {alert.id for alert in page.alerts}
         frame.problems = [alert for alert in page.alerts if alert.inhibited_by not in listed or alert.stale]
         frame.more_problems = page.next is not None

@@ -7,6 +7,7 @@ import re
 import msgspec
 from msgspec import Struct
 
+from gpuwatch.decode_errors import describe_error
 from gpuwatch.errors import UserError
 from gpuwatch.model.finding import Finding
 from gpuwatch.server.routing import Routes
@@ -43,7 +44,8 @@ def _text_of(body: bytes) -> bytes:
         return msgspec.json.decode(body, type=Paste).text.encode()
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         if _OPENS_AS_PASTE.match(body) and not _opens_with_object(body):
-            raise UserError(f'The body is not a valid {{"text": "..."}} object: {error}') from None
+            cause = describe_error(error, Paste)
+            raise UserError(f'The body is not a valid {{"text": "..."}} object: {cause}.') from None
         return body
 
 
