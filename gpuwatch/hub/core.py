@@ -173,8 +173,10 @@ class Hub:
     def save(self) -> None:
         with self._lock:
             self._saved_at = self._monotonic()
-            members = [node.member for node in self._nodes.values()]
-            members = [structs.replace(member, summary=without_readings(member.summary)) for member in members]
+            members = [
+                structs.replace(node.member, summary=without_readings(node.member.summary, node.received.report))
+                for node in self._nodes.values()
+            ]
             self._unsaved = not save_inventory(self._data_dir, members)
 
     def _admit(self, sender: Sender, address: str) -> _Node:
@@ -229,7 +231,7 @@ class Hub:
             live = LiveNode(name, live.report, firing, live.last_seen, live.clock_skew)
         else:
             known = structs.replace(before, problem=problem) if problem else before
-            live = silent_node(known, firing, up=name not in self._alerts.stale_nodes())
+            live = silent_node(known, firing, up=name not in self._alerts.stale_nodes(), report=node.received.report)
         # Both are cached now, so that the overview need not compute a thousand at once.
         summary, _ = live.summary, live.compact_json
         self._unsaved |= summary.up != before.up or len(summary.gpus) != len(before.gpus)

@@ -10,6 +10,7 @@ from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.kinds import traits_of
 from gpuwatch.model.maintenance import Maintenance, SchedulerDrain
 from gpuwatch.model.report import NodeReport, ProcessReport
+from gpuwatch.model.running import RunningJob, stale_jobs
 from gpuwatch.model.verdict import NOT_REPORTING, Verdict, gpu_verdict, node_verdict
 
 
@@ -52,6 +53,7 @@ class GpuSummary(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False
     not_free_reason: str | None = None  # left out for a card that is simply in use by `users`
     headroom_bytes: int | None = None  # the least of its jobs', while one has `low_headroom`
     verdict: Verdict | None = None  # left out while the node is down, and for a healthy card in a compact overview
+    last_users: tuple[str, ...] = ()  # while its node is not reporting: its `users` in the last report
 
 
 class NodeSummary(Struct, frozen=True, kw_only=True):
@@ -69,6 +71,8 @@ class NodeSummary(Struct, frozen=True, kw_only=True):
     verdict: Verdict = NOT_REPORTING
     maintenance: Maintenance | None = None  # the one in force, or else the next that is planned
     scheduler_drain: SchedulerDrain | None = None
+    # While it is not reporting: the jobs in its last report. A compact overview leaves them out.
+    last_jobs: tuple[RunningJob, ...] = ()
 
 
 def worst_severity(findings: Sequence[Finding]) -> Severity | None:
@@ -99,8 +103,8 @@ def summarize(report: NodeReport, findings: Sequence[Finding], maintenance: Main
     )
 
 
-def without_readings(node: NodeSummary) -> NodeSummary:
-    """A node that is not reporting keeps its cards' names and sizes, and all else about them is unknown."""
+def without_readings(node: NodeSummary, last_report: NodeReport | None) -> NodeSummary:
+    """A node that is not reporting keeps its cards' names and sizes, and who was on them. All else is unknown."""
     gpus = tuple(
         GpuSummary(
             index=gpu.index,
@@ -111,10 +115,12 @@ def without_readings(node: NodeSummary) -> NodeSummary:
             memory_used=None,
             memory_free=None,
             utilization=None,
+            last_users=gpu.users or gpu.last_users,
         )
         for gpu in node.gpus
     )
-    return structs.replace(node, gpus=gpus)
+    last_jobs = tuple(stale_jobs(last_report, node.last_seen)) if last_report else node.last_jobs
+    return structs.replace(node, gpus=gpus, last_jobs=last_jobs)
 
 
 def _summarize_gpu(

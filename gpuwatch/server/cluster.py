@@ -11,6 +11,7 @@ from gpuwatch.model.finding import Alert
 from gpuwatch.model.job import Job
 from gpuwatch.model.maintenance import Maintenance
 from gpuwatch.model.report import NodeReport
+from gpuwatch.model.running import JobFilter, RunningJob, jobs_on
 from gpuwatch.model.summary import NodeSummary, summarize, without_readings, worst_severity
 from gpuwatch.model.verdict import HEALTHY, node_verdict
 from gpuwatch.patterns import node_matches
@@ -50,15 +51,20 @@ class LiveNode:
             )
             for g in self.summary.gpus
         ]
-        return Raw(json.encode(structs.replace(self.summary, gpus=tuple(gpus))))
+        return Raw(json.encode(structs.replace(self.summary, gpus=tuple(gpus), last_jobs=())))
 
     @cached_property
     def user_jobs(self) -> set[tuple[str | None, Job]]:
-        """The pairs of user and job that have a process or a reservation on this node."""
+        """The pairs of user and job that have a process or a reservation on this node, or had when it fell silent."""
         if self.report is None:
-            return set()
+            return {(last.user, last.job) for last in self.summary.last_jobs}
         running = {(process.user, process.job) for process in self.report.processes}
         return running | {(reservation.user, reservation.job) for reservation in self.report.reservations}
+
+    def jobs(self, wanted: JobFilter) -> list[RunningJob]:
+        if self.report is None:
+            return [last for last in self.summary.last_jobs if wanted(last.user, last.job)]
+        return list(jobs_on(self.report, wanted)) if any(wanted(*pair) for pair in self.user_jobs) else []
 
     @cached_property
     def search_text(self) -> str:
@@ -69,10 +75,10 @@ class LiveNode:
         return "\n".join(words).lower()
 
 
-def silent_node(last: NodeSummary, firing: Sequence[Alert], up: bool) -> LiveNode:
-    """A node whose readings are unknown, with what is still known from its last summary."""
+def silent_node(last: NodeSummary, firing: Sequence[Alert], up: bool, report: NodeReport | None = None) -> LiveNode:
+    """A node whose readings are unknown, with what is still known from its last summary and report."""
     kinds = tuple(sorted({alert.kind for alert in firing}))
-    summary = structs.replace(without_readings(last), up=up, severity=worst_severity(firing), alert_kinds=kinds)
+    summary = structs.replace(without_readings(last, report), up=up, severity=worst_severity(firing), alert_kinds=kinds)
     return LiveNode(last.name, None, last_summary=structs.replace(summary, verdict=node_verdict(None, firing)))
 
 

@@ -46,8 +46,8 @@ import { layers, optionsFor } from "./options.js";
  * @property {string} [note]
  */
 
-// History arrives in batches, so a reading this old still stands for the present in a legend.
-const LAG_SECONDS = 150;
+// History arrives in batches, so a reading this old still stands for the present. A legend dates an older one.
+export const LAG_SECONDS = 30;
 const MAX_MARKERS_NAMED = 4;
 
 /** @param {ChartProps} props */
@@ -80,20 +80,23 @@ function Plot(props) {
 
   const last = history.times.length - 1;
   const newest = history.times.findLastIndex((_, step) => series.some((one) => one.values[step] != null));
-  const present = history.times[last] - history.times[newest] <= Math.max(history.step, LAG_SECONDS) ? newest : last;
   const at = cursor != null && cursor <= last ? cursor : null;
+  const when = span[1] - span[0] > DAY ? dateTime : clock;
   /** @param {Series} one */
   function valueOf({ values, area, peak }) {
     const known = values.filter((value) => value != null);
-    if (at != null || !known.length) return format(values[at ?? present]);
+    if (at != null || !known.length) return format(values[at ?? last]);
     if (peak) return format(Math.max(...known));
+    const own = values.findLastIndex((value) => value != null);
+    const isOld = history.times[last] - history.times[own] > Math.max(history.step, LAG_SECONDS);
+    const time = when(history.times[own] + history.step);
     // An ended series' last step is a mean that includes time after the end, so it would understate the value.
-    return area && values[present] == null ? `reached ${format(Math.max(...known))}` : format(values[present]);
+    if (area && (isOld || own < newest)) return `reached ${format(Math.max(...known))} by ${time}`;
+    return isOld ? `${format(values[own])} at ${time}` : format(values[own]);
   }
   /** @param {Marker} marker */
   const place = (marker) => (marker.time - span[0]) / (span[1] - span[0]);
   const shown = markers.filter((one) => place(one) >= 0 && place(one) <= 1).sort((a, b) => a.time - b.time);
-  const when = span[1] - span[0] > DAY ? dateTime : clock;
 
   return html`
     <div class="chart-time note">${at != null && `${date(history.times[at])}, ${clockSeconds(history.times[at])}`}</div>

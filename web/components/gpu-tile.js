@@ -66,10 +66,11 @@ function memoryText({
   memory_total: total,
   free_instances: instances,
   headroom_bytes: left,
+  last_users: lastUsers,
 }) {
   if (instances?.length) return `${instances.length} MIG free`;
   if (state === "free") return total ? `${Math.round(total / GIB)}G` : "";
-  if (used == null) return DASH;
+  if (used == null) return lastUsers?.length ? `was ${lastUsers.join(", ")}` : DASH;
   if (left != null) return `${left < GIB ? "<1" : Math.round(left / GIB)}G left`;
   return used && used < GIB ? "<1G" : `${Math.round(used / GIB)}G`;
 }
@@ -77,8 +78,10 @@ function memoryText({
 /** @param {{node: string, gpu: GpuSummary, me: string}} props */
 export function GpuTile({ node, gpu, me }) {
   const isTight = gpu.headroom_bytes != null;
-  const used = `${size(gpu.memory_used)} of ${size(gpu.memory_total)} used`;
-  return html`<a href=${links.gpu(node, gpu.index)} class=${classes("tile", gpu.state, gpu.severity, gpu.users?.includes(me) && "mine")}>
+  const used = gpu.last_users?.length
+    ? `At its node's last report: ${gpu.last_users.join(", ")}`
+    : `${size(gpu.memory_used)} of ${size(gpu.memory_total)} used`;
+  return html`<a href=${links.gpu(node, gpu.index)} class=${classes("tile", gpu.state, gpu.severity, (gpu.users ?? gpu.last_users)?.includes(me) && "mine")}>
     <span class="tile-line">
       <span class="spoken">${node} GPU</span><span class="tile-index">${gpu.index}</span>
       <span class="tile-name clip" title=${gpu.not_free_reason && stateText(gpu)}>${occupant(gpu)}</span>

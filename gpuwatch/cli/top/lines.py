@@ -9,6 +9,7 @@ from gpuwatch.cli.top.processes import Context, distinct_processes, total
 from gpuwatch.cli.top.sources import Problem
 from gpuwatch.model.job import Job
 from gpuwatch.model.kinds import title_of
+from gpuwatch.model.running import RunningJob
 from gpuwatch.model.summary import GpuSummary, NodeSummary
 from gpuwatch.text import GIB, MIB, counted, format_duration, listed, printable, shortened
 
@@ -159,6 +160,12 @@ def job_lines(job: Job, contexts: Sequence[Context], now: float, me: str) -> Ite
         yield Line((context.gpu, process.pid), spans, context)
 
 
+def stale_job_line(last: RunningJob) -> Line:
+    cells = _cells("", "", printable(last.user or "?"), "?", "?", "?", "?", "")
+    gpus = ",".join(str(placement.gpu) for placement in last.placements)
+    return Line(last.job.id, ((f"{cells}{printable(job_name(last.job))}", ""), (f"  was on GPU {gpus}", "dim")))
+
+
 def node_heading(name_width: int) -> str:
     return f" {'NODE':<{name_width}} {'GPUS':<8} FREE UTIL  MEMORY USERS"
 
@@ -172,13 +179,16 @@ def node_line(node: NodeSummary, name_width: int) -> Line:
     ]
     known = [gpu.utilization for gpu in node.gpus if gpu.utilization is not None]
     utilization = _number(sum(known) / len(known) if known else None, "%")
-    free = sum(gpu.state == "free" for gpu in node.gpus) if node.up else "-"
+    is_known = any(gpu.state != "unknown" for gpu in node.gpus)
+    free = sum(gpu.state == "free" for gpu in node.gpus) if is_known else "-"
+    last_users = listed(sorted({user for gpu in node.gpus for user in gpu.last_users}), most=5)
     users = listed(sorted({user for gpu in node.gpus for user in gpu.users}), most=5)
     spans = (
         (f" {printable(node.name):<{name_width}} ", ""),
         *marks,
         (" " * (8 - len(marks)), ""),
         (f" {free:>4} {utilization:>4} {short_size(total(gpu.memory_used for gpu in node.gpus)):>7} ", ""),
-        (printable(node.problem or users), "") if node.up else ("not reporting", "bold red"),
+        (printable(node.problem or users), "") if node.up else ("not reporting ", "bold red"),
+        (f"(last used by {printable(last_users)})" if last_users else "", "dim"),
     )
     return Line(node.name, spans, node)

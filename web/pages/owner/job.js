@@ -15,7 +15,7 @@ import { loaded } from "../../components/states.js";
 import { Table } from "../../components/table.js";
 import { JobCharts } from "./job-charts.js";
 import { JobVerdict } from "./job-verdict.js";
-import { PastAlerts, Placements } from "./parts.js";
+import { PastAlerts, Placements, SilentNodes } from "./parts.js";
 
 /** @typedef {import("api").JobGpu} JobGpu */
 
@@ -47,12 +47,16 @@ function Job({ id, running, report }) {
     html`<${User} name=${running?.user ?? report?.users[0]} />`,
     job.account && `account ${job.account}`,
     job.workload && `${job.workload_kind} ${job.workload}`,
-    running
+    running && !running.stale
       ? started && `running for ${duration(now() - started)}`
       : report && `last seen ${dateTime(report.last_seen)}`,
   );
   const death = report?.postmortems.find(({ confirmed }) => confirmed);
   const ended = !running && report?.ended;
+  const isUnknown = running ? running.stale : Boolean(report?.silent_nodes?.length);
+  const mark = ended
+    ? html`<span class="tag">Ended</span>`
+    : isUnknown && html`<span class="tag warning">Unknown</span>`;
   const firing = ended ? [] : (report?.findings.filter((alert) => alert.state === "firing") ?? []);
   const fixesShown = [...firing, ...(death?.findings ?? [])].map((finding) => finding.fix);
   const nodes = new Set(running?.placements.map((placement) => placement.node));
@@ -60,7 +64,8 @@ function Job({ id, running, report }) {
   const isAbout = (alert) => [alert, ...(alert.at_risk ?? [])].some((party) => party.job?.id === job.id);
 
   return html`
-    <${PageHead} title=${jobName(job)} trail=${[["Overview", "./"]]} about=${about} mark=${ended && html`<span class="tag">Ended</span>`} />
+    <${PageHead} title=${jobName(job)} trail=${[["Overview", "./"]]} about=${about} mark=${mark} />
+    <${SilentNodes} placements=${running?.placements ?? []}>What the job is doing there is unknown.<//>
     ${running?.command && html`<p class="command mono">${running.command}</p>`}
     ${report && html`<${JobVerdict} report=${report} shown=${fixesShown} />`}
     ${death && html`<${Death} postmortem=${death} /><${Causes} postmortem=${death} />`}

@@ -1,5 +1,5 @@
 // What the pages of a job and of a user have in common.
-import { MIN_SHOWN, cardName, decimal, money, percent, size } from "../../lib/format.js";
+import { MIN_SHOWN, cardName, counted, dateTime, decimal, money, percent, size } from "../../lib/format.js";
 import { html } from "../../lib/ui.js";
 import { Chart, seriesColor } from "../../charts/chart.js";
 import { useHistory, zoomTo } from "../../charts/range.js";
@@ -7,22 +7,41 @@ import { HistorySection, charts } from "../../charts/section.js";
 import { AlertTable } from "../../components/alert-table.js";
 import { Section } from "../../components/layout.js";
 import { JobLink, Place } from "../../components/names.js";
+import { Notice } from "../../components/states.js";
 import { Table } from "../../components/table.js";
 
 /** @typedef {import("api").Placement & {job: import("api").Job}} Row */
 
 const MAX_GPUS_STACKED = 12;
+const MAX_NODES_NAMED = 3;
+
+/** @param {{placements: import("api").Placement[], children: import("../../lib/ui.js").Children}} props */
+export function SilentNodes({ placements, children }) {
+  const lastSeen = new Map(placements.filter((one) => one.stale).map((one) => [one.node, one.last_seen]));
+  if (!lastSeen.size) return null;
+  const named = [...lastSeen]
+    .slice(0, MAX_NODES_NAMED)
+    .map(
+      ([node, time], place) =>
+        html`${place > 0 && ", "}<${Place} node=${node} gpus=${[]} />${time && ` (last report ${dateTime(time)})`}`,
+    );
+  const more = lastSeen.size > MAX_NODES_NAMED && ` and ${lastSeen.size - MAX_NODES_NAMED} more`;
+  return html`<${Notice} level="warning">
+    <strong>${counted(lastSeen.size, "node is", "nodes are")} not reporting:</strong> ${named}${more}. ${children}
+  <//>`;
+}
 
 /** @param {Row} row */
-function standing({ granted, pids }) {
+function standing({ granted, pids, stale }) {
+  if (stale) return html`<span class="note">Its node is not reporting</span>`;
   if (!pids.length) return html`<span class="tag">Granted, unused</span>`;
   if (granted === false) return html`<span class="tag warning">Not granted</span>`;
   return html`<span class="note">${granted ? "Granted" : "No grant known"}</span>`;
 }
 
 /** @param {Row} row */
-const memory = ({ memory_used: used, memory_total: total, granted }) => html`<span class="meter">
-  ${size(used)}
+const memory = ({ memory_used: used, memory_total: total, granted, stale }) => html`<span class="meter">
+  ${stale ? "Unknown" : size(used)}
   <span class="memory-bar">
     ${Boolean(used && total) && html`<i class=${granted === false ? "stray hatched" : null} style=${{ width: `${(100 * (used ?? 0)) / (total ?? 1)}%` }}></i>`}
   </span>

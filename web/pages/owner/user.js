@@ -12,7 +12,26 @@ import { Icon } from "../../components/icons.js";
 import { Stats, PageHead, Section } from "../../components/layout.js";
 import { PostMortemSection, RecentDeath } from "../../components/postmortems.js";
 import { Empty, loaded } from "../../components/states.js";
-import { OwnerHistory, PastAlerts, Placements, usageStats } from "./parts.js";
+import { OwnerHistory, PastAlerts, Placements, SilentNodes, usageStats } from "./parts.js";
+
+/** @param {import("api").RunningJob[]} jobs @returns {import("../../components/layout.js").Stat[]} */
+function presentStats(jobs) {
+  const all = jobs.flatMap((job) => job.placements);
+  const known = all.filter((one) => !one.stale);
+  const [gpus, knownGpus] = [all, known].map((placements) => new Set(placements.map((one) => one.gpu_uuid)).size);
+  const memory = size(sum(known, (one) => one.memory_used));
+  if (gpus === knownGpus) {
+    return [
+      { label: "GPUs now", value: number(gpus), note: `in ${counted(jobs.length, "job")}` },
+      { label: "Memory now", value: memory, note: "on all of them" },
+    ];
+  }
+  const note = `${counted(gpus - knownGpus, "GPU is", "GPUs are")} not reporting`;
+  return [
+    { label: "GPUs now", value: knownGpus ? `${number(knownGpus)} to ${number(gpus)}` : "Unknown", note },
+    { label: "Memory now", value: "Unknown", note: knownGpus > 0 && `at least ${memory}` },
+  ];
+}
 
 /** @param {{user: import("api").UserDetail}} props */
 function UserDetail({ user: { name, jobs } }) {
@@ -24,12 +43,7 @@ function UserDetail({ user: { name, jobs } }) {
   const past = usePoll(apiUrl("alerts", { user: name, state: "resolved", limit: 20 }), 30);
   const placements = jobs.flatMap((job) => job.placements);
   const stats = [
-    {
-      label: "GPUs now",
-      value: number(new Set(placements.map((one) => one.gpu_uuid)).size),
-      note: `in ${counted(jobs.length, "job")}`,
-    },
-    { label: "Memory now", value: size(sum(placements, (one) => one.memory_used)), note: "on all of them" },
+    ...presentStats(jobs),
     ...(usage.data ? usageStats(usage.data.total).map((stat) => ({ ...stat, label: `${stat.label} in 7 days` })) : []),
   ];
 
@@ -42,6 +56,7 @@ function UserDetail({ user: { name, jobs } }) {
       }
       <a class="button" href="usage${queryString({ by: "job", user: name })}">Usage by job</a>
     <//>
+    <${SilentNodes} placements=${placements}>What ${name}'s jobs are doing there is unknown.<//>
     <${RecentDeath} user=${name} />
     <${Stats} stats=${stats} />
     <${FiringSection} keep=${(/** @type {import("api").Alert} */ alert) => concerns(alert, name)} />
