@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpuwatch.collect.background import DaemonThreadPool, Future
+from gpuwatch.collect.background import BackgroundCall, DaemonThreadPool
 
 # A sample waits this long for a new user's name. A slower answer is picked up by a later sample.
 _FIRST_LOOKUP_WAIT_SECONDS = 0.5
@@ -26,9 +26,9 @@ class Account(NamedTuple):
 
 @dataclass
 class _CachedAccount:
+    lookup: BackgroundCall[Account]
     account: Account = Account()  # noqa: RUF009
     expires: float = 0
-    lookup: Future[Account] | None = None
 
 
 def _valid_text(name: str) -> str:
@@ -57,6 +57,19 @@ def look_up(uid: int) -> Account:
     return Account(_valid_text(user.pw_name), tuple(sorted(groups)))
 
 
+def user_name(uid: int) -> str:
+    """The uid itself stands for a user who is not known. The call blocks while the directory service is slow."""
+    try:
+        return _known_name(uid)
+    except KeyError:
+        return str(uid)
+
+
+@functools.lru_cache(maxsize=256)  # an error is not cached, so a name is found once the directory service is back
+def _known_name(uid: int) -> str:
+    return pwd.getpwuid(uid).pw_name
+
+
 class Accounts:
     def __init__(self) -> None:
         self._pool = DaemonThreadPool("accounts", max_threads=4)
@@ -69,13 +82,11 @@ class Accounts:
         if (entry := self._entries.get(uid)) is None:
             if len(self._entries) >= _MAX_CACHED_USERS:
                 del self._entries[next(iter(self._entries))]
-            entry = self._entries[uid] = _CachedAccount()
+            entry = self._entries[uid] = _CachedAccount(BackgroundCall(self._pool))
             wait = min(_FIRST_LOOKUP_WAIT_SECONDS, until - now)
-        if entry.lookup is None and now >= entry.expires:
-            entry.lookup = self._pool.submit(functools.partial(look_up, uid))
-        if entry.lookup and entry.lookup.wait(wait):
-            lookup, entry.lookup = entry.lookup, None
-            found = lookup.result()
+        if not entry.lookup.is_pending and now >= entry.expires:
+            entry.lookup.start(functools.partial(look_up, uid), wait)
+        if (found := entry.lookup.take_result()) is not None:
             entry.account = found if found.name else entry.account
             entry.expires = now + (_CACHE_SECONDS if found.name else _UNKNOWN_USER_CACHE_SECONDS)
         return entry.account

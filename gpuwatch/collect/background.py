@@ -7,38 +7,11 @@ user's name may come from LDAP. The standard ThreadPoolExecutor joins its thread
 import queue
 import threading
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
-
-
-class Future(Generic[T]):
-    def __init__(self, work: Callable[[], T]) -> None:
-        self._work = work
-        self._running = threading.Lock()
-        self._running.acquire()
-        self._result: T
-        self._error: Exception | None = None
-
-    def run(self, on_work_done: Callable[[], None]) -> None:
-        try:
-            self._result = self._work()
-        except Exception as error:
-            self._error = error
-        on_work_done()
-        self._running.release()
-
-    def wait(self, seconds: float = 0) -> bool:
-        """Returns whether the work has finished."""
-        if finished := self._running.acquire(timeout=max(seconds, 0)):
-            self._running.release()
-        return finished
-
-    def result(self) -> T:
-        """Call this only after `wait` has returned True."""
-        if self._error:
-            raise self._error
-        return self._result
 
 
 class DaemonThreadPool:
@@ -49,20 +22,53 @@ class DaemonThreadPool:
         self._max_threads = max_threads
         self._threads = 0
         self._idle = threading.Semaphore(0)
-        self._queue: queue.SimpleQueue[Callable[[Callable[[], None]], None] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         if not self._idle.acquire(blocking=False) and self._threads < self._max_threads:
             threading.Thread(target=self._serve, name=self._name, daemon=True).start()
             self._threads += 1
-        future = Future(work)
-        self._queue.put(future.run)
+        future = Future[T]()
+        self._queue.put((work, future))
         return future
 
     def _serve(self) -> None:
-        while run := self._queue.get():
-            run(self._idle.release)
+        while item := self._queue.get():
+            work, future = item
+            # The thread counts as idle before the caller wakes, so that the caller's next call starts no new one.
+            try:
+                result = work()
+            except Exception as error:
+                self._idle.release()
+                future.set_exception(error)
+            else:
+                self._idle.release()
+                future.set_result(result)
 
     def close(self) -> None:
         for _ in range(self._threads):
             self._queue.put(None)
+
+
+class BackgroundCall(Generic[T]):
+    """One call at a time. A result that does not come at once is picked up by a later sample."""
+
+    def __init__(self, pool: DaemonThreadPool) -> None:
+        self._pool = pool
+        self._future: Future[T] | None = None
+
+    @property
+    def is_pending(self) -> bool:
+        return self._future is not None
+
+    def start(self, work: Callable[[], T], wait_seconds: float) -> None:
+        self._future = self._pool.submit(work)
+        with suppress(TimeoutError):
+            self._future.exception(max(wait_seconds, 0))
+
+    def take_result(self) -> T | None:
+        """Returns the result once, or raises the call's error. It is None while no call has finished."""
+        if self._future is None or not self._future.done():
+            return None
+        future, self._future = self._future, None
+        return future.result()

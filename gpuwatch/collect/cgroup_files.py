@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gpuwatch.collect import procfs
 from gpuwatch.ownership.cgroups import read_cgroup
 
+_CONTROLLERS = ("", "cpu", "cpuacct", "memory")
 _MAX_FILE_BYTES = 1 << 14
 _MIN_UNLIMITED_BYTES = 1 << 60  # cgroup v1 writes "no limit" as nearly 2**63
 _MAX_HIDDEN_LEVELS = 3  # as in kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-burstable.slice
@@ -33,11 +34,9 @@ class CgroupFiles:
     def __init__(self, root: Path, pid: int, key: str) -> None:
         self._folders: dict[str, Path] = {}  # by controller, where v2 is the empty name
         unified = root if (root / "cgroup.controllers").exists() else root / "unified"
-        listing = procfs.read_file(f"{procfs.PROC}/{pid}/cgroup", _MAX_FILE_BYTES) or b""
-        for controllers, path in re.findall(r"^\d+:([^:\n]*):(.*)", listing.decode(errors="replace"), re.MULTILINE):
-            for name in {"", "cpu", "cpuacct", "memory"}.intersection(controllers.split(",")):
-                if folder := _job_folder(root / name if name else unified, path, key):
-                    self._folders[name] = folder
+        for name, path in procfs.read_cgroup_paths(pid).items():
+            if name in _CONTROLLERS and (folder := _job_folder(root / name if name else unified, path, key)):
+                self._folders[name] = folder
 
     def read(self) -> CgroupCounters:
         cpu_seconds = _number(self._text("", "cpu.stat"), "usage_usec ", 1e-6)
@@ -65,8 +64,7 @@ class CgroupFiles:
     def _text(self, controller: str, *names: str) -> str:
         if (folder := self._folders.get(controller)) is None:
             return ""
-        files = (procfs.read_file(f"{folder}/{name}", _MAX_FILE_BYTES) or b"" for name in names)
-        return b"".join(files).decode(errors="replace")
+        return "".join(procfs.read_text(folder / name, _MAX_FILE_BYTES) for name in names)
 
 
 def _number(text: str, prefix: str, factor: float = 1) -> float | None:

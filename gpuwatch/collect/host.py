@@ -3,14 +3,14 @@
 import re
 import time
 
-from gpuwatch.collect.procfs import PROC, read_file
+from gpuwatch.collect.procfs import PROC, read_file, read_text
 
 # A smaller difference may only mean that this thread was descheduled between reading the two clocks.
 _MIN_CLOCK_STEP_SECONDS = 0.5
 
 
 def read_boot_id() -> str | None:
-    return (read_file(f"{PROC}/sys/kernel/random/boot_id") or b"").decode(errors="replace").strip() or None
+    return read_text(f"{PROC}/sys/kernel/random/boot_id").strip() or None
 
 
 def read_host_memory() -> tuple[int | None, int | None]:

@@ -6,18 +6,18 @@ ignored, and a lease's user is the file's owner, whatever it says inside.
 """
 
 import fcntl
-import functools
 import itertools
 import os
-import pwd
 import stat
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
 from gpuwatch.collect import procfs
+from gpuwatch.collect.accounts import user_name as user_name
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.lease import Lease
 
@@ -80,33 +80,30 @@ def held_leases(folder: Path, max_entries: int | None = None) -> Iterator[HeldLe
 def _read_held(path: Path) -> HeldLease | None:
     """Returns None if nobody holds the file's lock, or the file is not a lease."""
     try:
-        descriptor = open_untrusted(path)
-    except OSError:
-        return None
-    try:
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode) or not _is_locked(descriptor):
-            return None
-        record = msgspec.json.decode(os.read(descriptor, _MAX_FILE_BYTES), type=LeaseRecord)
-        return HeldLease(path.name, status.st_uid, record)
+        with open_untrusted(path) as descriptor:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode) or not _is_locked(descriptor):
+                return None
+            record = msgspec.json.decode(os.read(descriptor, _MAX_FILE_BYTES), type=LeaseRecord)
     except (OSError, ValueError, RecursionError, msgspec.DecodeError):
         return None
-    finally:
-        os.close(descriptor)
+    return HeldLease(path.name, status.st_uid, record)
 
 
 def is_abandoned(path: Path) -> bool:
     """Whether nobody holds the lock. A lease that this version cannot read may still be held. Raises OSError."""
-    descriptor = open_untrusted(path)
-    try:
+    with open_untrusted(path) as descriptor:
         return not _is_locked(descriptor)
+
+
+@contextmanager
+def open_untrusted(path: Path) -> Iterator[int]:
+    """Gives a descriptor. It neither follows a link nor waits on a FIFO."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        yield descriptor
     finally:
         os.close(descriptor)
-
-
-def open_untrusted(path: Path) -> int:
-    """Neither follows a link nor waits on a FIFO."""
-    return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
 
 
 def _is_locked(descriptor: int) -> bool:
@@ -125,11 +122,3 @@ def _matches_its_process(held: HeldLease) -> bool:
     """
     process = procfs.read_stat(held.record.pid)
     return not process or (process.start_ticks, procfs.read_uid(held.record.pid)) == (held.record.start_ticks, held.uid)
-
-
-@functools.lru_cache(maxsize=256)
-def user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuwatch.collect import procfs
+from gpuwatch.collect.procfs import read_text
 from gpuwatch.model.snapshot import DriverProblem
 
 ROOT = Path("/")
@@ -18,22 +18,19 @@ _PASSTHROUGH_DRIVERS = ("vfio", "pci-stub", "pciback")
 _RESCAN_SECONDS = 10
 
 
-def _read(path: Path) -> str:
-    return (procfs.read_file(str(path)) or b"").decode(errors="replace").strip()
-
-
 def pci_gpu_drivers() -> list[str]:
     """The name of the driver of each NVIDIA GPU that this machine should use itself, or "" where it has none."""
     drivers = []
     for device in (ROOT / "sys/bus/pci/devices").glob("*"):
-        if _read(device / "vendor") != _NVIDIA_VENDOR or not _read(device / "class").startswith(_GPU_CLASSES):
+        vendor, device_class = read_text(device / "vendor").strip(), read_text(device / "class")
+        if vendor != _NVIDIA_VENDOR or not device_class.startswith(_GPU_CLASSES):
             continue
         try:
             driver = (device / "driver").readlink().name
         except OSError:
             driver = ""
         is_virtual_function = os.path.lexists(device / "physfn")
-        is_meant_for = f"{driver} {_read(device / 'driver_override')}"
+        is_meant_for = f"{driver} {read_text(device / 'driver_override')}"
         if not is_virtual_function and not any(name in is_meant_for for name in _PASSTHROUGH_DRIVERS):
             drivers.append(driver)
     return drivers
@@ -43,9 +40,9 @@ def read_platform() -> str:
     """Returns a value of `DriverProblem.platform`."""
     if "KUBERNETES_SERVICE_HOST" in os.environ:
         # A pod cannot see the node's files, so the node's kind is a guess from its kernel and firmware.
-        if "bottlerocket" in _read(ROOT / "proc/cmdline").lower() + _read(ROOT / "proc/version").lower():
+        if "bottlerocket" in read_text(ROOT / "proc/cmdline").lower() + read_text(ROOT / "proc/version").lower():
             return "bottlerocket"
-        return "gke" if "Google" in _read(ROOT / "sys/class/dmi/id/product_name") else "kubernetes"
+        return "gke" if "Google" in read_text(ROOT / "sys/class/dmi/id/product_name") else "kubernetes"
     if os.access(ROOT / "run/.containerenv", os.F_OK):
         return "podman"
     return "docker" if os.access(ROOT / ".dockerenv", os.F_OK) else "host"

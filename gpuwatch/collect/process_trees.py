@@ -9,7 +9,6 @@ from typing import NamedTuple
 from gpuwatch.collect import procfs
 from gpuwatch.collect.process_scan import ProcessScan
 
-_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 # These bound the cost of one reading, at some tens of microseconds for each file.
 _MAX_PROCESSES = 2048
 _MAX_THREADS = 256
@@ -125,7 +124,7 @@ def _is_blocked(task: str, fields: list[bytes]) -> bool:
 def _anonymous_bytes(pid: int) -> int | None:
     """Pages that a forked child still shares count in both. Dividing them would need a walk of the page tables."""
     pages = (procfs.read_file(f"{procfs.PROC}/{pid}/statm") or b"").split()
-    return max(int(pages[1]) - int(pages[2]), 0) * _PAGE_BYTES if len(pages) > 2 else None
+    return max(int(pages[1]) - int(pages[2]), 0) * procfs.MEMORY_PAGE_BYTES if len(pages) > 2 else None
 
 
 def _allowed_cpus(pid: int) -> set[int]:

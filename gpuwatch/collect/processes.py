@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from gpuwatch.collect import procfs
 from gpuwatch.collect.accounts import Account, Accounts
-from gpuwatch.collect.background import DaemonThreadPool, Future
+from gpuwatch.collect.background import BackgroundCall, DaemonThreadPool
 from gpuwatch.collect.procfs import Stat
 from gpuwatch.collect.subordinate import real_owner
 from gpuwatch.collect.variables import allow_list
@@ -49,11 +49,18 @@ class _Tracked:
     stat: Stat
     start_time: float
     first_seen: float
+    refresh: BackgroundCall[_Details]
     details: _Details = field(default_factory=_Details)
-    future: Future[_Details] | None = None
     refresh_due: float = 0
     libraries_due: float = 0
     library_reads: int = 0
+
+    def schedule_next_refresh(self, now: float, with_libraries: bool) -> None:
+        # The interval grows with the process's age, since most changes come soon after its start.
+        self.refresh_due = now + min(now - self.first_seen, _MAX_REFRESH_INTERVAL_SECONDS)
+        if with_libraries:
+            self.libraries_due = now + _LIBRARY_READ_INTERVALS_SECONDS[self.library_reads]
+            self.library_reads += 1
 
 
 class ProcessTable:
@@ -95,32 +102,21 @@ class ProcessTable:
         if entry is None or entry.stat.start_ticks != stat.start_ticks:
             # The start time identifies the process, so it is computed once and a clock step cannot change it.
             booted = math.floor(time.time() - time.clock_gettime(time.CLOCK_BOOTTIME))
-            entry = _Tracked(stat, round(booted + stat.start_ticks / procfs.TICKS_PER_SECOND, 2), now)
+            start_time = round(booted + stat.start_ticks / procfs.TICKS_PER_SECOND, 2)
+            entry = _Tracked(stat, start_time, now, BackgroundCall(self._pool))
         elif (stat.name != entry.stat.name or stat.layout != entry.stat.layout) and stat.state != "Z":
             # The process has exec'd or renamed itself, so everything is read again.
             entry.details = entry.details._replace(command_hash=None)
             entry.refresh_due = entry.libraries_due = entry.library_reads = 0
         entry.stat = stat
-        wait = 0.0
         with_libraries = on_gpu and now >= entry.libraries_due
-        if entry.future is None and now < until and (with_libraries or now >= entry.refresh_due):
-            self._start_refresh(pid, entry, now, with_libraries, check_pid)
-            wait = min(_MAX_WAIT_PER_PROCESS_SECONDS, until - now)
-        if entry.future and entry.future.wait(wait):
-            future, entry.future = entry.future, None
-            entry.details = future.result()
+        if not entry.refresh.is_pending and now < until and (with_libraries or now >= entry.refresh_due):
+            entry.schedule_next_refresh(now, with_libraries)
+            options = self._allowed, self._hide_arguments, with_libraries, check_pid
+            read = functools.partial(_refresh, pid, stat, entry.details, *options)
+            entry.refresh.start(read, min(_MAX_WAIT_PER_PROCESS_SECONDS, until - now))
+        entry.details = entry.refresh.take_result() or entry.details
         return entry
-
-    def _start_refresh(
-        self, pid: int, entry: _Tracked, now: float, with_libraries: bool, check_pid: PidCheck | None
-    ) -> None:
-        # The interval grows with the process's age, since most changes come soon after its start.
-        entry.refresh_due = now + min(now - entry.first_seen, _MAX_REFRESH_INTERVAL_SECONDS)
-        if with_libraries:
-            entry.libraries_due = now + _LIBRARY_READ_INTERVALS_SECONDS[entry.library_reads]
-            entry.library_reads += 1
-        options = self._allowed, self._hide_arguments, with_libraries, check_pid
-        entry.future = self._pool.submit(functools.partial(_refresh, pid, entry.stat, entry.details, *options))
 
     def _describe(self, pid: int, entry: _Tracked, until: float) -> Process:
         stat, details = entry.stat, entry.details

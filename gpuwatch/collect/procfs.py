@@ -1,5 +1,6 @@
 """Reads the files of one process under /proc. Whatever cannot be read is None."""
 
+import contextlib
 import functools
 import os
 import re
@@ -12,7 +13,7 @@ from gpuwatch.text import shortened
 
 PROC = "/proc"
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
-_MEMORY_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+MEMORY_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 # Any user can make these files huge, and what is kept goes into every snapshot.
 _MAX_COMMAND_READ_BYTES = 16 * 1024
@@ -34,7 +35,7 @@ _LIBRARY = re.compile(
 )
 _GPU_DEVICE = re.compile(rb"/dev/(?:nvidia|dxg)")
 # Under cgroup v1 each controller has a path of its own. Slurm and the container runtimes always use the first two.
-_CONTROLLERS = (b"freezer", b"devices", b"", b"name=systemd")
+_CONTROLLERS = ("freezer", "devices", "", "name=systemd")
 
 
 class Stat(NamedTuple):
@@ -67,6 +68,11 @@ def read_file(path: str, max_bytes: int = _PAGE_BYTES) -> bytes | None:
         os.close(descriptor)
 
 
+def read_text(path: str | Path, max_bytes: int = _PAGE_BYTES) -> str:
+    """Empty if the file cannot be read."""
+    return _text(read_file(str(path), max_bytes) or b"")
+
+
 def _text(data: bytes) -> str:
     return data.decode(errors="replace")
 
@@ -77,7 +83,7 @@ def read_stat(pid: int) -> Stat | None:
     try:
         cpu_seconds = (int(fields[11]) + int(fields[12])) / TICKS_PER_SECOND
         layout = fields[23:26] + fields[45:49]
-        name, resident = head.partition(b"(")[2], int(fields[21]) * _MEMORY_PAGE_BYTES
+        name, resident = head.partition(b"(")[2], int(fields[21]) * MEMORY_PAGE_BYTES
         return Stat(name, _text(fields[0]), int(fields[1]), cpu_seconds, int(fields[19]), layout, resident)
     except (IndexError, ValueError):
         return None
@@ -126,6 +132,16 @@ def parse_environment(raw: bytes, allowed: re.Pattern[bytes]) -> dict[str, str] 
     return kept
 
 
+def read_cgroup_paths(pid: int) -> dict[str, str]:
+    """The process's path under each controller. Under cgroup v2 the controller's name is empty."""
+    return _paths_by_controller(read_text(f"{PROC}/{pid}/cgroup", _MAX_COMMAND_READ_BYTES))
+
+
+def _paths_by_controller(listing: str) -> dict[str, str]:
+    lines = re.findall(r"^\d+:([^:\n]*):(.*)", listing, re.MULTILINE)
+    return {name: path for controllers, path in lines for name in controllers.split(",")}
+
+
 def read_cgroup_path(pid: int) -> str | None:
     return parse_cgroups(read_file(f"{PROC}/{pid}/cgroup", _MAX_COMMAND_READ_BYTES) or b"")
 
@@ -133,10 +149,7 @@ def read_cgroup_path(pid: int) -> str | None:
 @functools.lru_cache(maxsize=64)
 def parse_cgroups(raw: bytes) -> str | None:
     """The path that names a job or container, or else the first one that is not the root."""
-    paths = {}
-    for line in raw.splitlines():
-        if len(fields := line.split(b":", 2)) == 3:
-            paths.update(dict.fromkeys(fields[1].split(b","), _text(fields[2])))
+    paths = _paths_by_controller(_text(raw))
     ranked = list(dict.fromkeys([*(paths[name] for name in _CONTROLLERS if name in paths), *paths.values()]))
     if len(ranked) > 1:
         ranked.sort(key=lambda path: (read_cgroup(path) is None, path == "/"))
@@ -144,11 +157,8 @@ def parse_cgroups(raw: bytes) -> str | None:
 
 
 def read_libraries(pid: int) -> tuple[str, ...] | None:
-    maps = read_file(f"{PROC}/{pid}/maps", _MAX_MAPS_READ_BYTES)
-    return parse_libraries(maps) if maps else None
-
-
-def parse_libraries(maps: bytes) -> tuple[str, ...]:
+    if not (maps := read_file(f"{PROC}/{pid}/maps", _MAX_MAPS_READ_BYTES)):
+        return None
     paths = set()
     for match in _LIBRARY.finditer(maps):
         line = maps[maps.rfind(b"\n", 0, match.start()) + 1 : match.end()]
@@ -156,11 +166,18 @@ def parse_libraries(maps: bytes) -> tuple[str, ...]:
     return tuple(shortened(_text(path), 512) for path in sorted(paths)[:_MAX_LIBRARIES])
 
 
+def open_files(pid: int) -> list[Path]:
+    """Where the process's descriptors lead. One that is closed meanwhile is left out."""
+    targets = []
+    with contextlib.suppress(OSError):
+        for link in Path(f"{PROC}/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                targets.append(link.readlink())
+    return targets
+
+
 def holds_gpu_device(pid: int) -> bool:
-    try:
-        return any(_GPU_DEVICE.match(bytes(link.readlink())) for link in Path(f"{PROC}/{pid}/fd").iterdir())
-    except OSError:
-        return False
+    return any(_GPU_DEVICE.match(bytes(target)) for target in open_files(pid))
 
 
 def maps_gpu_device(pid: int) -> bool | None:

@@ -9,10 +9,11 @@ import os
 import secrets
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gpuwatch.collect.leases import lease_folder, open_untrusted, user_name
+from gpuwatch.collect.accounts import user_name
+from gpuwatch.collect.leases import lease_folder, open_untrusted
 from gpuwatch.config.settings import Settings
 
 
@@ -37,14 +38,9 @@ def own_proof(settings: Settings) -> Iterator[str]:
 
 def proven_user(secret: str, settings: Settings) -> str | None:
     path = _path(secret, settings)
-    try:
-        descriptor = open_untrusted(path)
-    except OSError:
-        return None
-    try:
+    with suppress(OSError), open_untrusted(path) as descriptor:
         status = os.fstat(descriptor)
         # The file must hold its own name, or anyone could link or move some file of another user's into its place.
-        is_proof = stat.S_ISREG(status.st_mode) and os.read(descriptor, 256) == path.name.encode()
-        return user_name(status.st_uid) if is_proof else None
-    finally:
-        os.close(descriptor)
+        if stat.S_ISREG(status.st_mode) and os.read(descriptor, 256) == path.name.encode():
+            return user_name(status.st_uid)
+    return None

@@ -11,7 +11,7 @@ from typing import Self, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuwatch.collect.background import DaemonThreadPool, Future
+from gpuwatch.collect.background import BackgroundCall, DaemonThreadPool
 from gpuwatch.collect.host import WallClock, read_boot_id, read_host_memory
 from gpuwatch.collect.host_use import HostUseReader
 from gpuwatch.collect.kmsg import KernelEvents, KernelLog
@@ -87,7 +87,7 @@ class Sampler:
         self._follow_logs = follow_logs
         self._logs = LogWatcher(settings) if follow_logs and settings.collect.read_logs else None
         self._lease_pool = DaemonThreadPool("leases", max_threads=1)
-        self._lease_future: Future[tuple[Lease, ...]] | None = None
+        self._lease_call = BackgroundCall[tuple[Lease, ...]](self._lease_pool)
         self._leases: tuple[Lease, ...] = ()
         self._sources: dict[str, SourceHealth] = {}
         self._last_errors: dict[str, str] = {}
@@ -136,16 +136,16 @@ class Sampler:
         kernel = self._read_source("kmsg", self._read_kernel_log, KernelEvents([]), lambda _: self._kernel_log.is_open)
         read_sysfs = functools.partial(self._sysfs.read, self._settings.collect.sysfs, nvml.gpus)
         sysfs = self._read_source("sysfs", read_sysfs, NO_SYSFS_FACTS, lambda _: self._sysfs.is_current)
-        processes: tuple[Process, ...] = self._read_source("procfs", lambda: self._read_processes(nvml), ())
-        schedulers = self._read_source("schedulers", lambda: self._schedulers.facts(processes), SchedulerFacts())
         gpu_pids = {allocation.pid for gpu in nvml.gpus for allocation in gpu.allocations or ()}
+        processes: tuple[Process, ...] = self._read_source("procfs", lambda: self._read_processes(gpu_pids, nvml), ())
+        schedulers = self._read_source("schedulers", lambda: self._schedulers.facts(processes), SchedulerFacts())
         host_readings: tuple[HostReading, ...] = self._read_source(
             "host_use",
             lambda: self._host_use.read(self._settings.collect, gpu_pids, processes, schedulers.own_cgroup),
             (),
         )
         leases: tuple[Lease, ...] = self._read_source(
-            "leases", self._read_leases, (), lambda _: self._lease_future is None
+            "leases", self._read_leases, (), lambda _: not self._lease_call.is_pending
         )
         self._health = SamplerHealth(
             sources=tuple(self._sources.values()),
@@ -200,8 +200,7 @@ class Sampler:
             return events._replace(xids=xids, oom_kills=())
         return events
 
-    def _read_processes(self, nvml: NvmlReading) -> tuple[Process, ...]:
-        pids = {allocation.pid for gpu in nvml.gpus for allocation in gpu.allocations or ()}
+    def _read_processes(self, pids: set[int], nvml: NvmlReading) -> tuple[Process, ...]:
         check_pid = (
             namespace_check(pids, nvml.driver_version, nvml.reader_pid) if self._visibility.pid_namespace else None
         )
@@ -219,13 +218,10 @@ class Sampler:
         )
 
     def _read_leases(self) -> tuple[Lease, ...]:
-        wait = 0.0
-        if self._lease_future is None:
-            self._lease_future = self._lease_pool.submit(functools.partial(read_leases, self._settings))
-            wait = _LEASE_WAIT_SECONDS
-        if self._lease_future.wait(wait):
-            future, self._lease_future = self._lease_future, None
-            self._leases = future.result()
+        if not self._lease_call.is_pending:
+            self._lease_call.start(functools.partial(read_leases, self._settings), _LEASE_WAIT_SECONDS)
+        if (leases := self._lease_call.take_result()) is not None:
+            self._leases = leases
         return self._leases
 
     def reconfigure(self, settings: Settings) -> None:

@@ -1,7 +1,6 @@
 """Finds Slurm's jobs on this node, and asks the controller about each of them once, and about the node."""
 
 import os
-import pwd
 import re
 import shutil
 import socket
@@ -12,6 +11,7 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from gpuwatch.collect import procfs
+from gpuwatch.collect.accounts import user_name
 from gpuwatch.collect.process_scan import ProcessScan
 from gpuwatch.collect.scontrol import read_job, read_node_drain
 from gpuwatch.config.placement import SlurmSettings
@@ -86,7 +86,7 @@ class SlurmSource:
             self._retry_at = time.monotonic() + _RETRY_SECONDS
             return
         if problem and runs_here and self._are_jobs_private():
-            self.hidden_from = _own_user()
+            self.hidden_from = user_name(os.getuid())
             self._retry_at = time.monotonic() + _RETRY_SECONDS
             return
         self._answers[job_id] = SlurmJob(id=job_id)
@@ -130,15 +130,8 @@ class SlurmSource:
         return done.stdout, (last_error_line or f"exit {done.returncode}") if done.returncode else None
 
 
-def _own_user() -> str:
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return str(os.getuid())
-
-
 def _is_anothers(job: SlurmJob) -> bool:
-    return job.user not in (None, _own_user())
+    return job.user not in (None, user_name(os.getuid()))
 
 
 def _step_daemon(pid: int) -> tuple[str, str | None] | None:

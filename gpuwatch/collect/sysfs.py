@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuwatch.collect import procfs
-from gpuwatch.collect.background import DaemonThreadPool, Future
+from gpuwatch.collect.background import BackgroundCall, DaemonThreadPool
 from gpuwatch.collect.kmsg import pci_address
 from gpuwatch.collect.process_scan import ProcessScan
 from gpuwatch.model.gpu import Gpu
@@ -31,7 +31,7 @@ _ERROR_COUNTERS = (
 )
 _MAX_COUNT = (1 << 32) - 2  # a driver that cannot read a counter may set all its bits
 _MAX_GIGABITS_PER_SECOND = 100_000
-_FABRIC_MANAGER_NAME = b"nv-fabricmanage"  # the kernel keeps 15 characters of a name
+_FABRIC_MANAGER_NAME = "nv-fabricmanage"  # the kernel keeps 15 characters of a name
 
 
 class Slot(NamedTuple):
@@ -62,24 +62,22 @@ class SysfsReader:
     def __init__(self, sees_all_processes: bool) -> None:
         self._fabric_managers = ProcessScan(_is_fabric_manager) if sees_all_processes else None
         self._pool = DaemonThreadPool("sysfs", max_threads=1)
-        self._future: Future[SysfsFacts] | None = None
+        self._reading = BackgroundCall[SysfsFacts](self._pool)
         self._facts = NO_SYSFS_FACTS
         self._due = 0.0
 
     @property
     def is_current(self) -> bool:
-        return self._future is None
+        return not self._reading.is_pending
 
     def read(self, root: str, gpus: Sequence[Gpu]) -> SysfsFacts:
-        wait = 0.0
-        if self._future is None and time.monotonic() >= self._due:
-            self._due, wait = time.monotonic() + _INTERVAL_SECONDS, _WAIT_SECONDS
+        if self.is_current and time.monotonic() >= self._due:
+            self._due = time.monotonic() + _INTERVAL_SECONDS
             bus_ids = [gpu.pci_bus_id for gpu in gpus if gpu.pci_bus_id]
-            self._future = self._pool.submit(functools.partial(self._read, root, bus_ids))
-        if self._future and self._future.wait(wait):
-            future, self._future = self._future, None
-            self._facts = future.result()
-        elif self._future and time.monotonic() >= self._due:  # it hangs, and the last reading is too old to repeat
+            self._reading.start(functools.partial(self._read, root, bus_ids), _WAIT_SECONDS)
+        if (facts := self._reading.take_result()) is not None:
+            self._facts = facts
+        elif not self.is_current and time.monotonic() >= self._due:  # it hangs, and the last reading is too old
             self._facts = NO_SYSFS_FACTS._replace(slots=self._facts.slots)
         return self._facts
 
@@ -100,7 +98,7 @@ class SysfsReader:
 
 
 def _is_fabric_manager(pid: int) -> bool | None:
-    return (procfs.read_file(f"{procfs.PROC}/{pid}/comm") or b"").startswith(_FABRIC_MANAGER_NAME) or None
+    return procfs.read_text(f"{procfs.PROC}/{pid}/comm").startswith(_FABRIC_MANAGER_NAME) or None
 
 
 def _entries(folder: Path) -> list[Path]:

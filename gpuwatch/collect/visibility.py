@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gpuwatch.collect import procfs
-from gpuwatch.collect.background import DaemonThreadPool, Future
+from gpuwatch.collect.background import BackgroundCall, DaemonThreadPool
 from gpuwatch.collect.processes import PidCheck
 from gpuwatch.model.process import Process, ProcessIdentity
 from gpuwatch.model.snapshot import Visibility
@@ -34,8 +34,8 @@ def read_visibility() -> Visibility:
 
 def with_environments_refused(visibility: Visibility) -> Visibility:
     # The first file is AppArmor's own, from Linux 5.8. Under SELinux the second has a label with no mode after it.
-    labels = (procfs.read_file(f"{procfs.PROC}/self/attr/{name}") for name in ("apparmor/current", "current"))
-    profile, mode, _ = next(filter(None, labels), b"").decode(errors="replace").partition(" (enforce)")
+    labels = (procfs.read_text(f"{procfs.PROC}/self/attr/{name}") for name in ("apparmor/current", "current"))
+    profile, mode, _ = next(filter(None, labels), "").partition(" (enforce)")
     return replace(visibility, environments=True, apparmor=profile if mode else None)
 
 
@@ -49,25 +49,19 @@ class RefusalWatcher:
         self.visibility = read_visibility()
         self._pool = DaemonThreadPool("refusals", max_threads=1)
         self._tried: set[ProcessIdentity] = set()
-        self._future: Future[bool] | None = None
+        self._check = BackgroundCall[bool](self._pool)
 
     def observe(self, gpu_processes: Iterable[Process]) -> None:
         """A refusal is kept for good, since its cause ends only with a restart."""
         if self.visibility.environments:
             return
-        wait = 0.0
-        if self._future is None:
+        if not self._check.is_pending:
             unknown = {process.identity for process in gpu_processes if process.env is None and process.command}
             if pids := [pid for pid, _ in unknown - self._tried]:
-                self._future, wait = (
-                    self._pool.submit(lambda: any(map(_refuses_environment, pids))),
-                    _REFUSAL_WAIT_SECONDS,
-                )
+                self._check.start(lambda: any(map(_refuses_environment, pids)), _REFUSAL_WAIT_SECONDS)
             self._tried = unknown
-        if self._future and self._future.wait(wait):
-            future, self._future = self._future, None
-            if future.result():
-                self.visibility = with_environments_refused(self.visibility)
+        if self._check.take_result():
+            self.visibility = with_environments_refused(self.visibility)
 
     def close(self) -> None:
         self._pool.close()

@@ -68,7 +68,7 @@ def _reworded(finding: Finding) -> Finding:
 def main() -> None:
     os.nice(_NICENESS)
     for tail in msgspec.msgpack.decode(sys.stdin.buffer.read(), type=list[Tail]):
-        answer = ProcessExit(pid=tail.pid, time=tail.time, oom_killed=tail.job_had_oom_kill)
+        answer = tail.unexplained()
         with contextlib.suppress(Exception):  # one job's binary output must not cost the others their answers
             answer = explain_exit(tail)
         sys.stdout.buffer.write(msgspec.json.encode(answer) + b"\n")

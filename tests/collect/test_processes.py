@@ -264,3 +264,20 @@ def test_any_bytes_parse_into_text_that_can_be_stored(raw):
 def test_bad_settings_are_refused_by_name(bad):
     with pytest.raises(ValueError, match=f"^{next(iter(bad))}"):
         CollectSettings(**bad)
+
+
+def test_a_name_is_found_once_the_directory_service_is_back(monkeypatch):
+    directory = {}
+    monkeypatch.setattr(pwd, "getpwuid", directory.__getitem__)
+    assert accounts.user_name(70001) == "70001"
+    directory[70001] = pwd.struct_passwd(("user1", "x", 70001, 70001, "", "/", "/bin/sh"))
+    assert accounts.user_name(70001) == "user1"
+
+
+def test_a_descriptor_that_closes_meanwhile_does_not_hide_the_gpu(monkeypatch, tmp_path):
+    folder = tmp_path / "7/fd"
+    folder.mkdir(parents=True)
+    (folder / "4").symlink_to("/dev/nvidiactl")
+    monkeypatch.setattr(procfs, "PROC", str(tmp_path))
+    monkeypatch.setattr(Path, "iterdir", lambda path: iter([path / "3", path / "4"]))
+    assert procfs.holds_gpu_device(7)

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from gpuwatch.cli import own_requests
-from gpuwatch.collect.leases import user_name
+from gpuwatch.collect.accounts import user_name
 from gpuwatch.collect.proofs import own_proof, proven_user
 from gpuwatch.config.leases import LeaseSettings
 from gpuwatch.config.settings import Settings

@@ -2,20 +2,17 @@
 
 import contextlib
 import logging
-import os
 import subprocess
-import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-import gpuwatch
 from gpuwatch.collect.logs.followed import Tail
+from gpuwatch.collect.python_child import start_python
 from gpuwatch.model.exits import ProcessExit
 
 log = logging.getLogger(__name__)
@@ -26,7 +23,7 @@ _MAX_BURST, _REFILL_SECONDS = 10, 15
 # The queue holds at most 8 MiB. One user's crash loop leaves room for others, and a node's ranks all fit.
 _MAX_QUEUED, _MAX_QUEUED_PER_USER = 32, 16
 _GATHER_SECONDS = 0.1  # a job's ranks exit together, and can share a child
-_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from gpuwatch.explain.exits import main; main()"
+_PROGRAM = "from gpuwatch.explain.exits import main; main()"
 
 
 class _Request(NamedTuple):
@@ -56,7 +53,7 @@ class Explainer:
                     threading.Thread(target=self._run, name="explain", daemon=True).start()
                     self._is_running = True
                 return
-        on_answer(_unexplained(tail))
+        on_answer(tail.unexplained())
 
     def _run(self) -> None:
         while not self._closed.wait(max(self._next_start - time.monotonic(), _GATHER_SECONDS)):
@@ -73,16 +70,8 @@ class Explainer:
                     return
 
     def _explain(self, tails: list[Tail]) -> list[ProcessExit]:
-        path = [*filter(None, sys.path), str(Path(gpuwatch.__file__).parents[1])]
         try:
-            with subprocess.Popen(
-                [sys.executable, "-S", "-c", _PROGRAM, *path],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,  # a traceback could quote the log
-                env={name: value for name, value in os.environ.items() if not name.startswith("GPUWATCH_")},
-                start_new_session=True,
-            ) as child:
+            with start_python(_PROGRAM) as child:
                 self._child = child
                 try:
                     output = child.communicate(msgspec.msgpack.encode(tails), _DEADLINE_SECONDS)[0]
@@ -99,13 +88,9 @@ class Explainer:
                 answers.append(msgspec.json.decode(line, type=ProcessExit))
         if len(answers) < len(tails) and not self._closed.is_set():
             log.warning("the log of pid %d could not be explained", tails[len(answers)].pid)
-        return answers + [_unexplained(tail) for tail in tails[len(answers) :]]
+        return answers + [tail.unexplained() for tail in tails[len(answers) :]]
 
     def close(self) -> None:
         self._closed.set()
         if self._child:
             self._child.kill()
-
-
-def _unexplained(tail: Tail) -> ProcessExit:
-    return ProcessExit(pid=tail.pid, time=tail.time, oom_killed=tail.job_had_oom_kill)

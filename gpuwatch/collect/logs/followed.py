@@ -12,6 +12,7 @@ from gpuwatch.collect.logs.files import read_credentials
 from gpuwatch.collect.logs.oom_counters import job_counter, node_counter, read_oom_kills, read_recent_oom_kills
 from gpuwatch.collect.logs.streams import STDERR, STDOUT, StreamLog, bytes_written, open_stream_log, stream_identity
 from gpuwatch.config.settings import Settings
+from gpuwatch.model.exits import ProcessExit
 
 MAX_READ_BYTES = 256 << 10  # for one process, over all its logs
 _MAX_LATE_BYTES = 48 << 10  # the part of that for what is written after its exit
@@ -34,6 +35,9 @@ class Tail(NamedTuple):
     text: bytes
     job_had_oom_kill: bool
     node_had_oom_kill: bool
+
+    def unexplained(self) -> ProcessExit:
+        return ProcessExit(pid=self.pid, time=self.time, oom_killed=self.job_had_oom_kill)
 
 
 class FollowedProcess:

@@ -17,18 +17,17 @@ def node_counter() -> str:
 
 def job_counter(pid: int) -> str | None:
     """The file that counts for the process's job or container. A login session's covers unrelated programs too."""
-    lines = (procfs.read_file(f"{procfs.PROC}/{pid}/cgroup", _MAX_FILE_BYTES) or b"").decode(errors="replace")
-    for pattern, file in ((r"^\d+:memory:(.*)", "memory{}/memory.oom_control"), (r"^0::(.*)", "{}/memory.events")):
-        if match := re.search(pattern, lines, re.MULTILINE):
-            # A path outside the agent's cgroup namespace starts with `/..`, and is not mounted here.
-            is_usable = read_cgroup(match[1]) and ".." not in match[1].split("/")
-            return f"{CGROUPS}/{file.format(match[1])}" if is_usable else None
-    return None
+    paths = procfs.read_cgroup_paths(pid)
+    path = paths.get("memory") or paths.get("", "")
+    # A path outside the agent's cgroup namespace starts with `/..`, and is not mounted here.
+    if not read_cgroup(path) or ".." in path.split("/"):
+        return None
+    return f"{CGROUPS}/memory{path}/memory.oom_control" if "memory" in paths else f"{CGROUPS}/{path}/memory.events"
 
 
 def read_oom_kills(counter: str | None) -> int | None:
-    text = procfs.read_file(counter, _MAX_FILE_BYTES) if counter else None
-    match = re.search(rb"^oom_kill (\d+)", text or b"", re.MULTILINE)
+    text = procfs.read_text(counter, _MAX_FILE_BYTES) if counter else ""
+    match = re.search(r"^oom_kill (\d+)", text, re.MULTILINE)
     return int(match[1]) if match else None
 
 

@@ -60,7 +60,7 @@ def open_stream_log(pid: int, ppid: int, number: int, user: Credentials) -> Stre
     except OSError:
         return None
     try:
-        match = re.search(rb"flags:\s*([0-7]+)", procfs.read_file(f"{procfs.PROC}/{pid}/fdinfo/{number}") or b"")
+        match = re.search(r"flags:\s*([0-7]+)", procfs.read_text(f"{procfs.PROC}/{pid}/fdinfo/{number}"))
         flags = int(match[1], 8) if match else os.O_RDONLY
         is_unchanged = stream_identity(pid, number) == file.identity
         if flags & (os.O_WRONLY | os.O_RDWR) and is_unchanged and file.is_readable_by(user):
@@ -84,5 +84,5 @@ def _start_of_life(pid: int, ppid: int, file: HeldFile, flags: int) -> int:
 
 def bytes_written(pid: int) -> int | None:
     """All that the process has passed to write(), whatever the file."""
-    match = re.search(rb"wchar: (\d+)", procfs.read_file(f"{procfs.PROC}/{pid}/io") or b"")
+    match = re.search(r"wchar: (\d+)", procfs.read_text(f"{procfs.PROC}/{pid}/io"))
     return int(match[1]) if match else None

@@ -1,23 +1,19 @@
 """Starts the NVML child processes, exchanges messages with them, and stops them."""
 
 import contextlib
-import os
 import select
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
-import gpuwatch
 from gpuwatch.collect.nvml import protocol
 from gpuwatch.collect.nvml.protocol import BROKE, Message
+from gpuwatch.collect.python_child import start_python
 
 _EXIT_WAIT_SECONDS = 0.2  # a killed child that has not exited after this time counts as stuck
 # Starting NVML may take this many deadlines: without persistence mode, it wakes every GPU in turn.
 _START_DEADLINE_FACTOR = 6
-# -S leaves out `site`, with whatever the environment's .pth files would import; the parent's path stands in for it.
-_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from gpuwatch.collect.nvml.worker import main; main()"
+_PROGRAM = "from gpuwatch.collect.nvml.worker import main; main()"
 
 
 class Interrupted(Exception):
@@ -26,16 +22,7 @@ class Interrupted(Exception):
 
 class Child:
     def __init__(self) -> None:
-        path = [*filter(None, sys.path), str(Path(gpuwatch.__file__).parents[1])]
-        self._process = subprocess.Popen(
-            [sys.executable, "-S", "-c", _PROGRAM, *path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-            env={name: value for name, value in os.environ.items() if not name.startswith("GPUWATCH_")},
-            start_new_session=True,  # Ctrl-C and Ctrl-Z are for the parent
-        )
+        self._process = start_python(_PROGRAM)
         assert self._process.stdin and self._process.stdout
         self._requests, self._answers = self._process.stdin, self._process.stdout
         self._readable = select.poll()

@@ -26,12 +26,7 @@ def awaits_reset(gpu: Gpu) -> bool:
 
 def has_open(pid: int, gpus: Iterable[Gpu]) -> bool:
     """A GPU whose minor number is unknown may be any of those that the process has open."""
-    minors = set()
-    with contextlib.suppress(OSError):
-        for link in Path(f"{procfs.PROC}/{pid}/fd").iterdir():
-            with contextlib.suppress(OSError):
-                if match := _DEVICE_FILE.fullmatch(link.readlink().name):
-                    minors.add(int(match[1]))
+    minors = {int(match[1]) for file in procfs.open_files(pid) if (match := _DEVICE_FILE.fullmatch(file.name))}
     return bool(minors) and any(gpu.minor is None or gpu.minor in minors for gpu in gpus)
 
 

@@ -52,7 +52,7 @@ class Supervisor:
         self._quarantine = Quarantine(second_chance)
         self._prober = Prober(self.children, self._quarantine)
         self._reader: Child | None = None
-        self._restarts = 0
+        self.restarts = 0
         self._next_is_restart = False  # it is not, for the first reader and after one that was closed on purpose
         self._reader_is_outdated = False
         self._versions: tuple[str | None, str | None] = None, None
@@ -67,10 +67,6 @@ class Supervisor:
         self._read: dict[int, Gpu] = {}
         self._denied: set[int] = set()
         self._xids: list[tuple[str, int]] = []
-
-    @property
-    def restarts(self) -> int:
-        return self._restarts
 
     def read(self, deadline: float) -> NvmlReading:
         """`deadline` is how long one GPU may take. This returns within a small multiple of it."""
@@ -168,7 +164,7 @@ class Supervisor:
             except OSError as error:
                 self._back_off(DriverProblem(reason="error", message=f"No process could start to read NVML: {error}."))
                 return None
-            self._restarts += self._next_is_restart
+            self.restarts += self._next_is_restart
             self._next_is_restart = True
             self._reader_is_outdated = False
             self._read.clear()  # the new reader may number the GPUs differently
