@@ -10,7 +10,7 @@ import msgspec
 UNREADABLE = "https://unreadable.invalid/"
 
 _SECONDS = {
-    **dict.fromkeys(["ms"], 0.001),
+    "ms": 0.001,
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
     **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
     **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),

@@ -5,8 +5,8 @@ import random
 import zlib
 from collections.abc import Callable
 
-from gpuwatch.demo.cards import Card
-from gpuwatch.demo.node import Slot
+from gpuwatch.demo.cards import CardModel
+from gpuwatch.demo.node import Schedule
 from gpuwatch.demo.runs import Run, Use, constant, fluctuating
 
 HOUR = 3600
@@ -31,25 +31,25 @@ def number_for(*parts: object) -> int:
     return 100_000 + zlib.crc32(repr(parts).encode()) % 9_000_000
 
 
-def repeating(first_start: float, period: float, length: float, make: Callable[[float, int], Run | None]) -> Slot:
+def repeating(first_start: float, period: float, length: float, make: Callable[[float, int], Run | None]) -> Schedule:
     """A run every `period` seconds, for ever in both directions. `make` takes the start and the turn's number."""
 
     @functools.lru_cache(maxsize=1)
     def run_of(turn: int) -> Run | None:
         return make(first_start + turn * period, turn)
 
-    def slot(time: float) -> Run | None:
+    def schedule(time: float) -> Run | None:
         turn, age = divmod(time - first_start, period)
         return run_of(int(turn)) if age < length else None
 
-    return slot
+    return schedule
 
 
 def working(gpu: int, memory: int, level: float = 88) -> Use:
     return Use(gpu, constant(memory), fluctuating(level, 9, phase=gpu + level))
 
 
-def _healthy_run(card: Card, gpus: tuple[int, ...], start: float, number: int) -> Run:
+def _healthy_run(card: CardModel, gpus: tuple[int, ...], start: float, number: int) -> Run:
     rng = random.Random(number)
     name, command = rng.choice(_TRAINING if len(gpus) > 1 else _SINGLE)
     memory = card.share(0.9 if name == "chat-serve" else rng.uniform(0.3, 0.93))
@@ -58,8 +58,10 @@ def _healthy_run(card: Card, gpus: tuple[int, ...], start: float, number: int) -
     return Run(rng.randint(1, _USERS), name, command, gpus, workers, start, number)
 
 
-def healthy_slot(seed: str, card: Card, gpus: tuple[int, ...], origin: float, always_busy: bool = False) -> Slot:
-    """Slots with one seed on several nodes hold the parts of one job."""
+def healthy_schedule(
+    seed: str, card: CardModel, gpus: tuple[int, ...], origin: float, always_busy: bool = False
+) -> Schedule:
+    """Schedules with one seed on several nodes hold the parts of one job."""
     rng = random.Random(f"{seed}{gpus}")
     period = rng.uniform(2, 9) * HOUR
 

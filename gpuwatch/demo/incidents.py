@@ -1,14 +1,13 @@
 """What goes wrong in the demo. `origin` is when it opens; each incident either lasts or repeats."""
 
 import math
-from collections.abc import Callable
 
 from msgspec import structs
 
-from gpuwatch.demo.cards import Card
+from gpuwatch.demo.cards import CardModel
 from gpuwatch.demo.healthy import HOUR, number_for, repeating, working
-from gpuwatch.demo.node import Fault, Slot
-from gpuwatch.demo.runs import Run, Use, constant, fluctuating
+from gpuwatch.demo.node import Fault, Schedule
+from gpuwatch.demo.runs import Curve, Run, Use, constant, fluctuating
 from gpuwatch.model.gpu import HARDWARE_SLOWDOWN, HARDWARE_THERMAL, SOFTWARE_THERMAL, Gpu, XidDetail
 from gpuwatch.text import MIB
 
@@ -18,22 +17,22 @@ MINUTE = 60
 _THERMAL_SLOWDOWN = SOFTWARE_THERMAL | HARDWARE_THERMAL | HARDWARE_SLOWDOWN
 
 
-def _lasting(run: Run) -> Slot:
+def _lasting(run: Run) -> Schedule:
     return lambda time: run if time >= run.start else None
 
 
-def _until(age: float, before: Callable[[float], float], after: float) -> Callable[[float], float]:
+def _until(age: float, before: Curve, after: float) -> Curve:
     return lambda now: before(now) if now < age else after
 
 
-def nearly_full(card: Card, gpu: int, origin: float) -> Slot:
+def nearly_full(card: CardModel, gpu: int, origin: float) -> Schedule:
     """Healthy, but with so little to spare that a stray context puts it at risk."""
     workers = ((working(gpu, card.memory - 780 * MIB, 91),),)
     command = "python train.py --model resnet152 --batch-size 384"
     return _lasting(Run(2, "resnet", command, (gpu,), workers, origin - 7 * HOUR, number_for("full")))
 
 
-def darknet(card: Card, origin: float) -> Slot:
+def darknet(card: CardModel, origin: float) -> Schedule:
     """It is told to use GPUs 6 and 7, and opens a context on GPU 0 first."""
     uses = (Use(0, constant(card.context)), working(6, card.share(0.36), 82), working(7, card.share(0.36), 80))
     command = "./darknet detector train obj.data obj.cfg darknet53.conv.74 -gpus 6,7"
@@ -41,7 +40,7 @@ def darknet(card: Card, origin: float) -> Slot:
     return _lasting(Run(1, "darknet", command, (6, 7), (uses,), start, number_for("darknet"), confined=False))
 
 
-def leaking_ranks(card: Card, gpus: tuple[int, ...], origin: float) -> Slot:
+def leaking_ranks(card: CardModel, gpus: tuple[int, ...], origin: float) -> Schedule:
     """Every rank touches CUDA before `set_device`, and so leaves a context on the first GPU."""
     stray = Use(gpus[0], constant(card.context))
     workers = tuple((working(gpu, card.share(0.72), 93), *([stray] if gpu != gpus[0] else [])) for gpu in gpus)
@@ -49,7 +48,7 @@ def leaking_ranks(card: Card, gpus: tuple[int, ...], origin: float) -> Slot:
     return _lasting(Run(3, "pretrain-13b", command, gpus, workers, origin - 74 * MINUTE, number_for("ranks")))
 
 
-def idle_notebook(card: Card, gpu: int, origin: float) -> Slot:
+def idle_notebook(card: CardModel, gpu: int, origin: float) -> Schedule:
     last_cell = 95 * MINUTE
     workers = ((Use(gpu, constant(card.share(NOTEBOOK_SHARE)), _until(last_cell, fluctuating(40, 35, 1), 0)),),)
     command = "python -m ipykernel_launcher -f kernel-5c1e.json"
@@ -57,7 +56,7 @@ def idle_notebook(card: Card, gpu: int, origin: float) -> Slot:
     return _lasting(Run(5, "notebook", command, (gpu,), workers, start, number_for("idle"), asleep_after=last_cell))
 
 
-def stall(card: Card, gpus: tuple[int, ...], origin: float) -> Slot:
+def stall(card: CardModel, gpus: tuple[int, ...], origin: float) -> Schedule:
     """A collective hangs: its kernel spins, which reads as 100% utilization."""
     hangs_at = 5 * HOUR
     memory, efficiency = constant(card.share(0.81)), _until(hangs_at, constant(0.85), 0.008)
@@ -67,7 +66,9 @@ def stall(card: Card, gpus: tuple[int, ...], origin: float) -> Slot:
     return _lasting(Run(4, "moe-ablation", command, gpus, workers, start, number_for("stall")))
 
 
-def _leak(card: Card, gpu: int, run_for: float, first_start: float, user: int, name: str, ceiling: float) -> Slot:
+def _leak(
+    card: CardModel, gpu: int, run_for: float, first_start: float, user: int, name: str, ceiling: float
+) -> Schedule:
     """It grows until it has taken `ceiling` of the card, dies, and is started again."""
 
     def memory(age: float) -> float:
@@ -81,12 +82,12 @@ def _leak(card: Card, gpu: int, run_for: float, first_start: float, user: int, n
     return repeating(first_start, run_for + 6 * MINUTE, run_for, make)
 
 
-def fast_leak(card: Card, gpu: int, origin: float, ceiling: float = FULL) -> Slot:
+def fast_leak(card: CardModel, gpu: int, origin: float, ceiling: float = FULL) -> Schedule:
     """It has run out of memory once when the demo opens, and is 22 minutes from doing so again."""
     return _leak(card, gpu, 80 * MINUTE, origin - 144 * MINUTE, 6, "ppo-train", ceiling)
 
 
-def slow_leak(card: Card, gpu: int, origin: float) -> Slot:
+def slow_leak(card: CardModel, gpu: int, origin: float) -> Schedule:
     return _leak(card, gpu, 14 * HOUR, origin - 5 * HOUR, 7, "segment-video", FULL)
 
 
@@ -96,15 +97,8 @@ def off_the_bus(origin: float) -> Fault:
     def fault(gpu: Gpu, since: float, time: float) -> Gpu:
         if time < fell_at:
             return gpu
-        lost = Gpu(
-            index=gpu.index,
-            uuid=gpu.uuid,
-            serial=gpu.serial,
-            minor=gpu.minor,
-            name=gpu.name,
-            pci_bus_id=gpu.pci_bus_id,
-            fault="lost",
-        )
+        identity = {name: getattr(gpu, name) for name in ("index", "uuid", "serial", "minor", "name", "pci_bus_id")}
+        lost = Gpu(**identity, fault="lost")
         if since >= fell_at:
             return lost
         return structs.replace(

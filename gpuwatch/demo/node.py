@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import structs
 
-from gpuwatch.demo.cards import Card, read_card
+from gpuwatch.demo.cards import CardModel, read_card
 from gpuwatch.demo.runs import Run, RunMetadata, Scheduler, metadata_of
 from gpuwatch.model.exits import ProcessExit
 from gpuwatch.model.finding import Finding, node_finding
@@ -18,7 +18,7 @@ from gpuwatch.model.schedulers import SchedulerFacts
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.text import GIB, format_size
 
-Slot = Callable[[float], Run | None]  # what runs on some of a node's GPUs at a time
+Schedule = Callable[[float], Run | None]  # what runs on some of a node's GPUs at a time
 Fault = Callable[[Gpu, float, float], Gpu]  # alters a GPU's readings, given the time of the last snapshot and of this
 
 GPUS_PER_NODE = 8
@@ -29,12 +29,17 @@ _BUSES = ("18", "2A", "3A", "5D", "9A", "AB", "BA", "DB")
 
 class SimulatedNode:
     def __init__(
-        self, name: str, card: Card, scheduler: Scheduler, slots: Sequence[Slot], faults: dict[int, Fault] | None = None
+        self,
+        name: str,
+        card: CardModel,
+        scheduler: Scheduler,
+        schedules: Sequence[Schedule],
+        faults: dict[int, Fault] | None = None,
     ) -> None:
         self.name = name
         self._card = card
         self._scheduler = scheduler
-        self._slots = slots
+        self._schedules = schedules
         self._faults = faults or {}
         self._bare_gpus = [
             Gpu(
@@ -59,7 +64,9 @@ class SimulatedNode:
         activity = [0.0 for _ in self._bare_gpus]
         processes: list[Process] = []
         running = [
-            (run, self._metadata_of(place, run)) for place, slot in enumerate(self._slots) if (run := slot(time))
+            (run, self._metadata_of(place, run))
+            for place, schedule in enumerate(self._schedules)
+            if (run := schedule(time))
         ]
         for run, metadata in running:
             age = time - run.start
@@ -96,8 +103,8 @@ class SimulatedNode:
 
     def _ooms(self, since: float, time: float) -> Iterator[ProcessExit]:
         """A run that ends after it has grown to fill its card has run out of memory, and its log says so."""
-        for place, slot in enumerate(self._slots):
-            if slot(time) is None and (run := slot(since)):
+        for place, schedule in enumerate(self._schedules):
+            if schedule(time) is None and (run := schedule(since)):
                 (use, *_), pid = run.workers[0], self._metadata_of(place, run).workers[0].pid
                 held = use.memory(since - run.start)
                 if held > self._card.share(_MIN_OOM_CARD_FRACTION) and held > 2 * use.memory(60):
@@ -105,7 +112,7 @@ class SimulatedNode:
 
     def _metadata_of(self, place: int, run: Run) -> RunMetadata:
         if place not in self._metadata or self._metadata[place][0] is not run:
-            # The pids look random, and cannot collide with those of the other slots.
+            # The pids look random, and cannot collide with those of the other schedules.
             first_pid = 40_000 + run.number % 4001 * 200 + place * 20
             self._metadata[place] = (
                 run,

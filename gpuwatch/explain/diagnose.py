@@ -67,10 +67,6 @@ def diagnose_text(text: str, seen: Snapshot | None = None, pids: Collection[int]
     return _diagnose((data[start : start + BLOCK] for start in range(0, len(data), BLOCK)), seen, pids)
 
 
-def explain_stream(stream: IO[bytes]) -> list[Finding]:
-    return diagnose_stream(stream).findings
-
-
 def explain_text(text: str, seen: Snapshot | None = None, pids: Collection[int] = ()) -> list[Finding]:
     return diagnose_text(text, seen, pids).findings
 

@@ -106,9 +106,8 @@ class Timeline:
         if not fatal:  # a guess from a few words is too weak to stand without an error
             return {hit.quote for hit in warnings if messages()[hit.name].near and self.goes_on_after(hit.quote)}
         stated = [hit for hit in failures if hit not in warnings and hit.name != "library_failure"]
-        if any(error.role == "exception" and MENTIONS_GPU.search(error.text) for error in fatal) and all(
-            messages()[hit.name].weight == "vague" for hit in stated
-        ):
+        mentions_gpu = any(error.role == "exception" and MENTIONS_GPU.search(error.text) for error in fatal)
+        if mentions_gpu and all(messages()[hit.name].weight == "vague" for hit in stated):
             return set()
         kinds = {failure_kind(hit.name) for hit in stated}
         last = fatal[-1].quote.position

@@ -56,9 +56,8 @@ FIELDS |= {f"{name}_{unit}": unit for name in _FIELDS_BY_TYPE["size"].split() fo
 
 MAX_MATCH_CHARS = 1024
 _GAPS = {"~": r"[\s\S]{0,30}?", "*": r"[\s\S]{0,140}?"}
-_MIN_MID_WORD_LETTERS = (
-    10  # a phrase that opens with fewer letters must not start inside a word, except as in `ValueError`
-)
+# A phrase that opens with fewer letters must not start inside a word, except as in `ValueError`.
+_MIN_MID_WORD_LETTERS = 10
 _CHOICE = re.compile(r"\{([^{}]*\|[^{}]*)\}")
 _PART = re.compile(r"(\{\w+\}|[*~])")
 _SIZE_PARTS = re.compile(r"(-?[\d.]+(?:e\+?\d+)?)([kmgtpe]?)")
@@ -84,10 +83,6 @@ class Phrase:
         self._literals = ["".join(part.split()) for part in self._parts[0::2]]
         self.longest = max(self._literals, key=len)
         self._is_short_word = wording.isalpha() and len(wording) < _MIN_MID_WORD_LETTERS
-
-    @property
-    def fields(self) -> set[str]:
-        return {part[1:-1] for part in self._parts[1::2] if part not in _GAPS}
 
     @cached_property
     def words(self) -> set[bytes]:

@@ -56,10 +56,14 @@ def with_verdict(report: JobReport) -> JobReport:
 def facts(report: JobReport) -> list[tuple[str, str]]:
     """The figures as labels and texts, in the order in which a report gives them. Unknown ones are left out."""
     usage, mean, peak = report.usage, report.host_mean, report.host_peak
-    hours = [f"{format_amount(usage.held_hours)} held", f"{format_amount(usage.used_hours)} used"]
-    hours += [f"{format_amount(usage.weighted_hours)} weighted by utilization"] * (usage.weighted_hours is not None)
-    hours += [f"{format_amount(usage.wasted_hours)} idle, stalled or stray"] * bool(usage.wasted_hours)
-    hours += [f"{format_amount(usage.unknown_hours)} unknown"] * bool(usage.unknown_hours)
+    amounts = {
+        "held": usage.held_hours,
+        "used": usage.used_hours,
+        "weighted by utilization": usage.weighted_hours,
+        "idle, stalled or stray": usage.wasted_hours or None,
+        "unknown": usage.unknown_hours or None,
+    }
+    hours = [f"{format_amount(amount)} {label}" for label, amount in amounts.items() if amount is not None]
     known = "not known" if usage.mean_utilization is None else f"{usage.mean_utilization:.0f}% mean utilization"
     found = [("Efficiency", known), ("GPU-hours", ", ".join(hours))]
     fullest = _fullest(report)
@@ -74,8 +78,10 @@ def facts(report: JobReport) -> list[tuple[str, str]]:
     if usage.energy_kwh:
         found.append(("Energy", f"{format_amount(usage.energy_kwh)} kWh"))
     if usage.cost is not None:
-        unpriced = f", without {format_amount(usage.unpriced_hours)} GPU-hours that have no price"
-        found.append(("Cost", f"{format_amount(usage.cost)} {report.currency}{unpriced * bool(usage.unpriced_hours)}"))
+        cost = f"{format_amount(usage.cost)} {report.currency}"
+        if usage.unpriced_hours:
+            cost += f", without {format_amount(usage.unpriced_hours)} GPU-hours that have no price"
+        found.append(("Cost", cost))
     return [*found, ("Ended", report.ending)] if report.ending else found
 
 
@@ -103,14 +109,14 @@ def _is_another_jobs(alert: Alert, report: JobReport) -> bool:
 
 def _verdict(report: JobReport) -> str:
     length = format_duration(report.last_seen - report.first_seen)
-    if report.silent_nodes and not report.running and not _death(report):
+    if report.silent_nodes and not report.running and not _failure(report):
         verb = "is" if len(report.silent_nodes) == 1 else "are"
         return f"Whether the job still runs is not known, since {listed(report.silent_nodes, 3)} {verb} not reporting."
-    if death := _death(report):
+    if failure := _failure(report):
         # An array's other tasks, or a job's other processes, may have gone on.
         who = "The job failed" if report.ended and _is_one_run(report) else "A part of the job failed"
-        after = format_duration(max(0, death.time - report.first_seen))
-        return f"{who} after {after}, on {death.node} GPU {death.gpu}: {_cause(death)}."
+        after = format_duration(max(0, failure.time - report.first_seen))
+        return f"{who} after {after}, on {failure.node} GPU {failure.gpu}: {_cause(failure)}."
     usage, cards = report.usage, _cards(report)
     held = f"The job {'held' if report.ended else 'has held'} {cards} for {length}"
     if usage.mean_utilization is None:
@@ -127,7 +133,7 @@ def _verdict(report: JobReport) -> str:
     # The sentence has already said what these kinds say.
     said = {"low_utilization", *(("idle_holder", "idle_allocation", "stalled_job") if _is_wasteful(report) else ())}
     titles = dict.fromkeys(
-        _lowercase(title_of(alert.kind)) + " (another job's)" * _is_another_jobs(alert, report)
+        _lowercase(title_of(alert.kind)) + (" (another job's)" if _is_another_jobs(alert, report) else "")
         for alert in _worst_first(report)
         if alert.severity != "info" and (alert.kind not in said or _is_another_jobs(alert, report))
     )
@@ -137,17 +143,17 @@ def _verdict(report: JobReport) -> str:
 def _ending(report: JobReport) -> str | None:
     if not report.ended:
         return None
-    if death := _death(report):
-        return f"{'failed' if _is_one_run(report) else 'a part failed'}: {_cause(death)}"
+    if failure := _failure(report):
+        return f"{'failed' if _is_one_run(report) else 'a part failed'}: {_cause(failure)}"
     if report.postmortems:
         return "with a post-mortem whose cause no log confirms"
     return "with no failure seen; gpuwatch does not know its exit status"
 
 
 def _advice(report: JobReport) -> Iterator[str]:
-    death = _death(report)
-    if death and death.findings:
-        yield death.findings[0].fix
+    failure = _failure(report)
+    if failure and failure.findings:
+        yield failure.findings[0].fix
     elif report.ended and report.postmortems:
         yield "If it failed, `gpuwatch explain LOG` reads its log."
     kinds = set()
@@ -159,7 +165,7 @@ def _advice(report: JobReport) -> Iterator[str]:
             yield fix_of(alert, report)
         elif alert.severity != "info":
             yield f"Tell the admin of the finding on {alert.node}: {_lowercase(title_of(alert.kind))}."
-    if not kinds & {"low_utilization", *_NEXT_TIME} and not death:
+    if not kinds & {"low_utilization", *_NEXT_TIME} and not failure:
         yield from _efficiency_advice(report)
     used, limit = report.host_peak.ram_used, report.host_peak.ram_limit
     if used and limit and used >= limit * _MIN_EXHAUSTED_FRACTION:
@@ -190,13 +196,13 @@ def _efficiency_advice(report: JobReport) -> Iterator[str]:
         yield "The readings name no reason. Profile a few steps to see what the GPU waits for."
 
 
-def _death(report: JobReport) -> PostMortem | None:
+def _failure(report: JobReport) -> PostMortem | None:
     """The latest confirmed failure."""
     return next((postmortem for postmortem in report.postmortems if postmortem.confirmed), None)
 
 
-def _cause(death: PostMortem) -> str:
-    return _lowercase(title_of(death.findings[0].kind)) if death.findings else "its post-mortem has the cause"
+def _cause(failure: PostMortem) -> str:
+    return _lowercase(title_of(failure.findings[0].kind)) if failure.findings else "its post-mortem has the cause"
 
 
 def _worst_first(report: JobReport) -> list[Alert]:

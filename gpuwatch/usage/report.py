@@ -279,6 +279,9 @@ def _gpus_held(sums: Sums, span: tuple[float, float], peak: float | None) -> dic
     if span[1] <= span[0]:
         return {}
     mean = sums.held / ((span[1] - span[0]) * 1000)
-    # The window that is still filling understates a peak, and so would give a new install one below its mean.
-    peak = max(peak, mean) if peak is not None else None if sums.held else 0
+    if peak is not None:
+        # The window that is still filling understates a peak, and so would give a new install one below its mean.
+        peak = max(peak, mean)
+    elif not sums.held:
+        peak = 0
     return {"mean_gpus_held": round(mean, 2), "peak_gpus_held": peak and round(peak, 2)}

@@ -121,9 +121,8 @@ class ShareTracker:
         without_work = 0.0
         if utilization is not None:
             key = part.uuid, user_job
-            without_work = self._seconds_without_work[key] = (
-                self._previous_seconds_without_work.get(key, 0) + self._elapsed
-            )
+            without_work = self._previous_seconds_without_work.get(key, 0) + self._elapsed
+            self._seconds_without_work[key] = without_work
         has_idle_alert = own and all(("idle_holder", gpu.uuid, a.pid) in self._flagged for a in own)
         if without_work > _MAX_PAUSE_SECONDS or has_idle_alert:
             return "idle"

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 from benchmarks.score import CASES, read_labels, score_incident
-from gpuwatch.explain.diagnose import explain_stream, explain_text
+from gpuwatch.explain.diagnose import diagnose_stream, explain_text
 from gpuwatch.explain.document import Document
 from gpuwatch.explain.intake.decoding import utf8_blocks
 from gpuwatch.explain.intake.prefilter import select_excerpts
@@ -54,7 +54,7 @@ def test_each_variant_of_a_text_gets_the_same_answer(name):
         # Only the rule for Xids reads more than the cleaned text: the times in the prefixes.
         if cleaned(data) == clean_text(path) and "Xid" not in clean_text(path):
             continue
-        changed = answer(explain_stream(io.BytesIO(data)))
+        changed = answer(diagnose_stream(io.BytesIO(data)).findings)
         if changed != clean_answer(path):
             differences[path.name] = changed
     assert differences == {}

@@ -128,7 +128,7 @@ def test_a_summary_uses_only_figures_that_every_wording_reads():
     for phrase, name in phrases().items():
         message = messages()[name]
         used = {field for _, field, _, _ in Formatter().parse(message.summary + message.fix) if field}
-        assert used <= phrase.fields, name
+        assert all(f"{{{field}}}" in phrase.wording for field in used), name
         assert not (used and message.codes), name
 
 

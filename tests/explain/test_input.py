@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from benchmarks.score import CASES
 from gpuwatch.errors import UserError
 from gpuwatch.explain.catalog import phrases
-from gpuwatch.explain.diagnose import explain_stream, explain_text
+from gpuwatch.explain.diagnose import diagnose_stream, explain_text
 from gpuwatch.explain.intake import prefilter
 from gpuwatch.explain.intake.decoding import BLOCK, utf8_blocks
 from tests.support.system import run_gpuwatch
@@ -27,7 +27,7 @@ SAMPLES = [path.read_text() for path in sorted(CASES.glob("*/*.txt"))]
 
 
 def kinds(data):
-    return [finding.kind for finding in explain_stream(io.BytesIO(data))]
+    return [finding.kind for finding in diagnose_stream(io.BytesIO(data)).findings]
 
 
 @pytest.mark.parametrize(

@@ -32,14 +32,14 @@ _OTHER_RANKS = (
 )
 
 
-def cause_of(shortage: Shortage, kind: str, summary: str, **details: Any) -> Cause:
+def shortage_cause(shortage: Shortage, kind: str, summary: str, **details: Any) -> Cause:
     return Cause(kind=kind, summary=summary, quotes=shortage.quotes, **details)
 
 
 def larger_than_card(shortage: Shortage, total: int) -> Cause:
     requested = shortage.requested or 0
     summary = f"One request for {format_size(requested)} is more than the whole card's {format_size(total)}."
-    return cause_of(
+    return shortage_cause(
         shortage, "oom_capacity", summary, fix=_WRONG_SHAPE if requested > WRONG_SHAPE_ABOVE_CARD_SIZES * total else ""
     )
 
@@ -68,11 +68,9 @@ class MemoryBreakdown:
         self.knows_own = own is not None
         self.outside = max(0, own - reserved if own else min(USUAL_CONTEXT, taken - reserved))
         self.others = max(0, taken - reserved - self.outside)
-        if (
-            self.hits.first("jax", "tensorflow")
-            and not own
-            and self.others + self.outside >= MIN_PREALLOCATED_FRACTION * self.total
-        ):
+        # A claim as large as JAX's or TensorFlow's is taken to be that of the framework in this process.
+        is_claim_sized = self.others + self.outside >= MIN_PREALLOCATED_FRACTION * self.total
+        if is_claim_sized and not own and self.hits.first("jax", "tensorflow"):
             self.outside, self.others = self.outside + self.others, 0
 
     def cause(self) -> Cause:
@@ -86,17 +84,15 @@ class MemoryBreakdown:
         # never pack perfectly.
         shortfall = self.requested - (0 if is_limited else self.free)
         neighbour = MIN_LISTED_NEIGHBOUR_FRACTION if self.holders else MIN_UNLISTED_NEIGHBOUR_FRACTION
-        suspects = [
+        min_fragmented = max(MIN_FRAGMENTED_FRACTION * room, min(self.requested, 2 * shortfall))
+        min_preallocated = max(MIN_UNLISTED_NEIGHBOUR_FRACTION * self.total + MAX_CONTEXT, shortfall)
+        parts = [
             (self.others, max(neighbour * self.total, shortfall), self._neighbour),
-            (self.unused, max(MIN_FRAGMENTED_FRACTION * room, min(self.requested, 2 * shortfall)), self._fragmented),
-            (
-                self.outside,
-                max(MIN_UNLISTED_NEIGHBOUR_FRACTION * self.total + MAX_CONTEXT, shortfall),
-                self._preallocated,
-            ),
+            (self.unused, min_fragmented, self._fragmented),
+            (self.outside, min_preallocated, self._preallocated),
         ]
-        for size, least, blame in sorted(suspects, key=lambda suspect: -suspect[0]):
-            if size >= least:
+        for size, min_size, blame in sorted(parts, key=lambda part: -part[0]):
+            if size >= min_size:
                 return blame()
         return self._too_big()
 
@@ -111,7 +107,7 @@ class MemoryBreakdown:
         }
         terms = " + ".join(words.format(format_size(size)) for words, size in parts.items() if size >= MIB)
         reasoning = [f"{format_size(self.total)} on the card = {terms}.", note]
-        return cause_of(self.shortage, kind, summary, reasoning=reasoning, **details)
+        return shortage_cause(self.shortage, kind, summary, reasoning=reasoning, **details)
 
     def _too_big(self) -> Cause:
         if self.requested > self.total:

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 
 from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.causes.occupancy import target_of
+from gpuwatch.explain.document import Quote
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.readers.hits import Hit
 from gpuwatch.explain.readers.stack import Quoted
@@ -29,7 +31,9 @@ def device_causes(facts: Facts) -> Iterator[Cause]:
             replaces=[] if visible.invalid else ["invalid_ordinal"],
         )
     elif error := facts.hits.first("invalid_ordinal"):
-        yield from _renumbered(facts, error) or list(_out_of_range(facts, error, visible)) or _after_work(facts, error)
+        # The first explanation that fits is the only one given.
+        causes = chain(_renumbered(facts, error), _out_of_range(facts, error, visible), _after_work(facts, error))
+        yield from islice(causes, 1)
     yield from _busy(facts)
     yield from _duplicate_gpu(facts, visible)
 
@@ -37,7 +41,7 @@ def device_causes(facts: Facts) -> Iterator[Cause]:
 def _installed(facts: Facts) -> Quoted[int] | None:
     """How many GPUs the machine has."""
     if counts := [hit for hit in facts.hits.named("device_count") if hit.number("count")]:
-        return Quoted(counts[0].number("count") or 0, counts[0].quote)
+        return Quoted(counts[0].number("count"), counts[0].quote)
     for table in facts.all_tables:
         if table is facts.observed and table.snapshot.gpus and not facts.launch.visible:
             return Quoted(len(table.snapshot.gpus), None)
@@ -45,7 +49,7 @@ def _installed(facts: Facts) -> Quoted[int] | None:
             last = table.snapshot.gpus[-1].index
             return Quoted(last + 1, table.name_rows.get(last))
     listing = facts.hits.named("device_listing")
-    return Quoted((listing[-1].number("gpu") or 0) + 1, listing[-1].quote) if listing else None
+    return Quoted((listing[-1].number("gpu")) + 1, listing[-1].quote) if listing else None
 
 
 def _visible(facts: Facts) -> VisibleDevices | None:
@@ -57,42 +61,32 @@ def _visible(facts: Facts) -> VisibleDevices | None:
     return read_in_order(facts.launch.visible.value, [Gpu(index=index, uuid=str(index)) for index in range(count)])
 
 
-def _renumbered(facts: Facts, error: Hit) -> list[Cause]:
+def _renumbered(facts: Facts, error: Hit) -> Iterator[Cause]:
     """The program was given nvidia-smi's GPU numbers, but CUDA renumbers the visible GPUs from 0."""
-    launch, numbers = facts.launch, facts.launch.visible_numbers
-    in_code = next((hit for hit in facts.hits.reading("ordinal") if hit.number("ordinal")), None)
-    from_code = (in_code.number("ordinal") or 0,) if in_code else ()
-    wanted = launch.asked.value.devices if launch.asked else from_code
-    if not launch.visible or not numbers or not wanted:
-        return []
-    if max(wanted) < len(numbers) or not set(wanted) <= set(numbers):
-        return []
-    right = ",".join(str(numbers.index(number)) for number in wanted)
-    typed = (
-        f"{launch.asked.value.flag}{right}{']' * launch.asked.value.flag.endswith('[')}"
-        if launch.asked
-        else f"cuda:{right}"
+    visible, asked, numbers = facts.launch.visible, facts.launch.asked, facts.launch.visible_numbers
+    if asked:
+        wanted, flag, quote = asked.value.devices, asked.value.flag, asked.quote
+    elif in_code := next((hit for hit in facts.hits.reading("ordinal") if hit.number("ordinal")), None):
+        wanted, flag, quote = (in_code.number("ordinal"),), "cuda:", in_code.quote
+    else:
+        return
+    if not visible or not numbers or max(wanted) < len(numbers) or not set(wanted) <= set(numbers):
+        return
+    typed = flag + ",".join(str(numbers.index(number)) for number in wanted) + ("]" if flag.endswith("[") else "")
+    yield Cause(
+        kind="invalid_ordinal",
+        summary=f"CUDA renumbers the visible {named('GPU', numbers)} as "
+        f"{listed(range(len(numbers)))}, so inside the job there is no GPU {max(wanted)}.",
+        quotes=[error.quote, visible.quote, quote],
+        fix=f"Keep `CUDA_VISIBLE_DEVICES={visible.value}` and use `{typed}`. Unsetting the "
+        "variable also works, but lets the job leak onto GPU 0.",
+        gpus=tuple(numbers),
     )
-    return [
-        Cause(
-            kind="invalid_ordinal",
-            summary=f"CUDA renumbers the visible {named('GPU', numbers)} as "
-            f"{listed(range(len(numbers)))}, so inside the job there is no GPU {max(wanted)}.",
-            quotes=[
-                error.quote,
-                launch.visible.quote,
-                launch.asked.quote if launch.asked else in_code and in_code.quote,
-            ],
-            fix=f"Keep `CUDA_VISIBLE_DEVICES={launch.visible.value}` and use `{typed}`. Unsetting the "
-            "variable also works, but lets the job leak onto GPU 0.",
-            gpus=tuple(numbers),
-        )
-    ]
 
 
 def _seen_count(facts: Facts, visible: VisibleDevices | None) -> Quoted[int] | None:
     if reported := facts.hits.reading("count", "invalid_ordinal", "ordinal_values"):
-        return Quoted(reported[0].number("count") or 0, reported[0].quote)
+        return Quoted(reported[0].number("count"), reported[0].quote)
     if visible and facts.launch.visible:
         return Quoted(len(visible.devices), facts.launch.visible.quote)
     return _installed(facts)
@@ -103,7 +97,7 @@ def _out_of_range(facts: Facts, error: Hit, visible: VisibleDevices | None) -> I
     if not count or not count.value:
         return
     sees = f"the job sees only {counted(count.value, 'GPU')}"
-    asked = [Quoted(hit.number("ordinal") or 0, hit.quote) for hit in facts.hits.reading("ordinal")]
+    asked = [Quoted(hit.number("ordinal"), hit.quote) for hit in facts.hits.reading("ordinal")]
     asked += [Quoted(max(launch.asked.value.devices), launch.asked.quote)] if launch.asked else []
     if launch.ranks and launch.ranks.value > count.value:
         yield Cause(
@@ -151,31 +145,20 @@ def _busy(facts: Facts) -> Iterator[Cause]:
     refused = error.name in ("device_busy", "exclusive_refusal") or "CUDA_ERROR_INVALID_DEVICE" in error.quote.text
     for table in facts.all_tables:
         gpu = target_of(facts, table, None)
-        if (
-            gpu
-            and gpu.compute_mode in ("exclusive_process", "prohibited")
-            and (refused or gpu.compute_mode == "prohibited")
-        ):
-            pids = tuple(a.pid for a in gpu.allocations or () if a.kind != "graphics" and a.pid not in facts.own_pids)
-            holder = f"process {listed(pids)}" if pids else "another process"
-            state = (
-                "admits no process"
-                if gpu.compute_mode == "prohibited"
-                else f"admits one process at a time, and {holder} has it"
-            )
-            yield Cause(
-                kind="device_busy",
-                summary=f"GPU {gpu.index}'s compute mode {state}.",
-                quotes=[
-                    error.quote,
-                    table.gpu_rows.get(gpu.index),
-                    facts.launch.visible and facts.launch.visible.quote,
-                ],
-                replaces=["invalid_ordinal"],
-                gpus=(gpu.index,),
-                pids=pids,
-            )
-            return
+        if not gpu or not (gpu.compute_mode == "prohibited" or (refused and gpu.compute_mode == "exclusive_process")):
+            continue
+        pids = tuple(a.pid for a in gpu.allocations or () if a.kind != "graphics" and a.pid not in facts.own_pids)
+        holder = f"process {listed(pids)}" if pids else "another process"
+        admits = "no process" if gpu.compute_mode == "prohibited" else f"one process at a time, and {holder} has it"
+        yield Cause(
+            kind="device_busy",
+            summary=f"GPU {gpu.index}'s compute mode admits {admits}.",
+            quotes=[error.quote, table.gpu_rows.get(gpu.index), facts.launch.visible and facts.launch.visible.quote],
+            replaces=["invalid_ordinal"],
+            gpus=(gpu.index,),
+            pids=pids,
+        )
+        return
     if refused and (mode := facts.hits.first("exclusive_mode")):
         summary = "The GPU's compute mode admits one process at most, and this one was not the first."
         yield Cause(kind="device_busy", summary=summary, quotes=[error.quote, mode.quote], replaces=["invalid_ordinal"])
@@ -202,22 +185,19 @@ def _busy_as_shortage(facts: Facts) -> Iterator[Cause]:
 
 
 def _duplicate_gpu(facts: Facts, visible: VisibleDevices | None) -> Iterator[Cause]:
-    pairs, ranks, count = facts.hits.named("duplicate_values"), facts.launch.ranks, _seen_count(facts, visible)
-    error = facts.hits.first("duplicate_gpu", "nccl_invalid_usage")
-    too_many = ranks and count and ranks.value > count.value > 0
-    if not error or not (pairs or too_many):
+    if not (error := facts.hits.first("duplicate_gpu", "nccl_invalid_usage")):
         return
-    bus = pairs[0].captures["device"] if pairs else None
-    sharing = sorted(
-        {int(pair.captures[end]) for pair in pairs if pair.captures["device"] == bus for end in ("rank", "peer")}
-    )
-    yield Cause(
-        kind="duplicate_gpu",
-        summary=f"Ranks {listed(sharing)} took the same GPU (bus id {bus}), and NCCL allows one rank on a GPU."
-        if pairs
-        else "There are more ranks than GPUs, and NCCL allows one rank on a GPU.",
-        quotes=[error.quote, *([ranks.quote, count.quote] if ranks and count and too_many else [])],
-        reasoning=[f"{ranks.value} ranks were started on {counted(count.value, 'GPU')}."]
-        if ranks and count and too_many
-        else [],
-    )
+    ranks, count = facts.launch.ranks, _seen_count(facts, visible)
+    summary, reasoning = "", []
+    quotes: list[Quote | None] = [error.quote]
+    if ranks and count and ranks.value > count.value > 0:
+        summary = "There are more ranks than GPUs, and NCCL allows one rank on a GPU."
+        quotes += [ranks.quote, count.quote]
+        reasoning = [f"{ranks.value} ranks were started on {counted(count.value, 'GPU')}."]
+    if pairs := facts.hits.named("duplicate_values"):
+        bus = pairs[0].captures["device"]
+        sharing = {pair.number(end) for pair in pairs if pair.captures["device"] == bus for end in ("rank", "peer")}
+        which = listed(sorted(sharing))
+        summary = f"Ranks {which} took the same GPU (bus id {bus}), and NCCL allows one rank on a GPU."
+    if summary:
+        yield Cause(kind="duplicate_gpu", summary=summary, quotes=quotes, reasoning=reasoning)

@@ -6,7 +6,7 @@ from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.readers.table import Table
 from gpuwatch.explain.readers.times import seconds_between
-from gpuwatch.knowledge.xids import Xid, action_for, xid
+from gpuwatch.knowledge.xids import action_for, xid
 from gpuwatch.model.finding import SEVERITY_RANK
 from gpuwatch.text import counted, named
 
@@ -23,7 +23,7 @@ def fault_causes(facts: Facts) -> Iterator[Cause]:
 
 
 def _xids(facts: Facts) -> Iterator[Cause]:
-    events = [(hit, xid(hit.number("code") or 0, hit.quote.text)) for hit in facts.hits.named("xid")]
+    events = [(hit, xid(hit.number("code"), hit.quote.text)) for hit in facts.hits.named("xid")]
     if facts.observed:
         yield from _observed_xids(facts.observed)
     if not events:
@@ -63,13 +63,11 @@ def _xids(facts: Facts) -> Iterator[Cause]:
 
 def _observed_xids(table: Table) -> Iterator[Cause]:
     for gpu in table.snapshot.gpus:
-        events: list[Xid] = [event for event in map(xid, gpu.xids) if event.severity != "info"]
-        for event in events:
-            summary = f"GPU {gpu.index} reported Xid {event.code}, {event.meaning}."
+        for event in (event for event in map(xid, gpu.xids) if event.severity != "info"):
             yield Cause(
                 kind=event.kind,
                 weight="error",
-                summary=summary,
+                summary=f"GPU {gpu.index} reported Xid {event.code}, {event.meaning}.",
                 quotes=[],
                 fix=event.action(gpu.index),
                 gpus=(gpu.index,),
@@ -81,7 +79,7 @@ def _unreadable(table: Table) -> Iterator[Cause]:
         return
     gpus = tuple(table.unreadable)
     which = named("GPU", gpus)
-    rows = [table.gpu_rows.get(index) for index in gpus]
+    rows = table.rows_of(gpus)
     if max(table.unreadable.values()) > 1:
         summary = f"The driver cannot read the sensors of {which}, as happens when a card has failed or hung."
         yield Cause(kind="hardware_fault", summary=summary, quotes=rows, fix=action_for("reset", gpus[0]), gpus=gpus)

@@ -52,13 +52,12 @@ def _orphans(facts: Facts, table: Table, snapshot: Snapshot) -> Iterator[Cause]:
             sizes[gpu.index] = item.size
             dead.update(allocation.pid for allocation in item.unseen)
     if sizes:
-        rows = [quote for (_, pid), quote in table.process_rows.items() if pid in dead]
         yield Cause(
             kind="orphan_memory",
             weight="state",
             summary=f"{format_size(sum(sizes.values()))} is in use on {named('GPU', sizes)} with no live process "
             "to account for it.",
-            quotes=[*(table.gpu_rows.get(index) for index in sizes), *rows],
+            quotes=table.rows_of(sizes, dead),
             reasoning=["If the table was taken in a container, look again on the host: it hides others' processes."],
             underlies=["oom_neighbour"],
             gpus=tuple(sizes),

@@ -35,16 +35,15 @@ def _launch(facts: Facts, error: Hit) -> Iterator[Cause]:
     tuned = facts.hits.first("tvm")
     fix = _TUNE_AGAIN if tuned else ""
     if block and threads > MAX_THREADS:
-        summary = f"The kernel was launched with {threads} threads in a block, and CUDA allows {MAX_THREADS}."
         yield Cause(
             kind="launch_resources",
-            summary=summary,
+            summary=f"The kernel was launched with {threads} threads in a block, and CUDA allows {MAX_THREADS}.",
             quotes=[error.quote, block.quote],
             fix=fix or f"Use blocks of at most {MAX_THREADS} threads.",
         )
         return
     if block and (used := by_field.get("registers")):
-        registers, limit = used.number("registers") or 0, _register_limit(facts, by_field)
+        registers, limit = used.number("registers"), _register_limit(facts, by_field)
         rounded = math.ceil(registers / _REGISTER_STEP) * _REGISTER_STEP
         if rounded * threads > limit:
             yield Cause(
@@ -61,13 +60,10 @@ def _launch(facts: Facts, error: Hit) -> Iterator[Cause]:
             return
     if tuned:
         card = next((f"the {card.name}" for card, _ in facts.stack.cards), "the card")
-        summary = (
-            f"A TVM schedule asks for more registers or threads in one block than {card} has; this is "
-            "not about GPU memory."
-        )
         yield Cause(
             kind="launch_resources",
-            summary=summary,
+            summary=f"A TVM schedule asks for more registers or threads in one block than {card} has; this is "
+            "not about GPU memory.",
             quotes=[error.quote, *(quote for _, quote in facts.stack.cards[:1])],
             fix=fix,
         )
@@ -76,12 +72,10 @@ def _launch(facts: Facts, error: Hit) -> Iterator[Cause]:
 def _register_limit(facts: Facts, by_field: dict[str, Hit]) -> int:
     if "limit" in by_field:
         return by_field["limit"].number("limit") or REGISTERS_PER_BLOCK
-    targets = (
-        {by_field["arch"].number("arch")}
-        if "arch" in by_field
-        else {c[0] * 10 + c[1] for c, _ in facts.stack.capabilities}
-    )
-    is_small = any(target in _HALF_REGISTER_ARCHS or (target or 0) < _KEPLER for target in targets)
+    targets = [capability[0] * 10 + capability[1] for capability, _ in facts.stack.capabilities]
+    if "arch" in by_field:
+        targets = [by_field["arch"].number("arch")]
+    is_small = any(target in _HALF_REGISTER_ARCHS or target < _KEPLER for target in targets)
     return REGISTERS_PER_BLOCK // 2 if is_small else REGISTERS_PER_BLOCK
 
 
@@ -95,7 +89,7 @@ def _collective(facts: Facts, error: Hit) -> Iterator[Cause]:
     who = named("Rank", ranks) if ranks else "Ranks"
     what = f"{listed(operations) or 'a collective'}{f' number {listed(numbers)}' if numbers else ''}"
     # Ranks enqueue collectives long before they run, so the number of the one that timed out says nothing of this.
-    completed = min((hit.number("n") or 0 for hit in facts.hits.named("last_collective")), default=None)
+    completed = min((hit.number("n") for hit in facts.hits.named("last_collective")), default=None)
     reasoning = []
     if len(operations) > 1 or len(numbers) > 1:
         reasoning.append("The ranks were in different collectives, so their code took different paths.")

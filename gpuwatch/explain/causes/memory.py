@@ -12,8 +12,8 @@ from gpuwatch.explain.causes.breakdown import (
     MIN_FRAGMENTED_FRACTION,
     MIN_PREALLOCATED_FRACTION,
     MemoryBreakdown,
-    cause_of,
     larger_than_card,
+    shortage_cause,
 )
 from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.causes.occupancy import card_sizes, crowded_out, target_of, unexplained_shortage
@@ -38,9 +38,10 @@ _LLAMA_FIX = (
 def memory_causes(facts: Facts) -> Iterator[Cause]:
     for shortage in facts.shortages:
         if shortage.total and shortage.free is not None and shortage.allocated is not None and not shortage.from_pool:
-            yield _with_gpu(MemoryBreakdown(shortage, facts).cause(), shortage, facts)
+            cause = MemoryBreakdown(shortage, facts).cause()
         else:
-            yield _with_gpu(_from_partial_sizes(shortage, facts), shortage, facts)
+            cause = _from_partial_sizes(shortage, facts)
+        yield _with_gpu(cause, shortage, facts)
     if not facts.shortages:
         yield from unexplained_shortage(facts)
 
@@ -83,16 +84,18 @@ def _taken_by_others(shortage: Shortage, facts: Facts, total: int | None) -> Cau
         needed = shortage.allocated + shortage.requested
         if needed < (total / 2 if total else _SMALLEST_CARD) and not facts.all_tables:
             summary = f"The job could not get {format_size(needed)} in all, so something else seems to fill the card."
-            return cause_of(shortage, "oom_neighbour", summary, weight="error", maybe=["oom_capacity"])
+            return shortage_cause(shortage, "oom_neighbour", summary, weight="error", maybe=["oom_capacity"])
     if total and shortage.free is not None and shortage.free < total / 2 and facts.hits.first("llama_cpp"):
         summary = f"Only {format_size(shortage.free)} of the card's {format_size(total)} was free when the job started."
-        return cause_of(shortage, "oom_neighbour", summary)
+        return shortage_cause(shortage, "oom_neighbour", summary)
     return None
 
 
 def _did_not_fit(shortage: Shortage, facts: Facts) -> Cause:
     if not shortage.requested:
-        return cause_of(shortage, "oom_capacity", "The job's tensors outgrew the memory that it has.", weight="error")
+        return shortage_cause(
+            shortage, "oom_capacity", "The job's tensors outgrew the memory that it has.", weight="error"
+        )
     held = shortage.allocated or shortage.reserved or shortage.used
     summary = f"A request for {format_size(shortage.requested)} did not fit on the card"
     if held:
@@ -100,7 +103,7 @@ def _did_not_fit(shortage: Shortage, facts: Facts) -> Cause:
     if shortage.free is not None and not shortage.from_pool:
         summary += f", with {format_size(shortage.free)} free"
     is_convincing = shortage.requested >= GIB or shortage.allocated or shortage.pool
-    return cause_of(
+    return shortage_cause(
         shortage,
         "oom_capacity",
         f"{summary}.",
@@ -122,12 +125,9 @@ def _pool_too_small(shortage: Shortage, facts: Facts, total: int | None) -> Caus
         return None
     if not pool and (fraction or facts.hits.first("jax")):
         pool = int(total * (float(fraction.captures["fraction"]) if fraction else JAX_SHARE))
-    if (
-        pool
-        and (fraction or pool >= MIN_PREALLOCATED_FRACTION * total)
-        and pool < requested + (shortage.allocated or 0) < USABLE_FRACTION * total
-    ):
-        return cause_of(
+    needed = requested + (shortage.allocated or 0)
+    if pool and (fraction or pool >= MIN_PREALLOCATED_FRACTION * total) and pool < needed < USABLE_FRACTION * total:
+        return shortage_cause(
             shortage,
             "oom_preallocation",
             f"The framework keeps to a pool of {format_size(pool)}, so {format_size(requested)} more failed although "
@@ -142,17 +142,13 @@ def _pool_denied(shortage: Shortage, facts: Facts, total: int | None) -> Cause |
     found = min((size for size in (shortage.pool, shortage.free) if size is not None), default=None)
     if total and found is not None and total - found > max(total / 2, MAX_CONTEXT):
         summary = f"The framework found only {format_size(found)} of the card's {format_size(total)} free at its start."
-        return None if facts.hits.first("memory_fraction") else cause_of(shortage, "oom_neighbour", summary)
+        return None if facts.hits.first("memory_fraction") else shortage_cause(shortage, "oom_neighbour", summary)
     # When its pool is refused, JAX asks for a tenth less each time, and runs with what it gets.
     refusals = facts.hits.named("pool_refused")
     claim = refusals[0].number("requested") if len(refusals) > 1 else None
-    if (
-        claim
-        and claim > (shortage.requested or 0)
-        and facts.hits.first("jax")
-        and not facts.hits.first("takes_as_needed")
-    ):
-        return cause_of(
+    jax_preallocates = facts.hits.first("jax") and not facts.hits.first("takes_as_needed")
+    if jax_preallocates and claim and claim > (shortage.requested or 0):
+        return shortage_cause(
             shortage,
             "oom_preallocation",
             f"JAX could not claim its {format_size(claim)} of the card, as when another process has claimed it first, "
@@ -169,7 +165,7 @@ def _in_pool(shortage: Shortage) -> Cause | None:
     if not pool or live is None:
         return None
     if requested and pool - live >= max(requested, 2 * MIN_FRAGMENTED_FRACTION * pool):
-        return cause_of(
+        return shortage_cause(
             shortage,
             "oom_fragmentation",
             f"{format_size(pool - live)} of the framework's {format_size(pool)} pool is unused, in pieces that cannot "
@@ -179,4 +175,4 @@ def _in_pool(shortage: Shortage) -> Cause | None:
     summary = (
         f"Live tensors take {format_size(live)} of the framework's {format_size(pool)}, and the next does not fit."
     )
-    return cause_of(shortage, "oom_capacity", summary)
+    return shortage_cause(shortage, "oom_capacity", summary)

@@ -40,7 +40,7 @@ def card_sizes(facts: Facts, ordinal: int | None) -> list[int]:
         if (gpu := target_of(facts, table, ordinal)) and gpu.memory_total:
             return [gpu.memory_total]
     if stated := facts.hits.reading("total"):
-        return [stated[0].number("total") or 0]
+        return [stated[0].number("total")]
     return [int(size * GIB) for card, _ in facts.stack.cards for size in card.memory_gib]
 
 
@@ -85,10 +85,10 @@ def unexplained_shortage(facts: Facts) -> Iterator[Cause]:
     # A framework that claims memory at start-up fills the table by itself.
     if (error or not hits.first("tensorflow", "jax")) and (crowded := crowded_out(facts, [hit.quote], None)):
         yield crowded
-    elif at_start and total and (at_start.number("free") or 0) < total / 4:
+    elif at_start and total and (at_start.number("free")) < total / 4:
         yield Cause(
             kind="oom_neighbour",
-            summary=f"Only {format_size(at_start.number('free') or 0)} of the card's {format_size(total)} was "
+            summary=f"Only {format_size(at_start.number('free'))} of the card's {format_size(total)} was "
             "free when the job started.",
             quotes=[hit.quote, at_start.quote],
             replaces=["oom_preallocation"],
@@ -108,7 +108,7 @@ def _without_sizes(facts: Facts, error: Quote, total: int | None) -> Cause:
             quotes=[error, opening.quote],
         )
     if hits.first("pytorch") and (pool := next(iter(hits.reading("pool", "pool_values")), None)):
-        summary = f"TensorFlow or JAX claimed {format_size(pool.number('pool') or 0)}, which left PyTorch no room."
+        summary = f"TensorFlow or JAX claimed {format_size(pool.number('pool'))}, which left PyTorch no room."
         return Cause(kind="oom_preallocation", weight="error", summary=summary, quotes=[error, pool.quote])
     if total and (total <= _MAX_SMALL_CARD_BYTES or facts.all_tables):
         return _too_small(facts, error, total)
@@ -145,8 +145,7 @@ def _failed_opening(facts: Facts, error: Quote) -> Hit | None:
     """The call that opens the card, if it is the one that failed: it must be in the error's line or its traceback."""
     start = min((one.start for one in facts.errors if one.start <= error.position < one.end), default=error.position)
     for hit in facts.hits.named("opening_the_card"):
-        lines_below = hit.quote.line - error.line
-        is_beside = -_MAX_LINES_FROM_ERROR <= lines_below <= _MAX_LINES_FROM_ERROR
+        is_beside = abs(hit.quote.line - error.line) <= _MAX_LINES_FROM_ERROR
         # deviceQuery names cudaSetDevice when it describes the compute mode.
         if (is_beside or start <= hit.quote.position <= error.position) and "::cudaSetDevice" not in hit.quote.text:
             return hit

@@ -40,7 +40,7 @@ def preallocation_causes(facts: Facts) -> Iterator[Cause]:
 def _server_start(facts: Facts) -> Iterator[Cause]:
     if not (hit := facts.hits.first("vllm_startup")):
         return
-    free, total, wanted = (hit.number(name) or 0 for name in ("free", "total", "requested"))
+    free, total, wanted = (hit.number(name) for name in ("free", "total", "requested"))
     taken = total - free
     asks = (
         f"vLLM asks for {hit.captures['fraction']} of the card, {format_size(wanted)}, and {format_size(free)} is free."
@@ -68,7 +68,7 @@ def _kv_cache(facts: Facts) -> Iterator[Cause]:
         return
     by_field = {name: hit for hit in reversed(facts.hits.named("cache_values")) for name in hit.captures}
     # vLLM counts what other processes hold as its own "non-torch" memory.
-    numbers = {name: hit.number(name) or 0 for name, hit in by_field.items()}
+    numbers = {name: hit.number(name) for name, hit in by_field.items()}
     foreign, total = numbers.get("held", 0), numbers.get("total", 0)
     if total and foreign > max(MIN_NEIGHBOUR_FRACTION * total, MAX_DESKTOP_BYTES):
         yield Cause(
@@ -117,7 +117,7 @@ def _room_for_cudnn(facts: Facts) -> Iterator[Cause]:
     if not (hit := facts.hits.first("room_for_cudnn")):
         return
     error = facts.hits.first("no_room_for_libraries", "cudnn_would_not_start", "library_would_not_start")
-    free = hit.number("free") or 0
+    free = hit.number("free")
     if error and free < MIN_CUDNN_FREE_BYTES:
         summary = f"The framework's claim on the card left {format_size(free)} free, too little for cuDNN to start."
         yield Cause(kind="oom_preallocation", summary=summary, quotes=[error.quote, hit.quote])
@@ -177,7 +177,7 @@ def _claimed_without_process_list(facts: Facts, table: Table) -> Iterator[Cause]
             confidence="low",
             summary=f"Most of {named('GPU', gpus)} is taken with no work going on, as TensorFlow and JAX claim it "
             "by default.",
-            quotes=[*(table.gpu_rows.get(index) for index in gpus), framework.quote],
+            quotes=[*table.rows_of(gpus), framework.quote],
             gpus=tuple(gpus),
         )
 
@@ -197,9 +197,8 @@ def _leak(facts: Facts, series: Series) -> Iterator[Cause]:
     if not is_steady or has_levelled_off or growth <= 0:
         return
     failed = facts.shortages or facts.hits.first("out_of_memory")
-    if growth < _MIN_GROWTH_FRACTION * abs(values[1]) / (4 if failed else 1) or (
-        series.in_bytes and growth < _MIN_LEAK_BYTES
-    ):
+    min_growth = _MIN_GROWTH_FRACTION * abs(values[1]) / (4 if failed else 1)
+    if growth < min_growth or (series.in_bytes and growth < _MIN_LEAK_BYTES):
         return
     first, last = (
         format_size(value) if series.in_bytes else f"{value:g}" for value in (series.values[0], series.values[-1])

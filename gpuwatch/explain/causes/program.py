@@ -75,18 +75,14 @@ def program_causes(facts: Facts) -> Iterator[Cause]:
         return
     crash = next((error for error in unknown if error.role == "signal" and _FAULT.search(error.text)), None)
     if crash and not any(hit.end < crash.start for hit in known):
-        yield structs.replace(
-            _death(facts, [crash], errors), weight="aftermath"
-        )  # ranks with timeouts, by which came first
+        # As aftermath, a crash and the other ranks' timeouts are ordered by which came first.
+        yield structs.replace(_death(facts, [crash], errors), weight="aftermath")
         return
     # What is left is reported only if no other rule finds a cause.
     for role in ("exception", "complaint", "signal", "relay"):
         if found := [error for error in errors if error.role == role]:
-            yield (
-                _death(facts, found, errors)
-                if role in ("signal", "relay")
-                else _own_error(facts, found, as_last_resort=True)
-            )
+            is_death = role in ("signal", "relay")
+            yield _death(facts, found, errors) if is_death else _own_error(facts, found, as_last_resort=True)
             return
 
 

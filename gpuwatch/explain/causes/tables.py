@@ -89,7 +89,7 @@ def _strays_by_user(table: Table) -> Iterator[Cause]:
                 weight="state",
                 summary=f"{listed(stray.users)} holds {format_size(stray.wasted_bytes or 0)} on GPU {stray.gpus[0]} in "
                 f"{counted(len(stray.pids), 'context')}, one for each rank that works on another GPU.",
-                quotes=[table.gpu_rows.get(index) for index in (*stray.gpus, *table.by_user)],
+                quotes=table.rows_of([*stray.gpus, *table.by_user]),
                 gpus=stray.gpus,
             )
 
@@ -106,12 +106,11 @@ def _with_results(facts: Facts, table: Table, stray: Cause) -> Cause:
 
 
 def _as_cause(table: Table, finding: Finding) -> Cause:
-    rows = [quote for (_, pid), quote in table.process_rows.items() if pid in finding.pids]
     return Cause(
         kind=finding.kind,
         weight="state",
         summary=finding.summary,
-        quotes=[*(table.gpu_rows.get(index) for index in finding.gpus), *rows],
+        quotes=table.rows_of(finding.gpus, finding.pids),
         gpus=finding.gpus,
         pids=finding.pids,
         # Tables print no UUIDs and name no jobs: those in the finding were made up for the detectors.
@@ -149,7 +148,7 @@ def _stalled(facts: Facts, table: Table, stalls: list[Finding]) -> Iterator[Caus
         weight="state",
         confidence="medium" if hang else "low",
         summary=f"{which} as fully busy at only {power}, which is how a hung collective waits.",
-        quotes=[*(table.gpu_rows.get(index) for index in spinning), hang.quote if hang else None],
+        quotes=[*table.rows_of(spinning), hang.quote if hang else None],
         reasoning=[f"GPU {gpu.index} is idle: its rank may be the one that the others wait for." for gpu in idle[:2]],
         replaces=["idle_holder"],
         gpus=tuple(spinning),

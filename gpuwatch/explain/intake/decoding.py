@@ -35,7 +35,7 @@ _MAX_NOT_TEXT_FRACTION = 0.02  # random bytes reach 0.09
 
 
 def utf8_blocks(stream: IO[bytes]) -> Iterator[bytes]:
-    """The stream's text as UTF-8, a block at a time. Bytes of a legacy code document pass through."""
+    """The stream's text as UTF-8, a block at a time. Bytes of a legacy code page pass through."""
     first = stream.read(BLOCK)
     for magic, description in _FORMATS.items():
         if first.startswith(magic):

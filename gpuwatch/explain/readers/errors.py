@@ -3,7 +3,8 @@
 import re
 from collections import deque
 from collections.abc import Iterator
-from itertools import chain, islice
+from dataclasses import dataclass
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from gpuwatch.explain.document import Document, Quote
@@ -155,14 +156,16 @@ def is_source_code(line: str) -> bool:
 def read_errors(document: Document) -> list[Error]:
     errors = _Reader(document).errors()
     first = list(islice(errors, _MAX_ERRORS_FROM_EACH_END))
-    return [*chain(first, deque(errors, _MAX_ERRORS_FROM_EACH_END))]
+    return [*first, *deque(errors, _MAX_ERRORS_FROM_EACH_END)]
 
 
+@dataclass
 class _Traceback:
-    def __init__(self, start: int, ignored: bool = False, uncaught: bool = False) -> None:
-        self.start, self.ignored, self.uncaught = start, ignored, uncaught
-        self.script = ""
-        self.frame: tuple[int, int] | None = None
+    start: int
+    ignored: bool = False  # Python printed it and carried on
+    uncaught: bool = False
+    script: str = ""
+    frame: tuple[int, int] | None = None
 
 
 class _Reader:

@@ -46,14 +46,13 @@ def read_series(document: Document, tables: list[Table]) -> Iterator[Series]:
                 for match in matches
             ]
             rows = [document.quote(*match.span()) for match in (matches[0], matches[-1])]
-            yield Series(
-                values, rows, in_bytes, is_free=bool(re.search("free|avail", before[-_SERIES_KEY_CHARS:] + label))
-            )
+            is_free = bool(re.search("free|avail", before[-_SERIES_KEY_CHARS:] + label))
+            yield Series(values, rows, in_bytes, is_free)
     yield from _across_tables(tables)
 
 
 def _is_memory(reading: re.Match[str], before: str) -> bool:
-    # these could count anything, so the line must mention GPU memory
+    # These labels could count anything, so the line must mention GPU memory.
     if reading["label"].startswith(("current", "used")):
         return "vram" in before or bool("mem" in before and re.search("gpu|cuda", before))
     return bool(re.search("mem|alloc|reserved|cached|vram", reading["label"]) or reading["unit"])

@@ -47,9 +47,10 @@ class Hit(NamedTuple):
     quote: Quote
     end: int
 
-    def number(self, field: str) -> int | None:
+    def number(self, field: str) -> int:
+        """0 if the wording captures no such number."""
         value = self.captures.get(field)
-        return value if isinstance(value, int) else None
+        return value if isinstance(value, int) else 0
 
     def follows(self, other: "Hit", within: int) -> bool:
         """Whether it begins after the other begins, by fewer characters than this."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import islice, pairwise
+from itertools import islice
 
 from gpuwatch.explain.document import Document
 from gpuwatch.explain.readers.table import SIZE, Table, TableBuilder, compute_mode_in, number_in, size_in
@@ -67,8 +67,8 @@ def read_gpustat(document: Document) -> Iterator[Table]:
             if holder["pid"]:
                 builder.add_process(index, Allocation(pid=int(holder["pid"]), memory_used=memory), quote, command, user)
             else:
-                builder.by_user.setdefault(index, []).append((user, memory or 0))
-        builder.lists_processes = bool(row["bar"]) and not builder.by_user
+                builder.table.by_user.setdefault(index, []).append((user, memory or 0))
+        builder.lists_processes = bool(row["bar"]) and not builder.table.by_user
     if builder.readings:
         yield builder.finished()
 
@@ -76,13 +76,13 @@ def read_gpustat(document: Document) -> Iterator[Table]:
 def read_query_report(document: Document) -> Iterator[Table]:
     headings = list(islice(_SECTION.finditer(document.text), _MAX_ROWS))
     builder, buses = TableBuilder(), set[str]()
-    for heading, following in pairwise([*headings, None]):
-        assert heading
+    ends = [*(heading.start() for heading in headings[1:]), len(document.text)]
+    for heading, end in zip(headings, ends, strict=False):
         if heading["bus"] in buses:
             yield builder.finished()
             builder, buses = TableBuilder(), set()
         buses.add(heading["bus"])
-        _read_section(document, builder, heading, following.start() if following else len(document.text))
+        _read_section(document, builder, heading, end)
     if builder.readings:
         yield builder.finished()
 
@@ -108,7 +108,7 @@ def _read_section(document: Document, builder: TableBuilder, heading: re.Match[s
         ecc_uncorrected=int(errors["count"]) if errors else None,
         **({f"memory_{name}": size_in(size) for name, size in memory.groupdict().items()} if memory else {}),
     )
-    builder.name_rows[index] = (
+    builder.table.name_rows[index] = (
         document.quote(errors.start("count"), errors.end()) if errors else document.quote(*heading.span())
     )
     builder.lists_processes |= value("Processes") == "None"

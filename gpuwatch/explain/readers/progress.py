@@ -35,9 +35,9 @@ class Progress:
         for match in _COUNTER.finditer(document.lower):
             counter = match["unit"] or ("loss" if match["loss"] else f"/{match['bar']}")
             value = match["count"] or match["loss"] or match["done"]
-            if latest.get(counter) != value and not _NOT_WORK.search(
-                document.around(*match.span(), _CHARS_BEFORE_COUNTER)[0].lower()
-            ):
+            if latest.get(counter) == value:
+                continue
+            if not _NOT_WORK.search(document.around(*match.span(), _CHARS_BEFORE_COUNTER)[0].lower()):
                 latest[counter] = value
                 self.steps.append(Step(match.start(), counter, value))
         self.finished_at = max((match.start() for match in _FINISH.finditer(document.lower)), default=-1)

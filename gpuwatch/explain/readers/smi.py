@@ -117,10 +117,10 @@ class _Reader:
             compute_mode=compute_mode_in(lower["load"]),
         )
         if upper:
-            self._builder.drives_display |= upper["display"].strip() == "On"
-            self._builder.name_rows[index] = self._document.quote(*upper.span())
+            self._builder.table.drives_display |= upper["display"].strip() == "On"
+            self._builder.table.name_rows[index] = self._document.quote(*upper.span())
         if unreadable := lower[0].count("ERR!") + (upper[0].count("ERR!") if upper else 0):
-            self._builder.unreadable[index] = unreadable
+            self._builder.table.unreadable[index] = unreadable
 
     def _take_process(self, row: re.Match[str]) -> None:
         cells = row.groupdict()
@@ -137,4 +137,4 @@ class _Reader:
             int(row["index"]), allocation, self._document.quote(*row.span()), row["command"], cells.get("user")
         )
         if age := re.fullmatch(r"(\d+):\d\d:\d\d|(\d+(?:\.\d+)?)\sdays", cells.get("age") or ""):
-            self._builder.run_hours[allocation.pid] = float(age[1]) if age[1] else float(age[2]) * 24
+            self._builder.table.run_hours[allocation.pid] = float(age[1]) if age[1] else float(age[2]) * 24

@@ -45,7 +45,7 @@ class Stack(Struct, frozen=True, kw_only=True):
 def read_stack(document: Document, hits: Hits, tables: list[Table]) -> Stack:
     cards = _distinct([*_cards_of(tables), *_cards_in_prose(document)])
     stated: list[Quoted[Version]] = [
-        Quoted(divmod(hit.number("arch") or 0, 10), hit.quote)
+        Quoted(divmod(hit.number("arch"), 10), hit.quote)
         for hit in hits.reading("arch", "capability", "card_not_in_build", "compiles_at_start")
     ]
     driver = next((Quoted(str(hit.captures["driver"]), hit.quote) for hit in hits.reading("driver")), None)

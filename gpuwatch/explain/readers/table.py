@@ -1,6 +1,7 @@
 """A pasted table of a node's GPUs, whichever tool printed it."""
 
 import re
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +24,7 @@ _COMPUTE_MODES = {
 }
 
 
-class Table(Struct, frozen=True, kw_only=True):
+class Table(Struct, kw_only=True):
     snapshot: Snapshot
     name_rows: dict[int, Quote] = {}  # by GPU index
     gpu_rows: dict[int, Quote] = {}
@@ -32,6 +33,11 @@ class Table(Struct, frozen=True, kw_only=True):
     by_user: dict[int, list[tuple[str, int]]] = {}  # users and their memory, where a tool prints no pids
     run_hours: dict[int, float] = {}  # by pid
     drives_display: bool = False
+
+    def rows_of(self, gpus: Iterable[int], pids: Container[int] = ()) -> list[Quote | None]:
+        """The rows of these GPUs, and then those of these processes."""
+        processes = (quote for (_, pid), quote in self.process_rows.items() if pid in pids)
+        return [*map(self.gpu_rows.get, gpus), *processes]
 
 
 @dataclass
@@ -42,41 +48,28 @@ class TableBuilder:
     allocations: dict[tuple[int, int], Allocation] = field(default_factory=dict)
     processes: dict[int, Process] = field(default_factory=dict)
     lists_processes: bool = False  # it has a complete list of processes
-    name_rows: dict[int, Quote] = field(default_factory=dict)
-    gpu_rows: dict[int, Quote] = field(default_factory=dict)
-    process_rows: dict[tuple[int, int], Quote] = field(default_factory=dict)
-    unreadable: dict[int, int] = field(default_factory=dict)
-    by_user: dict[int, list[tuple[str, int]]] = field(default_factory=dict)
-    run_hours: dict[int, float] = field(default_factory=dict)
-    drives_display: bool = False
+    table: Table = field(default_factory=lambda: Table(snapshot=Snapshot(time=0, gpus=(), processes=())))
 
     def add_gpu(self, index: int, quote: Quote, **readings: Any) -> None:
         if len(self.readings) < MAX_GPUS:
             self.readings[index] = readings
-            self.gpu_rows[index] = self.name_rows[index] = quote
+            self.table.gpu_rows[index] = self.table.name_rows[index] = quote
 
     def add_process(
         self, index: int, allocation: Allocation, quote: Quote, command: str, user: str | None = None
     ) -> None:
         if len(self.allocations) < MAX_PROCESSES and index < MAX_GPUS:
             self.allocations[index, allocation.pid] = allocation
-            self.process_rows[index, allocation.pid] = quote
+            self.table.process_rows[index, allocation.pid] = quote
             self.processes[allocation.pid] = Process(
                 pid=allocation.pid, user=user, command=tuple(command.split()) or None
             )
 
     def finished(self) -> Table:
         indices = sorted(self.readings.keys() | {index for index, _ in self.allocations})
-        return Table(
-            snapshot=Snapshot(time=0, gpus=tuple(map(self._gpu, indices)), processes=tuple(self.processes.values())),
-            name_rows=self.name_rows,
-            gpu_rows=self.gpu_rows,
-            process_rows=self.process_rows,
-            unreadable=self.unreadable,
-            by_user=self.by_user,
-            run_hours=self.run_hours,
-            drives_display=self.drives_display,
-        )
+        gpus, processes = tuple(map(self._gpu, indices)), tuple(self.processes.values())
+        self.table.snapshot = Snapshot(time=0, gpus=gpus, processes=processes)
+        return self.table
 
     def _gpu(self, index: int) -> Gpu:
         readings = self.readings.get(index, {})
