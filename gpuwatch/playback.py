@@ -72,4 +72,6 @@ def _show_hub_alerts(state: AppState) -> None:
     """Each node's feed knows only the alerts of that node's agent."""
     for node in state.cluster.nodes():
         firing, is_down = state.alerts.firing(node.name), node.name in state.alerts.stale_nodes()
-        state.cluster.put(silent_node(node.summary, firing, up=False) if is_down else replace(node, firing=firing))
+        state.cluster.put(
+            silent_node(node.summary, node.report, firing, up=False) if is_down else replace(node, firing=firing)
+        )

@@ -53,6 +53,11 @@ class OwnerFilter(NamedTuple):
         return user_job.job is not None and user_job.job.id in self.job_ids
 
 
+class Shares(NamedTuple):
+    series: list[ShareSeries]
+    reported: dict[str, set[int]]  # by node: the steps in which it has readings, with or without the owner
+
+
 class ChartSource(Protocol):
     name: str
 
@@ -64,7 +69,7 @@ class ChartSource(Protocol):
 
     def node(self, node: str, grid: Grid) -> list[GpuSeries]: ...
 
-    def shares(self, owner: OwnerFilter, spans: Sequence[NodeSpan], grid: Grid) -> list[ShareSeries]: ...
+    def shares(self, owner: OwnerFilter, spans: Sequence[NodeSpan], grid: Grid) -> Shares: ...
 
     def hosts(self, owner: OwnerFilter, spans: Sequence[NodeSpan], grid: Grid) -> list[HostColumns]: ...
 

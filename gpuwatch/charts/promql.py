@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from gpuwatch.charts.grid import Grid, OwnerFilter, latest_card
+from gpuwatch.charts.grid import Grid, OwnerFilter, Shares, latest_card
 from gpuwatch.charts.hosts import HostColumns
 from gpuwatch.charts.prometheus import Prometheus, RangeSeries, equal_to, one_of
 from gpuwatch.model.charts import Band, Column, GpuSeries, ProcessSeries, ShareSeries
@@ -20,6 +20,8 @@ from gpuwatch.text import label_text
 # The metric of each reading, by field, and the factor from the metric's unit back to the field's.
 _METRICS = {row.field: METRIC_PREFIX + row.metric for row in READINGS if row.metric}
 _FACTORS = {row.field: 1 / row.unit.factor for row in READINGS}
+# Two metrics show that a card was scraped, as a unified-memory card exports no memory and a MIG card no utilization.
+_SCRAPE_METRICS = _METRICS["memory_used"], _METRICS["utilization"]
 # Replicas of Prometheus, and an agent whose address changes, leave duplicate series. Grouping by these merges them.
 _GPU = "node, gpu, uuid"
 _PROCESS = (
@@ -61,15 +63,16 @@ class PromqlSource:
     def node(self, node: str, grid: Grid) -> list[GpuSeries]:
         return _gpu_series(self._server.ranges(_gpu_queries(equal_to("node", node), grid), grid), grid)
 
-    def shares(self, owner: OwnerFilter, spans: Sequence[NodeSpan], grid: Grid) -> list[ShareSeries]:
+    def shares(self, owner: OwnerFilter, spans: Sequence[NodeSpan], grid: Grid) -> Shares:
         if not spans:
-            return []
+            return Shares([], {})
         nodes = one_of("node", [span.node for span in spans])
         if owner.user:
             selected = equal_to("user", label_text(owner.user))
         else:
             selected = one_of("job_id", map(label_text, owner.job_ids))
         queries = _share_queries(f"{nodes}, {selected}", nodes, grid)
+        queries["reported"] = _reported_query(nodes, grid)
         found = self._server.ranges(queries | {"reasons": _gpu_queries(nodes, grid)["reasons"]}, grid)
         shares = [
             ShareSeries(
@@ -85,7 +88,11 @@ class PromqlSource:
         for share in shares:
             steps = zip(masks[share.uuid], share.memory, share.utilization, strict=True)
             share.clock_event_reasons = [None if own == [None, None] else mask for mask, *own in steps]
-        return shares
+        reported = {
+            labels.get("node", ""): {step for step, value in enumerate(column) if value is not None}
+            for labels, column in found["reported"]
+        }
+        return Shares(shares, reported)
 
     def hosts(self, owner: OwnerFilter, spans: Sequence[NodeSpan], grid: Grid) -> list[HostColumns]:
         if not spans:
@@ -124,11 +131,14 @@ def _gpu_queries(match: str, grid: Grid) -> dict[str, str]:
     }
 
 
+def _reported_query(match: str, grid: Grid) -> str:
+    """Has a value for each node that was scraped in the step."""
+    return " or ".join(_over_step("max", metric, match, grid, "node") for metric in _SCRAPE_METRICS)
+
+
 def _process_queries(match: str, gpu_match: str, grid: Grid) -> dict[str, str]:
-    # Two metrics count the scrapes, as a unified-memory card exports no memory and a MIG card no utilization.
     scrapes = " or ".join(
-        f"max by ({_GPU}) (count_over_time({metric}{{{gpu_match}}}[{grid.step}s]))"
-        for metric in (_METRICS["memory_used"], _METRICS["utilization"])
+        f"max by ({_GPU}) (count_over_time({metric}{{{gpu_match}}}[{grid.step}s]))" for metric in _SCRAPE_METRICS
     )
 
     def stacking_mean(metric: str) -> str:

@@ -1,22 +1,27 @@
 """The charts that the API offers, the same from either source."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
+from gpuwatch.charts.gaps import find_coverage
 from gpuwatch.charts.grid import ChartSource, Grid, OwnerFilter, Unavailable, add_up, check_range, plan
-from gpuwatch.charts.hosts import host_series
+from gpuwatch.charts.hosts import HostColumns, host_series
 from gpuwatch.charts.stored import StoredSource
 from gpuwatch.config.history import HistorySettings
 from gpuwatch.model.charts import Chart, Column, GpuHistory, NodeHistory, OwnerHistory, ProcessSeries, ShareSeries
 from gpuwatch.store import user_jobs
 from gpuwatch.store.history import History
 from gpuwatch.store.merging import OTHER_PROCESSES
+from gpuwatch.store.stays import find_stays
 
 # A reader cannot tell more lines than this apart in one chart.
 MAX_PROCESSES = 24
 MAX_GPUS = 32
+
+# Says whether a node has been retired. Totals wait for a silent node only until then.
+IsRetired = Callable[[str], bool]
 
 
 class Window(NamedTuple):
@@ -42,41 +47,49 @@ def node_history(history: History, node: str, window: Window) -> NodeHistory:
     return chart
 
 
-def job_history(history: History, job_id: str, window: Window) -> OwnerHistory:
+def job_history(history: History, job_id: str, window: Window, is_retired: IsRetired | None = None) -> OwnerHistory:
     with history.database.reading() as db:
         rows = user_jobs.find_job(db, job_id)
     owner = OwnerFilter(job_ids=frozenset(row.job.id for row in rows))
-    return _owner_history(history, owner, [row.id for row in rows], window)
+    return _owner_history(history, owner, [row.id for row in rows], window, is_retired)
 
 
-def user_history(history: History, user: str, window: Window) -> OwnerHistory:
+def user_history(history: History, user: str, window: Window, is_retired: IsRetired | None = None) -> OwnerHistory:
     with history.database.reading() as db:
         row_ids = user_jobs.find_user(db, user)
-    return _owner_history(history, OwnerFilter(user=user), row_ids, window)
+    return _owner_history(history, OwnerFilter(user=user), row_ids, window, is_retired)
 
 
-def _owner_history(history: History, owner: OwnerFilter, row_ids: Sequence[int], window: Window) -> OwnerHistory:
+def _owner_history(
+    history: History, owner: OwnerFilter, row_ids: Sequence[int], window: Window, is_retired: IsRetired | None
+) -> OwnerHistory:
     check_range(window.since, window.until)
     with history.database.reading() as db:
         spans = user_jobs.node_spans(db, row_ids, window.since, window.until)
+        stays = find_stays(db, row_ids, window.since, window.until)
+    stays = [stay for stay in stays if not (is_retired and is_retired(stay.node))]
     source, grid = _prepare(history, window, sum(span.until - span.since for span in spans))
     chart = OwnerHistory(times=grid.times, step=grid.step, source=source.name)
     with _noting_unavailable(chart):
-        shares = sorted(source.shares(owner, spans, grid), key=lambda share: -_area(share.memory))
-        chart.memory = add_up([grid.column(), *(share.memory for share in shares)])
-        chart.peak_memory = add_up([grid.column(), *(share.peak_memory for share in shares)])
+        shares, reported = source.shares(owner, spans, grid)
+        shares.sort(key=lambda share: -_area(share.memory))
+        coverage = find_coverage(stays, reported, grid)
+        known, chart.gaps, chart.nodes_left_out = coverage.known, coverage.gaps, coverage.nodes_left_out
+        chart.memory = known(add_up([grid.column(), *(share.memory for share in shares)]))
+        chart.peak_memory = known(add_up([grid.column(), *(share.peak_memory for share in shares)]))
         chart.utilization, chart.gpu_count = grid.column(), [None] * grid.length
-        for step in range(grid.length):
-            known = [value for share in shares if (value := share.utilization[step]) is not None]
+        for step in set(range(grid.length)) - coverage.unknown_steps:
+            busy = [value for share in shares if (value := share.utilization[step]) is not None]
             present = sum(share.memory[step] is not None or share.utilization[step] is not None for share in shares)
-            chart.utilization[step] = round(sum(known) / len(known), 1) if known else None
+            chart.utilization[step] = round(sum(busy) / len(busy), 1) if busy else None
             chart.gpu_count[step] = present or None
         if owner.job_ids and len(shares) > MAX_GPUS:
             shares = _unusual_first(shares)
         chart.gpus = sorted(shares[:MAX_GPUS], key=lambda share: (share.node, share.gpu))
         chart.gpus_left_out = len(shares) - len(chart.gpus)
         if owner.job_ids:
-            chart.host = host_series(source.hosts(owner, spans, grid))
+            parts = source.hosts(owner, spans, grid)
+            chart.host = host_series([HostColumns(name, known(mean), known(high)) for name, mean, high in parts])
     return chart
 
 

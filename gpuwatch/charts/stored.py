@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from gpuwatch.charts.grid import Grid, OwnerFilter, latest_card
+from gpuwatch.charts.grid import Grid, OwnerFilter, Shares, latest_card
 from gpuwatch.charts.hosts import HostColumns
 from gpuwatch.model.charts import Band, Column, GpuSeries, ProcessSeries, ShareSeries
 from gpuwatch.model.history import GpuRollup, Rollup
@@ -50,7 +50,7 @@ class StoredSource:
         )
         return _gpu_series(steps, grid)
 
-    def shares(self, owner: OwnerFilter, spans: Sequence[NodeSpan], grid: Grid) -> list[ShareSeries]:
+    def shares(self, owner: OwnerFilter, spans: Sequence[NodeSpan], grid: Grid) -> Shares:
         def only_selected(rollup: Rollup) -> Rollup:
             # Every GPU is kept, since a process's mean also counts the time in which it was absent. Of the readings,
             # only the first, the peak of memory_used, is needed.
@@ -61,8 +61,10 @@ class StoredSource:
             )
 
         shares: dict[tuple[str, str], ShareSeries] = {}
+        reported: dict[str, set[int]] = defaultdict(set)
         for span in spans:
             for step, rollup in self._steps(span, grid, only_selected):
+                reported[span.node].add(step)
                 for place in dict.fromkeys(process.gpu for process in rollup.processes):
                     gpu = rollup.gpus[place]
                     share = shares.get((span.node, gpu.uuid))
@@ -75,7 +77,7 @@ class StoredSource:
                             **_columns(grid),
                         )
                     _fill_share(share, step, rollup, place)
-        return list(shares.values())
+        return Shares(list(shares.values()), reported)
 
     def hosts(self, owner: OwnerFilter, spans: Sequence[NodeSpan], grid: Grid) -> list[HostColumns]:
         def only_selected(rollup: Rollup) -> Rollup:

@@ -231,7 +231,7 @@ class Hub:
             live = LiveNode(name, live.report, firing, live.last_seen, live.clock_skew)
         else:
             known = structs.replace(before, problem=problem) if problem else before
-            live = silent_node(known, firing, up=name not in self._alerts.stale_nodes(), report=node.received.report)
+            live = silent_node(known, node.received.report, firing, up=name not in self._alerts.stale_nodes())
         # Both are cached now, so that the overview need not compute a thousand at once.
         summary, _ = live.summary, live.compact_json
         self._unsaved |= summary.up != before.up or len(summary.gpus) != len(before.gpus)

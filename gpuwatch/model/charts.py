@@ -78,8 +78,16 @@ class HostSeries(Struct, kw_only=True):
     overall_max: HostUse = HostUse()
 
 
+class NodeGap(Struct, kw_only=True):
+    """Steps in which a node has no readings, though the job or user was on it, or was when it last reported."""
+
+    node: str
+    since: int
+    until: int
+
+
 class OwnerHistory(Chart, kw_only=True):
-    """A job or a user, on all nodes."""
+    """A job or a user, on all nodes. What is combined over nodes is null in the steps of `gaps`."""
 
     memory: Column = []  # bytes, on all its GPUs together
     peak_memory: Column = []  # the sum of each GPU's peak, though they may have peaked at different times in a step
@@ -88,3 +96,5 @@ class OwnerHistory(Chart, kw_only=True):
     gpus: list[ShareSeries] = []  # a user's with the most memory; a job's whose utilization is furthest from its median
     gpus_left_out: int = 0  # they count in the totals
     host: HostSeries | None = None  # only for a job, and null if nothing of it was recorded
+    gaps: list[NodeGap] = []  # the latest steps are often among them, until every node has pushed
+    nodes_left_out: list[str] = []  # those with no readings in the whole range, which count in no total

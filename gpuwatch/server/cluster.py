@@ -75,7 +75,7 @@ class LiveNode:
         return "\n".join(words).lower()
 
 
-def silent_node(last: NodeSummary, firing: Sequence[Alert], up: bool, report: NodeReport | None = None) -> LiveNode:
+def silent_node(last: NodeSummary, report: NodeReport | None, firing: Sequence[Alert], up: bool) -> LiveNode:
     """A node whose readings are unknown, with what is still known from its last summary and report."""
     kinds = tuple(sorted({alert.kind for alert in firing}))
     summary = structs.replace(without_readings(last, report), up=up, severity=worst_severity(firing), alert_kinds=kinds)
@@ -115,6 +115,10 @@ class Cluster:
         with self._lock:
             self._nodes.pop(name, None)
             self._order = None
+
+    def is_retired(self, name: str) -> bool:
+        """Of a node that history knows. Nothing more is expected from it."""
+        return name not in self._nodes
 
     def get(self, name: str) -> LiveNode | None:
         return self._nodes.get(name)

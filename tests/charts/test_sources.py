@@ -122,13 +122,17 @@ def check_the_charts(hub, source, end, pids):
 
     job = chart("job", id="77")
     assert [(share["node"], share["gpu"]) for share in job["gpus"]] == [("node2", 0), (ODD_NODE, 0)]
-    assert (max(known(job["memory"])), job["memory"][-1], job["gpu_count"][-1]) == (20 * GIB, 10 * GIB, 1)
+    # The job's part on the stopped node is unknown, so there is no total from then on.
+    assert (max(known(job["memory"])), job["memory"][-1], job["gpu_count"][-1]) == (20 * GIB, None, None)
+    assert (job["gpus"][1]["memory"][-1], job["gaps"][-1]["node"], job["gaps"][-1]["until"]) == (10 * GIB, "node2", end)
+    # Job 770 really ended, on a node that went on reporting.
+    assert all(gap["until"] < end for gap in chart("job", id="770")["gaps"])
     # The heat was on a GPU that job 77 shared, so its chart has the same throttling as that GPU's.
     on_card = chart("gpu", node=ODD_NODE, gpu=0)["gpu"]["clock_event_reasons"]
     assert max(known(job["gpus"][1]["clock_event_reasons"])) == max(known(on_card)) > 0
     ram = job["host"]["mean"]["ram_used"]
     assert job["host"]["overall_max"]["cpus_used"] < 0.1 and "ram_limit" not in job["host"]["mean"]
-    assert len(ram) == len(job["times"]) and ram[0] is None and 0 <= ram[-1] < GIB
+    assert len(ram) == len(job["times"]) and ram[0] is ram[-1] is None and 0 <= known(ram)[-1] < GIB
     assert max(known(chart("user", name=user)["gpus"][1]["peak_memory"])) == 40 * GIB
     # Job 770 lived for a second or two of a step, which may be hours long.
     for seconds in (600, 30 * 86400):

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from gpuwatch.charts import queries
 from gpuwatch.model.charts import GpuHistory, NodeHistory, OwnerHistory
+from gpuwatch.server.cluster import Cluster
 from gpuwatch.server.routing import Clock, Routes
 from gpuwatch.store.history import History
 from gpuwatch.usage.periods import parse_period
@@ -55,12 +56,12 @@ def get_node_history(history: History, clock: Clock, query: NodeChartQuery) -> N
 
 
 @routes.get("/api/v1/history/job")
-def get_job_history(history: History, clock: Clock, query: JobChartQuery) -> OwnerHistory:
+def get_job_history(history: History, cluster: Cluster, clock: Clock, query: JobChartQuery) -> OwnerHistory:
     """A job's memory and utilization on all nodes, over at most 31 days and 25,000 node-hours."""
-    return queries.job_history(history, query.id, query.window(clock))
+    return queries.job_history(history, query.id, query.window(clock), cluster.is_retired)
 
 
 @routes.get("/api/v1/history/user")
-def get_user_history(history: History, clock: Clock, query: UserChartQuery) -> OwnerHistory:
+def get_user_history(history: History, cluster: Cluster, clock: Clock, query: UserChartQuery) -> OwnerHistory:
     """A user's memory and utilization on all nodes, over at most 31 days and 25,000 node-hours."""
-    return queries.user_history(history, query.name, query.window(clock))
+    return queries.user_history(history, query.name, query.window(clock), cluster.is_retired)
