@@ -17,7 +17,7 @@ from gpuwatch.config.overrides import Override
 from gpuwatch.config.settings import Settings
 from gpuwatch.knowledge.blind_spots import blind_spots, driver_fix
 from gpuwatch.model.finding import Alert
-from gpuwatch.model.snapshot import RELEASED, Snapshot, Visibility
+from gpuwatch.model.snapshot import Snapshot, Visibility
 from gpuwatch.pipeline.node import Pipeline
 from gpuwatch.server.status import Notices
 from gpuwatch.text import counted
@@ -100,14 +100,13 @@ class Agent:
     def _log_changes(self, snapshot: Snapshot) -> None:
         problem = snapshot.driver_problem
         status = problem.message if problem else f"watching {counted(len(snapshot.gpus), 'GPU')} as {self._latest.node}"
-        if problem and problem.reason == RELEASED:
-            status = "the GPUs are released, and are not watched"  # the message counts down, and would be logged anew
-        elif problem and problem.pci_gpus and problem.reason != "version_mismatch":
-            status += f" {driver_fix(problem)}"
-        if problem and problem.reason == RELEASED:
+        if problem and snapshot.is_released:
             self._notices["release"] = problem.message
+            status = "the GPUs are released, and are not watched"  # the message counts down, and would be logged anew
         else:
             self._notices.pop("release", None)
+            if problem and problem.pci_gpus and problem.reason != "version_mismatch":
+                status += f" {driver_fix(problem)}"
         if snapshot.hidden_by != self._hidden_by:
             logged, self._hidden_by = blind_spots(self._hidden_by).values(), snapshot.hidden_by
             for spot in blind_spots(snapshot.hidden_by).values():

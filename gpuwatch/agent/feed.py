@@ -24,12 +24,12 @@ log = logging.getLogger(__name__)
 _ROLLUP_SECONDS = 10
 # While the disk is full, up to half an hour of history waits in memory.
 _MAX_WAITING_ROLLUPS, _MAX_WAITING_POSTMORTEMS = 180, 8
-ACTIVITIES = ("used", "idle", "stalled", "stray")
+_USAGE_PARTS = ("held", "used", "idle", "stalled", "stray")
 # Each Kubernetes Job has a name of its own, so a workload's counters end once it has held no GPU for this long.
 _KEEP_WORKLOAD_SECONDS = 3600
 
 
-class Holder(NamedTuple):
+class UsageOwner(NamedTuple):
     user: str | None
     namespace: str | None
     workload: str | None
@@ -54,8 +54,8 @@ class Feed:
         # These counters run from the agent's start, and are exported in /metrics.
         self.xids: Counter[tuple[str, int]] = Counter()  # by UUID and code
         self.last_xids: dict[str, int] = {}
-        self.milliseconds: Counter[tuple[Holder, str]] = Counter()  # the text is `held` or one of ACTIVITIES
-        self._workloads_last_seen: dict[Holder, float] = {}
+        self.milliseconds: Counter[tuple[UsageOwner, str]] = Counter()  # by owner and one of _USAGE_PARTS
+        self._workloads_last_seen: dict[UsageOwner, float] = {}
 
     def publish(self, step: Step) -> None:
         report = step.report
@@ -94,19 +94,18 @@ class Feed:
             self._postmortems.popleft()
 
     def _count_usage(self, rollup: Rollup) -> None:
-        parts = "held", *ACTIVITIES
         for usage in rollup.usage:
             user, job = rollup.user_jobs[usage.user_job].user, rollup.user_jobs[usage.user_job].job
-            holder = Holder(user or None, job.namespace if job else None, job.workload if job else None)
-            for part in parts:
-                self.milliseconds[holder, part] += getattr(usage, part)
-            if holder.workload:
-                self._workloads_last_seen[holder] = rollup.end
-        for holder, last_seen in list(self._workloads_last_seen.items()):
+            owner = UsageOwner(user or None, job.namespace if job else None, job.workload if job else None)
+            for part in _USAGE_PARTS:
+                self.milliseconds[owner, part] += getattr(usage, part)
+            if owner.workload:
+                self._workloads_last_seen[owner] = rollup.end
+        for owner, last_seen in list(self._workloads_last_seen.items()):
             if rollup.end - last_seen > _KEEP_WORKLOAD_SECONDS:
-                del self._workloads_last_seen[holder]
-                for part in parts:
-                    del self.milliseconds[holder, part]
+                del self._workloads_last_seen[owner]
+                for part in _USAGE_PARTS:
+                    del self.milliseconds[owner, part]
 
 
 def _is_done(write: Callable[[], bool]) -> bool:

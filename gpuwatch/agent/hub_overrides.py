@@ -10,6 +10,7 @@ from msgspec import structs
 from gpuwatch.config.load import decode_value
 from gpuwatch.config.overrides import Override, OverrideSettings
 from gpuwatch.config.settings import Settings
+from gpuwatch.daemon.files import replace_file
 from gpuwatch.model.kinds import LIVE_KINDS
 
 log = logging.getLogger(__name__)
@@ -33,8 +34,7 @@ class HubOverrides:
         self._tables, self.rules = tables, _read_rules(tables)
         log.info("the hub's overrides have changed; rules now in force: %d", len(self.rules))
         try:
-            (draft := self._path.with_suffix(".new")).write_bytes(msgspec.json.encode(tables))
-            draft.replace(self._path)
+            replace_file(self._path, msgspec.json.encode(tables))
         except OSError as error:
             log.warning("cannot keep the hub's overrides in %s: %s", self._path, error.strerror)
 

@@ -3,9 +3,8 @@
 import time
 
 from gpuwatch.collect.kmsg import KernelEvents, KernelLog, LoggedEvents, pci_address
-from gpuwatch.doctor.health import with_logged_events
-from gpuwatch.knowledge.xids import RECOVERY_ACTION_XID, xid
-from gpuwatch.model.snapshot import RELEASED, Snapshot
+from gpuwatch.doctor.health import bears_on_repair, with_logged_events
+from gpuwatch.model.snapshot import Snapshot
 
 # The log does not show a reset, so an older Xid would drain a node that was repaired and has worked for months.
 _MAX_AGE_SECONDS = 24 * 3600
@@ -24,8 +23,7 @@ class MissedFaults:
 
     def add_to(self, snapshot: Snapshot) -> Snapshot:
         """Adds them to the first snapshot in which the GPUs were read."""
-        is_released = snapshot.driver_problem and snapshot.driver_problem.reason == RELEASED
-        if not self._logged or not snapshot.gpus or is_released:
+        if not self._logged or not snapshot.gpus or snapshot.is_released:
             return snapshot
         # A driver that names its recovery action knows better than the log whether a card still needs a repair.
         known = {pci_address(gpu.pci_bus_id) for gpu in snapshot.gpus if gpu.recovery_action is not None}
@@ -39,9 +37,5 @@ class MissedFaults:
 
 def _needing_repair(events: KernelEvents) -> KernelEvents:
     """A program's own Xid is left out: it would be blamed on whoever has the GPU now."""
-    xids = [
-        one
-        for one in events.xids
-        if one.detail.code == RECOVERY_ACTION_XID or xid(one.detail.code, one.detail.message).needs_repair
-    ]
+    xids = [one for one in events.xids if bears_on_repair(one.detail)]
     return KernelEvents(xids, tuple(sxid for sxid in events.sxids if sxid.fatal))

@@ -17,7 +17,7 @@ _MAX_IN_MEMORY_BYTES = 4 << 20  # records wait in memory while the disk is full
 _TRANSIENT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # these say nothing about the file
 
 
-class Entry(NamedTuple):
+class SpoolEntry(NamedTuple):
     urgent: bool
     number: int
 
@@ -35,11 +35,11 @@ class Spool:
         self._folder = folder
         self._lock = threading.Lock()
         self._sizes: dict[bool, dict[int, int]] = {True: {}, False: {}}  # by urgency, then number, oldest first
-        self._unwritten: dict[Entry, bytes] = {}
+        self._unwritten: dict[SpoolEntry, bytes] = {}
         with contextlib.suppress(OSError):
             for path in sorted(folder.iterdir()):
                 if path.stem.isdecimal() and path.suffix in (".alerts", ".history"):
-                    self._count(Entry(path.suffix == ".alerts", int(path.stem)), path.stat().st_size)
+                    self._count(SpoolEntry(path.suffix == ".alerts", int(path.stem)), path.stat().st_size)
         self._numbers = itertools.count(max([0, *self._sizes[True], *self._sizes[False]]) + 1)
 
     def __len__(self) -> int:
@@ -51,7 +51,7 @@ class Spool:
 
     def add(self, content: bytes, urgent: bool) -> None:
         with self._lock:
-            entry = Entry(urgent, next(self._numbers))
+            entry = SpoolEntry(urgent, next(self._numbers))
             try:
                 self._folder.mkdir(mode=0o700, exist_ok=True)
                 replace_file(self._folder / entry.file_name, content)
@@ -62,13 +62,13 @@ class Spool:
                 self._drop(min(self._unwritten))
             while self.size > self.max_bytes and len(self) > 1:
                 is_urgent = not self._sizes[False]
-                self._drop(Entry(is_urgent, next(iter(self._sizes[is_urgent]))))
+                self._drop(SpoolEntry(is_urgent, next(iter(self._sizes[is_urgent]))))
 
-    def peek(self, max_entries: int, max_bytes: int) -> dict[Entry, bytes]:
+    def peek(self, max_entries: int, max_bytes: int) -> dict[SpoolEntry, bytes]:
         """Returns the next records to send, at least one if there is any. They stay until they are removed."""
-        found: dict[Entry, bytes] = {}
+        found: dict[SpoolEntry, bytes] = {}
         with self._lock:
-            entries = (Entry(urgent, number) for urgent in (True, False) for number in self._sizes[urgent])
+            entries = (SpoolEntry(urgent, number) for urgent in (True, False) for number in self._sizes[urgent])
             for entry in list(itertools.islice(entries, max_entries)):
                 try:
                     content = self._unwritten.get(entry) or (self._folder / entry.file_name).read_bytes()
@@ -83,22 +83,22 @@ class Spool:
                 found[entry] = content
         return found
 
-    def remove(self, entry: Entry, *, delivered: bool = True) -> None:
+    def remove(self, entry: SpoolEntry, *, delivered: bool = True) -> None:
         with self._lock:
             self._forget(entry)
             self.dropped += not delivered
 
-    def _count(self, entry: Entry, size: int) -> None:
+    def _count(self, entry: SpoolEntry, size: int) -> None:
         self._sizes[entry.urgent][entry.number] = on_disk = -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
         self.size += on_disk
 
-    def _drop(self, entry: Entry) -> None:
+    def _drop(self, entry: SpoolEntry) -> None:
         if not self.dropped:
             log.warning("the spool is full or unreadable, so the hub will miss its oldest part")
         self._forget(entry)
         self.dropped += 1
 
-    def _forget(self, entry: Entry) -> None:
+    def _forget(self, entry: SpoolEntry) -> None:
         self.size -= self._sizes[entry.urgent].pop(entry.number, 0)
         self._unwritten.pop(entry, None)
         with contextlib.suppress(OSError):

@@ -15,7 +15,7 @@ from msgspec import structs
 from gpuwatch.agent.hub_client import HubClient, HubError
 from gpuwatch.agent.hub_overrides import HubOverrides
 from gpuwatch.agent.latest import LatestSample
-from gpuwatch.agent.spool import Entry, Spool
+from gpuwatch.agent.spool import Spool, SpoolEntry
 from gpuwatch.config.settings import CurrentSettings, Settings
 from gpuwatch.model.batch import MAX_BATCH_BYTES, MAX_SPOOL_RECORDS, Batch, Sender, SpoolRecord
 from gpuwatch.model.maintenance import Maintenance
@@ -48,11 +48,11 @@ class Uplink:
         self._client = HubClient(settings.value)
         self.spool = Spool(data_dir / "spool", settings.value.agent.spool_size)
         self.overrides = HubOverrides(data_dir)
-        self.problem: str | None = None
+        self._problem: str | None = None
         self.connected = False
         self._failures = 0
         self._logged_status: int | None = None
-        self._refusals: Counter[Entry] = Counter()
+        self._refusals: Counter[SpoolEntry] = Counter()
         self._one_at_a_time = 0  # for this many batches, to find a spool record that the hub cannot take
         self._urgent, self._stopping = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="uplink", daemon=True)
@@ -91,18 +91,18 @@ class Uplink:
         try:
             stored = self._offer(entries)
         except HubError as error:
-            self._note(str(error), error.status)
+            self._set_problem(str(error), error.status)
             self._failures += 1
             # The back-off stays under about one push interval, or a restarted hub would count this node as down.
             back_off = min(2 ** min(self._failures, 10) / 2, interval) * self._jitter(0.5, 1.2)
             return max(back_off, min(error.retry_after, _MAX_RETRY_AFTER_SECONDS) * self._jitter(1, 1.5))
         self._failures = 0
-        self._note(None if stored else "it cannot write to its disk, so this node keeps its history", 200)
+        self._set_problem(None if stored else "it cannot write to its disk, so this node keeps its history", 200)
         if stored and len(self.spool) > 1:
             return min(self._jitter(*_CATCH_UP_PAUSE_SECONDS), interval)
         return interval * self._jitter(0.9, 1)
 
-    def _offer(self, entries: dict[Entry, bytes]) -> bool:
+    def _offer(self, entries: dict[SpoolEntry, bytes]) -> bool:
         """Returns whether the hub has dealt with the entries."""
         self._one_at_a_time = max(self._one_at_a_time - 1, 0)
         try:
@@ -129,7 +129,7 @@ class Uplink:
                 self.spool.remove(entry)
         return receipt.stored
 
-    def _count_refusal(self, entry: Entry, error: HubError) -> None:
+    def _count_refusal(self, entry: SpoolEntry, error: HubError) -> None:
         self._refusals[entry] += 1
         if self._refusals[entry] < _MAX_ATTEMPTS_PER_RECORD:
             self._one_at_a_time += 1
@@ -138,7 +138,7 @@ class Uplink:
         del self._refusals[entry]
         self.spool.remove(entry, delivered=False)
 
-    def _encode(self, entries: dict[Entry, bytes]) -> bytes:
+    def _encode(self, entries: dict[SpoolEntry, bytes]) -> bytes:
         live = self._latest.get()
         # With changes still in the spool, the hub would make up for them with the wrong times.
         is_complete = live and self.spool.urgent_count <= sum(entry.urgent for entry in entries)
@@ -151,13 +151,13 @@ class Uplink:
         )
         return gzip.compress(msgspec.msgpack.encode(batch), compresslevel=3, mtime=0)
 
-    def _note(self, problem: str | None, status: int | None) -> None:
+    def _set_problem(self, problem: str | None, status: int | None) -> None:
         """Logs a problem when it begins or its status changes, as when a hub comes back and refuses the token."""
-        if problem and (not self.problem or status != self._logged_status):
+        if problem and (not self._problem or status != self._logged_status):
             log.warning("cannot push to the hub: %s", problem)
-        elif not problem and (self.problem or not self.connected):
+        elif not problem and (self._problem or not self.connected):
             log.info("pushing to the hub")
-        self.problem, self.connected, self._logged_status = problem, status == 200, status
+        self._problem, self.connected, self._logged_status = problem, status == 200, status
         if problem:
             self._notices["hub"] = f"This node cannot push to its hub: {problem}"
         else:

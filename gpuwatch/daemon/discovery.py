@@ -18,12 +18,12 @@ from gpuwatch.store.folder import default_data_dir
 log = logging.getLogger(__name__)
 
 TOKEN_FILE, INGEST_TOKEN_FILE = "token", "ingest-token"
-_NOTE = "daemon.json"
+_ADDRESS_FILE = "daemon.json"
 _SERVICE_FOLDERS = (Path("/var/lib/gpuwatch-agent"), Path("/var/lib/gpuwatch-hub"))  # of the systemd units
 _LOOPBACK = {"localhost", "127.0.0.1", "::1"}
 
 
-class Running(NamedTuple):
+class RunningDaemon(NamedTuple):
     role: str
     url: str
     data_dir: Path
@@ -63,27 +63,27 @@ def _links() -> Path:
     return default_data_dir("running")
 
 
-class AddressNote:
+class AddressFile:
     """Says where a daemon serves. It is locked while the daemon lives, so that a dead one's port is not taken for it.
 
     Neither a full disk nor a read-only home stops a daemon; its commands then need --url.
     """
 
-    def __init__(self, daemon: Running) -> None:
-        self._daemon, self._undo, self._is_posted = daemon, ExitStack(), False
+    def __init__(self, daemon: RunningDaemon) -> None:
+        self._daemon, self._undo, self._is_written = daemon, ExitStack(), False
 
-    def post(self) -> None:
-        """Writes the note. Call it periodically in case the disk was full; it does nothing once it has succeeded."""
-        if self._is_posted:
+    def write(self) -> None:
+        """Writes the file. Call it periodically in case the disk was full; it does nothing once it has succeeded."""
+        if self._is_written:
             return
-        daemon, note = self._daemon, self._daemon.data_dir / _NOTE
+        daemon, file = self._daemon, self._daemon.data_dir / _ADDRESS_FILE
         link = _links() / f"{daemon.role}-{urlsplit(daemon.url).port}"
         with suppress(OSError):
             token = daemon.local_token and daemon.local_token.reveal()
-            replace_file(note, json.dumps({"role": daemon.role, "url": daemon.url, "token": token}).encode())
-            self._is_posted = True
-            fcntl.flock(self._undo.enter_context(note.open("r+")), fcntl.LOCK_EX)
-            self._undo.callback(note.unlink, missing_ok=True)
+            replace_file(file, json.dumps({"role": daemon.role, "url": daemon.url, "token": token}).encode())
+            self._is_written = True
+            fcntl.flock(self._undo.enter_context(file.open("r+")), fcntl.LOCK_EX)
+            self._undo.callback(file.unlink, missing_ok=True)
             link.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             if link.parent.lstat().st_uid == os.geteuid():
                 link.unlink(missing_ok=True)
@@ -94,7 +94,7 @@ class AddressNote:
         self._undo.close()
 
 
-def running_daemons(data_dirs: Iterable[Path] = ()) -> list[Running]:
+def running_daemons(data_dirs: Iterable[Path] = ()) -> list[RunningDaemon]:
     """Returns the daemons in the given folders first, and then agents before hubs."""
     folders = [*data_dirs]
     with suppress(OSError):
@@ -103,12 +103,12 @@ def running_daemons(data_dirs: Iterable[Path] = ()) -> list[Running]:
     return [daemon for folder in [*folders, *_SERVICE_FOLDERS] if (daemon := _running_in(folder))]
 
 
-def _running_in(folder: Path) -> Running | None:
-    with suppress(OSError, ValueError, KeyError), (folder / _NOTE).open() as note:
+def _running_in(folder: Path) -> RunningDaemon | None:
+    with suppress(OSError, ValueError, KeyError), (folder / _ADDRESS_FILE).open() as file:
         try:
-            fcntl.flock(note, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            fields = json.load(note)
+            fields = json.load(file)
             token = Secret(fields["token"]) if fields.get("token") else None
-            return Running(fields["role"], fields["url"], folder, token)
+            return RunningDaemon(fields["role"], fields["url"], folder, token)
     return None

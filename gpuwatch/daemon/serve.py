@@ -20,7 +20,7 @@ from msgspec import structs
 from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import Secret
 from gpuwatch.daemon.address import fit_to_listener, local_url
-from gpuwatch.daemon.discovery import INGEST_TOKEN_FILE, TOKEN_FILE, AddressNote, Running, own_token
+from gpuwatch.daemon.discovery import INGEST_TOKEN_FILE, TOKEN_FILE, AddressFile, RunningDaemon, own_token
 from gpuwatch.daemon.files import replace_file
 from gpuwatch.daemon.schedule import PeriodicJob, Schedule
 from gpuwatch.daemon.state import AppState, shared_periodic_jobs
@@ -107,11 +107,11 @@ def serve(state: AppState, listener: socket.socket, hooks: Hooks) -> None:
     # The objects made so far live as long as the daemon, so the garbage collector need not walk them again.
     gc.collect()
     gc.freeze()
-    note = AddressNote(Running(state.role, url, state.data_dir, local_token))
+    address_file = AddressFile(RunningDaemon(state.role, url, state.data_dir, local_token))
     # Commands that look for this machine's daemon must not find a demo.
-    post_note = note.post if state.mode == "live" else lambda: None
-    post_note()
-    with closing(note), listening(listener, limiter, tls):
+    write_address = address_file.write if state.mode == "live" else lambda: None
+    write_address()
+    with closing(address_file), listening(listener, limiter, tls):
         schedule.start()
         log.info("serving on %s, with data in %s", url, state.data_dir)
         notify_ready()
@@ -121,7 +121,7 @@ def serve(state: AppState, listener: socket.socket, hooks: Hooks) -> None:
             with suppress(queue.Empty):
                 received = signals.get(timeout=1)
             schedule.follow_clock()
-            post_note()  # the disk may have been full
+            write_address()  # the disk may have been full
             if received == signal.SIGHUP and hooks.read_settings:
                 reload(hooks.read_settings)
         _exit_within(_SHUTDOWN_SECONDS)

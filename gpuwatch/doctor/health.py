@@ -56,9 +56,13 @@ def with_logged_events(snapshot: Snapshot, logged: Sequence[LoggedEvents], uptim
     return structs.replace(snapshot, gpus=gpus, sxids=tuple(sxids))
 
 
+def bears_on_repair(detail: XidDetail) -> bool:
+    # Every Xid 154 counts, even one that asks for nothing, because it withdraws the one before it.
+    return detail.code == RECOVERY_ACTION_XID or xid(detail.code, detail.message).needs_repair
+
+
 def _still_counts(snapshot: Snapshot, gpu: Gpu, detail: XidDetail, age: float) -> bool:
-    # Every Xid 154 is kept, even an old one that asks for nothing, because it withdraws the one before it.
-    if detail.code == RECOVERY_ACTION_XID or xid(detail.code, detail.message).needs_repair:
+    if bears_on_repair(detail):
         return not _has_worked_since(snapshot, gpu, age)
     return age < NOTICE_SECONDS
 

@@ -64,6 +64,10 @@ class Snapshot(Struct, frozen=True, kw_only=True, omit_defaults=True):
     exits: tuple[ProcessExit, ...] = ()  # new since the previous snapshot
     oom_kills: tuple[OomKill, ...] = ()  # new since the previous snapshot
 
+    @property
+    def is_released(self) -> bool:
+        return self.driver_problem is not None and self.driver_problem.reason == RELEASED
+
     def without_log_text(self) -> "Snapshot":
         """Returns the snapshot as a recording holds it, since recordings are passed around."""
         if not self.exits:

@@ -21,7 +21,7 @@ from gpuwatch.model.finding import Alert
 from gpuwatch.model.gpu_sizes import GpuSize
 from gpuwatch.model.postmortem import PostMortemRecord
 from gpuwatch.model.report import NodeReport
-from gpuwatch.model.snapshot import RELEASED, Snapshot
+from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.resolve import Ownership
 from gpuwatch.pipeline.reporting import Reporter
 
@@ -85,7 +85,7 @@ class Pipeline:
         return self._clock.last_time
 
     def step(self, snapshot: Snapshot) -> Step:
-        if snapshot.driver_problem and snapshot.driver_problem.reason == RELEASED:
+        if snapshot.is_released:
             # Nothing was read, so no detector is asked, and every alert and timer stays as it is.
             moment = self._clock.pause(snapshot)
             unread = AttributedSnapshot(node=self._node, moment=moment, snapshot=snapshot, processes={}, owners={})
