@@ -16,7 +16,7 @@ from gpuwatch.config.load import load_settings
 from gpuwatch.config.values import Size
 from gpuwatch.errors import UserError, user_input
 from gpuwatch.launch.acquire import NoneFree
-from gpuwatch.launch.run import Launch, Outcome, run
+from gpuwatch.launch.run import Launch, RunResult, run
 from gpuwatch.launch.selection import GpuRequest
 from gpuwatch.launch.signals import die_like_the_command
 from gpuwatch.launch.supervise import CannotStart
@@ -58,16 +58,16 @@ def command(
     request, kinds = GpuRequest(gpus, _size(memory)), _kinds(fail_on)
     launch = Launch(command=arguments, request=request, wait=wait, fail_on=kinds, capture=not no_capture)
     try:
-        outcome = run(
+        result = run(
             launch, load_settings(config, need_secrets=False), LocalAgent(config).ask, _print_line, _print_finding
         )
     except (NoneFree, CannotStart) as error:
         _print_line(str(error))
         status = error.status if isinstance(error, CannotStart) else _TRY_AGAIN_LATER
-        outcome = Outcome(status=status, ending=f"{program_name(arguments)} did not start", lines=[str(error)])
-    status = outcome.status
+        result = RunResult(status=status, ending=f"{program_name(arguments)} did not start", lines=[str(error)])
+    status = result.status
     if notify:
-        notify_of_run(outcome.ending, outcome.lines, status != 0, config, _print_line)
+        notify_of_run(result.ending, result.lines, status != 0, config, _print_line)
     if status < 0:
         die_like_the_command(-status)  # this returns only in a container's first process
     raise SystemExit(128 - status if status < 0 else status)

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from msgspec import Struct, structs
@@ -18,7 +19,7 @@ from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.model.verdict import Health, health_of
 from gpuwatch.ownership.devices import name_gpus
 from gpuwatch.ownership.environment import VARIABLE as VISIBLE
-from gpuwatch.ownership.visible_devices import Device, VisibleDevices, read_visible_devices
+from gpuwatch.ownership.visible_devices import VisibleDevices, read_visible_devices
 from gpuwatch.text import counted, listed, shortened
 
 _STATUS_BY_HEALTH: dict[Health, Status] = {"healthy": "info", "degraded": "warning", "drain": "failed"}
@@ -56,8 +57,8 @@ def _check_cards(gpus: tuple[Gpu, ...], faults: list[Finding]) -> Iterator[Check
         fix = f"Make instances with `nvidia-smi mig -cgi PROFILE -C`, or run `sudo nvidia-smi -i {gpu.index} -mig 0`."
         yield Check("gpus", "failed", f"GPU {gpu.index} has MIG on and no instance, so CUDA cannot use it", fix)
     if not faults and not empty:
-        names = [gpu.name or "unnamed GPU" for gpu in gpus]
-        yield Check("gpus", "ok", listed(f"{names.count(name)} x {name}" for name in dict.fromkeys(names)))
+        models = Counter(gpu.name or "unnamed GPU" for gpu in gpus)
+        yield Check("gpus", "ok", listed(f"{count} x {model}" for model, count in models.items()))
 
 
 def check_compute_mode(gpus: tuple[Gpu, ...]) -> Iterator[Check]:
@@ -80,12 +81,10 @@ def read_numbering(gpus: tuple[Gpu, ...], environ: Mapping[str, str]) -> Visible
 
 
 def numbering_table(visible: VisibleDevices) -> list[CudaDevice]:
-    return [_row(number, device) for number, device in enumerate(visible.devices)]
-
-
-def _row(number: int, device: Device) -> CudaDevice:
-    gpu = device.gpu
-    return CudaDevice(number, gpu.index, device.mig_uuid or gpu.uuid, gpu.name, gpu.pci_bus_id)
+    return [
+        CudaDevice(number, one.gpu.index, one.mig_uuid or one.gpu.uuid, one.gpu.name, one.gpu.pci_bus_id)
+        for number, one in enumerate(visible.devices)
+    ]
 
 
 def check_numbering(visible: VisibleDevices, gpus: tuple[Gpu, ...], environ: Mapping[str, str]) -> Iterator[Check]:
@@ -132,7 +131,6 @@ def check_leases(snapshot: Snapshot, settings: Settings) -> Check:
         return Check("leases", "failed", f"`gpuwatch run` cannot keep its leases in {folder}", fix)
     mode = folder.stat().st_mode
     if mode & stat.S_IRWXO != stat.S_IRWXO or not mode & stat.S_ISVTX:
-        return Check(
-            "leases", "warning", f"{folder} has mode {stat.S_IMODE(mode):o}, which users cannot safely share", fix
-        )
+        summary = f"{folder} has mode {stat.S_IMODE(mode):o}, which users cannot safely share"
+        return Check("leases", "warning", summary, fix)
     return Check("leases", "ok", f"{len(snapshot.leases)} held, in {folder}")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpuwatch.doctor.check import Check, best_of, run_program
+from gpuwatch.doctor.check import Check, Status, best_of, run_program
 from gpuwatch.doctor.fit import Build, Machine, check_build, check_cudnn, known_bugs
 from gpuwatch.doctor.probe import LINE_PREFIX
 from gpuwatch.knowledge.cuda import ArchFit, code_fit
@@ -95,16 +95,12 @@ def _check_torch(found: Environment, problem: str | None, machine: Machine, nvcc
         build = _build("torch", f"torch {torch.version}", torch, remedy)
         yield from check_build(build, machine)
         if torch.cudnn_error:
-            yield Check(
-                "cudnn", "failed", f"torch rejects its cuDNN: {shortened(torch.cudnn_error, 300)}", _LIBRARY_PATH_FIX
-            )
+            summary = f"torch rejects its cuDNN: {shortened(torch.cudnn_error, 300)}"
+            yield Check("cudnn", "failed", summary, _LIBRARY_PATH_FIX)
         if nvcc and nvcc[0] != build.cuda[0]:
-            summary = (
-                f"torch was built with CUDA {torch.cuda} but nvcc is {dotted(nvcc[:2])}: extensions will not build"
-            )
-            yield Check(
-                "torch", "warning", summary, f"To compile extensions, set `CUDA_HOME` to a CUDA {build.cuda[0]}."
-            )
+            summary = f"torch was built with CUDA {torch.cuda} but nvcc is {dotted(nvcc[:2])}"
+            fix = f"To compile extensions, set `CUDA_HOME` to a CUDA {build.cuda[0]}."
+            yield Check("torch", "warning", f"{summary}: extensions will not build", fix)
 
 
 def _check_tensorflow(found: Environment, machine: Machine) -> Iterator[Check]:
@@ -171,12 +167,8 @@ def _check_conflicts(packages: dict[str, str], machine: Machine) -> Iterator[Che
         if len(installed) > 1:
             fix = f"Run `pip uninstall {' '.join(installed)}`, then install the one that you need."
             # Upgrading PyTorch to another CUDA leaves the old cuDNN's package behind, and the new one still works.
-            yield Check(
-                family,
-                "warning" if family == "cudnn" else "failed",
-                f"{listed(installed)} are installed over each other",
-                fix,
-            )
+            status: Status = "warning" if family == "cudnn" else "failed"
+            yield Check(family, status, f"{listed(installed)} are installed over each other", fix)
     if jaxlib := packages.get("jaxlib"):
         plugins = {name: version for name, version in packages.items() if re.fullmatch(r"jax-cuda\d+-plugin", name)}
         extra = next((name.split("-")[1] for name in plugins), "cuda12")

@@ -10,7 +10,7 @@ from gpuwatch.collect.leases import lease_folder
 from gpuwatch.collect.sampler import Sampler
 from gpuwatch.config.settings import Settings
 from gpuwatch.errors import UserError
-from gpuwatch.launch.grants import Limit, Slot, limits_of, slurm_gpus_variable
+from gpuwatch.launch.grants import Limit, Slot, limits_of, scheduler_of, slurm_gpus_variable
 from gpuwatch.launch.leasing import LEASE_VARIABLE, LeaseFolder, OwnLease
 from gpuwatch.launch.selection import GpuRequest, select_slots
 from gpuwatch.model.check import AgentKnowledge
@@ -63,7 +63,7 @@ def acquire(
             findings = [*known.faults, *result.findings]
             drain, maintenance = known.scheduler_drain or result.report.scheduler_drain, known.maintenance
             # A scheduler lets the jobs that it has placed finish on a node that is out of service.
-            if "SLURM_JOB_ID" in environ or "KUBERNETES_SERVICE_HOST" in environ:
+            if scheduler_of(environ):
                 drain = maintenance = None
             sampled = structs.replace(result.report, scheduler_drain=drain)
             limits = limits_of(snapshot.gpus, environ, settings.agent.node_name, settings)

@@ -59,6 +59,13 @@ def limits_of(gpus: Sequence[Gpu], environ: Mapping[str, str], node: str, settin
     ]
 
 
+def scheduler_of(environ: Mapping[str, str]) -> str | None:
+    """The scheduler in whose job this launcher runs."""
+    if "SLURM_JOB_ID" in environ:
+        return "slurm"
+    return "kubernetes" if "KUBERNETES_SERVICE_HOST" in environ else None
+
+
 def slurm_gpus_variable(environ: Mapping[str, str]) -> str | None:
     # A step inherits SLURM_JOB_GPUS from the batch script, which may have run on another node.
     return next((name for name in ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS") if environ.get(name)), None)
@@ -70,7 +77,7 @@ def _from_visible_devices(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> It
         return
     source = f"{VISIBLE}={shortened(value, 90)}"
     if value.lstrip().startswith("MIG-"):  # one program gets only the first, but all were granted
-        yield Limit(_outside(source), _named(value.split(","), gpus))
+        yield Limit(f"outside {source}", _named(value.split(","), gpus))
         return
     order = "PCI_BUS_ID" if slurm_gpus_variable(environ) else environ.get("CUDA_DEVICE_ORDER")  # as Slurm counts
     readings = [read_in_order(value, ordered) for ordered in cuda_orders(gpus, order)]
@@ -82,7 +89,7 @@ def _from_visible_devices(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> It
             f"{source} could mean several cards, since CUDA sorts mixed models by speed;"
             " set CUDA_DEVICE_ORDER=PCI_BUS_ID to count as nvidia-smi does, or name them by UUID"
         )
-    yield Limit(_outside(source), choices.pop())
+    yield Limit(f"outside {source}", choices.pop())
 
 
 def _from_slurm(gpus: Sequence[Gpu], environ: Mapping[str, str], settings: Settings) -> Iterator[Limit]:
@@ -93,7 +100,7 @@ def _from_slurm(gpus: Sequence[Gpu], environ: Mapping[str, str], settings: Setti
     value = environ[name]
     source = f"Slurm's {name}={shortened(value, 90)}"
     if value.startswith(("GPU-", "MIG-")):
-        yield Limit(_outside(source), _named(value.split(","), gpus))
+        yield Limit(f"outside {source}", _named(value.split(","), gpus))
         return
     positions = read_positions(value)
     if not positions or len(gpus) <= len(positions) or any(gpu.mig_instances for gpu in gpus):
@@ -102,7 +109,7 @@ def _from_slurm(gpus: Sequence[Gpu], environ: Mapping[str, str], settings: Setti
     counted = [gpu for gpu in gpus if gpu not in unlisted]
     if settings.slurm.gpu_order == "minor":
         counted.sort(key=lambda gpu: gpu.minor or 0)
-    yield Limit(_outside(source), {gpu.uuid for position, gpu in enumerate(counted) if position in positions})
+    yield Limit(f"outside {source}", {gpu.uuid for position, gpu in enumerate(counted) if position in positions})
 
 
 def _from_container(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> Iterator[Limit]:
@@ -111,26 +118,21 @@ def _from_container(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> Iterator
     entries = [entry.strip() for entry in value.strip(",").split(",")]
     source = f"{INJECTED}={shortened(value, 90)}"
     if all(entry.startswith(("GPU-", "MIG-")) for entry in entries):
-        yield Limit(_outside(source), _named(entries, gpus))
+        yield Limit(f"outside {source}", _named(entries, gpus))
     elif len(gpus) > len(entries) and all(found := [find_gpu(entry, gpus) for entry in entries]):
-        yield Limit(_outside(source), {gpu.uuid for gpu in found if gpu})
+        yield Limit(f"outside {source}", {gpu.uuid for gpu in found if gpu})
 
 
 def _from_policy(gpus: Sequence[Gpu], environ: Mapping[str, str], node: str, settings: Settings) -> Iterator[Limit]:
     """Excludes each GPU on which the site's policy would refuse this user."""
     policy, process = Policy(node, settings.policy, gpus), _this_process()
-    kind = "slurm" if "SLURM_JOB_ID" in environ else "kubernetes" if "KUBERNETES_SERVICE_HOST" in environ else "lease"
-    job = Job(kind=kind, id="")
+    job = Job(kind=scheduler_of(environ) or "lease", id="")
     if policy.ignores(process, job):
         return
     for gpu in gpus:
         refusal = policy.refusal(GpuProcess(process, Cgroup(), [gpu.uuid], {"compute"}), job)
         if refusal and gpu.uuid not in refusal.gpu_uuids:
             yield Limit(refusal.evidence, {other.uuid for other in gpus if other is not gpu})
-
-
-def _outside(source: str) -> str:
-    return f"outside {source}"
 
 
 def _named(entries: Sequence[str], gpus: Sequence[Gpu]) -> set[str]:

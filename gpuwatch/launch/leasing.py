@@ -26,12 +26,11 @@ _DRAFT_PREFIX = ".gpuwatch-draft-"
 _MAX_DRAFT_AGE_SECONDS = 3600
 
 
-class OwnLease:
+class OwnLease(msgspec.Struct, frozen=True):
     """A lease of ours. It lasts until `close`, or until every process that has `descriptor` is gone."""
 
-    def __init__(self, path: Path, descriptor: int) -> None:
-        self.path = path
-        self.descriptor = descriptor
+    path: Path
+    descriptor: int
 
     def close(self) -> None:
         # Closing alone would keep the lock, since processes that the command left behind share the descriptor.
@@ -67,10 +66,9 @@ class LeaseFolder:
     def claim(self, uuids: Sequence[str]) -> OwnLease | None:
         """Returns None if another launcher holds any of these GPUs, or is taking one right now."""
         ticks = process.start_ticks if (process := read_stat(os.getpid())) else None
+        record = LeaseRecord(pid=os.getpid(), start_ticks=ticks, uuids=tuple(uuids), inside=self._inside)
         try:
-            claim = self._publish(
-                LeaseRecord(pid=os.getpid(), start_ticks=ticks, uuids=tuple(uuids), inside=self._inside)
-            )
+            claim = self._publish(record)
         except OSError as error:
             raise self._unusable(error) from None
         if any(held.name != claim.path.name and set(uuids) & set(held.record.uuids) for held in self.others()):

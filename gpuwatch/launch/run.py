@@ -37,13 +37,15 @@ class Launch(Struct, frozen=True, kw_only=True):
     capture: bool
 
 
-class Outcome(Struct, frozen=True, kw_only=True):
+class RunResult(Struct, frozen=True, kw_only=True):
     status: int  # the exit status, or minus the number of the signal that killed the command
     ending: str
     lines: list[str]  # the rest of the summary, without any text from the command's output
 
 
-def run(launch: Launch, settings: Settings, ask_agent: AskAgent, say: Say, show: Callable[[Finding], None]) -> Outcome:
+def run(
+    launch: Launch, settings: Settings, ask_agent: AskAgent, say: Say, show: Callable[[Finding], None]
+) -> RunResult:
     _behave_like_a_plain_process()
     check_runnable(launch.command[0])
     with Sampler(settings, second_chance=False, follow_logs=False) as sampler:
@@ -65,9 +67,9 @@ def run(launch: Launch, settings: Settings, ask_agent: AskAgent, say: Say, show:
     if output and not output.endswith("\n"):
         say("")  # a progress bar leaves its line open
     ended = summary.describe_ending(program_name(launch.command), ending.status, seconds)
-    figures = [summary.describe_peaks(acquired.slots, seen)]
-    figures += filter(None, [summary.describe_utilization(acquired.slots, seen)])
-    for line in [ended, *figures, *summary.describe_leftovers(leftovers, seen)]:
+    usage_lines = [summary.describe_peaks(acquired.slots, seen)]
+    usage_lines += filter(None, [summary.describe_utilization(acquired.slots, seen)])
+    for line in [ended, *usage_lines, *summary.describe_leftovers(leftovers, seen)]:
         say(line)
     failed = ending.status != 0 and not ending.interrupted
     causes = explain_failure(ending.status, output, acquired.slots, seen, kills_before) if failed else []
@@ -78,9 +80,9 @@ def run(launch: Launch, settings: Settings, ask_agent: AskAgent, say: Say, show:
     guard_holds = _guard(launch.fail_on, watched, seen, say)
     lines = [f"Likely cause: {title_of(cause.kind)}. The full account is in its output." for cause in causes[:1]]
     lines += [] if guard_holds else ["The check of --fail-on did not pass."]
-    lines += [f"{figure[0].upper()}{figure[1:]}." for figure in figures]
+    lines += [f"{line[0].upper()}{line[1:]}." for line in usage_lines]
     lines += [finding.summary for finding in findings if finding in watched]
-    return Outcome(status=ending.status or (0 if guard_holds else GUARD_FAILED), ending=ended, lines=lines)
+    return RunResult(status=ending.status or (0 if guard_holds else GUARD_FAILED), ending=ended, lines=lines)
 
 
 def _behave_like_a_plain_process() -> None:

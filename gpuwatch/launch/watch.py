@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -50,7 +51,7 @@ class Watch:
         self, sampler: Sampler, settings: Settings, slots: Sequence[Slot], snapshot: Snapshot, *, guarding: bool
     ) -> None:
         self._sampler = sampler
-        self._slots = slots
+        self._leased = {slot.uuid for slot in slots}
         self._gpu_uuids = {slot.gpu.uuid for slot in slots}
         self._max_interval = _MAX_GUARD_INTERVAL_SECONDS if guarding else settings.agent.interval
         self._pipeline = Pipeline(settings.agent.node_name, settings)
@@ -110,9 +111,8 @@ class Watch:
     def _record_utilization(self, snapshot: Snapshot) -> None:
         """A MIG instance is left out, since a card's utilization is not one instance's."""
         previous, self._sampled_at = self._sampled_at, time.monotonic()
-        leased = {slot.uuid for slot in self._slots}
         for gpu in snapshot.gpus:
-            if gpu.uuid in leased and gpu.utilization is not None and 0 <= gpu.utilization <= 100:
+            if gpu.uuid in self._leased and gpu.utilization is not None and 0 <= gpu.utilization <= 100:
                 average = self._seen.utilization.setdefault(gpu.uuid, TimeAverage())
                 average.weighted_sum += gpu.utilization * (self._sampled_at - previous)
                 average.seconds += self._sampled_at - previous
@@ -130,7 +130,6 @@ class Watch:
 
     def _our_pids(self, snapshot: Snapshot) -> set[int]:
         processes = {process.pid: process for process in snapshot.processes}
-        leased = {slot.uuid for slot in self._slots}
         ours = set()
         for gpu in snapshot.gpus:
             for allocation in gpu.allocations or ():
@@ -138,15 +137,14 @@ class Watch:
                     if any(one.ppid == os.getpid() for one in (process, *ancestors_of(process, processes))):
                         ours.add(allocation.pid)
                 # In a container NVML may give the host's pids. A newcomer on a leased GPU is then taken for ours.
-                elif snapshot.hidden_by.pid_namespace and (allocation.mig_uuid or gpu.uuid) in leased:
+                elif snapshot.hidden_by.pid_namespace and (allocation.mig_uuid or gpu.uuid) in self._leased:
                     ours |= {allocation.pid} - self._pids_before_start
         return ours
 
     def _memory(self, snapshot: Snapshot, ours: set[int]) -> dict[str, int]:
-        used: dict[str, int] = {}
+        used: Counter[str] = Counter()
         for gpu in snapshot.gpus:
             for allocation in gpu.allocations or ():
                 if allocation.pid in ours and allocation.memory_used is not None:
-                    uuid = allocation.mig_uuid or gpu.uuid
-                    used[uuid] = used.get(uuid, 0) + allocation.memory_used
+                    used[allocation.mig_uuid or gpu.uuid] += allocation.memory_used
         return used
