@@ -61,7 +61,7 @@ class Feed:
         report = step.report
         self._cluster.put(LiveNode(report.node, report, step.firing, report.time))
         self._alerts.update(report.node, step.changes, step.firing)
-        self._alerts.tell_of_failures([record.postmortem for record in step.postmortems])
+        self._alerts.queue_failure_notices([record.postmortem for record in step.postmortems])
         xids = list(xid_events(report))
         self._unsent_xids += xids
         self._cards.observe(report)

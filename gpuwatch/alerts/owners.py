@@ -25,7 +25,7 @@ def owners_of(alert: Alert) -> set[str]:
     return {hit.user for hit in alert.at_risk if kind.hits_jobs and hit.user and is_person(hit.user, hit.job)}
 
 
-def as_told_to(user: str, alert: Alert) -> Alert:
+def as_shown_to(user: str, alert: Alert) -> Alert:
     """A fault of the machine is told without other people's jobs, and without the commands that only root can run."""
     if not traits_of(alert.kind).about_machine:
         return alert

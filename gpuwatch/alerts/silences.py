@@ -104,9 +104,8 @@ class Silence(Matcher, frozen=True, kw_only=True):
 
     def spanned(self, alert: Alert) -> bool:
         """Whether it was in force for the whole life of an alert that is only now arriving."""
-        return (self.starts_at or self.created_at) <= alert.started_at and alert.time <= (
-            self.ended_at or self.expires_at
-        )
+        start, end = self.starts_at or self.created_at, self.ended_at or self.expires_at
+        return start <= alert.started_at and alert.time <= end
 
     def _condition(self, field: str, text: str) -> Condition:
         names_of, pattern = super()._condition(field, text)

@@ -7,7 +7,7 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.model.notice import Notice
 from gpuwatch.model.usage import JobReport
 from gpuwatch.notify.manager import AlertManager
-from gpuwatch.notify.notices import job_label, report_command
+from gpuwatch.notify.notices import program_and_job, report_command
 from gpuwatch.server.cluster import Cluster
 from gpuwatch.server.routes.usage import job_report
 from gpuwatch.server.routing import Caller
@@ -34,7 +34,7 @@ def mail_summaries(alerts: AlertManager, history: History, cluster: Cluster, set
             if is_person(run.user, run.job) and alerts.awaits_notice(run.user, _key(run)):
                 report = job_report(alerts, history, cluster, settings, _READER, run.job.run, only=run.job_ids)
                 if report.ended and now - report.last_seen >= _MIN_ENDED_SECONDS:
-                    alerts.tell(run.user, _notice(run, report))
+                    alerts.queue_notice(run.user, _notice(run, report))
 
 
 def _key(run: Run) -> str:
@@ -48,7 +48,7 @@ def _notice(run: Run, report: JobReport) -> Notice:
         key=_key(run),
         event="summary",
         topic=f"summary|{submission_of(job)}",
-        title=f"{job_label(job, job.name or 'Your job')} has ended",
+        title=f"{program_and_job(job, job.name or 'Your job')} has ended",
         lines=(report.verdict, *figures, *report.advice, f"The full report: `{report_command(job)}`"),
         job_id=job.run,
     )

@@ -252,7 +252,7 @@ class Hub:
         for postmortem in (postmortem for record in records for postmortem in record.postmortems):
             try:
                 stored &= self._history.add_postmortem(postmortem)
-                self._alerts.tell_of_failures([postmortem.postmortem])
+                self._alerts.queue_failure_notices([postmortem.postmortem])
             except ValueError as error:
                 refused.append(str(error))
         return stored

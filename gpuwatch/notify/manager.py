@@ -22,7 +22,7 @@ from gpuwatch.model.maintenance import Maintenance
 from gpuwatch.model.notice import Notice, UserRequest
 from gpuwatch.model.postmortem import PostMortem
 from gpuwatch.notify.listing import AlertPage, State, page_of_alerts
-from gpuwatch.notify.notices import failure_notice, owner_to_tell, same_failure_since
+from gpuwatch.notify.notices import failure_notice, owner_to_notify, same_failure_since
 from gpuwatch.notify.notifier import Attempt, Notifier
 from gpuwatch.notify.owner_notifier import OwnerNotifier
 from gpuwatch.notify.receivers.base import SendResult
@@ -152,7 +152,7 @@ class AlertManager:
         with self._lock:
             return self._gets_mail(user) and not self._store.mailboxes.was_offered(user, key)
 
-    def tell(self, user: str, notice: Notice, known_since: float = -math.inf) -> bool:
+    def queue_notice(self, user: str, notice: Notice, known_since: float = -math.inf) -> bool:
         """Queues a mail, and never a second one with the same key in a day. Returns False if the user gets none."""
         with self._lock:
             if not self._gets_mail(user):
@@ -161,10 +161,10 @@ class AlertManager:
         self._commit()
         return True
 
-    def tell_of_failures(self, postmortems: Sequence[PostMortem]) -> None:
+    def queue_failure_notices(self, postmortems: Sequence[PostMortem]) -> None:
         for postmortem in postmortems:
-            if user := owner_to_tell(postmortem, self._clock()):
-                self.tell(user, failure_notice(postmortem), same_failure_since(postmortem))
+            if user := owner_to_notify(postmortem, self._clock()):
+                self.queue_notice(user, failure_notice(postmortem), same_failure_since(postmortem))
 
     def take_request(self, request: UserRequest) -> str | None:
         """Returns the receiver that will send its notice: e-mail, or the channel for a user who gets no mail."""
@@ -175,7 +175,7 @@ class AlertManager:
             self._commit()
         if not notice:
             return None
-        if self.tell(user, notice):
+        if self.queue_notice(user, notice):
             return "email"
         with self._lock:
             channel = next((name for name, each in self._notifiers.items() if each.receiver.takes_announcements), None)

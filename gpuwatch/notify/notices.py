@@ -12,7 +12,7 @@ from gpuwatch.model.job import Job
 from gpuwatch.model.kinds import title_of
 from gpuwatch.model.notice import Notice
 from gpuwatch.model.postmortem import PostMortem
-from gpuwatch.notify.notification import MessageSection, Notification, compose, scheduled_job
+from gpuwatch.notify.notification import MessageSection, Notification, compose, page_link, scheduled_job
 from gpuwatch.text import shortened
 
 _MAX_SECTIONS = 12  # of alerts, and again of notices
@@ -21,7 +21,7 @@ _MAX_EVIDENCE = 4
 _MAX_FAILURE_SPREAD_SECONDS = 900
 
 
-def owner_to_tell(postmortem: PostMortem, now: float) -> str | None:
+def owner_to_notify(postmortem: PostMortem, now: float) -> str | None:
     """An owner is told only a cause that is confirmed, and not one that lay in a spool for over a day."""
     user, job = postmortem.victim.user, postmortem.victim.job
     is_news = postmortem.confirmed and postmortem.findings and now - postmortem.time < DAY
@@ -49,7 +49,7 @@ def failure_notice(postmortem: PostMortem) -> Notice:
         key=f"failure|{job.run if job else postmortem.id}",
         event="failure",
         topic=f"{cause}|{submission_of(job) if job else postmortem.id}",
-        title=f"{job_label(job, victim.name)} failed: {title_of(cause)}",
+        title=f"{program_and_job(job, victim.name)} failed: {title_of(cause)}",
         lines=tuple(lines),
         facts=(f"pid {victim.pid} on {shortened(postmortem.node, 64)}",),
         job_id=job.run if job else None,
@@ -64,7 +64,7 @@ def run_notice(run_id: str, node: str, ending: str, lines: Sequence[str], failed
     return Notice(key=key, event="run", topic=key, title=f"{ending} on {node}", lines=tuple(lines), failed=failed)
 
 
-def job_label(job: Job | None, program: str) -> str:
+def program_and_job(job: Job | None, program: str) -> str:
     """Such as `train.py (slurm job 41)`."""
     name, scheduled = shortened(program, 60), scheduled_job(job)
     return f"{name} ({scheduled})" if scheduled else name
@@ -93,9 +93,7 @@ def compose_for_owner(
 
 
 def notice_notification(notice: Notice, base_url: str | None, now: float) -> Notification:
-    link = (
-        f"{base_url.rstrip('/')}/jobs/{quote(notice.job_id, errors='replace')}" if base_url and notice.job_id else None
-    )
+    link = page_link(base_url, f"jobs/{quote(notice.job_id, errors='replace')}") if notice.job_id else None
     style = "critical" if notice.failed else "note"
     section = MessageSection(None, list(notice.lines), facts=notice.facts, link=link, style=style)
     return Notification(notice.event, now, style, notice.title, [section])

@@ -63,8 +63,12 @@ class Notification(NamedTuple):
         return "\n".join(map(printable, filter(None, [*lines, self.footer])))
 
 
+def page_link(base_url: str | None, path: str) -> str | None:
+    return f"{base_url.rstrip('/')}/{path}" if base_url else None
+
+
 def alert_link(base_url: str | None, alert: Alert) -> str | None:
-    return f"{base_url.rstrip('/')}/alerts/{quote(alert.id, safe='')}" if base_url else None
+    return page_link(base_url, f"alerts/{quote(alert.id, safe='')}")
 
 
 def compose(
@@ -93,7 +97,7 @@ def compose(
         title=_PREFIXES[event] + (_heading(ranked) if alone else f"{len(ranked)} alerts on {_place(ranked)}"),
         sections=sections,
         footer=f"And {len(left_out)} more: {_tally(left_out)}." if left_out else None,
-        link=f"{base_url.rstrip('/')}/alerts" if base_url else None,
+        link=page_link(base_url, "alerts"),
         alerts=alerts,
     )
 

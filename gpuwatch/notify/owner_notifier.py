@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuwatch.alerts.grouping import Entry, Plan, WaitReason, next_digest
 from gpuwatch.alerts.mailbox import DAY, Importance, SentMail, importance_of, limit_lifts_at
-from gpuwatch.alerts.owners import as_told_to, submission_of
+from gpuwatch.alerts.owners import as_shown_to, submission_of
 from gpuwatch.alerts.record import AlertRecord, Now, split_delivery_name
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.kinds import traits_of
@@ -52,7 +52,7 @@ class OwnerNotifier(Notifier):
         notices = [item.content for item in items if isinstance(item.content, Notice)]
         notification = compose_for_owner(
             user,
-            [as_told_to(user, record.alert) for record in records],
+            [as_shown_to(user, record.alert) for record in records],
             notices,
             self.receiver.settings.server.external_url,
             now.wall,
@@ -145,14 +145,14 @@ class OwnerNotifier(Notifier):
         return item._replace(importance=Importance.ROUTINE, wait=wait, reason="daily_digest")
 
     def _limited(self, items: list[_Item], sent: list[SentMail], now: Now) -> list[_Item]:
-        told = {topic for mail in sent for topic in mail.topics}
+        notified_topics = {topic for mail in sent for topic in mail.topics}
         max_per_day = self.receiver.settings.email.max_per_day
         limits = {level: limit_lifts_at(level, sent, max_per_day) - now.wall for level in Importance}
         gap = -math.inf
         if len(sent) >= _MAX_BURST:
             gap = min(max(mail.time for mail in sent) - now.wall, 0) + self._store.settings.group_interval
         limited = []
-        for item in (self._postponed(item, now) if item.topic in told else item for item in items):
+        for item in (self._postponed(item, now) if item.topic in notified_topics else item for item in items):
             is_urgent = item.importance == Importance.CRITICAL or getattr(item.content, "event", None) == "run"
             waits: list[tuple[float, WaitReason]] = [(item.wait, item.reason), (limits[item.importance], "daily_limit")]
             wait, reason = max(waits if is_urgent else [*waits, (gap, "storm")])

@@ -107,7 +107,7 @@ def test_mail_outlasts_an_outage_and_a_restart(open_manager):
     server = MailServer()
     manager = open_manager(**server.flags)
     fire(manager, make_alert())
-    manager.tell_of_failures([death(slurm("9"), user="user2")])
+    manager.queue_failure_notices([death(slurm("9"), user="user2")])
     assert "connection refused" in wait_for(lambda: manager.health().destinations[0].last_error)
     manager.stop()
     with server:
@@ -130,7 +130,7 @@ def test_the_daily_limit_keeps_room_for_what_matters_and_outlasts_a_restart(star
     manager.stop()
     manager = start()
     assert reason_for("stray_context") == held
-    manager.tell_of_failures([death(slurm("900"))])
+    manager.queue_failure_notices([death(slurm("900"))])
     assert "failed" in server.wait_for("user1", 4)["Subject"]
     settle(manager)
     assert [reason_for("oom_risk", severity="critical") for _ in range(2)] == [sent, held]
@@ -164,7 +164,7 @@ def test_a_failure_is_one_mail_with_the_best_account_and_no_log_text(start, serv
     timed_out = death(job, "collective_timeout", id="other", node="node2", secondary=True)
     pod = Job(kind="kubernetes", id="research/a", namespace="research")
     untold = death(slurm("42"), confirmed=False), death(pod, user="research"), death(slurm("43"), time=1e9)
-    manager.tell_of_failures([timed_out, first, better, first, *untold])
+    manager.queue_failure_notices([timed_out, first, better, first, *untold])
     settle(manager)
     (mail,) = server.mails
     assert mail["Subject"] == "[gpuwatch] train.py (slurm job 41) failed: Host memory ran out"
@@ -174,7 +174,7 @@ def test_a_failure_is_one_mail_with_the_best_account_and_no_log_text(start, serv
 
     manager.stop()
     manager = start()
-    manager.tell_of_failures([structs.replace(better, revision=2)])
+    manager.queue_failure_notices([structs.replace(better, revision=2)])
     assert manager.health().destinations[0].queued == 0 and len(server.mails) == 1
 
 
@@ -183,12 +183,14 @@ def test_the_failure_of_the_next_run_on_the_same_address_and_port_is_mailed_too(
         return Job(kind="torchrun", id=name, group="node1:29500")
 
     manager = start()
-    manager.tell_of_failures([death(run("a"))])
+    manager.queue_failure_notices([death(run("a"))])
     settle(manager)
     later = time.time() + 3600
-    manager.tell_of_failures([death(run("b"), "oom_host"), death(run("c"), "oom_host", time=later, secondary=True)])
+    manager.queue_failure_notices(
+        [death(run("b"), "oom_host"), death(run("c"), "oom_host", time=later, secondary=True)]
+    )
     assert manager.health().destinations[0].queued == 0
-    manager.tell_of_failures([death(run("d"), "oom_host", time=later)])
+    manager.queue_failure_notices([death(run("d"), "oom_host", time=later)])
     assert "Host memory ran out" in server.wait_for("user1", 2)["Subject"]
 
 
@@ -212,7 +214,7 @@ def test_opting_out_drops_what_waits_and_lasts_until_the_user_opts_in(start, ser
 
     manager = start(notify__group_wait="1h")
     fire(manager, make_alert())
-    manager.tell_of_failures([death(slurm("9"))])
+    manager.queue_failure_notices([death(slurm("9"))])
     assert manager.health().destinations[0].queued == 2
     choose(False, at=20)
     choose(True, at=10)  # an older choice, from another node's spool

@@ -1,5 +1,6 @@
 """What a type of receiver provides: its instances, its scheduling and its transport."""
 
+import ssl
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, Literal, NamedTuple, Self
@@ -27,6 +28,14 @@ _MAX_ANSWER_SECONDS = 600
 
 def answer_timeout(settings: NotifySettings) -> float:
     return min(_ANSWER_TIMEOUTS * settings.timeout, _MAX_ANSWER_SECONDS)
+
+
+def tls_context(settings: NotifySettings) -> ssl.SSLContext:
+    """Raises OSError if `notify.ca_file` cannot be used."""
+    context = ssl.create_default_context()  # which honours SSL_CERT_FILE and SSL_CERT_DIR
+    if settings.ca_file:
+        context.load_verify_locations(settings.ca_file)
+    return context
 
 
 class SendResult(NamedTuple):

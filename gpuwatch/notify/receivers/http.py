@@ -16,9 +16,8 @@ class HttpReceiver(Receiver):
         self._url, self._token = url, token
 
     def post(self, body: object) -> SendResult:
-        from gpuwatch.notify.receivers.transport import (
-            Transport,  # urllib3 costs memory that most agents need not spend
-        )
+        # urllib3 costs memory that most agents need not spend.
+        from gpuwatch.notify.receivers.transport import Transport
 
         url = self._url.reveal() if self._url else ""
         return Transport(self.label, url, self._token, self.settings.notify).post(to_json(body))

@@ -66,17 +66,13 @@ def slack_message(notification: Notification, members: Mapping[str, str]) -> dic
             {"type": "context", "elements": [_plain(_cut(printable(notification.footer), _MAX_LINE_LENGTH)), *link]}
         )
     return {
-        "text": _fallback(notification),
+        # This is for the phone's notification, and for Slack-compatible servers that ignore blocks.
+        "text": _cut(_escaped(notification.as_text()), _MAX_FALLBACK_LENGTH),
         "mrkdwn": False,
         "blocks": blocks,
         "unfurl_links": False,
         "unfurl_media": False,
     }
-
-
-def _fallback(notification: Notification) -> str:
-    """For the phone's notification, and for Slack-compatible servers that ignore blocks."""
-    return _cut(_escaped(notification.as_text()), _MAX_FALLBACK_LENGTH)
 
 
 def _section_blocks(section: MessageSection, members: Mapping[str, str], room: int) -> list[Block]:

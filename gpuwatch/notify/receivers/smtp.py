@@ -10,7 +10,14 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from gpuwatch.config.alerting import NotifySettings
 from gpuwatch.config.email import EmailSettings
 from gpuwatch.connections import cause_of
-from gpuwatch.notify.receivers.base import CA_SETTING, MAY_HAVE_ARRIVED, Outcome, SendResult, answer_timeout
+from gpuwatch.notify.receivers.base import (
+    CA_SETTING,
+    MAY_HAVE_ARRIVED,
+    Outcome,
+    SendResult,
+    answer_timeout,
+    tls_context,
+)
 from gpuwatch.text import printable, shortened
 
 _CLOSING = 421  # the server is going down, whichever command it answers
@@ -45,22 +52,18 @@ def submit(message: bytes, address: str, email: EmailSettings, notify: NotifySet
 
 
 def _tls(notify: NotifySettings) -> ssl.SSLContext:
-    context = ssl.create_default_context()  # which honours SSL_CERT_FILE and SSL_CERT_DIR
     try:
-        if notify.ca_file:
-            context.load_verify_locations(notify.ca_file)
+        return tls_context(notify)
     except OSError as error:
         raise _NotSent("failed", f"{CA_SETTING} cannot be used: {cause_of(error, CA_SETTING)}") from None
-    return context
 
 
 def _connect(url: SplitResult, notify: NotifySettings) -> smtplib.SMTP:
     # Without a name of ours, smtplib asks DNS for one, which can take longer than the mail.
     host, own_name, timeout = url.hostname or "", socket.gethostname(), float(notify.timeout)
     if url.scheme == "smtps":
-        return smtplib.SMTP_SSL(
-            host, url.port or smtplib.SMTP_SSL_PORT, own_name, timeout=timeout, context=_tls(notify)
-        )
+        port = url.port or smtplib.SMTP_SSL_PORT
+        return smtplib.SMTP_SSL(host, port, own_name, timeout=timeout, context=_tls(notify))
     return smtplib.SMTP(host, url.port or smtplib.SMTP_PORT, own_name, timeout)
 
 

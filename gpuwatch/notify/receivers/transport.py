@@ -1,6 +1,5 @@
 """POSTs JSON, through the site's proxy if there is one, and says what became of it without ever naming the URL."""
 
-import ssl
 import time
 from email.utils import parsedate_to_datetime
 
@@ -11,7 +10,7 @@ from gpuwatch import __version__
 from gpuwatch.config.alerting import NotifySettings
 from gpuwatch.config.values import Secret
 from gpuwatch.connections import cause_of, open_pool, proxy_for
-from gpuwatch.notify.receivers.base import CA_SETTING, MAY_HAVE_ARRIVED, SendResult, answer_timeout
+from gpuwatch.notify.receivers.base import CA_SETTING, MAY_HAVE_ARRIVED, SendResult, answer_timeout, tls_context
 from gpuwatch.text import without_credentials
 
 # A longer Retry-After is more likely a mistake than a wish.
@@ -33,15 +32,17 @@ class Transport:
 
     def post(self, body: bytes) -> SendResult:
         """Messages are rare, so each gets a connection of its own: none goes stale, and a renewed CA file is read."""
+        proxy = proxy_for(self._url)
+        uses_tls = any(url.lower().startswith("https:") for url in (self._url, proxy or ""))
         try:
-            tls = self._tls()
+            tls = tls_context(self._settings) if uses_tls else None
         except OSError as error:
             return SendResult("failed", f"{CA_SETTING} cannot be used: {cause_of(error, CA_SETTING)}")
         timeout = float(self._settings.timeout)
         read_timeout = answer_timeout(self._settings)
         started = time.monotonic()
         try:
-            with open_pool(proxy_for(self._url), tls, urllib3.Timeout(connect=timeout, read=read_timeout)) as pool:
+            with open_pool(proxy, tls, urllib3.Timeout(connect=timeout, read=read_timeout)) as pool:
                 response = pool.request(
                     "POST", self._url, body=body, headers=self._headers, redirect=False, preload_content=False
                 )
@@ -56,16 +57,8 @@ class Transport:
             hung_up_late = isinstance(error, exceptions.ProtocolError) and waited > timeout
             if timed_out or hung_up_late:
                 return SendResult("unanswered", f"{self._label} gave no answer in {waited:.0f} s, {MAY_HAVE_ARRIVED}")
-            through = " through the proxy" if proxy_for(self._url) else ""
+            through = " through the proxy" if proxy else ""
             return SendResult("failed", f"{self._label} could not be reached{through}: {cause_of(error, CA_SETTING)}")
-
-    def _tls(self) -> ssl.SSLContext | None:
-        if not any(url.lower().startswith("https:") for url in (self._url, proxy_for(self._url) or "")):
-            return None
-        context = ssl.create_default_context()  # which honours SSL_CERT_FILE and SSL_CERT_DIR
-        if self._settings.ca_file:
-            context.load_verify_locations(self._settings.ca_file)
-        return context
 
     def _judge(self, response: urllib3.BaseHTTPResponse, was_slow: bool) -> SendResult:
         status = response.status
