@@ -21,6 +21,7 @@ from benchmarks.synthetic import START, card, detectors_in, process
 from gpuwatch.config.settings import Settings
 from gpuwatch.detect.clock import SteadyClock
 from gpuwatch.detect.engine import Engine
+from gpuwatch.detect.health.jobs_hit import JobsHit
 from gpuwatch.detect.postmortem.recorder import FlightRecorder
 from gpuwatch.detect.sanity import plausible
 from gpuwatch.model.gpu import Allocation
@@ -96,6 +97,7 @@ class Run:
         settings = Settings()
         self.clock, self.ownership = SteadyClock(), Ownership("node-01", settings)
         self.engine = Engine(settings, detectors_in("memory", "health"))
+        self.jobs_hit = JobsHit()
         self.recorder = FlightRecorder()
 
     def cost(self, samples: Iterator[Snapshot], count: int) -> Cost:
@@ -105,8 +107,8 @@ class Run:
             attributed = self.ownership.attributed(snapshot, self.clock.advance(snapshot))
             began = time.process_time()
             plausible(snapshot)
-            self.recorder.observe(attributed, [])
-            self.engine.observe(attributed)
+            self.recorder.observe(attributed)
+            self.jobs_hit.apply(attributed, self.engine.observe(attributed))
             ended = time.process_time()
             reference_work()
             spent, reference = spent + ended - began, reference + time.process_time() - ended
@@ -127,7 +129,7 @@ def main() -> int:
     run, samples, costs, sizes = Run(), snapshots(64, options.days * DAY, options.interval), [], []
     for day in range(1, options.days + 1):
         costs.append(run.cost(samples, int(DAY / options.interval)))
-        sizes.append(size_of(run.engine, run.recorder) / MIB)
+        sizes.append(size_of(run.engine, run.jobs_hit, run.recorder) / MIB)
         show(f"day {day}: time a sample", costs[-1].milliseconds, "ms")
         show(f"day {day}: against the reference work", costs[-1].relative, "times")
     show("that on the last day over the second", costs[-1].relative / costs[1].relative, "times", MAX_SLOWDOWN)

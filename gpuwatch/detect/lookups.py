@@ -8,7 +8,7 @@ from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.finding import Bystander
 from gpuwatch.model.gpu import Allocation
 from gpuwatch.model.job import Job
-from gpuwatch.text import program_name
+from gpuwatch.ownership.launchers import program_of
 
 
 def name_of(attributed: AttributedSnapshot, pid: int) -> str:
@@ -17,7 +17,7 @@ def name_of(attributed: AttributedSnapshot, pid: int) -> str:
     user = owner.user if owner else process.user if process else None
     if process is None or not process.command:
         return f"pid {pid} ({user})" if user else f"pid {pid}"
-    return f"{program_name(process.command)} (pid {pid}{f', {user}' if user else ''})"
+    return f"{program_of(process.command)} (pid {pid}{f', {user}' if user else ''})"
 
 
 def bystanders(

@@ -86,6 +86,8 @@ _NO_LIBRARY_FIXES = {
     "`platforms/eks-bottlerocket.yaml`.",
 }
 POD_PLATFORMS = ("kubernetes", "gke", "bottlerocket")
+# The agent may start before the driver at boot, and an upgrade unloads the driver for a while.
+MIN_DRIVER_ABSENT_SECONDS = 120
 
 
 def driver_fix(problem: DriverProblem) -> str:

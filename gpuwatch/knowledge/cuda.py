@@ -61,6 +61,11 @@ def cuda_release(version: Version) -> CudaRelease | None:
     return next((release for release in releases() if release.version == version[:2]), None)
 
 
+def releases_matching(cuda: Version) -> list[CudaRelease]:
+    """The release with this version, or every minor release of a bare major version."""
+    return [release for release in releases() if release.version[: len(cuda)] == cuda[:2]]
+
+
 def releases_for(capability: Version) -> list[CudaRelease]:
     """Those that compile for it, oldest first. Empty for a card that is newer than this table."""
     return [release for release in releases() if capability in release.capabilities]
@@ -86,7 +91,7 @@ def arch_fit(cuda: Version, capability: Version) -> ArchFit | None:
 
     A bare major version, as in `libcudart.so.12`, gets the best answer of its minor releases.
     """
-    matching = [release for release in releases() if release.version[: len(cuda)] == cuda[:2]]
+    matching = releases_matching(cuda)
     if not cuda or not matching:
         return None
     targets = {target for release in matching for target in release.capabilities}

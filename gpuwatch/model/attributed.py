@@ -10,6 +10,7 @@ from gpuwatch.model.host_use import JobHostUse
 from gpuwatch.model.job import Owner, Reservation
 from gpuwatch.model.process import Process
 from gpuwatch.model.snapshot import Snapshot
+from gpuwatch.model.unaccounted import Unaccounted
 
 
 class Moment(Struct, frozen=True):
@@ -32,6 +33,7 @@ class AttributedSnapshot(Struct, frozen=True, kw_only=True):
     snapshot: Snapshot
     processes: dict[int, Process]  # the snapshot's, by pid; a hidden or vanished process is absent
     owners: dict[int, Owner]  # for every pid that has an allocation
+    unaccounted: Sequence[Unaccounted] = ()  # the GPUs with memory or pids that no visible process accounts for
     reservations: tuple[Reservation, ...] = ()
     host_use: tuple[JobHostUse, ...] = ()
     firing: Sequence[Alert] = ()  # the node's own alerts, as of the previous snapshot

@@ -148,3 +148,10 @@ class Gpu(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     mig_enabled: bool = False  # CUDA can then use only its instances, of which there may be none
     mig_instances: tuple[MigInstance, ...] = ()
     allocations: tuple[Allocation, ...] | None = None  # None when the process lists could not be read
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.utilization or self.encoder_utilization or self.decoder_utilization)
+
+    def mig_instance(self, uuid: str | None) -> MigInstance | None:
+        return next((each for each in self.mig_instances if each.uuid == uuid), None) if uuid else None

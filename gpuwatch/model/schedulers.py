@@ -53,6 +53,11 @@ class Pod(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # the pods that use it, have the same groups.
     gpu_groups: tuple[str, ...] = ()
 
+    @property
+    def device_ids(self) -> list[str]:
+        """Those that are known, of all its containers."""
+        return [name for container in self.containers for name in container.device_ids or ()]
+
 
 class Container(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A Docker or Podman container."""

@@ -68,6 +68,11 @@ class Snapshot(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def is_released(self) -> bool:
         return self.driver_problem is not None and self.driver_problem.reason == RELEASED
 
+    @property
+    def may_miss_processes(self) -> bool:
+        """Whether a process that is not listed may still be running, on a GPU that could not be read."""
+        return not self.gpus or any(gpu.allocations is None for gpu in self.gpus)
+
     def without_log_text(self) -> "Snapshot":
         """Returns the snapshot as a recording holds it, since recordings are passed around."""
         if not self.exits:

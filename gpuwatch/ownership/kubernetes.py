@@ -83,11 +83,9 @@ def _reservations(
         claims_every_gpu = pod.has_claims and len(uuids) == len(snapshot.gpus)
         if claims_every_gpu and job.workload_kind == "DaemonSet" and job.id not in jobs:
             continue
-        is_part = any(is_part_of_gpu(name) for container in pod.containers for name in container.device_ids or ())
-        shared = is_part or bool(pod.gpu_groups) or is_placeholder(job)
-        names = [name for container in pod.containers for name in container.device_ids or ()]
+        shared = any(map(is_part_of_gpu, pod.device_ids)) or bool(pod.gpu_groups) or is_placeholder(job)
         instances = {instance.uuid for gpu in snapshot.gpus for instance in gpu.mig_instances}
-        mig_uuids = tuple(names) if instances.issuperset(names) else ()
+        mig_uuids = tuple(pod.device_ids) if instances.issuperset(pod.device_ids) else ()
         reservations.append(Reservation(job=job, user=_user(pod), gpu_uuids=uuids, shared=shared, mig_uuids=mig_uuids))
     # Several pods can refer to one DRA claim, which is how DRA does time-slicing and MPS.
     holders = Counter(uuid for each in reservations for uuid in each.gpu_uuids)
@@ -131,15 +129,14 @@ def _job(pod: Pod, gpu_process: GpuProcess | None = None) -> Job:
 
 
 def _gpus_of(pod: Pod, snapshot: Snapshot, placeholders: Sequence[Pod] = ()) -> Uuids | None:
-    if pod.gpu_groups and not any(container.device_ids for container in pod.containers):
+    if pod.gpu_groups and not pod.device_ids:
         # A pod with fractions has the GPUs of the placeholders in its groups.
         gpus_by_group = {group: _gpus_of(each, snapshot) for each in placeholders for group in each.gpu_groups}
         parts = [gpus_by_group.get(group) for group in pod.gpu_groups]
         return tuple(dict.fromkeys(uuid for part in parts for uuid in part or ())) if all(parts) else None
     if not pod.containers or any(container.device_ids is None for container in pod.containers):
         return None
-    names = [name for container in pod.containers for name in container.device_ids or ()]
-    uuids = find_uuids(names, snapshot.gpus)
+    uuids = find_uuids(pod.device_ids, snapshot.gpus)
     if uuids is None and snapshot.gpus:
-        warn_once(f"the kubelet gave a pod devices that this node does not show: {', '.join(names)}")
+        warn_once(f"the kubelet gave a pod devices that this node does not show: {', '.join(pod.device_ids)}")
     return uuids

@@ -13,6 +13,7 @@ from gpuwatch.model.host_use import HostReading, JobHostUse
 from gpuwatch.model.job import Grant, Job, Owner, Reservation
 from gpuwatch.model.process import Process
 from gpuwatch.model.snapshot import Snapshot
+from gpuwatch.model.unaccounted import unaccounted
 from gpuwatch.ownership.containers import container_claims, injected_gpus, sees_whole_node
 from gpuwatch.ownership.devices import has_numbering_shifted
 from gpuwatch.ownership.environment import read_intent
@@ -72,6 +73,7 @@ class Ownership:
             snapshot=snapshot,
             processes=processes,
             owners=self._owners,
+            unaccounted=unaccounted(snapshot),
             reservations=self._reservations,
             host_use=self._host_use,
         )
@@ -103,8 +105,7 @@ class Ownership:
 
         seen = _KnownJobs(families, pod_jobs, pod_owners)
         # The processes of an unreadable GPU may still be running, so their jobs are kept.
-        unread = not snapshot.gpus or any(gpu.allocations is None for gpu in snapshot.gpus)
-        if unread and len(self._known.families) < _MAX_KNOWN_PROCESSES:
+        if snapshot.may_miss_processes and len(self._known.families) < _MAX_KNOWN_PROCESSES:
             seen = _KnownJobs(
                 self._known.families | families, self._known.pods | pod_jobs, self._known.pod_owners | pod_owners
             )

@@ -12,6 +12,7 @@ from gpuwatch.detect.clock import SteadyClock
 from gpuwatch.detect.cluster.straggler.detector import Straggler
 from gpuwatch.detect.engine import Engine
 from gpuwatch.detect.health.escalation import Escalation
+from gpuwatch.detect.health.jobs_hit import JobsHit
 from gpuwatch.detect.node import DETECTORS
 from gpuwatch.detect.postmortem.recorder import FlightRecorder
 from gpuwatch.detect.sanity import plausible
@@ -70,6 +71,7 @@ class Pipeline:
         self._engine = Engine(settings, DETECTORS)
         self._engine.restore(saved.detectors)
         self._cluster_engine = Engine(settings, [] if has_hub else [Straggler])
+        self._jobs_hit = JobsHit()
         self._escalation = saved.escalation
         self._lifecycle = Lifecycle(node, firing, saved.timers)
         self._recorder = FlightRecorder()
@@ -96,8 +98,9 @@ class Pipeline:
             attributed, firing=self._lifecycle.firing, cluster_gpu_sizes=self.cluster_gpu_sizes
         )
         # The recorder goes first: it needs the alerts that were firing when a process was last seen.
-        postmortems = self._recorder.observe(attributed, self._lifecycle.firing)
-        evaluation = self._escalation.apply(attributed, self._engine.observe(attributed))
+        postmortems = self._recorder.observe(attributed)
+        evaluation = self._jobs_hit.apply(attributed, self._engine.observe(attributed))
+        evaluation = self._escalation.apply(attributed, evaluation)
         report = msgspec.structs.replace(self._reporter.report(attributed), awaited_jobs=self._recorder.awaited_jobs)
         across_gpus = self._cluster_engine.observe(_cluster_of_one(report, attributed.moment, self._lifecycle.firing))
         evaluation.conditions += across_gpus.conditions

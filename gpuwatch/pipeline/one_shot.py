@@ -12,6 +12,7 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.detect import placement
 from gpuwatch.detect.clock import SteadyClock
 from gpuwatch.detect.engine import Engine
+from gpuwatch.detect.health.jobs_hit import JobsHit
 from gpuwatch.detect.node import DETECTORS
 from gpuwatch.detect.sanity import plausible
 from gpuwatch.model.attributed import AttributedSnapshot, Moment
@@ -39,6 +40,7 @@ class OneShotCheck:
         self._settings, self._kinds = settings, set(kinds)
         self._clock = SteadyClock()
         self._ownership = Ownership(settings.agent.node_name, settings)
+        self._jobs_hit = JobsHit()
         self._reporter = Reporter()
         self._recent: deque[AttributedSnapshot] = deque(maxlen=_MAX_RECENT_SAMPLES)
         from_detectors = self._kinds - placement.ONE_SHOT_KINDS
@@ -49,10 +51,10 @@ class OneShotCheck:
         snapshot = plausible(snapshot)
         attributed = self._ownership.attributed(snapshot, self._clock.advance(snapshot))
         self._recent.append(attributed)
-        evaluation = self._engine.observe(attributed)
+        evaluation = self._jobs_hit.apply(attributed, self._engine.observe(attributed))
         if lasted:
-            later = Moment(attributed.moment.now + lasted, elapsed=lasted)
-            evaluation = self._engine.observe(structs.replace(attributed, moment=later))
+            later = structs.replace(attributed, moment=Moment(attributed.moment.now + lasted, elapsed=lasted))
+            evaluation = self._jobs_hit.apply(later, self._engine.observe(later))
         findings = [condition.finding for condition in evaluation.conditions]
         if self._kinds & placement.ONE_SHOT_KINDS:
             findings += placement.one_shot_findings(self._recent, self._settings)

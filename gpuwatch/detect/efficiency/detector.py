@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from msgspec import Struct, field
 
 from gpuwatch.detect.base import Detector, subject
-from gpuwatch.detect.efficiency.devices import Device, devices_by_job
-from gpuwatch.detect.efficiency.reasons import MAX_UNUSED_PERCENT, JobUse, diagnose, serving_fix
+from gpuwatch.detect.efficiency.devices import JobDevice, devices_by_job
+from gpuwatch.detect.efficiency.reasons import MAX_UNUSED_PERCENT, JobUse, explain_low_use, serving_fix
 from gpuwatch.detect.efficiency.serving import is_serving
 from gpuwatch.detect.efficiency.window import Window
 from gpuwatch.detect.placement.conditions import unreadable
@@ -37,7 +37,7 @@ _MAX_OTHER_GPUS_SECONDS = 300
 _IDLE_KINDS = ("idle_holder", "idle_allocation", "stalled_job")
 
 
-class Tracked(Struct):
+class JobHistory(Struct):
     window: Window = field(default_factory=Window)
     absent_for: float = 0
     # The CPU time of its processes on the GPUs, and for how long that has been as good as still.
@@ -50,7 +50,7 @@ class Tracked(Struct):
 
 
 class State(Struct):
-    jobs: dict[str, Tracked] = {}
+    jobs: dict[str, JobHistory] = {}
 
 
 class LowUtilization(Detector[State]):
@@ -68,19 +68,20 @@ class LowUtilization(Detector[State]):
             for uuid in alert.gpu_uuids
         }
         self._forget_ended(attributed, present.keys(), {job_id for job_id, _ in idle})
-        for job_id, all_devices in present.items():
-            devices = [each for each in all_devices if idle.isdisjoint({(job_id, each.uuid), (job_id, each.gpu.uuid)})]
+        for job_id, devices in present.items():
+            if idle:
+                devices = [each for each in devices if idle.isdisjoint({(job_id, each.uuid), (job_id, each.gpu.uuid)})]
             if not devices:  # the time that another alert has reported is not counted against the job again
                 self.state.jobs.pop(job_id, None)
                 continue
-            tracked = self.state.jobs.get(job_id) or self.state.jobs.setdefault(job_id, Tracked())
-            tracked.absent_for = 0
+            history = self.state.jobs.get(job_id) or self.state.jobs.setdefault(job_id, JobHistory())
+            history.absent_for = 0
             if any(device.utilization is None for device in devices):
                 evaluation.unknown |= {(KIND, device.gpu.uuid) for device in devices}
                 continue
-            self._follow(tracked, devices, attributed)
-            if tracked.finding:
-                evaluation.conditions.append(Condition(tracked.finding, clear_after=_MAX_ABSENCE_SECONDS))
+            self._follow(history, devices, attributed)
+            if history.finding:
+                evaluation.conditions.append(Condition(history.finding, clear_after=_MAX_ABSENCE_SECONDS))
         return evaluation
 
     def _forget_ended(self, attributed: AttributedSnapshot, present: Collection[str], idle: Collection[str]) -> None:
@@ -88,52 +89,52 @@ class LowUtilization(Detector[State]):
         unread = {gpu.uuid for gpu in gpus if gpu.allocations is None}
         reserved = {held.job.id for held in attributed.reservations}
         for job_id in self.state.jobs.keys() - present:
-            tracked = self.state.jobs[job_id]
+            history = self.state.jobs[job_id]
             may_be_there = not gpus or any(
-                not unread.isdisjoint(bucket.utilization) for bucket in tracked.window.buckets[-1:]
+                not unread.isdisjoint(bucket.utilization) for bucket in history.window.buckets[-1:]
             )
             if not may_be_there:
-                tracked.absent_for += attributed.moment.elapsed
+                history.absent_for += attributed.moment.elapsed
             # A storm of short processes must leave nothing behind, and so little of a window is no loss.
-            has_ended = tracked.absent_for > _MAX_ABSENCE_SECONDS or tracked.window.seconds < _MAX_ABSENCE_SECONDS
+            has_ended = history.absent_for > _MAX_ABSENCE_SECONDS or history.window.seconds < _MAX_ABSENCE_SECONDS
             if job_id in idle or (has_ended and job_id not in reserved):
                 del self.state.jobs[job_id]
 
-    def _follow(self, tracked: Tracked, devices: Sequence[Device], attributed: AttributedSnapshot) -> None:
+    def _follow(self, history: JobHistory, devices: Sequence[JobDevice], attributed: AttributedSnapshot) -> None:
         pids = tuple(sorted({allocation.pid for device in devices for allocation in device.allocations}))
         job = attributed.owners[pids[0]].job
         settings = self.settings.for_job(job).efficiency
         length = float(settings.low_utilization_after)
-        seconds = attributed.moment.observed if tracked.window.buckets else 0
-        bucket = tracked.window.advance(seconds, length)
+        seconds = attributed.moment.observed if history.window.buckets else 0
+        bucket = history.window.advance(seconds, length)
         for device in devices:
             bucket.add_device(device.uuid, device.utilization or 0, device.memory_used, seconds)
         for use in attributed.host_use:
             if use.job_id == job.id:
                 bucket.add_host(use, seconds)
-        _follow_cpu(tracked, pids, attributed)
-        tracked.judged_ago += seconds
-        tracked.finding_age += seconds
-        if tracked.window.seconds < length:
-            tracked.finding = None
-        elif pids != tracked.judged_pids or tracked.judged_ago >= length / _JUDGEMENTS_PER_WINDOW:
-            tracked.judged_pids, tracked.judged_ago = pids, 0
-            use_of_gpus = _job_use(job, tracked.window, devices, settings.low_utilization_percent, attributed)
-            finding = self._finding(use_of_gpus, attributed) if _is_low(use_of_gpus, tracked) else None
+        _follow_cpu(history, pids, attributed)
+        history.judged_ago += seconds
+        history.finding_age += seconds
+        if history.window.seconds < length:
+            history.finding = None
+        elif pids != history.judged_pids or history.judged_ago >= length / _JUDGEMENTS_PER_WINDOW:
+            history.judged_pids, history.judged_ago = pids, 0
+            use_of_gpus = _job_use(job, history.window, devices, settings.low_utilization_percent, attributed)
+            finding = self._finding(use_of_gpus, attributed) if _is_low(use_of_gpus, history) else None
             if (
                 not finding
-                or not tracked.finding
-                or finding.key == tracked.finding.key
-                or tracked.finding_age >= _MAX_OTHER_GPUS_SECONDS
+                or not history.finding
+                or finding.key == history.finding.key
+                or history.finding_age >= _MAX_OTHER_GPUS_SECONDS
             ):
-                tracked.finding, tracked.finding_age = finding, 0
+                history.finding, history.finding_age = finding, 0
 
     def _finding(self, use: JobUse, attributed: AttributedSnapshot) -> Finding:
         job, devices = use.job, use.devices
         pids = [allocation.pid for device in devices for allocation in device.allocations]
         gpus = {device.gpu.uuid: device.gpu for device in devices}
         about = subject(attributed, gpus.values(), pids)
-        diagnosis = diagnose(use)
+        explanation = explain_low_use(use)
         serving = all(is_serving(attributed.processes.get(pid), attributed.owners[pid]) for pid in pids)
         held = [each for each in attributed.reservations if each.job.id == job.id]
         on_mig = all(device.instance for device in devices)
@@ -151,35 +152,35 @@ class LowUtilization(Detector[State]):
         if on_mig:
             place = f"its MIG {'instance' if len(devices) == 1 else 'instances'} of {place}"
         mean = "under 1%" if use.utilization < 1 else f"{use.utilization:.0f}%"
-        cause = "it serves requests, so that may only be its traffic" if serving else diagnosis.clause
+        cause = "it serves requests, so that may only be its traffic" if serving else explanation.clause
         duration = format_duration(use.window.seconds)
         return Finding(
             kind=KIND,
             severity="warning" if keeps_others_out and not serving else "info",
-            confidence=diagnosis.confidence,
+            confidence=explanation.confidence,
             **about,
             mig_uuid=devices[0].uuid if on_mig and len(devices) == 1 else None,
             summary=sentence(f"{who} has averaged {mean} utilization on {place} for {duration}: {cause}"),
-            evidence=diagnosis.evidence,
-            fix=serving_fix(use) if serving else diagnosis.fix,
-            reason=diagnosis.reason,
+            evidence=explanation.evidence,
+            fix=serving_fix(use) if serving else explanation.fix,
+            reason=explanation.reason,
         )
 
 
-def _follow_cpu(tracked: Tracked, pids: Sequence[int], attributed: AttributedSnapshot) -> None:
+def _follow_cpu(history: JobHistory, pids: Sequence[int], attributed: AttributedSnapshot) -> None:
     cpu_seconds = sum(process.cpu_seconds or 0 for pid in pids if (process := attributed.processes.get(pid)))
-    tracked.cpu_quiet_for += attributed.moment.observed
-    allowance = max(MAX_IDLE_CPU_FRACTION * tracked.cpu_quiet_for, 1)
-    if tracked.cpu_seconds is None or abs(cpu_seconds - tracked.cpu_seconds) > allowance:
-        tracked.cpu_seconds, tracked.cpu_quiet_for = cpu_seconds, 0
+    history.cpu_quiet_for += attributed.moment.observed
+    allowance = max(MAX_IDLE_CPU_FRACTION * history.cpu_quiet_for, 1)
+    if history.cpu_seconds is None or abs(cpu_seconds - history.cpu_seconds) > allowance:
+        history.cpu_seconds, history.cpu_quiet_for = cpu_seconds, 0
 
 
 def _job_use(
-    job: Job, window: Window, devices: Sequence[Device], threshold: float, attributed: AttributedSnapshot
+    job: Job, window: Window, devices: Sequence[JobDevice], threshold: float, attributed: AttributedSnapshot
 ) -> JobUse:
     reserved = {uuid for held in attributed.reservations if held.job.id == job.id for uuid in held.gpu_uuids}
 
-    def is_stray(device: Device) -> bool:
+    def is_stray(device: JobDevice) -> bool:
         is_bare = (window.peak_memory([device.uuid]) or 0) <= MAX_CONTEXT_BYTES
         is_unused = device.is_shared or window.utilization([device.uuid]) < MAX_UNUSED_PERCENT
         return is_bare and is_unused and device.gpu.uuid not in reserved
@@ -191,13 +192,13 @@ def _job_use(
     return JobUse(job, window, own, empty_gpus, threshold, sizes)
 
 
-def _is_low(use: JobUse, tracked: Tracked) -> bool:
+def _is_low(use: JobUse, history: JobHistory) -> bool:
     """Granted GPUs on which the job has no process do not count, since idle_allocation reports each of them."""
-    if tracked.finding:
+    if history.finding:
         return use.utilization < use.threshold + min(use.threshold, _RESOLVE_MARGIN_PERCENT)
     if use.window.longest_seen(use.uuids) < use.window.seconds * _MIN_FRACTION_ON_SAME_GPU:
         return False
     recent = use.window.utilization(use.uuids, _RECENT_BUCKETS)
     recent_seconds = sum(bucket.seconds for bucket in use.window.buckets[-_RECENT_BUCKETS:])
-    has_gone_idle = recent == 0 and tracked.cpu_quiet_for >= recent_seconds  # so idle_holder is about to fire
+    has_gone_idle = recent == 0 and history.cpu_quiet_for >= recent_seconds  # so idle_holder is about to fire
     return use.utilization < use.threshold and recent < use.threshold * _MAX_RECENT_THRESHOLDS and not has_gone_idle

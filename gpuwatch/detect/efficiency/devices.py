@@ -9,17 +9,15 @@ from gpuwatch.model.contexts import is_context
 from gpuwatch.model.gpu import Allocation, Gpu, MigInstance
 
 
-class Device(Struct):
+class JobDevice(Struct):
     """A GPU or MIG instance, and one job's allocations on it."""
 
     gpu: Gpu
     instance: MigInstance | None
+    uuid: str  # the instance's, or else the GPU's
+    utilization: float | None
     allocations: list[Allocation]
-    is_shared: bool = False  # another job computes on it too
-
-    @property
-    def uuid(self) -> str:
-        return (self.instance or self.gpu).uuid
+    is_shared: bool  # another job computes on it too
 
     @property
     def memory_total(self) -> int | None:
@@ -30,27 +28,26 @@ class Device(Struct):
         sizes = [each.memory_used for each in self.allocations if each.memory_used is not None]
         return sum(sizes) if sizes else None
 
-    @property
-    def utilization(self) -> float | None:
-        """That of the whole device: NVML's samples of a process run low, and a card that others use is no waste."""
-        if self.instance:
-            return self.instance.graphics_activity
-        if self.gpu.utilization is None:
-            return None
-        return max(self.gpu.utilization, self.gpu.encoder_utilization or 0, self.gpu.decoder_utilization or 0)
 
-
-def devices_by_job(attributed: AttributedSnapshot) -> dict[str, list[Device]]:
+def devices_by_job(attributed: AttributedSnapshot) -> dict[str, list[JobDevice]]:
     """Desktop programs, system processes and what policy ignores are left out."""
     jobs = defaultdict(list)
     for gpu in attributed.snapshot.gpus:
-        places: dict[str | None, dict[str, list[Allocation]]] = defaultdict(lambda: defaultdict(list))
+        places: dict[str | None, dict[str, list[Allocation]]] = {}
         for allocation in gpu.allocations or ():
             owner = attributed.owners[allocation.pid]
             if allocation.kind != "graphics" and is_context(allocation) and not owner.ignored and not owner.system:
-                places[allocation.mig_uuid][owner.job.id].append(allocation)
+                places.setdefault(allocation.mig_uuid, {}).setdefault(owner.job.id, []).append(allocation)
         for mig_uuid, here in places.items():
-            instance = next((each for each in gpu.mig_instances if each.uuid == mig_uuid), None)
+            instance = gpu.mig_instance(mig_uuid)
+            uuid, utilization = (instance or gpu).uuid, instance.graphics_activity if instance else _utilization(gpu)
             for job_id, allocations in here.items():
-                jobs[job_id].append(Device(gpu, instance, allocations, is_shared=len(here) > 1))
+                jobs[job_id].append(JobDevice(gpu, instance, uuid, utilization, allocations, is_shared=len(here) > 1))
     return jobs
+
+
+def _utilization(gpu: Gpu) -> float | None:
+    """The whole card counts, since NVML's samples of a process run low, and a card that others use is no waste."""
+    if gpu.utilization is None:
+        return None
+    return max(gpu.utilization, gpu.encoder_utilization or 0, gpu.decoder_utilization or 0)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct, structs
 
-from gpuwatch.detect.health.jobs_hit import MachineDetector
+from gpuwatch.detect.base import Detector
 from gpuwatch.detect.health.repairs import NOTICE_SECONDS, REPAIRED_AFTER_WORK_SECONDS, has_new_work, pids_on
 from gpuwatch.detect.health.symptoms import Symptom, gather
 from gpuwatch.model.attributed import AttributedSnapshot
@@ -116,12 +116,12 @@ class _State(Struct):
     worked_for: float = 0  # by new programs, since the last fatal SXid
 
 
-class FabricFault(MachineDetector[_State]):
+class FabricFault(Detector[_State]):
     name = "fabric_fault"
     kinds = ("fabric_fault",)
     state_type = _State
 
-    def evaluate(self, attributed: AttributedSnapshot) -> Evaluation:
+    def observe(self, attributed: AttributedSnapshot) -> Evaluation:
         snapshot = attributed.snapshot
         if snapshot.boot_id and snapshot.boot_id != self.state.boot_id:
             self.state = _State(snapshot.boot_id)

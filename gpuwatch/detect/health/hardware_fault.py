@@ -5,10 +5,10 @@ All of one card's symptoms make one finding, since one failure usually shows as 
 
 from msgspec import Struct, structs
 
-from gpuwatch.detect.base import subject
+from gpuwatch.detect.base import Detector, subject
 from gpuwatch.detect.health.card_record import CardRecord
-from gpuwatch.detect.health.jobs_hit import MachineDetector
 from gpuwatch.detect.health.symptoms import Symptom, gather
+from gpuwatch.knowledge.blind_spots import MIN_DRIVER_ABSENT_SECONDS
 from gpuwatch.knowledge.xids import action_for
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.evaluation import Condition, Evaluation
@@ -21,8 +21,6 @@ _REMOVED_AFTER_SECONDS = 24 * 3600
 # Without persistence mode, a driver with many cards takes a good part of a minute to start.
 _DRIVER_START_SECONDS = 60
 _VANISHED_PENDING_SECONDS = 10
-# The agent may start before the driver at boot, and an upgrade unloads the driver for a while.
-_DRIVER_ABSENT_SECONDS = 120
 
 _READ_THE_LOG = "Look for the cause with `dmesg | grep NVRM`."
 _UNREADABLE_FIX = (
@@ -57,12 +55,12 @@ class _State(Struct):
     cards: dict[str, CardRecord] = {}
 
 
-class HardwareFault(MachineDetector[_State]):
+class HardwareFault(Detector[_State]):
     name = "hardware_fault"
     kinds = ("hardware_fault",)
     state_type = _State
 
-    def evaluate(self, attributed: AttributedSnapshot) -> Evaluation:
+    def observe(self, attributed: AttributedSnapshot) -> Evaluation:
         snapshot, cards, evaluation = attributed.snapshot, self.state.cards, Evaluation()
         if snapshot.boot_id and snapshot.boot_id != self.state.boot_id:
             for card in cards.values() if self.state.boot_id else ():
@@ -168,7 +166,7 @@ def _without_gpus(attributed: AttributedSnapshot, had: int) -> Evaluation:
     elif reason == "no_driver" and had:
         summary = f"The NVIDIA driver is not loaded, on a node that had {counted(had, 'GPU')}."
         fix = "Run `modprobe nvidia`. After a kernel upgrade, `dkms status` shows whether the module was built for it."
-        pending_for = _DRIVER_ABSENT_SECONDS
+        pending_for = MIN_DRIVER_ABSENT_SECONDS
     elif reason == "no_gpus" and had:
         summary = f"The driver lists no GPUs, on a node that had {had}."
         fix, pending_for = _UNREADABLE_FIX, _DRIVER_START_SECONDS

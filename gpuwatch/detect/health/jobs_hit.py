@@ -2,34 +2,28 @@
 
 from msgspec import structs
 
-from gpuwatch.config.settings import Settings
-from gpuwatch.detect.base import Detector, State
 from gpuwatch.detect.lookups import bystanders
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.bystanders import merged_bystanders
 from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import Bystander
 from gpuwatch.model.gpu import Allocation
+from gpuwatch.model.kinds import traits_of
 
 # A job can be gone from its GPU a sample or two before the Xid that killed it is read.
 _LEFT_WITHIN_SECONDS = 10
 
 
-class MachineDetector(Detector[State]):
-    """Fills in `at_risk` in what `evaluate` finds. The alert then keeps those jobs, by its kind's `hits_jobs`."""
+class JobsHit:
+    """Fills in `at_risk` for the kinds that have the trait `hits_jobs`. Their alerts then keep those jobs."""
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def __init__(self) -> None:
         # By GPU: its last known allocations with the snapshot that knows their owners, and the jobs that just left.
         self._latest: dict[str, tuple[AttributedSnapshot, tuple[Allocation, ...]]] = {}
         self._left: list[tuple[float, str, Bystander]] = []
 
-    def evaluate(self, attributed: AttributedSnapshot) -> Evaluation:
-        raise NotImplementedError
-
-    def observe(self, attributed: AttributedSnapshot) -> Evaluation:
+    def apply(self, attributed: AttributedSnapshot, evaluation: Evaluation) -> Evaluation:
         self._follow_jobs(attributed)
-        evaluation = self.evaluate(attributed)
         return Evaluation([self._with_jobs(condition) for condition in evaluation.conditions], evaluation.unknown)
 
     def _follow_jobs(self, attributed: AttributedSnapshot) -> None:
@@ -47,7 +41,7 @@ class MachineDetector(Detector[State]):
 
     def _with_jobs(self, condition: Condition) -> Condition:
         finding = condition.finding
-        if finding.severity == "info":
+        if finding.severity == "info" or not traits_of(finding.kind).hits_jobs:
             return condition
         uuids = finding.gpu_uuids or tuple(self._latest)  # with no GPUs, it is about the whole node
         jobs = [job for uuid in uuids if uuid in self._latest for job in bystanders(*self._latest[uuid])]

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from msgspec import Struct, field
 
+from gpuwatch.detect.base import Detector
 from gpuwatch.detect.health.gpu_links import GpuLinks
-from gpuwatch.detect.health.jobs_hit import MachineDetector
 from gpuwatch.detect.health.link_history import WINDOW_SECONDS, ErrorCounter, Level
 from gpuwatch.detect.health.symptoms import Symptom, gather
 from gpuwatch.model.attributed import AttributedSnapshot, Moment
@@ -70,12 +70,12 @@ class _State(Struct):
     last_seen: dict[str, float] = {}  # by a GPU's UUID or a port's name
 
 
-class LinkDegraded(MachineDetector[_State]):
+class LinkDegraded(Detector[_State]):
     name = "link_degraded"
     kinds = ("link_degraded",)
     state_type = _State
 
-    def evaluate(self, attributed: AttributedSnapshot) -> Evaluation:
+    def observe(self, attributed: AttributedSnapshot) -> Evaluation:
         conditions = [*self._gpu_conditions(attributed), *self._port_conditions(attributed)]
         state = self.state
         for name, seen_at in list(state.last_seen.items()):

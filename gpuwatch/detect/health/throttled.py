@@ -2,8 +2,7 @@
 
 from msgspec import Struct, field
 
-from gpuwatch.detect.base import subject
-from gpuwatch.detect.health.jobs_hit import MachineDetector
+from gpuwatch.detect.base import Detector, subject
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import Finding
@@ -80,12 +79,12 @@ class _State(Struct):
     episodes: dict[str, _Episode] = field(default_factory=dict, name="spells")
 
 
-class Throttled(MachineDetector[_State]):
+class Throttled(Detector[_State]):
     name = "throttled"
     kinds = ("throttled",)
     state_type = _State
 
-    def evaluate(self, attributed: AttributedSnapshot) -> Evaluation:
+    def observe(self, attributed: AttributedSnapshot) -> Evaluation:
         evaluation, earlier = Evaluation(), self.state.episodes
         self.state.episodes = {}
         for gpu in attributed.snapshot.gpus:

@@ -158,10 +158,6 @@ class Activity(Struct):
         return Context(key, gpu, allocation, process, owner, activity, process.pid, memory, owner.family or owner.job)
 
 
-def is_busy(gpu: Gpu) -> bool:
-    return bool(gpu.utilization or gpu.encoder_utilization or gpu.decoder_utilization)
-
-
 def _belongs_to_a_user(context: Context) -> bool:
     owner = context.owner
     return not owner.system and not (owner.ignored and program_of(context.process.command) == MPS_SERVER)
@@ -175,7 +171,7 @@ def _attribute(gpu: Gpu, here: list[Context], activity: GpuActivity, seconds: fl
     under_mps = any(program_of(context.process.command) == MPS_SERVER for context in system)
     shared = len(users) > 1 or (not under_mps and any(context.allocation.sm_utilization for context in system))
     sampled = any(context.allocation.sm_utilization for context in (users if under_mps else here))
-    active = is_busy(gpu) or bool(gpu.sm_activity or gpu.memory_utilization)
+    active = gpu.is_busy or bool(gpu.sm_activity or gpu.memory_utilization)
     activity.active_ago = 0 if active or sampled else activity.active_ago + seconds
     activity.sampled_ago = 0 if sampled else activity.sampled_ago + seconds
     activity.shared_ago = 0 if shared else activity.shared_ago + seconds
@@ -186,5 +182,5 @@ def _attribute(gpu: Gpu, here: list[Context], activity: GpuActivity, seconds: fl
         context.alone = len(users) == 1
     if len(users) == 1 and active and activity.shared_ago > _MAX_GPM_LAG_SECONDS:
         users[0].activity.worked_ago = 0
-    elif users and is_busy(gpu) and unexplained:
+    elif users and gpu.is_busy and unexplained:
         max(users, key=lambda context: context.memory).activity.presumed_ago = 0

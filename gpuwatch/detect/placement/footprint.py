@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from gpuwatch.config.placement import PlacementSettings
 from gpuwatch.config.settings import Settings
-from gpuwatch.detect.placement.activity import MAX_SAMPLE_GAP_SECONDS, Context, Layout, is_busy
+from gpuwatch.detect.placement.activity import MAX_SAMPLE_GAP_SECONDS, Context, Layout
 from gpuwatch.model.contexts import MAX_BARE_CONTEXT_BYTES, MAX_CONTEXT_BYTES
 from gpuwatch.ownership.gpu_processes import ancestors_of
 
@@ -58,7 +58,7 @@ class Footprints:
         self._settings = settings
         self._one_shot = one_shot
         self._main = {pid: max(contexts, key=lambda context: context.memory) for pid, contexts in layout.by_pid.items()}
-        self._by_family_and_gpu: dict[tuple[str, str], list[Context]] = defaultdict(list)  # by family and GPU
+        self._by_family_and_gpu: dict[tuple[str, str], list[Context]] = defaultdict(list)
         self._members: dict[str, set[int]] = defaultdict(set)
         for context in layout.contexts:
             self._by_family_and_gpu[context.family.id, context.gpu.uuid].append(context)
@@ -77,6 +77,13 @@ class Footprints:
 
     def _for(self, context: Context) -> PlacementSettings:
         return self._settings.for_job(context.owner.job).placement
+
+    def _on_other_gpus(self, context: Context) -> list[Context]:
+        return [other for other in self._layout.by_pid[context.pid] if other.gpu is not context.gpu]
+
+    def _relatives_on_gpu(self, context: Context) -> list[Context]:
+        contexts = self._by_family_and_gpu[context.family.id, context.gpu.uuid]
+        return [other for other in contexts if other.pid != context.pid]
 
     def _is_measured(self, context: Context) -> bool:
         return context.measured and not self._one_shot
@@ -118,13 +125,11 @@ class Footprints:
         return not self._is_measured(context) and self._layout.was_active(context.gpu) is not False
 
     def _misplaced(self, context: Context) -> Stray | None:
-        own = [other for other in self._layout.by_pid[context.pid] if other.gpu is not context.gpu]
+        own = self._on_other_gpus(context)
         if not own or context.gpu.uuid in context.owner.flagged_gpus:
             return None
         measured = self._is_measured(context)
-        relatives = [
-            other for other in self._by_family_and_gpu[context.family.id, context.gpu.uuid] if other.pid != context.pid
-        ]
+        relatives = self._relatives_on_gpu(context)
         resident_ranks = [
             other for other in relatives if self._main[other.pid] is other and other.memory > context.memory
         ]
@@ -177,7 +182,7 @@ class Footprints:
 
     def _suspected(self, context: Context) -> Stray | None:
         """A one-shot check cannot watch a context on cuda:0 to see whether it idles, so it reports it as doubtful."""
-        own = [other for other in self._layout.by_pid[context.pid] if other.gpu is not context.gpu]
+        own = self._on_other_gpus(context)
         homes = [other for other in own if other.memory > context.memory and self._works(other)]
         flagged = context.owner.flagged_gpus
         if not self._one_shot or not homes or context.gpu.uuid in flagged or not _is_opened_by_default(context, own):
@@ -190,7 +195,7 @@ class Footprints:
             # A model that is split over two GPUs takes adjacent ones, and the command line would name both.
             skips_a_gpu = len(own) == 1 and own[0].gpu.index > context.gpu.index + 1
             is_flagged_elsewhere = set(flagged) == {other.gpu.uuid for other in own}
-            is_bare = context.memory <= MAX_BARE_CONTEXT_BYTES and not is_busy(context.gpu)
+            is_bare = context.memory <= MAX_BARE_CONTEXT_BYTES and not context.gpu.is_busy
             is_likely = is_bare and (has_larger_home or skips_a_gpu or is_flagged_elsewhere)
         return Stray(context, Pattern.AWAY, homes, measured=False, doubtful=True) if is_likely else None
 
@@ -241,8 +246,7 @@ class Footprints:
             return None  # Lightning's rank 0 is the parent of the other ranks, which may be waiting for it
         if context.alone and not _is_default_device(context, [parent]):
             return None  # it was sent to a GPU of its own
-        relatives = self._by_family_and_gpu[context.family.id, context.gpu.uuid]
-        same_size = [other for other in relatives if other.pid != context.pid and similar_size(context, other)]
+        same_size = [other for other in self._relatives_on_gpu(context) if similar_size(context, other)]
         if any(other.activity.worked_ago < other.activity.age - _MAX_START_UP_SECONDS for other in same_size):
             return None  # these are workers that take turns on the GPU
         if self._awaits_its_sample(context, same_size):

@@ -4,9 +4,7 @@ from msgspec import Struct
 
 from gpuwatch.detect.base import Detector, explicit_subject
 from gpuwatch.detect.commands import end_job, gpu_request
-from gpuwatch.detect.placement.activity import is_busy
 from gpuwatch.detect.placement.conditions import holding
-from gpuwatch.detect.placement.unaccounted import is_hidden, unaccounted
 from gpuwatch.detect.wording import job_label, shown_user
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.contexts import is_context
@@ -39,8 +37,7 @@ class IdleAllocation(Detector[State]):
         earlier, state.empty_for = state.empty_for, {}
         evaluation = Evaluation()
         gpus = {gpu.uuid: gpu for gpu in attributed.snapshot.gpus}
-        items = unaccounted(attributed.snapshot) if attributed.reservations else []
-        unseen = {item.gpu.uuid for item in items if is_hidden(item, attributed)}
+        unseen = {item.gpu.uuid for item in attributed.unaccounted if item.is_hidden}
         judged = set()
         for held in filter(self._is_not_ignored, attributed.reservations):
             for gpu in (gpus[uuid] for uuid in held.gpu_uuids):
@@ -90,7 +87,7 @@ def _is_used(gpu: Gpu, held: Reservation, attributed: AttributedSnapshot) -> boo
         if owner.job.id == held.job.id or (owner.job.kind != held.job.kind and not owner.system):
             return True
         taken_by_another |= not owner.system
-    return is_busy(gpu) and not taken_by_another and not held.shared  # its programs end too soon to be listed
+    return gpu.is_busy and not taken_by_another and not held.shared  # its programs end too soon to be listed
 
 
 def _finding(gpu: Gpu, held: Reservation, seconds: float, attributed: AttributedSnapshot) -> Finding:

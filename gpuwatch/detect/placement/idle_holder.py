@@ -73,7 +73,7 @@ class IdleHolder(Detector[State]):
             judged = self._follow(holder, contexts, layout, holder is new)
             if not judged or (holder.inherited and holder.quiet < self._for(contexts[0]).idle_after):
                 evaluation.unknown |= {(KIND, context.gpu.uuid) for context in contexts}
-        if not attributed.snapshot.gpus or any(gpu.allocations is None for gpu in attributed.snapshot.gpus):
+        if attributed.snapshot.may_miss_processes:
             self.state.holders = dict([*earlier.items()][-_MAX_REMEMBERED_PROCESSES:]) | self.state.holders
 
         # A rank that waits, or a parent that only coordinates, is part of its family's work.

@@ -6,8 +6,14 @@ from msgspec import Struct
 
 from gpuwatch.detect.base import Detector
 from gpuwatch.detect.placement.conditions import holding
-from gpuwatch.detect.placement.unaccounted import is_hidden, unaccounted
-from gpuwatch.knowledge.blind_spots import ACCESS_FIX, NAMESPACE_FIX, POD_PLATFORMS, blind_spots, driver_fix
+from gpuwatch.knowledge.blind_spots import (
+    ACCESS_FIX,
+    MIN_DRIVER_ABSENT_SECONDS,
+    NAMESPACE_FIX,
+    POD_PLATFORMS,
+    blind_spots,
+    driver_fix,
+)
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.evaluation import Evaluation
 from gpuwatch.model.finding import Finding, Severity, node_finding
@@ -19,8 +25,6 @@ KIND = "monitor_blind"
 _LISTS_FIX = "Run the agent as root. For MIG in a container, make it privileged, with `NVIDIA_MIG_MONITOR_DEVICES=all`."
 # A hang and a version mismatch are not here, since each has a finding of its own.
 _OUT_OF_REACH = ("no_library", "no_driver", "no_gpus", "no_permission", "error")
-# The agent may start before the driver at boot, and an upgrade unloads the driver for a while.
-_MIN_DRIVER_ABSENT_SECONDS = 120
 # On a new Kubernetes node, the GPU Operator first builds the driver and then installs the container toolkit.
 _MIN_DRIVER_ABSENT_IN_POD_SECONDS = 900
 
@@ -58,7 +62,7 @@ class MonitorBlind(Detector[State]):
             "hidepid": hidden_by.hidepid,
             "environments": hidden_by.environments,
             "driver": "driver" in found,
-            "unexplained": "unexplained" in state.standing and bool(unaccounted(attributed.snapshot)),
+            "unexplained": "unexplained" in state.standing and bool(attributed.unaccounted),
         }
         state.standing = {reason: kept for reason, kept in state.standing.items() if causes.get(reason)}
         state.standing |= {
@@ -112,7 +116,7 @@ def _driver_out_of_reach(snapshot: Snapshot, had_gpus: bool) -> _Reason | None:
     problem = snapshot.driver_problem
     if problem is None or problem.reason not in _OUT_OF_REACH:
         return None
-    gpu_pods = sum(any(container.device_ids for container in pod.containers) for pod in snapshot.schedulers.pods)
+    gpu_pods = sum(bool(pod.device_ids) for pod in snapshot.schedulers.pods)
     signs = [f"The PCI bus has {counted(problem.pci_gpus, 'NVIDIA GPU')}."] if problem.pci_gpus else []
     signs += [f"The kubelet has given GPUs to {counted(gpu_pods, 'pod')}."] if gpu_pods else []
     lost_access = problem.reason == "no_permission" or (had_gpus and problem.reason in ("error", "no_library"))
@@ -122,14 +126,14 @@ def _driver_out_of_reach(snapshot: Snapshot, had_gpus: bool) -> _Reason | None:
     if problem.platform in POD_PLATFORMS and not gpu_pods and problem.reason != "no_permission":
         min_seconds = _MIN_DRIVER_ABSENT_IN_POD_SECONDS
     elif problem.reason in ("no_driver", "no_gpus") and (had_gpus or not gpu_pods):
-        min_seconds = _MIN_DRIVER_ABSENT_SECONDS
+        min_seconds = MIN_DRIVER_ABSENT_SECONDS
     evidence = " ".join([problem.message, *signs])
     return _Reason("gpuwatch cannot read this node's GPUs.", evidence, driver_fix(problem), min_seconds=min_seconds)
 
 
 def _hidden_processes(attributed: AttributedSnapshot) -> Iterator[tuple[str, _Reason]]:
-    items = unaccounted(attributed.snapshot)
-    if not any(is_hidden(item, attributed) for item in items):
+    items = attributed.unaccounted
+    if not any(item.is_hidden for item in items):
         return
     where = name_gpus([item.gpu.uuid for item in items], attributed.snapshot.gpus)
     size = sum(item.size for item in items)

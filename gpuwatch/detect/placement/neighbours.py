@@ -32,8 +32,7 @@ def bystander(job: Sequence[Context]) -> Bystander:
 
 def headroom(context: Context) -> tuple[int, int] | None:
     """The free and total bytes of the GPU or MIG instance that the context is on."""
-    instances = (instance for instance in context.gpu.mig_instances if instance.uuid == context.allocation.mig_uuid)
-    device = next(instances, None) or context.gpu
+    device = context.gpu.mig_instance(context.allocation.mig_uuid) or context.gpu
     if not device.memory_total:
         return None
     if device.memory_free is not None:

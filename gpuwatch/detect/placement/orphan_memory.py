@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct, field
 
 from gpuwatch.detect.base import Detector, explicit_subject
-from gpuwatch.detect.placement.activity import is_busy
 from gpuwatch.detect.placement.conditions import holding
-from gpuwatch.detect.placement.unaccounted import Unaccounted, is_hidden, unaccounted, unlisted_memory
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.availability import is_managed_by_kernel
 from gpuwatch.model.evaluation import Evaluation
 from gpuwatch.model.finding import Bystander, Confidence, Finding
+from gpuwatch.model.unaccounted import Unaccounted, unlisted_memory
 from gpuwatch.text import MIB, format_duration, format_size, listed
 
 KIND = "orphan_memory"
@@ -41,19 +40,18 @@ class OrphanMemory(Detector[State]):
 
     def observe(self, attributed: AttributedSnapshot) -> Evaluation:
         settings, now = self.settings.placement, attributed.moment.now
-        items = unaccounted(attributed.snapshot)
         unread = {gpu.uuid for gpu in attributed.snapshot.gpus if unlisted_memory(gpu) is None}
         evaluation = Evaluation(unknown={(KIND, uuid) for uuid in unread})
         earlier = self.state.episodes
         self.state.episodes = {uuid: episode for uuid, episode in earlier.items() if uuid in unread}
-        for item in items:
+        for item in attributed.unaccounted:
             episode = earlier.get(item.gpu.uuid)
             if episode and (episode.reported or item.size < episode.size + _MAX_ORPHAN_GROWTH_BYTES):
                 episode.seconds += attributed.moment.observed
             else:
                 episode = Episode(item.size, hidden_at=episode.hidden_at if episode else None)
             self.state.episodes[item.gpu.uuid] = episode
-            if is_hidden(item, attributed):
+            if item.is_hidden:
                 episode.hidden_at = now
             hidden = episode.hidden_at is not None and now - episode.hidden_at <= _HIDDEN_HOLD_SECONDS
             if hidden or not item.size or episode.seconds < settings.orphan_after:
@@ -70,9 +68,9 @@ def one_shot_orphans(samples: Sequence[AttributedSnapshot]) -> Iterator[Finding]
     """Reports only an idle GPU that lists no process, since on any other memory may be allocated as it is read."""
     is_steady: dict[str, list[bool]] = {}  # by GPU, for each sample in which it had unaccounted memory
     for attributed in samples:
-        for item in unaccounted(attributed.snapshot):
-            is_steady.setdefault(item.gpu.uuid, []).append(not is_busy(item.gpu) and not is_hidden(item, attributed))
-    for item in unaccounted(samples[-1].snapshot):
+        for item in attributed.unaccounted:
+            is_steady.setdefault(item.gpu.uuid, []).append(not item.gpu.is_busy and not item.is_hidden)
+    for item in samples[-1].unaccounted:
         if sum(is_steady[item.gpu.uuid]) == len(samples) and item.unlisted and not item.gpu.allocations:
             yield _finding(item, samples[-1], "medium")
 

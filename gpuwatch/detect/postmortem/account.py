@@ -16,8 +16,8 @@ from gpuwatch.model.gpu import XidDetail
 from gpuwatch.model.kinds import title_of
 from gpuwatch.model.postmortem import Holder, PostMortem
 from gpuwatch.model.process import ProcessIdentity
-from gpuwatch.ownership.launchers import global_rank
-from gpuwatch.text import format_size, listed, program_name
+from gpuwatch.ownership.launchers import global_rank, program_of
+from gpuwatch.text import format_size, listed
 
 _GPU_OOM_KINDS = ("oom_capacity", "oom_neighbour", "oom_fragmentation", "oom_preallocation")
 # A rank fails in these ways when another has died.
@@ -66,7 +66,7 @@ def departure_of(
         holders.append(
             Holder(
                 pid=allocation.pid,
-                name=program_name(process.command if process else None),
+                name=program_of(process.command if process else None),
                 user=owner.user if owner else None,
                 job=owner.job if owner else None,
                 memory_used=allocation.memory_used,

@@ -1,7 +1,8 @@
 """Keeps the node's recent snapshots, and writes a post-mortem when a process fails, or leaves a nearly full pool."""
 
+import functools
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from gpuwatch.detect.lookups import with_last_known
 from gpuwatch.detect.memory.pools import Pool, pools_of
@@ -11,7 +12,6 @@ from gpuwatch.detect.postmortem.diagnosis import DYING_SECONDS, diagnose, held, 
 from gpuwatch.detect.postmortem.ring_buffer import RingBuffer
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.exits import OomKill
-from gpuwatch.model.finding import Alert
 from gpuwatch.model.gpu import XidDetail
 from gpuwatch.model.postmortem import PostMortem, PostMortemRecord
 
@@ -42,13 +42,13 @@ class FlightRecorder:
         jobs = (self._departures[pid].draft.victim.job for pid in self._awaited)
         return tuple(sorted({job.id for job in jobs if job}))
 
-    def observe(self, attributed: AttributedSnapshot, firing: Sequence[Alert]) -> list[PostMortemRecord]:
+    def observe(self, attributed: AttributedSnapshot) -> list[PostMortemRecord]:
         now, snapshot = attributed.moment.now, attributed.snapshot
         attributed = with_last_known(attributed, self._previous)
         self._ring_buffer.add(now, snapshot.without_log_text())
         pools = {pool.uuid: pool for gpu in snapshot.gpus for pool in pools_of(gpu, snapshot)}
         self._note_kernel_events(attributed)
-        departed = self._note_departures(attributed, pools, firing)
+        departed = self._note_departures(attributed, pools)
         postmortems: dict[str, PostMortem] = {}
         # The rank that failed first goes first. Failing that, it is probably the one with a cause on the fullest card.
         for departure, account in sorted(
@@ -76,9 +76,7 @@ class FlightRecorder:
                     (now, gpu.uuid, each) for each in (*(XidDetail(code=c) for c in gpu.xids), *gpu.xid_details)
                 )
 
-    def _note_departures(
-        self, attributed: AttributedSnapshot, pools: dict[str, Pool], firing: Sequence[Alert]
-    ) -> set[int]:
+    def _note_departures(self, attributed: AttributedSnapshot, pools: dict[str, Pool]) -> set[int]:
         """Returns the pids that have just left. NVML may go on listing one that has exited."""
         before, now = self._previous, attributed.moment.now
         exited = {each.pid for each in attributed.snapshot.exits}
@@ -90,10 +88,12 @@ class FlightRecorder:
         if before is None:
             return set()
         gone = {pid for pid in before.owners if pid not in attributed.owners or pid in exited} - self._departures.keys()
-        pasts: dict[str, list[tuple[float, Pool]]] = {}
+        if not gone:
+            return gone
+        past_of = functools.cache(self._past)  # unpacking the buffer is slow, and many ranks may leave one pool at once
         for pid in sorted(gone):
             options = [
-                self._departure(before, attributed, pid, pool, pools.get(uuid), firing, pasts)
+                self._departure(before, attributed, pid, pool, pools.get(uuid), past_of)
                 for uuid, pool in self._pools.items()
                 if held(pool, pid) is not None and not before.owners[pid].system
             ]
@@ -108,18 +108,16 @@ class FlightRecorder:
         pid: int,
         was: Pool,
         present: Pool | None,
-        firing: Sequence[Alert],
-        pasts: dict[str, list[tuple[float, Pool]]],
+        past_of: Callable[[str], list[tuple[float, Pool]]],
     ) -> Departure:
+        firing = attributed.firing
         alerts = [alert for alert in firing if was.gpu.uuid in alert.gpu_uuids and alert.mig_uuid in (None, was.uuid)]
         recently = before.moment.now - max(DYING_SECONDS, before.moment.elapsed)
         was_full = was.uuid in self._full_at and self._full_at[was.uuid] >= recently
         is_readable = present is not None and present.allocations is not None and not present.gpu.fault
         diagnosis = None
         if is_readable and not attributed.moment.after_gap and (was_full or any(a.kind == "oom_risk" for a in alerts)):
-            if was.uuid not in pasts:
-                pasts[was.uuid] = self._past(was.uuid)
-            diagnosis = diagnose(before, pid, pasts[was.uuid], alerts)
+            diagnosis = diagnose(before, pid, past_of(was.uuid), alerts)
         was_asked_to_end = any(alert.kind in _ASKED_TO_END_KINDS and pid in alert.pids for alert in firing)
         pool, time = diagnosis.last if diagnosis else was, attributed.snapshot.time
         return departure_of(before, pid, time, pool, diagnosis, alerts, is_news=not was_asked_to_end)

@@ -1,7 +1,7 @@
 """What to do about a stack that does not fit, in the same words for alerts and for `gpuwatch doctor`."""
 
 from gpuwatch.knowledge.cards import architecture_of
-from gpuwatch.knowledge.cuda import releases, releases_for
+from gpuwatch.knowledge.cuda import releases, releases_for, releases_matching
 from gpuwatch.knowledge.versions import Version, dotted, sm_name
 
 
@@ -21,7 +21,7 @@ def cuda_for_card(capability: Version) -> str:
 
 def driver_for_cuda(cuda: Version) -> str:
     """The drivers that run a release, such as `driver 525.60.13 or newer`."""
-    matching = [release for release in releases() if release.version[: len(cuda)] == cuda[:2]]
+    matching = releases_matching(cuda)
     return f"driver {matching[0].minimum_driver} or newer" if matching else "a newer driver"
 
 

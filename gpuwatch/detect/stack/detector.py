@@ -9,7 +9,7 @@ from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.job import Job
-from gpuwatch.text import program_name
+from gpuwatch.ownership.launchers import program_of
 
 # A process gets this long to load its other libraries and run a kernel before it is reported.
 _PENDING_SECONDS = 15
@@ -86,7 +86,7 @@ def _finding(attributed: AttributedSnapshot, gpu: Gpu, found: list[tuple[int, In
         severity="warning" if failing else "info",
         confidence="high" if failing else "medium",
         **subject(attributed, [gpu], [pid for pid, _, _ in found]),
-        summary=f"{program_name(attributed.processes[pid].command)} on {card} {problem.clause}.",
+        summary=f"{program_of(attributed.processes[pid].command)} on {card} {problem.clause}.",
         evidence=(*problem.evidence, *working),
         fix=problem.fix,
     )

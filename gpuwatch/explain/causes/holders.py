@@ -3,13 +3,13 @@
 import re
 from collections.abc import Collection, Iterator
 
-from gpuwatch.detect.placement.unaccounted import unaccounted
 from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.document import Quote
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.readers.table import Table
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.snapshot import Snapshot
+from gpuwatch.model.unaccounted import unaccounted
 from gpuwatch.text import GIB, format_size, named
 
 # A desktop alone makes a card read a few percent.

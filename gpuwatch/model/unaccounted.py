@@ -2,8 +2,6 @@
 
 from msgspec import Struct
 
-from gpuwatch.detect.placement.activity import is_busy
-from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.contexts import is_context
 from gpuwatch.model.gpu import Allocation, Gpu, MigInstance
 from gpuwatch.model.snapshot import Snapshot
@@ -18,6 +16,7 @@ class Unaccounted(Struct, frozen=True):
     gpu: Gpu
     unlisted: int  # bytes in use beyond what the listed processes hold
     unseen: list[Allocation]  # listed, with a pid that /proc does not show
+    is_hidden: bool  # live processes that the collector cannot see are the likelier explanation than dead ones
 
     @property
     def size(self) -> int:
@@ -49,20 +48,20 @@ def unaccounted(snapshot: Snapshot) -> list[Unaccounted]:
     for gpu in snapshot.gpus:
         unseen = [a for a in gpu.allocations or () if a.pid not in visible and is_context(a)]
         if (unlisted := unlisted_memory(gpu) or 0) or unseen:
-            found.append(Unaccounted(gpu, unlisted, unseen))
+            found.append(
+                Unaccounted(gpu, unlisted, unseen, _is_hidden(snapshot, visible, has_unseen_pids=bool(unseen)))
+            )
     return found
 
 
-def is_hidden(item: Unaccounted, attributed: AttributedSnapshot) -> bool:
-    """Whether live processes that the collector cannot see are the likelier explanation than dead ones."""
-    hidden_by = attributed.snapshot.hidden_by
-    if hidden_by.pid_namespace or (hidden_by.hidepid and item.unseen):
+def _is_hidden(snapshot: Snapshot, visible: set[int], has_unseen_pids: bool) -> bool:
+    if snapshot.hidden_by.pid_namespace or (snapshot.hidden_by.hidepid and has_unseen_pids):
         return True
-    gpus = attributed.snapshot.gpus
-    unseen = [a for gpu in gpus for a in gpu.allocations or () if a.pid not in attributed.processes]
-    if item.unseen and any(allocation.sm_utilization for allocation in unseen):
+    listed = [allocation for gpu in snapshot.gpus for allocation in gpu.allocations or ()]
+    unseen = [allocation for allocation in listed if allocation.pid not in visible]
+    if has_unseen_pids and any(allocation.sm_utilization for allocation in unseen):
         return True  # a dead process would show no utilization
     # Our collector, which always gives a boot id, reports what hides processes. In a snapshot from any other source,
     # processes are taken to be hidden if not one of them is visible.
-    none_visible = attributed.snapshot.boot_id is None and attributed.processes.keys().isdisjoint(attributed.owners)
-    return none_visible and (bool(unseen) or any(map(is_busy, gpus)))
+    none_visible = snapshot.boot_id is None and len(unseen) == len(listed)
+    return none_visible and (bool(unseen) or any(gpu.is_busy for gpu in snapshot.gpus))
