@@ -5,15 +5,18 @@ import os
 import shutil
 import sys
 import textwrap
+from collections import defaultdict
+from collections.abc import Iterable
 
 import click
 
-from gpuwatch.model.finding import Finding
+from gpuwatch.model.finding import Alert, Finding
 from gpuwatch.model.kinds import title_of
-from gpuwatch.text import printable
+from gpuwatch.text import listed, natural_order, printable
 
 SEVERITY_COLOURS = {"critical": "red", "warning": "yellow", "info": "blue"}
 _MAX_LINE_COLUMNS = 110  # longer lines are hard to read on a wide terminal
+_MAX_NODES_NAMED = 3
 
 
 def styled(text: str, colour: str | None = None, *, bold: bool = False, dim: bool = False) -> str:
@@ -44,6 +47,21 @@ def finding_lines(finding: Finding, where: str = "", *, evidence: bool = False) 
     if evidence:
         lines += [paragraph(line, "  - ") for line in finding.evidence]
     return [*lines, paragraph(finding.fix, "  Fix: ")]
+
+
+def notice_texts(alerts: Iterable[Alert], name_nodes: bool) -> list[str]:
+    """The alerts that are only notices, each said once however many nodes it is true of."""
+    nodes = defaultdict(list)
+    for alert in sorted(alerts, key=lambda alert: natural_order(alert.node)):
+        if alert.is_notice:
+            nodes[f"{alert.summary} {alert.fix}"].append(alert.node)
+    if not name_nodes:
+        return list(nodes)
+    # `top` fetches only the first page of alerts, so the other nodes are not counted.
+    return [
+        f"On {listed(names) if len(names) <= _MAX_NODES_NAMED else f'{names[0]} and other nodes'}: {text}"
+        for text, names in nodes.items()
+    ]
 
 
 def current_user() -> str | None:

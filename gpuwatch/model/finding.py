@@ -64,6 +64,14 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
         job = f"{self.job.kind}:{self.job.id}" if self.job else ""
         return f"{self.kind}|{self.mig_uuid or ','.join(sorted(self.gpu_uuids))}|{job}"
 
+    @property
+    def is_notice(self) -> bool:
+        return self.severity == "info" and traits_of(self.kind).notice_at_info
+
+    @property
+    def is_problem(self) -> bool:
+        return not self.is_notice and not traits_of(self.kind).tile_only
+
 
 def node_finding(kind: str, severity: Severity, summary: str, evidence: Sequence[str], fix: str) -> Finding:
     """One that is certain, and about no GPU, process or job in particular."""

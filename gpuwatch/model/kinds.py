@@ -33,6 +33,8 @@ class Kind(Struct, frozen=True, omit_defaults=True):
     affects_health: bool = False
     # Many healthy jobs have it, so the overview shows it on the GPU's tile and does not count it as a problem.
     tile_only: bool = False
+    # At `info` it only says how gpuwatch was set up, as without root. It is then shown as a notice, and is no problem.
+    notice_at_info: bool = False
 
 
 KINDS = {
@@ -98,7 +100,7 @@ KINDS = {
     "driver_mismatch": Kind(
         "Driver and library differ", priority=7, about_machine=True, one_shot=True, affects_health=True
     ),
-    "monitor_blind": Kind("gpuwatch cannot see", priority=4, about_machine=True, one_shot=True),
+    "monitor_blind": Kind("gpuwatch cannot see", priority=4, about_machine=True, one_shot=True, notice_at_info=True),
     "node_down": Kind(
         "Node not reporting",
         "hub",

@@ -76,7 +76,7 @@ class NodeSummary(Struct, frozen=True, kw_only=True):
 
 
 def worst_severity(findings: Sequence[Finding]) -> Severity | None:
-    problems = (finding for finding in findings if not traits_of(finding.kind).tile_only)
+    problems = (finding for finding in findings if finding.is_problem)
     worst = max(problems, key=lambda finding: SEVERITY_RANK[finding.severity], default=None)
     return worst.severity if worst else None
 

@@ -54,7 +54,8 @@ def _position(record: AlertRecord) -> Position:
     alert = record.alert
     if alert.state == "resolved":
         return (_RESOLVED, -alert.time), alert.id
-    return (_FIRING, alert.severity == "info", record.muted, *harm(alert)), alert.id
+    # What is no problem comes last, so that a notice from each of a thousand nodes leaves the first page to problems.
+    return (_FIRING, not alert.is_problem, alert.severity == "info", record.muted, *harm(alert)), alert.id
 
 
 def _past(

@@ -35,6 +35,7 @@ import { Chart, seriesColor } from "./chart.js";
  */
 
 const MAX_PROCESSES = 6;
+const MAX_ALERTS = 1000; // the most that the API gives at once
 // NVML's clock event reasons.
 export const THROTTLES = [
   { label: "Power cap", mask: 0x4, color: "series-4", routine: true },
@@ -43,14 +44,14 @@ export const THROTTLES = [
 ];
 
 /**
- * The alerts that were firing on a GPU at any time in a range.
- * @type {(node: string, gpu: string, range: import("./range.js").Range) => Alert[]}
+ * The alerts that were firing on a node, or on one of its GPUs, at any time in a range.
+ * @type {(place: {node: string, gpu?: string}, range: import("./range.js").Range) => Alert[]}
  */
-export function useGpuAlerts(node, gpu, range) {
+export function useAlertsDuring(place, range) {
   // Rounded, so that the URL does not change at every redraw of a range that follows the clock.
   const since = Math.floor(range.since / HOUR) * HOUR;
   const { data } = usePoll(
-    apiUrl("alerts", { node, gpu, state: "all", since, until: range.name ? null : range.until }),
+    apiUrl("alerts", { ...place, state: "all", since, until: range.name ? null : range.until, limit: MAX_ALERTS }),
     5,
   );
   return data?.alerts ?? [];
@@ -61,7 +62,7 @@ export const markersOf = (alerts) =>
   alerts.map((alert) => ({
     time: alert.started_at,
     level: alert.severity,
-    label: titleOf(alert.kind),
+    label: titleOf(alert.kind) + (alert.state === "resolved" ? " (resolved)" : ""),
     href: links.alert(alert.id),
   }));
 

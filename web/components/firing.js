@@ -1,5 +1,5 @@
 import { apiUrl } from "../lib/api.js";
-import { folded } from "../lib/findings.js";
+import { folded, isNotice } from "../lib/findings.js";
 import { counted } from "../lib/format.js";
 import { usePoll } from "../lib/poll.js";
 import { html } from "../lib/ui.js";
@@ -15,7 +15,7 @@ const MAX_FETCHED = 500;
 export function FiringSection({ filter, keep = () => true }) {
   /** @type {import("../lib/poll.js").Polled<import("api").AlertPage>} */
   const { data } = usePoll(apiUrl("alerts", { ...filter, limit: MAX_FETCHED }), 5);
-  const alerts = folded(data?.alerts.filter(keep) ?? []);
+  const alerts = folded(data?.alerts.filter((alert) => keep(alert) && !isNotice(alert)) ?? []);
   return (
     alerts.length > 0 &&
     html`<${Section} title=${counted(alerts.length, "problem")}><${Problems} alerts=${alerts} /><//>`

@@ -26,5 +26,5 @@ export const Owner = ({ users, job }) =>
 /** @param {{node: string, gpus: readonly number[]}} props */
 export function Place({ node, gpus }) {
   const href = gpus.length === 1 ? links.gpu(node, gpus[0]) : links.node(node);
-  return html`<a class="link" href=${href}>${node}${gpus.length > 0 && ` · ${gpuList(gpus)}`}</a>`;
+  return html`<a class="link place" href=${href}>${node}${gpus.length > 0 && ` · ${gpuList(gpus)}`}</a>`;
 }

@@ -3,7 +3,7 @@ import { costOf, lasted, levelOf, titleOf, usersAtRisk } from "../lib/findings.j
 import { counted } from "../lib/format.js";
 import { links } from "../lib/links.js";
 import { useMe } from "../lib/session.js";
-import { classes, html } from "../lib/ui.js";
+import { classes, html, useLayoutEffect, useRef, useState } from "../lib/ui.js";
 import { Marked } from "./marked.js";
 import { Mark } from "./icons.js";
 import { Owner, Place } from "./names.js";
@@ -20,6 +20,28 @@ export function AlertTags({ alert }) {
     ${alert.inhibited && html`<span class="tag" title="A symptom of another alert">Symptom</span>`}
     ${alert.stale && html`<span class="tag" title="Its node is down, so this is the last that was known">Stale</span>`}
   `;
+}
+
+/** The first lines of a fix, and a button for the rest if there is more. @param {{text: string}} props */
+function ExpandableFix({ text }) {
+  const box = useRef(/** @type {HTMLElement | null} */ (null));
+  const [isCut, setCut] = useState(false);
+  const [isOpen, setOpen] = useState(false);
+  useLayoutEffect(() => {
+    if (isOpen || !box.current) return;
+    const observer = new ResizeObserver(([{ target }]) => setCut(target.scrollHeight > target.clientHeight + 1));
+    observer.observe(box.current);
+    return () => observer.disconnect();
+  }, [text, isOpen]);
+  return html`<dd>
+    <p ref=${box} class=${classes(!isOpen && "clamped")}><${Marked} text=${text} copyable=${isOpen} /></p>
+    ${
+      isCut &&
+      html`<button class="link" aria-expanded=${isOpen} onClick=${() => setOpen(!isOpen)}>
+      ${isOpen ? "Show less" : "Show the whole fix"}
+    </button>`
+    }
+  </dd>`;
 }
 
 /** @param {{alert: import("../lib/findings.js").Problem}} props */
@@ -42,7 +64,7 @@ function Problem({ alert }) {
           html`<div><dt>Owner</dt><dd><${Owner} users=${alert.users} job=${alert.job} /></dd></div>`
         }
         ${cost && html`<div><dt>Cost</dt><dd>${cost}</dd></div>`}
-        <div class="problem-fix"><dt>Fix</dt><dd><${Marked} text=${alert.fix} /></dd></div>
+        <div class="problem-fix"><dt>Fix</dt><${ExpandableFix} text=${alert.fix} /></div>
       </dl>
     </div>
   </li>`;

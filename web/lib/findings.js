@@ -17,12 +17,15 @@ export const chartsOf = (kind) => traitsOf(kind).charts ?? ["memory"];
 /** @param {{kind: string}} finding */
 export const isMisplaced = ({ kind }) => Boolean(traitsOf(kind).misplaced_label);
 
+/** Whether it only says how gpuwatch was set up, as without root. @param {Alert} alert */
+export const isNotice = ({ kind, severity }) => severity === "info" && Boolean(traitsOf(kind).notice_at_info);
+
 /**
- * The page without the alerts that only a GPU's tile shows. They are listed last, so no problem follows one.
+ * The page without notices and the alerts that only a GPU's tile shows. They are listed last, so no problem follows one.
  * @param {import("api").AlertPage} page
  */
 export function problemsOnly(page) {
-  const alerts = page.alerts.filter(({ kind }) => !traitsOf(kind).tile_only);
+  const alerts = page.alerts.filter((alert) => !isNotice(alert) && !traitsOf(alert.kind).tile_only);
   return alerts.length < page.alerts.length ? { alerts, next: null, firing_total: alerts.length } : page;
 }
 

@@ -23,7 +23,7 @@ function GpuHistory({ node, uuid }) {
   const range = useRange();
   /** @type {import("../lib/poll.js").Polled<import("api").GpuHistory>} */
   const polled = useHistory("history/gpu", { node, gpu: uuid }, range);
-  const alerts = gpuCharts.useGpuAlerts(node, uuid, range);
+  const alerts = gpuCharts.useAlertsDuring({ node, gpu: uuid }, range);
   return html`<${HistorySection} range=${range}>
     ${charts(polled, (history) => {
       const forecast = range.name ? gpuCharts.forecastOf(alerts, history) : undefined;

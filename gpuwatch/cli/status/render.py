@@ -9,7 +9,7 @@ from itertools import islice
 import msgspec
 
 from gpuwatch.cli.status.view import FreeQuery, Status
-from gpuwatch.cli.terminal import SEVERITY_COLOURS, current_user, finding_lines, paragraph, styled
+from gpuwatch.cli.terminal import SEVERITY_COLOURS, current_user, finding_lines, notice_texts, paragraph, styled
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.overview import FreeNode
 from gpuwatch.model.summary import GpuSummary, NodeSummary, Tenant
@@ -51,18 +51,21 @@ def _notes(status: Status) -> list[str]:
 
 def _problems(status: Status) -> Iterator[str]:
     states = {gpu.state for node in status.nodes for gpu in node.gpus}
-    if not status.alerts and states - {"unknown"} and "faulty" not in states:
+    alerts = [(fields, msgspec.convert(fields, Alert)) for fields in status.alerts]
+    unsilenced = (alert for fields, alert in alerts if not fields.get("silenced") and not fields.get("stale"))
+    for notice in notice_texts(unsilenced, name_nodes=status.source == "hub"):
+        yield styled(paragraph(notice, ""), dim=True)
+    alerts = [(fields, alert) for fields, alert in alerts if not alert.is_notice]
+    if not alerts and states - {"unknown"} and "faulty" not in states:
         yield styled("No problems found.", "green")
     # One job's alerts of one kind on a node, such as a stall on each of its GPUs, are one problem.
     problems = defaultdict(list)
     listed_ids = {fields["id"] for fields in status.alerts}
-    for fields in status.alerts:
+    for fields, alert in alerts:
         # A symptom is not shown beside its cause. A stale alert stays, as the last news of a node that is down.
         if fields.get("inhibited_by") not in listed_ids or fields.get("stale"):
-            job = fields["job"]["id"] if fields["job"] else fields["id"]
-            problems[fields["node"], fields["kind"], job].append(fields)
-    for fields, *alike in islice(problems.values(), _MAX_PROBLEMS_SHOWN):
-        alert = msgspec.convert(fields, Alert)
+            problems[alert.node, alert.kind, alert.job.id if alert.job else alert.id].append((fields, alert))
+    for (fields, alert), *alike in islice(problems.values(), _MAX_PROBLEMS_SHOWN):
         age = "" if status.source == "local" else f"for {format_duration(max(status.now - alert.started_at, 0))}"
         flags = [flag for flag in ("silenced", "stale") if fields.get(flag)]
         if alike:

@@ -13,6 +13,7 @@ from textual.binding import Binding, BindingType
 from textual.message import Message
 from textual.widgets import Static
 
+from gpuwatch.cli.terminal import notice_texts
 from gpuwatch.cli.top import lines
 from gpuwatch.cli.top.detail import detail_of
 from gpuwatch.cli.top.lines import Line, note
@@ -169,7 +170,9 @@ class TopApp(App[None], inherit_bindings=False):
         gpu_rows = min(len(gpus) + 1, rows * 9 // 20) if gpus else 0
         problem_rows = min(len(problems) + 1, max(rows // 3, rows - gpu_rows - len(main) - 1))
         count = len({line.key for line in problems if line.subject})
-        self._problems.show(f"PROBLEMS  {count or ''}{'+' * frame.more_problems}", problems, problem_rows)
+        # Notices are listed last, so no problem follows a page that has one.
+        has_more = frame.more_problems and not any(problem.is_notice for problem in frame.problems)
+        self._problems.show(f"PROBLEMS  {count or ''}{'+' * has_more}", problems, problem_rows)
         self._gpus.show(lines.gpu_heading(width), gpus, gpu_rows)
         self._main.show(heading, main, max(rows - problem_rows - gpu_rows, 1))
         self._detail.show("DETAIL", list(self._detail_lines(frame, width)), detail_rows)
@@ -218,7 +221,8 @@ class TopApp(App[None], inherit_bindings=False):
 
     def _problem_lines(self, frame: Frame, width: int) -> Iterator[Line]:
         user = self._poller.query.user
-        mine = [p for p in frame.problems if not user or user in (*p.users, *(other.user for other in p.at_risk))]
+        problems = [problem for problem in frame.problems if not problem.is_notice]
+        mine = [p for p in problems if not user or user in (*p.users, *(other.user for other in p.at_risk))]
         for problem in mine:
             yield from lines.problem_lines(problem, frame.now, width, name_node=not frame.is_node)
         if not mine:
@@ -227,6 +231,9 @@ class TopApp(App[None], inherit_bindings=False):
                 yield note("Unknown: there are no current readings.")
             else:
                 yield note(f"None that concern {user}." if user else "None found.", "green")
+        unsilenced = (problem for problem in frame.problems if not problem.silenced and not problem.stale)
+        for notice in notice_texts(unsilenced, name_nodes=not frame.is_node):
+            yield from map(note, textwrap.wrap(notice, max(width, 20), break_on_hyphens=False))
 
     def _process_pane(self, frame: Frame) -> tuple[str, list[Line]]:
         query, report = self._poller.query, frame.report

@@ -50,7 +50,7 @@ class NodeDetail(NodeSummary, frozen=True, kw_only=True):
     now: float
     report: NodeReport | None  # every reading and process; null while the node is down
     alerts: list[Alert]
-    blind_spots: tuple[BlindSpot, ...] = ()  # what is hidden from its agent, unless an alert already says so
+    blind_spots: tuple[BlindSpot, ...] = ()  # what is hidden from its agent, unless a problem already says so
 
 
 class FreeQuery(Struct, kw_only=True):
@@ -118,7 +118,7 @@ def get_node(alerts: AlertManager, cluster: Cluster, clock: Clock, name: str) ->
         raise NotFound(f"No node is called {name!r}.")
     firing = alerts.firing(name)
     spots = blind_spots(node.report.hidden_by).values() if node.report else ()
-    unsaid = tuple(spot for spot in spots if not any(spot.fix in alert.fix for alert in firing))
+    unsaid = tuple(spot for spot in spots if not any(spot.fix in alert.fix for alert in firing if alert.is_problem))
     return NodeDetail(
         **structs.asdict(node.summary), now=clock(), report=node.report, alerts=firing, blind_spots=unsaid
     )

@@ -6,7 +6,7 @@ import { usePoll } from "../../lib/poll.js";
 import { route } from "../../lib/router.js";
 import { now } from "../../lib/session.js";
 import { html } from "../../lib/ui.js";
-import { markersOf, useGpuAlerts } from "../../charts/gpu.js";
+import { markersOf, useAlertsDuring } from "../../charts/gpu.js";
 import { AlertTable } from "../../components/alert-table.js";
 import { Evidence } from "../../components/finding.js";
 import { Icon } from "../../components/icons.js";
@@ -69,7 +69,7 @@ function Holders({ postmortem: { holders, victim, confirmed, memory_total: total
 function Report({ postmortem }) {
   const { id, node, gpu, gpu_uuid: uuid, time, victim, confirmed, rank } = postmortem;
   const range = { name: null, since: time - SECONDS_BEFORE, until: time + SECONDS_AFTER };
-  const alerts = useGpuAlerts(node, uuid, range).filter((alert) => postmortem.alert_ids.includes(alert.id));
+  const alerts = useAlertsDuring({ node, gpu: uuid }, range).filter((alert) => postmortem.alert_ids.includes(alert.id));
   const markers = [
     ...markersOf(alerts),
     {

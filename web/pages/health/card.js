@@ -54,7 +54,7 @@ const FAULT_COLUMNS = [
       html`<span class="inline"><${Mark} level=${fault.severity} />${dateTimeInAnyYear(fault.started_at)}</span>`,
   },
   { title: "Fault", class: "wide wrap", cell: faultText },
-  { title: "Node", class: "name minor", cell: (fault) => fault.node },
+  { title: "Node", class: "name minor", cell: (fault) => html`<span class="place">${fault.node}</span>` },
   { title: "Jobs hit", class: "name minor", cell: jobsHit },
   {
     title: "Lasted",
@@ -66,7 +66,11 @@ const FAULT_COLUMNS = [
 
 /** @type {import("../../components/table.js").Column<CardLocation>[]} */
 const LOCATION_COLUMNS = [
-  { title: "Where", class: "wide", cell: (location) => dotted(location.node, gpuList([location.gpu])) },
+  {
+    title: "Where",
+    class: "wide",
+    cell: (location) => html`<span class="place">${dotted(location.node, gpuList([location.gpu]))}</span>`,
+  },
   { title: "Slot", class: "minor", cell: (location) => location.slot ?? DASH },
   {
     title: "PCI address",

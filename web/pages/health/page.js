@@ -39,7 +39,7 @@ const NODE_COLUMNS = [
   {
     title: "Node",
     class: "name",
-    cell: (node) => html`<a class="link" href=${links.node(node.name)}><strong>${node.name}</strong></a>`,
+    cell: (node) => html`<a class="link place" href=${links.node(node.name)}><strong>${node.name}</strong></a>`,
   },
   { title: "Next", cell: (node) => html`<${VerdictTag} verdict=${node.verdict} />` },
   { title: "Reason", class: "wide wrap", cell: (node) => html`<${Reason} verdict=${node.verdict} />` },

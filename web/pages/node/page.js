@@ -1,9 +1,10 @@
 import { apiUrl } from "../../lib/api.js";
+import { isNotice } from "../../lib/findings.js";
 import { percent, size } from "../../lib/format.js";
 import { usePoll } from "../../lib/poll.js";
 import { html } from "../../lib/ui.js";
 import { Chart, lineStyle } from "../../charts/chart.js";
-import { markersOf } from "../../charts/gpu.js";
+import { markersOf, useAlertsDuring } from "../../charts/gpu.js";
 import { useHistory, useRange, zoomTo } from "../../charts/range.js";
 import { HistorySection, charts } from "../../charts/section.js";
 import { FiringSection } from "../../components/firing.js";
@@ -19,6 +20,7 @@ function NodeHistory({ node }) {
   const range = useRange();
   /** @type {import("../../lib/poll.js").Polled<import("api").NodeHistory>} */
   const polled = useHistory("history/node", { node: node.name, points: 200 }, range);
+  const alerts = useAlertsDuring({ node: node.name }, range).filter((alert) => !isNotice(alert));
   return html`<${HistorySection} range=${range}>
     ${charts(polled, (history) => {
       /** @param {string} reading */
@@ -28,7 +30,7 @@ function NodeHistory({ node }) {
           values: readings?.[reading]?.mean ?? [],
           ...lineStyle(index),
         })) ?? [];
-      const shared = { history, span: [range.since, range.until], markers: markersOf(node.alerts), onZoom: zoomTo };
+      const shared = { history, span: [range.since, range.until], markers: markersOf(alerts), onZoom: zoomTo };
       return html`
         <${Chart} ...${shared} title="Memory" format=${size} series=${lines("memory_used")} />
         <${Chart} ...${shared} title="Utilization" format=${percent} series=${lines("utilization")} />

@@ -2,13 +2,19 @@
 import { cardName, counted } from "../../lib/format.js";
 import { titleOf } from "../../lib/findings.js";
 import { links } from "../../lib/links.js";
-import { Memo, classes, html, useState } from "../../lib/ui.js";
+import { shortNames } from "../../lib/short-names.js";
+import { Memo, html, useState } from "../../lib/ui.js";
 import { Mark } from "../../components/icons.js";
 import { statusesOf } from "../../components/service.js";
 
 /** @typedef {import("api").NodeSummary} NodeSummary */
 
-const MAX_NAMED_NODES = 160;
+// The fewer the nodes, the larger their blocks. overview.css gives each size room for a name of this length.
+const BLOCK_SIZES = [
+  { size: "large", maxNodes: 160, maxNameLength: 18 },
+  { size: "medium", maxNodes: 500, maxNameLength: 13 },
+  { size: "small", maxNodes: Infinity, maxNameLength: 9 },
+];
 
 /** @type {(gpu: import("api").GpuSummary, me: string) => string} */
 function cellOf(gpu, me) {
@@ -50,7 +56,6 @@ function moveFocus(event) {
 /** @param {{nodes: NodeSummary[], me: string}} props */
 export function HeatMap({ nodes, me }) {
   const [pointed, setPointed] = useState("");
-  const named = nodes.length <= MAX_NAMED_NODES;
   const current = nodes.find((node) => node.name === pointed);
   /** @param {Event} event */
   const point = (event) => {
@@ -58,27 +63,33 @@ export function HeatMap({ nodes, me }) {
     if (name) setPointed(name);
   };
 
-  /** @type {(node: NodeSummary, place: number) => unknown} */
-  function block(node, place) {
+  /** @type {(node: NodeSummary, place: number, name: string) => unknown} */
+  function block(node, place, name) {
     const cells = (node.gpus?.length ? node.gpus.map((gpu) => cellOf(gpu, me)) : ["unknown"]).join();
     const [label, href] = [describe(node), links.node(node.name)];
     const isOut = node.maintenance?.state === "active" || node.scheduler_drain;
     const mark = node.severity && node.severity !== "info" ? node.severity : isOut && "info";
     const draw =
       () => html`<a href=${href} data-node=${node.name} title=${label} aria-label=${label} tabindex=${place ? -1 : 0}>
-      ${named && html`<span class="clip">${node.name}</span>`}
+      ${name}${mark && html`<${Mark} level=${mark} />`}
       <span class="cells">${cells.split(",").map((cell) => html`<i class=${cell}></i>`)}</span>
-      ${mark && html`<${Mark} level=${mark} />`}
     </a>`;
-    return html`<${Memo} key=${node.name} value=${[cells, label, href, named, !place, mark].join()} draw=${draw} />`;
+    return html`<${Memo} key=${node.name} value=${[cells, label, href, name, !place, mark].join()} draw=${draw} />`;
   }
-  const map = () => html`<div class=${classes("heat-map", named && "named")} role="group" aria-label="Nodes"
-    onKeyDown=${moveFocus} onMouseOver=${point} onFocusIn=${point}>${nodes.map(block)}</div>`;
+  function map() {
+    const { size, maxNameLength } = BLOCK_SIZES.filter(({ maxNodes }) => nodes.length <= maxNodes)[0];
+    const fullNames = nodes.map((node) => node.name);
+    const names = shortNames(fullNames, maxNameLength);
+    return html`<div class="heat-map ${size}-blocks" role="group" aria-label="Nodes"
+      onKeyDown=${moveFocus} onMouseOver=${point} onFocusIn=${point}>
+      ${nodes.map((node, place) => block(node, place, names[place]))}
+    </div>`;
+  }
 
   return html`<div class="panel">
-    <p class="heat-readout note clip">
+    <${Memo} value=${nodes} draw=${map} />
+    <p class="heat-readout note">
       ${current ? describe(current) : `${counted(nodes.length, "node")}, one cell a GPU. Narrow the search to see processes.`}
     </p>
-    <${Memo} value=${nodes} draw=${map} />
   </div>`;
 }

@@ -24,8 +24,8 @@ function NodeRow({ node, me }) {
   const isUnread = node.up && node.problem && node.gpus?.every((gpu) => gpu.state === "unknown");
   return html`<li class="node-row">
     <div class="node-name">
-      <a class="inline" href=${links.node(node.name)} title=${node.name}>
-        <strong class="clip">${node.name}</strong>${node.severity && !onGpus && html`<${Mark} level=${node.severity} />`}
+      <a class="inline" href=${links.node(node.name)}>
+        <strong>${node.name}</strong>${node.severity && !onGpus && html`<${Mark} level=${node.severity} />`}
       </a>
       ${node.up ? html`<span class="note clip" title=${models}>${models}</span>` : html`<span class="note text-critical">${downFor}</span>`}
       <${ServiceBadges} node=${node} />

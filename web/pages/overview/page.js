@@ -8,6 +8,7 @@ import { queryString, route } from "../../lib/router.js";
 import { session, useMe } from "../../lib/session.js";
 import { classes, html, useRef } from "../../lib/ui.js";
 import { ActiveFilter } from "../../components/filter-box.js";
+import { BlindSpots } from "../../components/blind-spots.js";
 import { Icon, Mark } from "../../components/icons.js";
 import { Choice, Stats, Section, dotted, useTitle } from "../../components/layout.js";
 import { NotReady } from "../../components/not-ready.js";
@@ -23,6 +24,8 @@ import { RecordedAlerts } from "./recorded.js";
 /** @typedef {import("api").AlertView} AlertView */
 
 const MAX_PROBLEMS_SHOWN = 8;
+// A column for so few problems would stand empty beside a heat map, so they go above it.
+const MAX_PROBLEMS_ABOVE_HEAT_MAP = 2;
 const MAX_PROBLEMS_FETCHED = 200;
 // A heat map's answer can be megabytes, and its nodes report only this often.
 const HEAT_MAP_SECONDS = 10;
@@ -157,8 +160,10 @@ export function OverviewPage() {
     const isEmpty =
       !overview.models.length && !overview.totals.gpus && (session.get()?.role === "agent" || !overview.nodes.length);
     const lone = session.get()?.role === "agent" && overview.nodes[0];
+    const isSplit = folded(list.alerts).length > (overview.compact ? MAX_PROBLEMS_ABOVE_HEAT_MAP : 0);
     return html`${!isEmpty && html`<${NotReady} />`}
-    <div class=${classes("overview", list.alerts.length > 0 && !lone && !isEmpty && "split")}>
+    <${BlindSpots} page=${firing.data} />
+    <div class=${classes("overview", isSplit && !lone && !isEmpty && "split")}>
       ${
         list.alerts.length
           ? html`<${ProblemList} list=${list} search=${search} free=${overview.totals.gpus_by_state.free} />`

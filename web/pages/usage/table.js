@@ -42,7 +42,7 @@ function rowName({ name, job, user, since, until }, report) {
     since && until
       ? { by: "user", since: Math.floor(since), until: Math.ceil(until) }
       : { by: NARROWER[by], [by]: name };
-  return html`<a class="link" href=${here({ ...narrowed, cursor: null })}>${by === "model" ? cardName(name) : name}</a>`;
+  return html`<a class=${by === "node" ? "link place" : "link"} href=${here({ ...narrowed, cursor: null })}>${by === "model" ? cardName(name) : name}</a>`;
 }
 
 /** @param {{row: Row, most: number}} props */
