@@ -1,6 +1,6 @@
 // The shell around every page.
 import { reachable } from "./lib/api.js";
-import { route, startRouter } from "./lib/router.js";
+import { isOverview, route, startRouter } from "./lib/router.js";
 import { session, sessionError, startSession } from "./lib/session.js";
 import { classes, html, render, shared, useEffect, useErrorBoundary, useRef } from "./lib/ui.js";
 import { dotted } from "./components/layout.js";
@@ -36,9 +36,6 @@ function NotFetched({ error }) {
   }, [online, current]);
   return html`<${Broken} error=${error} />`;
 }
-
-/** @param {string[]} parts */
-const isOverview = (parts) => !parts.length || (parts.length === 1 && ["nodes", "jobs", "users"].includes(parts[0]));
 
 /** @param {{error: Error}} props */
 const Broken = ({ error }) => html`<${Empty} page icon="offline" title="This page could not be drawn">

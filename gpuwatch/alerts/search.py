@@ -40,6 +40,7 @@ class Search(Matcher, frozen=True, kw_only=True):
     until: float = math.inf
     text: str = ""
     or_at_risk: bool = False  # `job` also finds the alerts that put that job at risk
+    concerns: str | None = None  # a user whom it is about, or whom it puts at risk
 
     @cached_property
     def _terms(self) -> tuple[set[int], set[str], list[str]]:
@@ -67,6 +68,8 @@ class Search(Matcher, frozen=True, kw_only=True):
         at_risk = self.or_at_risk and any(other.job and other.job.id == self.job for other in alert.at_risk)
         matcher = structs.replace(self, job=None) if at_risk else self
         if not matcher.matches(alert) or self.severity not in (None, alert.severity):
+            return False
+        if self.concerns and self.concerns not in (*alert.users, *(other.user for other in alert.at_risk)):
             return False
         if alert.started_at > self.until or (alert.state == "resolved" and alert.time < self.since):
             return False

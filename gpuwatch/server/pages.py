@@ -17,7 +17,7 @@ _PACKAGE = Path(__file__).parents[1]
 # The wheel carries web/ inside the package; in a checkout it stands beside it.
 WEB = next(folder for folder in (_PACKAGE / "web", _PACKAGE.parent / "web") if folder.is_dir())
 # These paths are routed in the browser, so each is served index.html.
-_SECTIONS = ("nodes", "jobs", "users", "alerts", "silences", "health", "cards", "usage", "explain", "login")
+_SECTIONS = ("nodes", "jobs", "users", "alerts", "silences", "health", "cards", "usage", "explain", "login", "me")
 # Browsers refuse a module of another type, and the system's table of media types cannot be relied on.
 _MEDIA_TYPES = {".js": "text/javascript", ".mjs": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 

@@ -23,6 +23,7 @@ MAX_PER_NODE = 200
 # up to 30 minutes for a collective.
 _SAME_FAILURE_WITHIN_SECONDS, _TIMED_OUT_WITHIN_SECONDS = 120, 35 * 60
 _MAX_PER_JOB_SEARCHED = 2000
+_MAX_PER_USER_SEARCHED = 10_000  # Slurm's largest array by default has 1,001 tasks
 
 _decoder = msgspec.json.Decoder(PostMortem)
 
@@ -102,7 +103,10 @@ def search(
 
 def of_jobs(db: Connection, job_ids: Sequence[str]) -> list[PostMortem]:
     """One for each failure, newest first. Every node of a job writes one, and the first rank's is kept."""
-    found = search(db, job_ids=job_ids, limit=_MAX_PER_JOB_SEARCHED).postmortems
+    return _one_per_failure(search(db, job_ids=job_ids, limit=_MAX_PER_JOB_SEARCHED).postmortems)
+
+
+def _one_per_failure(found: Sequence[PostMortem]) -> list[PostMortem]:
     kept: dict[tuple[str | None, str], list[PostMortem]] = {}
     for postmortem in sorted(found, key=lambda each: each.precedence):
         victim = postmortem.victim
@@ -110,6 +114,15 @@ def of_jobs(db: Connection, job_ids: Sequence[str]) -> list[PostMortem]:
         if not any(_follows_from(postmortem, first) for first in failures):
             failures.append(postmortem)
     return sorted((each for failures in kept.values() for each in failures), key=lambda each: -each.time)
+
+
+def by_job(db: Connection, job_ids: Sequence[str]) -> dict[str, PostMortem]:
+    """For each job that has any, the one that best says why it ended: its latest confirmed failure, if it has one."""
+    found: dict[str, list[PostMortem]] = {}
+    for postmortem in search(db, job_ids=job_ids, limit=_MAX_PER_USER_SEARCHED).postmortems:
+        if postmortem.victim.job:
+            found.setdefault(postmortem.victim.job.id, []).append(postmortem)
+    return {job_id: max(_one_per_failure(own), key=lambda each: each.confirmed) for job_id, own in found.items()}
 
 
 def _follows_from(postmortem: PostMortem, first: PostMortem) -> bool:

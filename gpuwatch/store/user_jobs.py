@@ -27,10 +27,15 @@ class NodeSpan(NamedTuple):
     until: float
 
 
+def job_of_step(name: str) -> str | None:
+    """The job's id, if the name is a Slurm step's, such as 7.batch."""
+    step = re.fullmatch(r"([0-9_]+)\.\w+", name)
+    return step[1] if step else None
+
+
 def find_job(db: Connection, job_id: str) -> list[UserJobRow]:
     """By its id, a Slurm step's (7.batch), an array task's (3_7), a whole array's (3), its group's or workload's."""
-    step = re.fullmatch(r"([0-9_]+)\.\w+", job_id)
-    for name in filter(None, (job_id, step and step[1])):
+    for name in filter(None, (job_id, job_of_step(job_id))):
         rows = db.conn.execute(
             "select id, user, job from tenants where job_id = ?1 or array_id = ?1 or job_group = ?1"
             " or array_id between ?1 || '_0' and ?1 || '_:' order by id",

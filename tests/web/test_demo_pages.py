@@ -63,7 +63,7 @@ def test_search_and_filters_live_in_the_url(page, demo):
     page.keyboard.press("/")
     page.keyboard.type("darknet")
     expect(page.locator(".node-name strong")).to_have_text(["lab-01"])
-    expect(page.get_by_role("navigation", name="Matching users and jobs")).to_contain_text("darknet")
+    expect(page.get_by_role("list", name="Search results")).to_contain_text("darknet")
     page.get_by_role("link", name="Free", exact=True).click()
     expect(page).to_have_url(f"{demo.url}/?q=darknet&show=free")
     page.reload()

@@ -6,8 +6,11 @@ import { Icon } from "./icons.js";
 
 const TYPING_PAUSE_MS = 200;
 
-/** @param {{value: string, label: string, onChange: (text: string) => void, id?: string}} props */
-export function FilterBox({ value, label, onChange, id }) {
+/**
+ * @param {{value: string, label: string, onChange: (text: string) => void, onSubmit?: (key: string, text: string) => void, id?: string}} props
+ *   `onSubmit` follows Enter or the down arrow
+ */
+export function FilterBox({ value, label, onChange, onSubmit, id }) {
   const [text, setText] = useState(value);
   const timer = useRef(0);
   const reported = useRef(value);
@@ -23,8 +26,17 @@ export function FilterBox({ value, label, onChange, id }) {
     clearTimeout(timer.current);
     timer.current = setTimeout(() => onChange((reported.current = typed)), TYPING_PAUSE_MS);
   }
+  /** @param {KeyboardEvent} event */
+  function submit(event) {
+    if (!onSubmit || event.isComposing || !["Enter", "ArrowDown"].includes(event.key)) return;
+    event.preventDefault();
+    clearTimeout(timer.current);
+    const typed = /** @type {HTMLInputElement} */ (event.currentTarget).value;
+    if (typed !== reported.current) onChange((reported.current = typed));
+    onSubmit(event.key, typed);
+  }
   return html`<input id=${id} type="search" maxlength="200" autocomplete="off" spellcheck=${false} aria-label=${label}
-    placeholder=${label} value=${text} onInput=${onText(type)} />`;
+    placeholder=${label} value=${text} onInput=${onText(type)} onKeyDown=${submit} />`;
 }
 
 /** @param {{name: string, text: string}} props `name` is the filter's in the URL */

@@ -33,10 +33,10 @@ function sorted(rows, value, direction) {
 
 /**
  * @template T
- * @param {{label: string, columns: Column<T>[], rows: readonly T[], rowKey: (row: T) => string, order?: string, presorted?: boolean}} props
+ * @param {{label: string, columns: Column<T>[], rows: readonly T[], rowKey: (row: T) => string, order?: string, presorted?: boolean, maxRows?: number}} props
  *   `presorted` rows are one page of a list that the server sorts, so a new order starts from its first page
  */
-export function Table({ label, columns, rows, rowKey, order = "", presorted }) {
+export function Table({ label, columns, rows, rowKey, order = "", presorted, maxRows }) {
   const chosen = route.use().query.get("sort") ?? order;
   const descending = chosen.startsWith("-");
   const active = columns.find((column) => nameOf(column) === chosen.replace(/^-/, ""));
@@ -60,7 +60,7 @@ export function Table({ label, columns, rows, rowKey, order = "", presorted }) {
     <table class="table">
       <thead><tr>${columns.map(heading)}</tr></thead>
       <tbody>
-        ${(active?.sort && !presorted ? sorted(rows, active.sort, descending ? -1 : 1) : rows).map(
+        ${(active?.sort && !presorted ? sorted(rows, active.sort, descending ? -1 : 1) : rows).slice(0, maxRows).map(
           (row) => html`<tr key=${rowKey(row)}>
             ${columns.map((column) => html`<td class=${style(column)}>${column.cell(row)}</td>`)}
           </tr>`,

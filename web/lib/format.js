@@ -100,6 +100,10 @@ export function gpuList(indices) {
   return `${indices.length === 1 ? "GPU" : "GPUs"}\u00a0${text}`;
 }
 
+/** @param {readonly string[]} names "a, b", or "a and 7 more" */
+export const nodeList = (names) =>
+  names.length > 2 ? `${names[0]} and ${number(names.length - 1)} more` : names.join(", ");
+
 /** @param {string | null | undefined} name such as "NVIDIA H100 80GB HBM3" */
 export const cardName = (name) =>
   name?.replace(/^(NVIDIA|Tesla) (GeForce )?| HBM\w+$/g, "").replace(/-SXM\d?-/, " ") ?? "Unknown card";

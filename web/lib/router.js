@@ -22,6 +22,10 @@ function read() {
 
 export const route = shared(read());
 
+/** @param {string[]} parts */
+export const isOverview = (parts) =>
+  !parts.length || (parts.length === 1 && ["nodes", "jobs", "users"].includes(parts[0]));
+
 /** @param {Query} query */
 export function queryString(query) {
   const given = Object.entries(query).filter(([, value]) => value != null && value !== "");

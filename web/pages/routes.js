@@ -13,6 +13,7 @@ import { CardPage } from "./health/card.js";
 import { HealthPage } from "./health/page.js";
 import { NodePage } from "./node/page.js";
 import { JobPage } from "./owner/job.js";
+import { MyPage } from "./owner/me.js";
 import { UserPage } from "./owner/user.js";
 import { UsagePage } from "./usage.js";
 
@@ -41,6 +42,7 @@ export function pageFor([section, ...rest]) {
     return html`<${GpuPage} key=${rest[0]} name=${rest[0]} gpu=${rest[2]} />`;
   if (section === "jobs" && name) return html`<${JobPage} key=${name} id=${name} />`;
   if (section === "users" && name) return html`<${UserPage} key=${name} name=${name} />`;
+  if (section === "me" && !name) return html`<${MyPage} />`;
   if (section === "alerts") return alertsPage(rest);
   if (section === "silences") return html`<${SilencesPage} />`;
   if (section === "health" && !name) return html`<${HealthPage} />`;

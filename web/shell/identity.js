@@ -1,9 +1,9 @@
-// The viewer's name. Unless a proxy supplies it, it is unverified and serves only to mark the viewer's jobs.
+// The viewer's name. Unless a proxy supplies it, it is unverified and serves only to find the viewer's jobs.
 import { onText, useAction } from "../lib/action.js";
 import { apiUrl } from "../lib/api.js";
-import { links } from "../lib/links.js";
 import { usePoll } from "../lib/poll.js";
 import { claimUser } from "../lib/preferences.js";
+import { go, route } from "../lib/router.js";
 import { logOut, session, useMe } from "../lib/session.js";
 import { html, useState } from "../lib/ui.js";
 import { Dialog } from "../components/dialog.js";
@@ -19,10 +19,11 @@ function WhoAreYou({ onClose }) {
     event.preventDefault();
     claimUser(name.trim());
     onClose();
+    if (name.trim()) go("me");
   }
   return html`<${Dialog} title="Who are you?" onClose=${onClose}>
     <form class="form" onSubmit=${save}>
-      <p class="note">Your jobs and problems are then marked on every page. Only this browser remembers it.</p>
+      <p class="note">Your jobs and problems then have a page of their own, and are marked on the others. Only this browser remembers it.</p>
       <label class="field">
         <span>User name on the cluster</span>
         <input list="users" autocomplete="off" autocapitalize="off" value=${name} onInput=${onText(setName)} />
@@ -36,15 +37,22 @@ function WhoAreYou({ onClose }) {
   <//>`;
 }
 
-export function Identity() {
-  const me = useMe();
+/** @param {{class: string, children: import("../lib/ui.js").Children}} props A button that opens the dialog. */
+export function AskName({ class: style, children }) {
   const [asking, setAsking] = useState(false);
-  const label = html`<${Icon} name="user" /><span class="clip">${me || "I am…"}</span>`;
-  if (session.get()?.user) return html`<a class="button quiet" href=${links.user(me)}>${label}</a>`;
   return html`
-    <button class="button quiet" onClick=${() => setAsking(true)}>${label}</button>
+    <button class=${style} onClick=${() => setAsking(true)}>${children}</button>
     ${asking && html`<${WhoAreYou} onClose=${() => setAsking(false)} />`}
   `;
+}
+
+export function Identity() {
+  const me = useMe();
+  const isOpen = route.use().parts[0] === "me";
+  if (!me) return html`<${AskName} class="button quiet"><${Icon} name="user" />I am…<//>`;
+  return html`<a class="button quiet me" href="me" aria-current=${isOpen ? "page" : null}>
+    <${Icon} name="user" />My jobs<span class="note clip">${me}</span>
+  </a>`;
 }
 
 export function LogInOrOut() {

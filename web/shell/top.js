@@ -3,11 +3,12 @@ import { reachable } from "../lib/api.js";
 import { clockSeconds, dateTime } from "../lib/format.js";
 import { holding } from "../lib/poll.js";
 import { theme, toggleTheme } from "../lib/preferences.js";
-import { go, queryString, route, setQuery } from "../lib/router.js";
+import { go, isOverview, queryString, route, setQuery } from "../lib/router.js";
 import { session } from "../lib/session.js";
 import { html, useEffect } from "../lib/ui.js";
 import { FilterBox } from "../components/filter-box.js";
 import { Icon } from "../components/icons.js";
+import { pendingKey } from "../pages/overview/matches.js";
 import { Identity } from "./identity.js";
 
 /** @type {[name: string, href: string, sections: string[]][]} */
@@ -33,10 +34,17 @@ function Search() {
     return () => removeEventListener("keydown", focusOnSlash);
   }, []);
   /** @param {string} q */
-  const search = (q) => (route.get().parts.length ? go(`./${queryString({ q })}`) : setQuery({ q }));
+  function search(q) {
+    pendingKey.set(null);
+    if (isOverview(route.get().parts)) setQuery({ q, results: null });
+    else go(`./${queryString({ q })}`);
+  }
+  /** @type {(key: string, text: string) => void} */
+  const submit = (key, text) => pendingKey.set({ key, text });
   return html`<div class="search" role="search">
     <${Icon} name="search" />
-    <${FilterBox} id="search" label="Search users, jobs and nodes" value=${(!parts.length && query.get("q")) || ""} onChange=${search} />
+    <${FilterBox} id="search" label="Search users, jobs and nodes" value=${(isOverview(parts) && query.get("q")) || ""}
+      onChange=${search} onSubmit=${submit} />
   </div>`;
 }
 

@@ -25,6 +25,7 @@ class AlertQuery(PageQuery, kw_only=True):
         _Name | None, Meta(description="Any node that it concerns: names, wildcards or a Slurm host list.")
     ] = None
     user: Annotated[_Name | None, Meta(description="One of the users that it is about.")] = None
+    concerns: Annotated[_Name | None, Meta(description="A user whom it is about, or puts at risk.")] = None
     job: Annotated[_Name | None, Meta(description="A job's id, array id, group, pod or name.")] = None
     gpu: Annotated[_Name | None, Meta(description="A GPU's index or UUID.")] = None
     kind: Annotated[_Name | None, Meta(description="A kind of finding, such as stray_context.")] = None
@@ -44,6 +45,7 @@ def list_alerts(alerts: AlertManager, query: AlertQuery) -> AlertPage:
     search = Search(
         node=query.node,
         user=query.user,
+        concerns=query.concerns,
         job=query.job,
         gpu=query.gpu,
         kind=query.kind,

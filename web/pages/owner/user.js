@@ -1,5 +1,4 @@
 import { apiUrl } from "../../lib/api.js";
-import { concerns } from "../../lib/findings.js";
 import { counted, number, size, sum } from "../../lib/format.js";
 import { usePoll } from "../../lib/poll.js";
 import { claimUser } from "../../lib/preferences.js";
@@ -9,10 +8,12 @@ import { html } from "../../lib/ui.js";
 import { useRange } from "../../charts/range.js";
 import { FiringSection } from "../../components/firing.js";
 import { Icon } from "../../components/icons.js";
-import { Stats, PageHead, Section } from "../../components/layout.js";
+import { Stats, PageHead } from "../../components/layout.js";
 import { PostMortemSection, RecentDeath } from "../../components/postmortems.js";
-import { Empty, loaded } from "../../components/states.js";
-import { OwnerHistory, PastAlerts, Placements, SilentNodes, usageStats } from "./parts.js";
+import { loaded } from "../../components/states.js";
+import { AskName } from "../../shell/identity.js";
+import { OwnerHistory, PastAlerts, SilentNodes, usageStats } from "./parts.js";
+import { EndedJobs, RunningJobs } from "./user-jobs.js";
 
 /** @param {import("api").RunningJob[]} jobs @returns {import("../../components/layout.js").Stat[]} */
 function presentStats(jobs) {
@@ -46,27 +47,19 @@ function UserDetail({ user: { name, jobs } }) {
     ...presentStats(jobs),
     ...(usage.data ? usageStats(usage.data.total).map((stat) => ({ ...stat, label: `${stat.label} in 7 days` })) : []),
   ];
+  const claim = html`<button class="button" onClick=${() => claimUser(name)}><${Icon} name="user" />This is me</button>`;
 
   return html`
-    <${PageHead} title=${name} trail=${[["Overview", "./"]]}>
-      ${
-        name !== me &&
-        !session.get()?.user &&
-        html`<button class="button" onClick=${() => claimUser(name)}><${Icon} name="user" />This is me</button>`
-      }
+    <${PageHead} title=${name} trail=${[["Overview", "./"]]} about=${name === me && "Your problems, jobs and usage"}>
+      ${!session.get()?.user && (name === me ? html`<${AskName} class="button">Change user<//>` : claim)}
       <a class="button" href="usage${queryString({ by: "job", user: name })}">Usage by job</a>
     <//>
     <${SilentNodes} placements=${placements}>What ${name}'s jobs are doing there is unknown.<//>
     <${RecentDeath} user=${name} />
+    <${FiringSection} filter=${{ concerns: name }} />
     <${Stats} stats=${stats} />
-    <${FiringSection} keep=${(/** @type {import("api").Alert} */ alert) => concerns(alert, name)} />
-    <${Section} title="GPUs">
-      ${
-        placements.length
-          ? html`<${Placements} jobs=${jobs} named />`
-          : html`<${Empty} title="Nothing of ${name}'s is on a GPU now" />`
-      }
-    <//>
+    <${RunningJobs} user=${name} jobs=${jobs} />
+    <${EndedJobs} user=${name} />
     <${OwnerHistory} path="history/user" query=${{ name }} range=${range} />
     <${PostMortemSection} filter=${{ user: name }} />
     <${PastAlerts} alerts=${past.data?.alerts} />
