@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from msgspec import structs
 
-from gpuwatch.alerts.silences import Condition, Matcher, gpu_names
+from gpuwatch.alerts.silences import FieldPattern, Matcher, gpu_names
 from gpuwatch.model.finding import SEVERITY_RANK, Alert, Severity
 from gpuwatch.model.kinds import title_of, traits_of
 
@@ -60,7 +60,7 @@ class Search(Matcher, frozen=True, kw_only=True):
         patterns = [pattern for _, pattern in self.conditions.values()]
         return [*(name for p in patterns if len(p.names) == 1 and not p.regex for name in p.names), *self.words]
 
-    def _condition(self, field: str, text: str) -> Condition:
+    def _condition(self, field: str, text: str) -> FieldPattern:
         names_of, pattern = super()._condition(field, text)
         return attrgetter("nodes") if field == "node" else names_of, pattern
 

@@ -14,7 +14,7 @@ from gpuwatch.patterns import Pattern, compile_pattern, escape, split_terms
 
 NamesOf = Callable[[Alert], Sequence[str]]
 # One of the names that the function finds in an alert must match the pattern.
-Condition = tuple[NamesOf, Pattern]
+FieldPattern = tuple[NamesOf, Pattern]
 
 # These give a job an id that people use. Any other job's id comes from a pid or a container, and changes at a restart.
 _SCHEDULERS = ("slurm", "kubernetes")
@@ -46,11 +46,11 @@ class Matcher(Struct, frozen=True, kw_only=True, dict=True):
     kind: str | None = None
 
     @cached_property
-    def conditions(self) -> dict[str, Condition]:
+    def conditions(self) -> dict[str, FieldPattern]:
         given = {field: text for field in _NAMES_OF if (text := getattr(self, field))}
         return {field: self._condition(field, text) for field, text in given.items()}
 
-    def _condition(self, field: str, text: str) -> Condition:
+    def _condition(self, field: str, text: str) -> FieldPattern:
         return _NAMES_OF[field], compile_pattern(gpu_pattern(text) if field == "gpu" else text, field == "node")
 
     def matches(self, alert: Alert) -> bool:
@@ -107,7 +107,7 @@ class Silence(Matcher, frozen=True, kw_only=True):
         start, end = self.starts_at or self.created_at, self.ended_at or self.expires_at
         return start <= alert.started_at and alert.time <= end
 
-    def _condition(self, field: str, text: str) -> Condition:
+    def _condition(self, field: str, text: str) -> FieldPattern:
         names_of, pattern = super()._condition(field, text)
         if field == "node" and pattern.regex and "[" in text and not self.host_lists:
             either = f"{pattern.regex.pattern}|{fnmatch.translate(text.lower())}"

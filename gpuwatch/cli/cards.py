@@ -1,22 +1,18 @@
 """gpuwatch cards"""
 
-import time
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 from urllib.parse import quote
 
 import click
 import msgspec
 
-from gpuwatch.cli.client import HUB_FIRST, Client, Refused, connect
-from gpuwatch.cli.options import config_option, data_dir_option, json_option, url_option
-from gpuwatch.cli.terminal import paragraph, styled
+from gpuwatch.cli.client import HUB_FIRST, Client, NewClient, Refused, client_options
+from gpuwatch.cli.options import json_option
+from gpuwatch.cli.terminal import local_time, paragraph, styled, table_lines
 from gpuwatch.errors import UserError
 from gpuwatch.knowledge.rma import pattern_text, rma_text
 from gpuwatch.model.cards import CardList, CardMatches, CardSummary, UnhealthyNode
 from gpuwatch.text import counted, printable
-
-_PAGE = 1000
 
 
 @click.command("cards")
@@ -24,18 +20,8 @@ _PAGE = 1000
 @click.option("--all", "show_all", is_flag=True, help="Also list the cards with no fault on record.")
 @click.option("--find", metavar="WORDS", help="List only the cards with this serial, model, node or symptom.")
 @json_option
-@url_option
-@data_dir_option
-@config_option
-def command(
-    serial: str | None,
-    show_all: bool,
-    find: str | None,
-    as_json: bool,
-    url: str | None,
-    data_dir: str | None,
-    config: Path | None,
-) -> None:
+@client_options(HUB_FIRST)
+def command(serial: str | None, show_all: bool, find: str | None, as_json: bool, new_client: NewClient) -> None:
     """List the nodes to drain and the cards by their faults.
 
     With a card's SERIAL number or UUID, print its whole record, as a vendor asks for it in an RMA.
@@ -44,7 +30,7 @@ def command(
         raise UserError("SERIAL names one card, and does not go with --all or --find")
     if serial is not None and (not serial.strip(" .") or "/" in serial):
         raise UserError(f"{serial!r} is not a serial number or a UUID; `gpuwatch cards --all` lists them")
-    client = connect(url, data_dir, config, roles=HUB_FIRST)
+    client = new_client()
     if serial is not None:
         matches = client.get_as(f"/api/v1/cards/{quote(serial, errors='replace')}", CardMatches)
         click.echo(msgspec.json.encode(matches) if as_json else rma_text(matches))
@@ -54,19 +40,13 @@ def command(
 
 
 def _listing(client: Client, show_all: bool, find: str | None) -> CardList:
-    def page(cursor: str | None) -> CardList:
-        return client.get_as("/api/v1/cards", CardList, all=show_all, q=find, limit=_PAGE, cursor=cursor)
-
     try:
-        listing = page(None)
+        pages = client.get_pages("/api/v1/cards", CardList, all=show_all, q=find)
     except Refused as error:
         if error.status == 404:
             raise UserError(f"{client.url} keeps no record of cards; upgrade it to 0.2.0 or newer") from None
         raise
-    while listing.next:
-        more = page(listing.next)
-        listing = msgspec.structs.replace(listing, cards=listing.cards + more.cards, next=more.next)
-    return listing
+    return msgspec.structs.replace(pages[0], cards=[card for page in pages for card in page.cards], next=None)
 
 
 def _lines(listing: CardList, find: str | None) -> Iterator[str]:
@@ -79,7 +59,7 @@ def _lines(listing: CardList, find: str | None) -> Iterator[str]:
             yield from ("No node needs draining.", "")
     if listing.cards:
         heading = ["serial or UUID", "model", "where", "now", "last fault", "faults"]
-        yield from _table([heading, *map(_card_cells, listing.cards)])
+        yield from table_lines(heading, map(_card_cells, listing.cards))
         yield ""
     elif find:
         yield f"No card matches {find!r}."
@@ -106,12 +86,6 @@ def _card_cells(card: CardSummary) -> list[str]:
         (card.name or "-").removeprefix("NVIDIA "),
         f"{location.node} GPU {location.gpu}",
         (card.verdict.next_action or card.verdict.health) if card.verdict else "removed",
-        "-" if last_at is None else time.strftime("%Y-%m-%d", time.localtime(last_at)),
+        "-" if last_at is None else local_time(last_at, "%Y-%m-%d"),
         ", ".join(map(pattern_text, card.patterns)) or "-",
     ]
-
-
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    cells = [list(map(printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -3,13 +3,16 @@
 import contextlib
 import http.client
 import ssl
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 from urllib.parse import quote, urlencode, urlsplit
 
 import msgspec
 
+from gpuwatch.cli.options import config_option, data_dir_option, url_option
 from gpuwatch.config.daemon import check_url, join_address, split_address
 from gpuwatch.config.load import load_settings
 from gpuwatch.config.settings import Settings
@@ -19,9 +22,17 @@ from gpuwatch.daemon.trust import hub_tls
 from gpuwatch.decode_errors import describe_error
 from gpuwatch.errors import UserError, user_input
 
+
+class _Paged(Protocol):
+    @property
+    def next(self) -> str | None: ...
+
+
 Answer = TypeVar("Answer")
+Page = TypeVar("Page", bound=_Paged)
 
 _TIMEOUT_SECONDS = 30
+_PAGE_SIZE = 1000
 _MEDIA_TYPES = ("application/json", "text/csv")  # anything else is a proxy's page, or another program's
 
 AGENT_FIRST = ("agent", "hub")
@@ -60,6 +71,12 @@ class Client:
 
     def get_as(self, path: str, kind: type[Answer], /, **query: object) -> Answer:
         return self.decode(self.get(path, **query), kind)
+
+    def get_pages(self, path: str, kind: type[Page], /, **query: object) -> list[Page]:
+        pages = [self.get_as(path, kind, limit=_PAGE_SIZE, **query)]
+        while pages[-1].next:
+            pages.append(self.get_as(path, kind, limit=_PAGE_SIZE, cursor=pages[-1].next, **query))
+        return pages
 
     def post(self, path: str, body: object) -> bytes:
         return self._request("POST", path, body=msgspec.json.encode(body))
@@ -173,6 +190,34 @@ def connect(
         raise Unreachable(f"no running agent or hub is found in {data_dir}; start one, or pass --url")
     generated = read_token(Path(data_dir) / TOKEN_FILE) if data_dir else None
     return Client([url] if url else _likely_urls(settings, roles), [write, generated, read], settings.agent.hub_ca)
+
+
+NewClient = Callable[[], Client]
+
+
+def client_options(roles: Sequence[str]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command --url, --data-dir and --config. It is passed `new_client`, which connects as they say."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @url_option
+        @data_dir_option
+        @config_option
+        @wraps(command)
+        def with_client(url: str | None, data_dir: str | None, config: Path | None, **options: object) -> None:
+            command(new_client=partial(connect, url, data_dir, config, roles=roles), **options)
+
+        return with_client
+
+    return decorate
+
+
+def answer_within(seconds: float, ask: Callable[[], Answer]) -> Answer | None:
+    """Returns None if `ask` takes longer. Its thread is then left behind, and does not delay the exit."""
+    answers: list[Answer] = []
+    asking = threading.Thread(target=lambda: answers.append(ask()), daemon=True)
+    asking.start()
+    asking.join(seconds)
+    return answers[0] if answers else None
 
 
 def _usable(token: Secret | None) -> Secret | None:

@@ -1,12 +1,11 @@
 """Asks this machine's agent for what a command cannot find out from a few samples of its own."""
 
 import contextlib
-import threading
 from pathlib import Path
 
 import msgspec
 
-from gpuwatch.cli.client import Refused, connect
+from gpuwatch.cli.client import Refused, answer_within, connect
 from gpuwatch.errors import UserError
 from gpuwatch.model.check import AgentKnowledge, NodeCheck
 from gpuwatch.model.finding import Finding
@@ -27,23 +26,19 @@ class LocalAgent:
         self._responds = True
 
     def ask(self) -> AgentKnowledge | None:
-        answers: list[AgentKnowledge] = []
-        if self._responds:
-            asking = threading.Thread(target=self._ask, args=[answers], daemon=True)
-            asking.start()
-            asking.join(_TIMEOUT_SECONDS)
-            self._responds = bool(answers)
-        return answers[0] if answers else None
+        known = answer_within(_TIMEOUT_SECONDS, self._ask) if self._responds else None
+        self._responds = known is not None
+        return known
 
-    def _ask(self, answers: list[AgentKnowledge]) -> None:
-        with contextlib.suppress(UserError, OSError, msgspec.DecodeError):
+    def _ask(self) -> AgentKnowledge | None:
+        with contextlib.suppress(UserError, OSError):
             agent = connect(None, config=self._config, roles=["agent"])
-            bodies = [agent.get("/api/v1/alerts", kind=kind) for kind in HEALTH_KINDS]
-            faults = [alert for body in bodies for alert in msgspec.json.decode(body, type=_Alerts).alerts]
+            pages = [agent.get_as("/api/v1/alerts", _Alerts, kind=kind) for kind in HEALTH_KINDS]
+            faults = [alert for page in pages for alert in page.alerts]
             try:
-                check = msgspec.json.decode(agent.get("/api/v1/check"), type=NodeCheck)
-            except (Refused, msgspec.DecodeError):  # an agent of release 0.1.0
-                answers.append(AgentKnowledge(faults))
-                return
+                check = agent.get_as("/api/v1/check", NodeCheck)
+            except Refused:  # an agent of release 0.1.0
+                return AgentKnowledge(faults)
             if check.mode == "live":
-                answers.append(AgentKnowledge(faults, check.maintenance, check.scheduler_drain))
+                return AgentKnowledge(faults, check.maintenance, check.scheduler_drain)
+        return None

@@ -1,17 +1,17 @@
 """gpuwatch maintenance"""
 
+import contextlib
 import time
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import click
 
-from gpuwatch.cli.client import HUB_FIRST, connect
-from gpuwatch.cli.options import config_option, data_dir_option, json_option, url_option
-from gpuwatch.cli.silence import local_time, print_table, warn, warn_if_unstored
-from gpuwatch.cli.terminal import current_user
+from gpuwatch.cli.client import HUB_FIRST, NewClient, client_options
+from gpuwatch.cli.options import json_option
+from gpuwatch.cli.silence import warn_if_unstored
+from gpuwatch.cli.terminal import current_user, local_time, table_lines, warn
 from gpuwatch.config.values import Duration
 from gpuwatch.errors import UserError, user_input
 from gpuwatch.patterns import node_matches
@@ -35,18 +35,9 @@ def command() -> None:
 @click.option("--start", metavar="WHEN", help="A time such as '2027-03-01 08:00', or a wait such as 3h. Unset: now.")
 @click.option("--for", "duration", default="24h", show_default=True, metavar="TIME", help="Such as 90m, 12h or 7d.")
 @json_option
-@url_option
-@data_dir_option
-@config_option
+@client_options(HUB_FIRST)
 def add(
-    nodes: tuple[str, ...],
-    reason: str,
-    start: str | None,
-    duration: str,
-    as_json: bool,
-    url: str | None,
-    data_dir: str | None,
-    config: Path | None,
+    nodes: tuple[str, ...], reason: str, start: str | None, duration: str, as_json: bool, new_client: NewClient
 ) -> None:
     """Put nodes in maintenance, now or later. NODES are names, wildcards or host lists."""
     with user_input("--for"):
@@ -58,7 +49,7 @@ def add(
         "starts_at": None if start is None else _start_time(start),
         "author": current_user(),
     }
-    client = connect(url, data_dir, config, roles=HUB_FIRST)
+    client = new_client()
     answer = client.post(_PATH, body)
     window = client.fields(answer, "id", "node_count")
     begins = f"from {local_time(window['starts_at'])} " if window["state"] == "planned" else ""
@@ -75,40 +66,30 @@ def add(
 @command.command("list")
 @click.option("--all", "ended_too", is_flag=True, help="Also what has ended.")
 @json_option
-@url_option
-@data_dir_option
-@config_option
-def list_windows(ended_too: bool, as_json: bool, url: str | None, data_dir: str | None, config: Path | None) -> None:
+@client_options(HUB_FIRST)
+def list_windows(ended_too: bool, as_json: bool, new_client: NewClient) -> None:
     """List the maintenance that is in force or planned."""
-    client = connect(url, data_dir, config, roles=HUB_FIRST)
+    client = new_client()
     answer = client.get(_PATH, state="all" if ended_too else "open")
     windows = client.fields(answer, "maintenance")["maintenance"]
     if as_json or not windows:
         click.echo(answer if as_json else "No maintenance.")
         return
-    rows = [
-        [
-            w["id"],
-            w["nodes"],
-            w["state"],
-            local_time(w["starts_at"]),
-            local_time(w["ends_at"]),
-            w["author"],
-            w["reason"],
-        ]
-        for w in windows
-    ]
-    print_table(["ID", "NODES", "STATE", "STARTS", "ENDS", "BY", "REASON"], rows)
+    header = ["ID", "NODES", "STATE", "STARTS", "ENDS", "BY", "REASON"]
+    click.echo("\n".join(table_lines(header, map(_cells, windows))))
+
+
+def _cells(window: dict[str, Any]) -> list[str]:
+    starts, ends = local_time(window["starts_at"]), local_time(window["ends_at"])
+    return [window["id"], window["nodes"], window["state"], starts, ends, window["author"], window["reason"]]
 
 
 @command.command()
 @click.argument("names", nargs=-1, required=True, metavar="ID|NODES...")
-@url_option
-@data_dir_option
-@config_option
-def end(names: tuple[str, ...], url: str | None, data_dir: str | None, config: Path | None) -> None:
+@client_options(HUB_FIRST)
+def end(names: tuple[str, ...], new_client: NewClient) -> None:
     """End or cancel maintenance, by its id or by its nodes as they were given."""
-    client = connect(url, data_dir, config, roles=HUB_FIRST)
+    client = new_client()
     windows = client.fields(client.get(_PATH), "maintenance")["maintenance"]
     for window_id in dict.fromkeys([_find(windows, name) for name in names]):
         answer = client.delete(f"{_PATH}/{quote(window_id, safe='')}", author=current_user())
@@ -129,14 +110,9 @@ def _find(windows: list[dict[str, Any]], name: str) -> str:
 
 
 def _start_time(text: str) -> float:
-    try:
+    with contextlib.suppress(ValueError, OverflowError):
         return datetime.fromisoformat(text).timestamp()
-    except (ValueError, OverflowError):
-        pass
-    try:
-        # A bare number could be an hour, a date or seconds.
-        if text.strip()[-1:].isalpha():
+    if text.strip()[-1:].isalpha():  # a bare number could be an hour, a date or seconds
+        with contextlib.suppress(ValueError):
             return time.time() + Duration.parse(text.removeprefix("+"))
-    except ValueError:
-        pass
     raise UserError(f"--start: {text!r} is neither a time such as '2027-03-01 08:00' nor a wait such as 3h")

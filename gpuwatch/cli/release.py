@@ -1,11 +1,8 @@
 """gpuwatch release"""
 
-from pathlib import Path
-
 import click
 
-from gpuwatch.cli.client import Refused, connect
-from gpuwatch.cli.options import config_option, data_dir_option, url_option
+from gpuwatch.cli.client import NewClient, Refused, client_options
 from gpuwatch.config.values import Duration
 from gpuwatch.errors import UserError, user_input
 from gpuwatch.text import format_duration, printable
@@ -16,10 +13,8 @@ _PATH = "/api/v1/release"
 @click.command("release")
 @click.option("--for", "duration", default="10m", show_default=True, metavar="TIME", help="From 1s to 24h.")
 @click.option("--end", is_flag=True, help="Have the agent read the GPUs again now.")
-@url_option
-@data_dir_option
-@config_option
-def command(duration: str, end: bool, url: str | None, data_dir: str | None, config: Path | None) -> None:
+@client_options(["agent"])
+def command(duration: str, end: bool, new_client: NewClient) -> None:
     """Have this node's agent close the GPUs for a while, for a reset, a MIG change or a driver reload.
 
     It returns once they are closed. The node stays up, and its alerts neither fire nor resolve meanwhile.
@@ -29,7 +24,7 @@ def command(duration: str, end: bool, url: str | None, data_dir: str | None, con
     """
     with user_input("--for"):
         seconds = float(Duration.parse(duration))
-    client = connect(url, data_dir, config, roles=["agent"])
+    client = new_client()
     try:
         answer = client.delete(_PATH) if end else client.post(_PATH, {"seconds": seconds})
     except Refused as error:

@@ -3,21 +3,26 @@
 import contextlib
 import json
 import time
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import click
+import msgspec
 
-from gpuwatch.cli.client import HUB_FIRST, Client, connect
-from gpuwatch.cli.options import config_option, data_dir_option, json_option, url_option
-from gpuwatch.cli.terminal import current_user
+from gpuwatch.cli.client import HUB_FIRST, Client, NewClient, client_options
+from gpuwatch.cli.options import json_option
+from gpuwatch.cli.terminal import current_user, local_time, table_lines, warn
 from gpuwatch.config.values import Duration
 from gpuwatch.errors import UserError, user_input
 from gpuwatch.text import counted, format_duration, printable
 
 _MATCHERS = ("node", "gpu", "user", "job", "kind")
 _SCOPES = (*_MATCHERS, "namespace", "workload", "alert_id")
+
+
+class _SilencePage(msgspec.Struct):
+    silences: list[dict[str, Any]]
+    next: str | None
 
 
 @click.group("silence")
@@ -42,12 +47,8 @@ def command() -> None:
 @click.option("--reason", metavar="TEXT", help="Why, for whoever finds it later. Required, except with --dry-run.")
 @click.option("--dry-run", is_flag=True, help="Show what it would cover, and add nothing.")
 @json_option
-@url_option
-@data_dir_option
-@config_option
-def add(
-    dry_run: bool, as_json: bool, url: str | None, data_dir: str | None, config: Path | None, **fields: str | None
-) -> None:
+@client_options(HUB_FIRST)
+def add(dry_run: bool, as_json: bool, new_client: NewClient, **fields: str | None) -> None:
     """Silence the alerts that fit every option given."""
     if fields["reason"] is None and not dry_run:
         raise click.UsageError("Missing option '--reason'.")
@@ -62,7 +63,7 @@ def add(
             "--node '*' is all"
         )
     body = {name: printable(value) for name, value in (fields | {"author": current_user()}).items() if value}
-    client = connect(url, data_dir, config, roles=HUB_FIRST)
+    client = new_client()
     if dry_run:
         answer = client.get("/api/v1/silences/preview", **{name: body.get(name) for name in _SCOPES})
     else:
@@ -89,20 +90,11 @@ def _outcome(silence: dict[str, Any], dry_run: bool) -> list[str]:
 @command.command("list")
 @click.option("--all", "ended_too", is_flag=True, help="Also those that have ended.")
 @json_option
-@url_option
-@data_dir_option
-@config_option
-def list_silences(ended_too: bool, as_json: bool, url: str | None, data_dir: str | None, config: Path | None) -> None:
+@client_options(HUB_FIRST)
+def list_silences(ended_too: bool, as_json: bool, new_client: NewClient) -> None:
     """List the silences in force."""
-    client = connect(url, data_dir, config, roles=HUB_FIRST)
-    query: dict[str, Any] = {"state": "all" if ended_too else "active", "limit": 1000}
-    silences: list[dict[str, Any]] = []
-    while True:
-        page = client.fields(client.get("/api/v1/silences", **query), "silences", "next")
-        silences += page["silences"]
-        if not page["next"]:
-            break
-        query["cursor"] = page["next"]
+    pages = new_client().get_pages("/api/v1/silences", _SilencePage, state="all" if ended_too else "active")
+    silences = [silence for page in pages for silence in page.silences]
     if as_json:
         click.echo(json.dumps({"silences": silences}))
     elif not silences:
@@ -110,17 +102,15 @@ def list_silences(ended_too: bool, as_json: bool, url: str | None, data_dir: str
     else:
         header = ["ID", "COVERS", "ALERTS", "ENDS", "BY", "REASON"]
         rows = [[s["id"], _scope(s), str(s["alert_count"]), _end(s), s["author"], s["reason"]] for s in silences]
-        print_table(header, rows)
+        click.echo("\n".join(table_lines(header, rows)))
 
 
 @command.command()
 @click.argument("ids", nargs=-1, required=True, metavar="ID...")
-@url_option
-@data_dir_option
-@config_option
-def end(ids: tuple[str, ...], url: str | None, data_dir: str | None, config: Path | None) -> None:
+@client_options(HUB_FIRST)
+def end(ids: tuple[str, ...], new_client: NewClient) -> None:
     """End silences now. Their alerts that are still firing are then sent."""
-    client = connect(url, data_dir, config, roles=HUB_FIRST)
+    client = new_client()
     for silence_id in ids:
         answer = client.delete(f"/api/v1/silences/{quote(printable(silence_id), safe='')}", author=current_user())
         silence = client.fields(answer, "id", "stored")
@@ -128,21 +118,10 @@ def end(ids: tuple[str, ...], url: str | None, data_dir: str | None, config: Pat
         warn_if_unstored(silence)
 
 
-def print_table(header: list[str], rows: list[list[str]]) -> None:
-    rows = [header, *([printable(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
 def _scope(silence: dict[str, Any]) -> str:
     """A daemon of release 0.1.0 gives no labels."""
     shown = {name: silence.get(f"{name}_label") or silence.get(name) for name in _MATCHERS}
     return " ".join(f"{name}={text}" for name, text in shown.items() if text)
-
-
-def local_time(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(seconds))
 
 
 def _end(silence: dict[str, Any]) -> str:
@@ -161,7 +140,3 @@ def _warn_if_hub_still_sends(client: Client) -> None:
 def warn_if_unstored(silence: dict[str, Any]) -> None:
     if not silence["stored"]:
         warn("the daemon cannot write to its disk, so a restart would undo this")
-
-
-def warn(text: str) -> None:
-    click.echo(f"gpuwatch: warning: {printable(text)}", err=True)

@@ -1,12 +1,13 @@
-"""Findings in a terminal. Colour goes only to a terminal, and never with NO_COLOR."""
+"""Findings, tables and warnings in a terminal. Colour goes only to a terminal, and never with NO_COLOR."""
 
 import getpass
 import os
 import shutil
 import sys
 import textwrap
+import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import click
 
@@ -62,6 +63,20 @@ def notice_texts(alerts: Iterable[Alert], name_nodes: bool) -> list[str]:
         f"On {listed(names) if len(names) <= _MAX_NODES_NAMED else f'{names[0]} and other nodes'}: {text}"
         for text, names in nodes.items()
     ]
+
+
+def table_lines(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    cells = [header, *(list(map(printable, row)) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def local_time(seconds: float, layout: str = "%Y-%m-%d %H:%M %Z") -> str:
+    return time.strftime(layout, time.localtime(seconds))
+
+
+def warn(text: str) -> None:
+    click.echo(f"gpuwatch: warning: {printable(text)}", err=True)
 
 
 def current_user() -> str | None:

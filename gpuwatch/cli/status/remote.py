@@ -29,9 +29,7 @@ class _Free(msgspec.Struct):
 def ask_daemon(client: Client, user: str | None, wanted: FreeQuery) -> Status:
     overview = client.get_as("/api/v1/overview", Overview, user=user)
     session = client.get_as("/api/v1/session", Session)
-    pages = [client.get_as("/api/v1/alerts", _Alerts, user=user, limit=1000)]
-    while pages[-1].next:
-        pages.append(client.get_as("/api/v1/alerts", _Alerts, user=user, limit=1000, cursor=pages[-1].next))
+    pages = client.get_pages("/api/v1/alerts", _Alerts, user=user)
     shown_with_node = {None, *(node.problem for node in overview.nodes)}
     free = client.get_as("/api/v1/free-gpus", _Free, count=wanted.gpus, memory=int(wanted.memory), model=wanted.model)
     return Status(
