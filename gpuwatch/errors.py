@@ -20,3 +20,8 @@ def user_input(name: str | None = None) -> Iterator[None]:
         yield
     except ValueError as error:
         raise UserError(f"{name}: {error}" if name else str(error)) from None
+
+
+def reason_of(error: Exception) -> str:
+    """An OSError's words without its number and path, or else the error's message."""
+    return getattr(error, "strerror", None) or str(error)

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
-from gpuwatch.collect.state_files import read_state_file, reason
+from gpuwatch.collect.state_files import read_state_file
 from gpuwatch.config.placement import ContainerSettings
+from gpuwatch.errors import reason_of
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import Container
 from gpuwatch.ownership.cgroups import read_cgroup
@@ -61,7 +62,7 @@ class ContainerSource:
                 if found := _from_docker(container_id, docker_dir) or _from_podman(container_id, podman_dir):
                     return found
             except (OSError, ValueError) as error:
-                warn_once(f"cannot read the containers in {docker_dir} or {podman_dir}: {reason(error)}")
+                warn_once(f"cannot read the containers in {docker_dir} or {podman_dir}: {reason_of(error)}")
         return None
 
     def _folders(self, cgroup: str) -> Iterator[tuple[Path, Path]]:

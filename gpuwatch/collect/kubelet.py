@@ -15,8 +15,9 @@ from gpuwatch.collect import procfs
 from gpuwatch.collect.kube_objects import ApiPod, described
 from gpuwatch.collect.pod_resources import gpu_ids, list_pods
 from gpuwatch.collect.process_scan import ProcessScan
-from gpuwatch.collect.state_files import read_state_file, reason
+from gpuwatch.collect.state_files import read_state_file
 from gpuwatch.config.placement import KubernetesSettings
+from gpuwatch.errors import reason_of
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import Pod, PodContainer
 from gpuwatch.ownership.cgroups import read_cgroup
@@ -138,7 +139,7 @@ class KubeletSource:
         except FileNotFoundError:
             return None
         except (OSError, ValueError) as error:
-            warn_once(f"cannot read the kubelet's checkpoint {self._checkpoint}: {reason(error)}")
+            warn_once(f"cannot read the kubelet's checkpoint {self._checkpoint}: {reason_of(error)}")
             return None
         pods: dict[str, Devices] = defaultdict(dict)
         for entry in data.pod_device_entries or ():
@@ -213,5 +214,5 @@ def _matching_names(folder: Path, pattern: re.Pattern[str]) -> list[re.Match[str
     except FileNotFoundError:
         return []
     except OSError as error:
-        warn_once(f"cannot list {folder}, so pods go without names: {reason(error)}")
+        warn_once(f"cannot list {folder}, so pods go without names: {reason_of(error)}")
         return []

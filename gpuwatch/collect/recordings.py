@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from gpuwatch.collect.lenient import convert_leniently
-from gpuwatch.errors import UserError
+from gpuwatch.errors import UserError, reason_of
 from gpuwatch.model.recording import FORMAT, VERSION, Header
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.log_once import warn_once
@@ -64,7 +64,7 @@ def _read_lines(path: Path) -> _Lines:
     except (gzip.BadGzipFile, zlib.error) as error:
         raise UserError(f"{path}, line {number}: the compressed data is damaged ({error})") from None
     except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror or error}") from None
+        raise UserError(f"cannot read {path}: {reason_of(error)}") from None
 
 
 def _read_snapshots(path: Path, header: Header, lines: _Lines) -> Iterator[Snapshot]:

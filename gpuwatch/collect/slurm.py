@@ -15,6 +15,7 @@ from gpuwatch.collect.accounts import user_name
 from gpuwatch.collect.process_scan import ProcessScan
 from gpuwatch.collect.scontrol import read_job, read_node_drain
 from gpuwatch.config.placement import SlurmSettings
+from gpuwatch.errors import reason_of
 from gpuwatch.model.maintenance import SchedulerDrain
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import SlurmJob
@@ -125,7 +126,7 @@ class SlurmSource:
         except subprocess.TimeoutExpired:
             return "", f"no answer in {_DEADLINE_SECONDS} s"
         except OSError as error:
-            return "", error.strerror or str(error)
+            return "", reason_of(error)
         last_error_line = done.stderr.strip().rpartition("\n")[2]
         return done.stdout, (last_error_line or f"exit {done.returncode}") if done.returncode else None
 

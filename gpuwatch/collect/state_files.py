@@ -26,7 +26,3 @@ def read_state_file(path: Path, shape: type[Shape]) -> Shape:
         return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=shape)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(describe_error(error, shape)) from None
-
-
-def reason(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error)

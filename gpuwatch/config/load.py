@@ -55,15 +55,18 @@ def _long_variable(setting: str) -> str:
     return "GPUWATCH_" + setting.replace(".", "_").upper()
 
 
+def _all_settings() -> list[tuple[str, Key]]:
+    sections = keys_of(Settings).values()
+    return [(f"{section.name}.{key.name}", key) for section in sections for key in keys_of(section.type).values()]
+
+
 def warn_of_misspelt_variables(environ: Mapping[str, str] = os.environ) -> None:
     """A misspelt token variable could leave a server open. It only warns, since scripts may share the prefix."""
     meant = {name: name for name in _OTHER_VARIABLES}
-    for section in keys_of(Settings).values():
-        for key in keys_of(section.type).values():
-            setting = f"{section.name}.{key.name}"
-            for suffix in ("", "_FILE") if key.is_secret else ("",):
-                variable = variable_for(setting) + suffix
-                meant[variable] = meant[_long_variable(setting) + suffix] = variable
+    for setting, key in _all_settings():
+        for suffix in ("", "_FILE") if key.is_secret else ("",):
+            variable = variable_for(setting) + suffix
+            meant[variable] = meant[_long_variable(setting) + suffix] = variable
     for name in sorted(environ.keys() - meant.values()):
         if name.startswith("GPUWATCH_") and not _SERVICE_LINK.search(name):
             for close in difflib.get_close_matches(name, meant, n=1, cutoff=0.85):
@@ -191,22 +194,20 @@ def _nearest(name: str, known: list[str], prefix: str) -> str:
 
 
 def _apply_variables(document: Table, environ: Mapping[str, str], origins: dict[str, str]) -> None:
-    for section in keys_of(Settings).values():
-        for key in keys_of(section.type).values():
-            setting = f"{section.name}.{key.name}"
-            variable = variable_for(setting)
-            from_file = environ.get(f"{variable}_FILE") if key.is_secret else None
-            if from_file and environ.get(variable):
-                raise UserError(f"both {variable} and {variable}_FILE are set; keep one")
-            if from_file:
-                _override(document, f"{setting}_file", str(Path(from_file).absolute()))
-                origins[f"{setting}_file"] = f"{variable}_FILE"
-            elif (text := environ.get(variable)) and not key.table:
-                is_list = get_origin(key.type) in (tuple, list)
-                _override(document, setting, [item.strip() for item in text.split(",")] if is_list else text)
-                origins[setting] = variable
-            elif text == "" and setting in _CLEARED_BY_EMPTY_VARIABLE:
-                _override(document, setting, [])
+    for setting, key in _all_settings():
+        variable = variable_for(setting)
+        from_file = environ.get(f"{variable}_FILE") if key.is_secret else None
+        if from_file and environ.get(variable):
+            raise UserError(f"both {variable} and {variable}_FILE are set; keep one")
+        if from_file:
+            _override(document, f"{setting}_file", str(Path(from_file).absolute()))
+            origins[f"{setting}_file"] = f"{variable}_FILE"
+        elif (text := environ.get(variable)) and not key.table:
+            is_list = get_origin(key.type) in (tuple, list)
+            _override(document, setting, [item.strip() for item in text.split(",")] if is_list else text)
+            origins[setting] = variable
+        elif text == "" and setting in _CLEARED_BY_EMPTY_VARIABLE:
+            _override(document, setting, [])
 
 
 def _override(document: Table, setting: str, value: object) -> None:

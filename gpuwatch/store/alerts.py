@@ -1,12 +1,9 @@
 """alerts.db: alert records, silences, messages, announcements and mailboxes. The records' table is `cases`."""
 
-import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
-
-import msgspec
 
 from gpuwatch.alerts.mailbox import Mailbox
 from gpuwatch.alerts.messages import Announcement, Message, to_json
@@ -14,10 +11,8 @@ from gpuwatch.alerts.record import AlertRecord
 from gpuwatch.alerts.search import Search, searchable_text
 from gpuwatch.alerts.silences import Silence
 from gpuwatch.alerts.store import Saved, Stored
-from gpuwatch.store.database import Connection, Database, Migrations
+from gpuwatch.store.database import Connection, Database, Migrations, decode_bodies
 from gpuwatch.text import printable
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
@@ -105,7 +100,7 @@ class AlertDatabase:
         last_id = ""
         while True:
             rows = self._rows(sql, [search.since, latest, latest, last_id, search.until, *words])
-            yield from _decoded(AlertRecord, (body for _, _, body in rows))
+            yield from decode_bodies("alerts.db", AlertRecord, (body for _, _, body in rows))
             if len(rows) < _ROWS_AT_ONCE:
                 return
             latest, last_id, _ = rows[-1]
@@ -118,15 +113,16 @@ class AlertDatabase:
             # A receiver that is down for weeks would leave an attempt a minute.
             failed = f"{_field('error')} is not null and rowid not in ({_LATEST_MESSAGES})"
             db.execute(f"delete from messages where {failed}", [max_messages])
-            db.execute(
-                "delete from announcements where time < ?", [now - max(retention, _MIN_ANNOUNCEMENT_RETENTION_SECONDS)]
-            )
+            announcement_retention = max(retention, _MIN_ANNOUNCEMENT_RETENTION_SECONDS)
+            db.execute("delete from announcements where time < ?", [now - announcement_retention])
 
     def _has_mailboxes(self) -> bool:
         return bool(self._rows("select 1 from sqlite_master where name = 'mailboxes'", ()))
 
     def _select(self, kind: type[T], source: str, values: Sequence[object] = ()) -> list[T]:
-        return list(_decoded(kind, (body for (body,) in self._rows(f"select body from {source}", values))))
+        return list(
+            decode_bodies("alerts.db", kind, (body for (body,) in self._rows(f"select body from {source}", values)))
+        )
 
     def _rows(self, sql: str, values: Sequence[object]) -> list[Row]:
         with self.database.reading() as db:
@@ -140,11 +136,3 @@ def _field(name: str) -> str:
 
 def _marks(values: Sequence[object]) -> str:
     return ", ".join("?" * len(values))
-
-
-def _decoded(kind: type[T], bodies: Iterable[bytes]) -> Iterator[T]:
-    for body in bodies:
-        try:
-            yield msgspec.json.decode(body, type=kind)
-        except (msgspec.DecodeError, TypeError, UnicodeDecodeError) as error:
-            log.warning("alerts.db: passing over one %s that cannot be read: %s", kind.__name__, error)

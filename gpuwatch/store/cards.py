@@ -1,6 +1,5 @@
 """cards.db: each card's record, faults and Xids. It is a file of its own, which release 0.1.0 passes over."""
 
-import logging
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -8,9 +7,7 @@ import msgspec
 
 from gpuwatch.model.cards import Card, CardFault, XidEvent
 from gpuwatch.model.finding import Severity
-from gpuwatch.store.database import Connection, Migrations
-
-log = logging.getLogger(__name__)
+from gpuwatch.store.database import Connection, Migrations, decode_bodies
 
 T = TypeVar("T")
 
@@ -112,8 +109,5 @@ def _only(uuid: str | None) -> str:
 
 
 def _select(db: Connection, kind: type[T], source: str, values: Sequence[object]) -> Iterator[T]:
-    for (body,) in db.execute(f"select body from {source}", list(values)).fetchall():
-        try:
-            yield msgspec.json.decode(body, type=kind)
-        except (msgspec.DecodeError, TypeError, UnicodeDecodeError) as error:
-            log.warning("cards.db: passing over one %s that cannot be read: %s", kind.__name__, error)
+    rows = db.execute(f"select body from {source}", list(values)).fetchall()
+    return decode_bodies("cards.db", kind, (body for (body,) in rows))

@@ -74,9 +74,7 @@ def _problem_with_usage(rollup: Rollup) -> str | None:
         parts = row.used + row.idle + row.stalled + row.stray + row.unknown
         if parts > row.held or row.busy > row.held:
             return "the parts of its usage exceed the time held"
-    if any(time > max_milliseconds for time in held.values()) or any(
-        gpu.milliseconds > max_milliseconds for gpu in rollup.gpus
-    ):
+    if any(time > max_milliseconds for time in (*held.values(), *(gpu.milliseconds for gpu in rollup.gpus))):
         return "it counts more time than it lasted"
     if any(row.joules > _MAX_WATTS * max_milliseconds / 1000 for rows in (rollup.gpus, rollup.usage) for row in rows):
         return "it counts more energy than a GPU can draw"

@@ -21,17 +21,21 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
-from gpuwatch.errors import UserError
+import msgspec
+
+from gpuwatch.errors import UserError, reason_of
 from gpuwatch.store.folder import is_on_network
 from gpuwatch.store.sqlite import Connection, Migrations, sqlite3
 
-__all__ = ["Connection", "Database", "Migrations", "StorageError"]
+__all__ = ["Connection", "Database", "Migrations", "StorageError", "decode_bodies"]
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 # Only an outside tool can hold a lock against us. Waiting longer would hold up sampling and shutdown.
 _BUSY_TIMEOUT_SECONDS = 2
@@ -76,8 +80,8 @@ class Database:
             self._open()
         except (sqlite3.Error, OSError) as error:
             if isinstance(error, PermissionError) or "readonly" in str(error):
-                raise UserError(f"cannot write to {path}: {_reason(error)}") from None
-            log.warning("%s cannot be opened yet: %s", path, _reason(error))
+                raise UserError(f"cannot write to {path}: {reason_of(error)}") from None
+            log.warning("%s cannot be opened yet: %s", path, reason_of(error))
 
     @contextmanager
     def transaction(self) -> Iterator[Connection]:
@@ -153,8 +157,8 @@ class Database:
                     try:
                         self._set_aside_corrupt(error)
                     except OSError as failure:
-                        log.error("%s is corrupt, and cannot be set aside: %s", self.path, _reason(failure))
-            raise StorageError(f"{self.path.name}: {_reason(error)}") from error
+                        log.error("%s is corrupt, and cannot be set aside: %s", self.path, reason_of(failure))
+            raise StorageError(f"{self.path.name}: {reason_of(error)}") from error
 
     def _opened(self) -> Connection:
         if self._closed:
@@ -276,9 +280,14 @@ class Database:
         log.error("%s is corrupt (%s): it is kept as %s, and a new one is started", self.path, error, target.name)
 
 
+def decode_bodies(file_name: str, kind: type[T], bodies: Iterable[bytes]) -> Iterator[T]:
+    """Decodes structs that were stored as JSON. A damaged one is logged and skipped, so that it costs no others."""
+    for body in bodies:
+        try:
+            yield msgspec.json.decode(body, type=kind)
+        except (msgspec.DecodeError, TypeError, UnicodeDecodeError) as error:
+            log.warning("%s: passing over one %s that cannot be read: %s", file_name, kind.__name__, error)
+
+
 def _is_corruption(error: Exception) -> bool:
     return any(sign in str(error) and "JSON" not in str(error) for sign in _CORRUPTION_MESSAGES)
-
-
-def _reason(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error)

@@ -1,10 +1,10 @@
 """Builds and merges the rows in which history keeps jobs' use of the host."""
 
 from collections.abc import Sequence
-from itertools import zip_longest
 
 from gpuwatch.model.history import MAX_VALUE, HostRollup
 from gpuwatch.model.host_use import HOST_READINGS, HostUse
+from gpuwatch.store.columns import extremes, weighted_means
 
 # A sweep of short jobs would otherwise make an hour's row grow without bound. Those that ran longest are kept.
 MAX_HOST_ROWS = 64
@@ -20,18 +20,9 @@ def host_row(use: HostUse, seconds: float) -> HostRollup:
 
 
 def merge_host(user_job: int, parts: Sequence[HostRollup]) -> HostRollup:
-    def mean(column: Sequence[int | None]) -> int | None:
-        pairs = zip(column, parts, strict=True)
-        known = [(value, part.milliseconds or 1) for value, part in pairs if value is not None]
-        return round(sum(v * w for v, w in known) / sum(w for _, w in known)) if known else None
-
-    highs = zip_longest(*[part.high for part in parts])
-    return HostRollup(
-        user_job,
-        sum(part.milliseconds for part in parts),
-        tuple(map(mean, zip_longest(*[part.mean for part in parts]))),
-        tuple(max((value for value in column if value is not None), default=None) for column in highs),
-    )
+    means = weighted_means([part.mean for part in parts], [part.milliseconds or 1 for part in parts])
+    highs = extremes(max, [part.high for part in parts])
+    return HostRollup(user_job, sum(part.milliseconds for part in parts), means, highs)
 
 
 def limit_hosts(rows: list[HostRollup]) -> tuple[HostRollup, ...]:

@@ -4,7 +4,6 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
-from itertools import zip_longest
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
@@ -19,6 +18,7 @@ from gpuwatch.model.history import (
     Rollup,
     UserJob,
 )
+from gpuwatch.store.columns import extremes, weighted_means
 from gpuwatch.store.host_rollups import limit_hosts, merge_host
 
 # A sweep of short processes would otherwise make an hour's row grow without bound.
@@ -132,36 +132,19 @@ def merge_gpu(parts: Sequence[GpuRollup]) -> GpuRollup:
     """`parts` are in order of time."""
     if len(parts) == 1:
         return parts[0]
-    weights = [_weight(part) for part in parts]
-    total = sum(weights)
-
-    def mean(column: tuple[int | None, ...]) -> int | None:
-        if None not in column:
-            return round(sum(map(operator.mul, column, weights)) / total)
-        known = [(value, weight) for value, weight in zip(column, weights, strict=True) if value is not None]
-        return round(sum(v * w for v, w in known) / sum(w for _, w in known)) if known else None
 
     reasons = [part.clock_event_reasons for part in parts if part.clock_event_reasons is not None]
     return GpuRollup(
         parts[-1].uuid,
         parts[-1].index,
         sum(part.milliseconds for part in parts),
-        _by_column(min, [part.low for part in parts]),
-        tuple(map(mean, zip_longest(*[part.mean for part in parts]))),
-        _by_column(max, [part.high for part in parts]),
+        extremes(min, [part.low for part in parts]),
+        weighted_means([part.mean for part in parts], [_weight(part) for part in parts]),
+        extremes(max, [part.high for part in parts]),
         last_known([part.memory_total_mib for part in parts]),
         last_known([part.power_limit_watts for part in parts]),
         reduce(operator.or_, reasons) if reasons else None,
         min(sum(part.joules for part in parts), MAX_VALUE),
-    )
-
-
-def _by_column(pick: Callable[..., int | None], rows: list[tuple[int | None, ...]]) -> tuple[int | None, ...]:
-    return tuple(
-        [
-            pick([value for value in column if value is not None], default=None) if None in column else pick(column)
-            for column in zip_longest(*rows)
-        ]
     )
 
 

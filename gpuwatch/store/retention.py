@@ -40,8 +40,9 @@ def _raise_mark(db: Connection, name: str, value: float) -> None:
 def advance_clock(db: Connection, settings: HistorySettings, now: float) -> float:
     """The time that retention counts back from. It follows the wall clock, but not its jumps forward.
 
-    The mark `aged` is that time. `on_trial` is the wall clock as it stood `tried_for` seconds of running ago, advanced
-    by those seconds. It replaces `aged` once it has lasted long enough.
+    The mark `aged` is that time, and advances only while the daemon runs. The mark `on_trial` is a reading of the wall
+    clock from `tried_for` seconds of running ago, advanced in the same way. Once that reading is old enough, and the
+    clock has not gone back meanwhile, it replaces `aged`. So a real jump is followed in the end.
     """
     marks = read_marks(db)
     passed = min(max(now - marks.get("clock", now), 0), HOUR, settings.retention / 10)
@@ -60,9 +61,8 @@ def advance_clock(db: Connection, settings: HistorySettings, now: float) -> floa
 def expire(db: Connection, usage_writer: UsageWriter, settings: HistorySettings, now: float) -> bool:
     horizon, usage_horizon = now - settings.retention, now - max(settings.usage_retention, settings.retention)
     deleted = sum(_drop_samples(db, tier, max(horizon, now - tier.kept_for) - tier.seconds) for tier in TIERS)
-    deleted += _drop_usage(db, usage_writer, HOUR, horizon - HOUR) + _drop_usage(
-        db, usage_writer, DAY, usage_horizon - DAY
-    )
+    deleted += _drop_usage(db, usage_writer, HOUR, horizon - HOUR)
+    deleted += _drop_usage(db, usage_writer, DAY, usage_horizon - DAY)
     deleted += db.conn.execute(
         "delete from postmortems where id in (select id from postmortems where time < ? limit 50)", (horizon,)
     ).rowcount
@@ -138,9 +138,8 @@ def _evict(db: Connection, usage_writer: UsageWriter, cap: int, now: float, rows
     if _number(db, "select total(length(recording)) from postmortems") > cap * _MAX_POSTMORTEM_FRACTION:
         db.conn.execute("delete from postmortems where id = (select id from postmortems order by time limit 1)")
         return True
-    if sum(_rough_size(db, tier) for tier in TIERS) < cap * _MIN_CHART_FRACTION and drop_usage(
-        _PROTECTED_USAGE_SECONDS
-    ):
+    chart_bytes = sum(_rough_size(db, tier) for tier in TIERS)
+    if chart_bytes < cap * _MIN_CHART_FRACTION and drop_usage(_PROTECTED_USAGE_SECONDS):
         return True
     # The tier with the most buckets loses rows first. The tiers so keep about as many each, and fine detail goes first.
     longest_first = sorted(TIERS, key=buckets_kept, reverse=True)
@@ -150,6 +149,5 @@ def _evict(db: Connection, usage_writer: UsageWriter, cap: int, now: float, rows
 def _rough_size(db: Connection, tier: Tier) -> int:
     """Estimates bytes without a scan. Rows are added at one end and deleted at the other, so the ids count them."""
     rows = _number(db, f"select (select max(id) from {tier.table}) - (select min(id) from {tier.table}) + 1")
-    return rows * _number(
-        db, f"select avg(length(data)) from (select data from {tier.table} order by id desc limit 50)"
-    )
+    latest = f"select data from {tier.table} order by id desc limit 50"
+    return rows * _number(db, f"select avg(length(data)) from ({latest})")
