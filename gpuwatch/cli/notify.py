@@ -11,7 +11,7 @@ from gpuwatch.cli.client import HUB_FIRST, connect
 from gpuwatch.cli.daemon_options import slack_option
 from gpuwatch.cli.options import config_option, data_dir_option, json_option, url_option
 from gpuwatch.cli.own_requests import ask_agent
-from gpuwatch.collect.leases import user_name
+from gpuwatch.collect.accounts import user_name
 from gpuwatch.config.alerting import check_names
 from gpuwatch.config.load import load_settings
 from gpuwatch.errors import UserError, user_input

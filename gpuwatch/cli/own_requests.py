@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpuwatch.cli.client import Unreachable, connect
-from gpuwatch.collect.leases import user_name
+from gpuwatch.collect.accounts import user_name
 from gpuwatch.collect.proofs import own_proof
 from gpuwatch.config.load import load_settings
 from gpuwatch.config.values import UNREADABLE

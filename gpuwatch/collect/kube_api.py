@@ -100,9 +100,8 @@ class ApiServer:
         self.cordoned = node.spec.unschedulable if node else None
         if any(pod.spec.resource_claims for pod in self.pods.values()):
             paths = [f"/apis/resource.k8s.io/{version}/resourceslices" for version in _DRA_VERSIONS]
-            if slices := self._ask(
-                "list resourceslices", paths, _Items[_Slice], f"{selector},spec.driver={DRA_DRIVER}"
-            ):
+            selector += f",spec.driver={DRA_DRIVER}"
+            if slices := self._ask("list resourceslices", paths, _Items[_Slice], selector):
                 self.dra_gpus = _dra_gpus([each.spec for each in slices.items or ()])
 
     def _ask(self, what: str, paths: list[str], reply: type[Reply], selector: str = "") -> Reply | None:

@@ -99,9 +99,10 @@ class KubeletSource:
         }
         names |= {uid: (pod.metadata.namespace, pod.metadata.name) for uid, pod in api_pods.items()}
         listed, checkpoint = self._list_pods(), self._read_checkpoint()
-        grants = (
-            _from_checkpoint(checkpoint, names) if listed is None else _from_list(listed, checkpoint, names, running)
-        )
+        if listed is None:
+            grants = [_Grant(uid, names.get(uid, _UNNAMED), devices) for uid, devices in (checkpoint or {}).items()]
+        else:
+            grants = _from_list(listed, checkpoint, names, running)
         # Where the kubelet manages no GPUs, a pod to which it gave none may still have some by other means.
         manages_gpus = checkpoint is not None or any(any(grant.devices.values()) for grant in grants)
         # The checkpoint lists only pods with devices, so a pod that it omits has none. The API lists every pod, so a
@@ -156,10 +157,6 @@ class KubeletSource:
             if match[4] in wanted:
                 ids[match[2], match[1]][match[3]] = match[4]
         return ids
-
-
-def _from_checkpoint(checkpoint: dict[str, Devices] | None, names: dict[str, PodName]) -> list[_Grant]:
-    return [_Grant(uid, names.get(uid, _UNNAMED), devices) for uid, devices in (checkpoint or {}).items()]
 
 
 def _from_list(

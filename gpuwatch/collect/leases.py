@@ -17,7 +17,7 @@ from typing import Annotated
 import msgspec
 
 from gpuwatch.collect import procfs
-from gpuwatch.collect.accounts import user_name as user_name
+from gpuwatch.collect.accounts import user_name
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.lease import Lease
 

@@ -86,9 +86,8 @@ class SysfsReader:
             return NO_SYSFS_FACTS
         sysfs, running = Path(root), None
         # The driver's folder links to each switch that it drives. A guest that was given only GPUs has none.
-        if self._fabric_managers and any(
-            pci_address(path.name) for path in _entries(sysfs / "bus/pci/drivers/nvidia-nvswitch")
-        ):
+        switches = sysfs / "bus/pci/drivers/nvidia-nvswitch"
+        if self._fabric_managers and any(pci_address(path.name) for path in _entries(switches)):
             running = bool(self._fabric_managers.scan())
         slots = {bus_id: self._facts.slots.get(bus_id) or read_slot(sysfs, bus_id) for bus_id in bus_ids}
         return SysfsFacts(read_ports(sysfs), {bus_id: slot for bus_id, slot in slots.items() if any(slot)}, running)

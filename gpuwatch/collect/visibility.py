@@ -1,6 +1,5 @@
 """What hides things from the collector, and whether NVML's pids are valid in its PID namespace."""
 
-import contextlib
 import functools
 import importlib
 import os
@@ -88,12 +87,13 @@ def refuses_other_processes() -> bool:
         stat = procfs.read_stat(pid)
         is_kernel_thread = stat is None or stat.layout[0] == b"0"
         if not is_kernel_thread and (procfs.read_uid(pid), procfs.read_cgroup_path(pid)) != ours:
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                try:
-                    (folder / "exe").readlink()
-                    refused.append(False)
-                except PermissionError:
-                    refused.append(True)
+            try:
+                (folder / "exe").readlink()
+                refused.append(False)
+            except PermissionError:
+                refused.append(True)
+            except (FileNotFoundError, ProcessLookupError):  # it has just exited
+                continue
         if len(refused) == _MAX_PROCESSES_TRIED:
             break
     return 2 * sum(refused) > len(refused)

@@ -55,10 +55,9 @@ class GpmReader:
         if now >= self._due:
             sampled = self._sample()
             self._values = self._compare() if sampled and self._has_earlier else {}
+            is_first = sampled and not self._has_earlier
             # The reading is due a little early, so that jitter does not put it off until the sample after.
-            self._due = now + (
-                _FIRST_INTERVAL_SECONDS if sampled and not self._has_earlier else 0.98 * _INTERVAL_SECONDS
-            )
+            self._due = now + (_FIRST_INTERVAL_SECONDS if is_first else 0.98 * _INTERVAL_SECONDS)
             self._has_earlier = sampled
             if self._is_refused:
                 self._values = {GPM_REFUSED: True}
