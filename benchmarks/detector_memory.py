@@ -22,7 +22,7 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.detect.clock import SteadyClock
 from gpuwatch.detect.engine import Engine
 from gpuwatch.detect.health.jobs_hit import JobsHit
-from gpuwatch.detect.postmortem.recorder import FlightRecorder
+from gpuwatch.detect.postmortem.recorder import PostMortemRecorder
 from gpuwatch.detect.sanity import plausible
 from gpuwatch.model.gpu import Allocation
 from gpuwatch.model.snapshot import Snapshot
@@ -98,7 +98,7 @@ class Run:
         self.clock, self.ownership = SteadyClock(), Ownership("node-01", settings)
         self.engine = Engine(settings, detectors_in("memory", "health"))
         self.jobs_hit = JobsHit()
-        self.recorder = FlightRecorder()
+        self.recorder = PostMortemRecorder()
 
     def cost(self, samples: Iterator[Snapshot], count: int) -> Cost:
         """The cost of the next `count` samples, without working out their owners."""

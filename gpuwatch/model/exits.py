@@ -31,8 +31,7 @@ def without_log_text(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     # The fields to keep are listed, so that one that is added to Finding later is private until it is listed too.
     return tuple(
         structs.replace(
-            node_finding(each.kind, each.severity, f"{title_of(each.kind)}.", (), ""),
-            confidence=each.confidence,
+            node_finding(each.kind, each.severity, f"{title_of(each.kind)}.", (), "", each.confidence),
             gpus=each.gpus,
             gpu_uuids=each.gpu_uuids,
             pids=each.pids,

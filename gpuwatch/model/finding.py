@@ -1,7 +1,7 @@
 """Findings and alerts, in the shape that the API, webhooks and `--json` share."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field, structs
 
@@ -73,12 +73,20 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return not self.is_notice and not traits_of(self.kind).tile_only
 
 
-def node_finding(kind: str, severity: Severity, summary: str, evidence: Sequence[str], fix: str) -> Finding:
-    """One that is certain, and about no GPU, process or job in particular."""
+def node_finding(
+    kind: str,
+    severity: Severity,
+    summary: str,
+    evidence: Sequence[str],
+    fix: str,
+    confidence: Confidence = "high",
+    **optional: Any,
+) -> Finding:
+    """A finding about no GPU, process or job in particular. `optional` are the fields that have a default."""
     return Finding(
         kind=kind,
         severity=severity,
-        confidence="high",
+        confidence=confidence,
         gpus=(),
         gpu_uuids=(),
         pids=(),
@@ -87,6 +95,7 @@ def node_finding(kind: str, severity: Severity, summary: str, evidence: Sequence
         summary=summary,
         evidence=tuple(evidence),
         fix=fix,
+        **optional,
     )
 
 

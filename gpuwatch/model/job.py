@@ -63,11 +63,11 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
 class Owner(Struct, frozen=True, kw_only=True, omit_defaults=True):
     user: str | None
     job: Job
+    # The processes that one launcher or parent started. One Slurm job or container may hold several such trees.
+    tree: Job
     grant: Grant | None = None  # the strongest evidence; None when nothing says which GPUs it was given
     ignored: bool = False  # the site's policy, or its being a system process, exempts it from blame
     system: bool = False  # such as Xorg: it does not make a GPU taken, as one that policy ignores still does
-    # The processes that one launcher or parent started. One Slurm job or container may hold several families.
-    family: Job | None = None
     local_rank: int | None = None
     visible_gpus: tuple[str, ...] = ()  # UUIDs, in the order of its cuda:0, cuda:1 and so on; empty if unknown
     flagged_gpus: tuple[str, ...] = ()  # the UUIDs of those that its command line asks for

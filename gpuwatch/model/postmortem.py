@@ -36,11 +36,11 @@ class PostMortem(Struct, frozen=True, kw_only=True):
     log_withheld: bool = False  # the findings' text was removed, since the caller is neither the owner nor an admin
     rank: int | None = None  # the victim's, in its distributed job
     secondary: bool = False  # the victim seems to have ended because another rank failed
-    revision: int = 0  # a better account of the same failure has the same id and a higher revision
+    revision: int = 0  # a later post-mortem of the same failure has the same id and a higher revision
 
     @property
     def precedence(self) -> tuple[bool, bool, float]:
-        """Of the accounts of one job's failure, the one with the lowest is that of the rank that failed first."""
+        """Of the post-mortems of one job's failure, the one with the lowest is that of the rank that failed first."""
         return not self.confirmed, self.secondary, self.time
 
     def without_log_text(self) -> "PostMortem":

@@ -7,7 +7,7 @@ from gpuwatch.model.job import Grant, Job
 from gpuwatch.model.schedulers import Container
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.devices import Uuids, find_uuids, name_gpus
-from gpuwatch.ownership.gpu_processes import Claims, GpuProcess
+from gpuwatch.ownership.gpu_processes import Assignments, GpuProcess
 from gpuwatch.ownership.launchers import program_of, run_across_nodes
 from gpuwatch.ownership.log_once import warn_once
 
@@ -17,9 +17,9 @@ _NAMES_NO_GPUS = ("", "all", "void", "none", "/var/run/nvidia-container-devices"
 _SHORT_ID_CHARS = 12  # as `docker ps` shows it
 
 
-def container_claims(snapshot: Snapshot, gpu_processes: Sequence[GpuProcess]) -> Claims:
+def container_assignments(snapshot: Snapshot, gpu_processes: Sequence[GpuProcess]) -> Assignments:
     known = {container.id: container for container in snapshot.schedulers.containers}
-    claims = Claims()
+    assignments = Assignments()
     # A container's program is that of its oldest process, so that all its processes get the same job.
     programs = {
         each.cgroup.container_id: program_of(each.process.command)
@@ -32,7 +32,7 @@ def container_claims(snapshot: Snapshot, gpu_processes: Sequence[GpuProcess]) ->
             continue
         container = known.get(container_id) or Container(id=container_id)
         name = container.name or container_id[:_SHORT_ID_CHARS]
-        claims.jobs[gpu_process.pid] = Job(
+        assignments.jobs[gpu_process.pid] = Job(
             kind=runtime,
             id=container_id[:_SHORT_ID_CHARS],
             name=container.name or program_of(gpu_process.process.command),
@@ -44,8 +44,8 @@ def container_claims(snapshot: Snapshot, gpu_processes: Sequence[GpuProcess]) ->
         if uuids := requested or injected_gpus(gpu_process, snapshot.gpus):
             how = "" if requested else f" ({VARIABLE})"
             evidence = f"Container {name} was given {name_gpus(uuids, snapshot.gpus)}{how}"
-            claims.grants[gpu_process.pid] = Grant(source="container", gpu_uuids=uuids, evidence=evidence)
-    return claims
+            assignments.grants[gpu_process.pid] = Grant(source="container", gpu_uuids=uuids, evidence=evidence)
+    return assignments
 
 
 def injected_gpus(gpu_process: GpuProcess, gpus: Sequence[Gpu]) -> Uuids | None:

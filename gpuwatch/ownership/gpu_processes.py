@@ -40,7 +40,7 @@ class GpuProcess(Struct):
         return "{}@{}".format(*self.process.identity)
 
 
-class Claims(Struct):
+class Assignments(Struct):
     """What one source knows: jobs and grants by pid, and the GPUs that it holds for jobs."""
 
     jobs: dict[int, Job] = {}

@@ -10,7 +10,7 @@ from gpuwatch.model.schedulers import Pod
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.containers import VARIABLE, injected_gpus
 from gpuwatch.ownership.devices import Uuids, find_uuids, is_part_of_gpu, name_gpus
-from gpuwatch.ownership.gpu_processes import Claims, GpuProcess
+from gpuwatch.ownership.gpu_processes import Assignments, GpuProcess
 from gpuwatch.ownership.launchers import run_across_nodes
 from gpuwatch.ownership.log_once import warn_once
 
@@ -24,29 +24,29 @@ def is_placeholder(job: Job) -> bool:
     return job.namespace in _PLACEHOLDER_NAMESPACES or job.container == _PLACEHOLDER_CONTAINER
 
 
-def kubernetes_claims(snapshot: Snapshot, gpu_processes: Sequence[GpuProcess]) -> Claims:
+def kubernetes_assignments(snapshot: Snapshot, gpu_processes: Sequence[GpuProcess]) -> Assignments:
     pods = snapshot.schedulers.pods
     by_uid = {pod.uid: pod for pod in pods if pod.uid}
     by_container = {container.id: pod for pod in pods for container in pod.containers if container.id}
     placeholders = [pod for pod in pods if pod.running is not False and is_placeholder(_job(pod))]
     shared_out = {uuid for pod in placeholders for uuid in _gpus_of(pod, snapshot) or ()}
-    claims = Claims()
+    assignments = Assignments()
     for gpu_process in gpu_processes:
         cgroup = gpu_process.cgroup
         if cgroup.runtime != "kubernetes":
             continue
         pod = by_uid.get(cgroup.pod_uid or "") or by_container.get(cgroup.container_id or "")
         pod = pod or _named_by_host(gpu_process, pods) or Pod(uid=cgroup.pod_uid or cgroup.container_id)
-        claims.jobs[gpu_process.pid] = job = _job(pod, gpu_process)
-        claims.users[gpu_process.pid] = _user(pod)
+        assignments.jobs[gpu_process.pid] = job = _job(pod, gpu_process)
+        assignments.users[gpu_process.pid] = _user(pod)
         uuids = _gpus_of(pod, snapshot, placeholders)
         if uuids or (uuids == () and not _may_have_gpus_anyway(pod, gpu_process, snapshot, shared_out)):
             share = "a share of " if pod.gpu_groups else ""
             evidence = f"Kubernetes gave pod {job.id} {share}{name_gpus(uuids, snapshot.gpus)}"
-            claims.grants[gpu_process.pid] = Grant(source="kubernetes", gpu_uuids=uuids, evidence=evidence)
-    jobs = {job.id: job for job in claims.jobs.values()}
-    claims.reservations = _reservations(snapshot, jobs, placeholders, gpu_processes)
-    return claims
+            assignments.grants[gpu_process.pid] = Grant(source="kubernetes", gpu_uuids=uuids, evidence=evidence)
+    jobs = {job.id: job for job in assignments.jobs.values()}
+    assignments.reservations = _reservations(snapshot, jobs, placeholders, gpu_processes)
+    return assignments
 
 
 def _may_have_gpus_anyway(pod: Pod, gpu_process: GpuProcess, snapshot: Snapshot, shared_out: set[str]) -> bool:

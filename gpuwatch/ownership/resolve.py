@@ -14,16 +14,16 @@ from gpuwatch.model.job import Grant, Job, Owner, Reservation
 from gpuwatch.model.process import Process
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.model.unaccounted import unaccounted
-from gpuwatch.ownership.containers import container_claims, injected_gpus, sees_whole_node
+from gpuwatch.ownership.containers import container_assignments, injected_gpus, sees_whole_node
 from gpuwatch.ownership.devices import has_numbering_shifted
 from gpuwatch.ownership.environment import read_intent
-from gpuwatch.ownership.families import find_families
-from gpuwatch.ownership.gpu_processes import Claims, GpuProcess, find_gpu_processes
+from gpuwatch.ownership.gpu_processes import Assignments, GpuProcess, find_gpu_processes
 from gpuwatch.ownership.host_use import host_use_by_job
-from gpuwatch.ownership.kubernetes import kubernetes_claims
+from gpuwatch.ownership.kubernetes import kubernetes_assignments
 from gpuwatch.ownership.launchers import local_rank
-from gpuwatch.ownership.leases import lease_claims
+from gpuwatch.ownership.leases import lease_assignments
 from gpuwatch.ownership.policy import Policy, is_system
+from gpuwatch.ownership.process_trees import find_trees
 from gpuwatch.ownership.slurm import Slurm
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ _MAX_KNOWN_PROCESSES = 4096  # ended processes are not forgotten while a GPU is 
 class _KnownJobs(msgspec.Struct):
     """Each live process's job by its key, for when a later snapshot no longer shows it."""
 
-    families: dict[str, Job] = {}  # a launcher may die
+    trees: dict[str, Job] = msgspec.field(default_factory=dict, name="families")  # a launcher may die
     pods: dict[str, Job] = {}  # the kubelet may stop answering
     pod_owners: dict[str, str | None] = {}
 
@@ -80,8 +80,8 @@ class Ownership:
 
     def _resolve(self, snapshot: Snapshot, processes: Mapping[int, Process]) -> None:
         gpu_processes = find_gpu_processes(snapshot, processes)
-        families = find_families(self._node, gpu_processes, processes, self._known.families)
-        pods = kubernetes_claims(snapshot, gpu_processes)
+        trees = find_trees(self._node, gpu_processes, processes, self._known.trees)
+        pods = kubernetes_assignments(snapshot, gpu_processes)
         pod_jobs, pod_owners = {}, {}
         for each in gpu_processes:
             if job := pods.jobs.get(each.pid):
@@ -89,25 +89,25 @@ class Ownership:
                 pod_jobs[each.key] = pods.jobs[each.pid] = job if job.pod else self._known.pods.get(each.key, job)
                 pod_owners[each.key] = each.pod_owner = pods.users[each.pid] or self._known.pod_owners.get(each.key)
         sources = [
-            self._slurm.claims(snapshot, gpu_processes, processes),
+            self._slurm.assignments(snapshot, gpu_processes, processes),
             pods,
-            container_claims(snapshot, gpu_processes),
-            lease_claims(self._node, snapshot, gpu_processes, processes),
+            container_assignments(snapshot, gpu_processes),
+            lease_assignments(self._node, snapshot, gpu_processes, processes),
         ]
         policy = Policy(self._node, self._settings.policy, snapshot.gpus)
         self._owners = {
-            each.pid: _owner(each, families[each.key], sources, policy, snapshot.gpus) for each in gpu_processes
+            each.pid: _owner(each, trees[each.key], sources, policy, snapshot.gpus) for each in gpu_processes
         }
         self._reservations = tuple(reservation for source in sources for reservation in source.reservations)
         if has_numbering_shifted(snapshot.gpus):  # the numbers in grants would then name the wrong GPUs
             self._owners = {pid: _without_numbers(owner) for pid, owner in self._owners.items()}
             self._reservations = tuple(each for each in self._reservations if each.job.kind != "slurm")
 
-        seen = _KnownJobs(families, pod_jobs, pod_owners)
+        seen = _KnownJobs(trees, pod_jobs, pod_owners)
         # The processes of an unreadable GPU may still be running, so their jobs are kept.
-        if snapshot.may_miss_processes and len(self._known.families) < _MAX_KNOWN_PROCESSES:
+        if snapshot.may_miss_processes and len(self._known.trees) < _MAX_KNOWN_PROCESSES:
             seen = _KnownJobs(
-                self._known.families | families, self._known.pods | pod_jobs, self._known.pod_owners | pod_owners
+                self._known.trees | trees, self._known.pods | pod_jobs, self._known.pod_owners | pod_owners
             )
         self._known = seen
 
@@ -127,10 +127,10 @@ def _what_ownership_depends_on(snapshot: Snapshot) -> object:
 
 
 def _owner(
-    gpu_process: GpuProcess, family: Job, sources: Sequence[Claims], policy: Policy, gpus: Sequence[Gpu]
+    gpu_process: GpuProcess, tree: Job, sources: Sequence[Assignments], policy: Policy, gpus: Sequence[Gpu]
 ) -> Owner:
     jobs = [source.jobs[gpu_process.pid] for source in sources if gpu_process.pid in source.jobs]
-    job = jobs[0] if jobs else family
+    job = jobs[0] if jobs else tree
     if job.kind == "slurm" and len(jobs) > 1:
         job = msgspec.structs.replace(job, container=jobs[1].container)
     given = next((source.grants[gpu_process.pid] for source in sources if gpu_process.pid in source.grants), None)
@@ -143,7 +143,7 @@ def _owner(
         grant=None if ignored else grant,
         ignored=ignored,
         system=is_system(gpu_process),
-        family=family,
+        tree=tree,
         local_rank=local_rank(gpu_process.process),
         visible_gpus=intent.visible,
         flagged_gpus=intent.flagged,

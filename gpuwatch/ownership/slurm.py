@@ -10,7 +10,7 @@ from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import SlurmJob
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.ownership.devices import Uuids, find_gpu, find_uuids, has_numbering_shifted, name_gpus
-from gpuwatch.ownership.gpu_processes import Claims, GpuProcess, ancestors_of
+from gpuwatch.ownership.gpu_processes import Assignments, GpuProcess, ancestors_of
 from gpuwatch.ownership.gres import read_gres, read_positions
 from gpuwatch.ownership.launchers import program_of, step_daemon_job
 from gpuwatch.ownership.log_once import warn_once
@@ -24,9 +24,9 @@ class Slurm:
         self._manages_gpus = False  # if Slurm does not, a job with no GPU in its GRES may use any
         self._preferred_numbering = 0  # the index of the numbering that last matched all of a job's GPUs
 
-    def claims(
+    def assignments(
         self, snapshot: Snapshot, gpu_processes: Sequence[GpuProcess], processes: Mapping[int, Process]
-    ) -> Claims:
+    ) -> Assignments:
         answers = {answer.id: answer for answer in snapshot.schedulers.slurm_jobs}
         by_sluid = {answer.sluid: answer.id for answer in answers.values() if answer.sluid}
         members: dict[str, list[GpuProcess]] = defaultdict(list)
@@ -36,19 +36,24 @@ class Slurm:
         for answer in answers.values():
             if answer.gres and (given := read_gres(answer.gres)) and given.positions:
                 self._manages_gpus = True
-        claims = Claims()
+        assignments = Assignments()
         numberings = self._numberings(snapshot.gpus)
         # Jobs with processes come first, since they show which numbering Slurm uses.
         for job_id in dict.fromkeys([*members, *answers]):
             answer = answers.get(job_id) or SlurmJob(id=job_id)
-            self._claim(claims, answer, members[job_id], snapshot.gpus, numberings)
-        return claims
+            self._assign(assignments, answer, members[job_id], snapshot.gpus, numberings)
+        return assignments
 
-    def _claim(
-        self, claims: Claims, answer: SlurmJob, members: list[GpuProcess], gpus: Sequence[Gpu], numberings: list[Uuids]
+    def _assign(
+        self,
+        assignments: Assignments,
+        answer: SlurmJob,
+        members: list[GpuProcess],
+        gpus: Sequence[Gpu],
+        numberings: list[Uuids],
     ) -> None:
         job = _job(answer, members)
-        claims.jobs |= {member.pid: job for member in members}
+        assignments.jobs |= {member.pid: job for member in members}
         if any(member.beside_collector for member in members):
             return  # NVML may be showing the collector only this job's GPUs, renumbered
         in_use = {uuid for member in members for uuid in member.gpu_uuids}
@@ -67,7 +72,7 @@ class Slurm:
             held = self._from_variables(members, [_STEP_GPUS], gpus, numberings, in_use) or allowed
         if allowed is not None:
             evidence = f"Slurm gave job {job.array_id or job.id} {name_gpus(allowed, gpus)}"
-            claims.grants |= dict.fromkeys(
+            assignments.grants |= dict.fromkeys(
                 (member.pid for member in members), Grant(source="slurm", gpu_uuids=allowed, evidence=evidence)
             )
         if held:
@@ -75,7 +80,7 @@ class Slurm:
             shared = given.shared if given else any(name in member.env for member in members for name in sharing)
             shared |= any(gpu.mig_instances for gpu in gpus if gpu.uuid in held)
             user = answer.user or next((member.user for member in members), None)
-            claims.reservations.append(Reservation(job=job, user=user, gpu_uuids=held, shared=shared))
+            assignments.reservations.append(Reservation(job=job, user=user, gpu_uuids=held, shared=shared))
 
     def _numberings(self, gpus: Sequence[Gpu]) -> list[Uuids]:
         """Every way in which Slurm may be numbering this node's GPUs."""

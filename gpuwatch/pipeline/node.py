@@ -14,7 +14,7 @@ from gpuwatch.detect.engine import Engine
 from gpuwatch.detect.health.escalation import Escalation
 from gpuwatch.detect.health.jobs_hit import JobsHit
 from gpuwatch.detect.node import DETECTORS
-from gpuwatch.detect.postmortem.recorder import FlightRecorder
+from gpuwatch.detect.postmortem.recorder import PostMortemRecorder
 from gpuwatch.detect.sanity import plausible
 from gpuwatch.model.attributed import AttributedSnapshot, Moment
 from gpuwatch.model.cluster import ClusterNode, ClusterSnapshot
@@ -74,7 +74,7 @@ class Pipeline:
         self._jobs_hit = JobsHit()
         self._escalation = saved.escalation
         self._lifecycle = Lifecycle(node, firing, saved.timers)
-        self._recorder = FlightRecorder()
+        self._recorder = PostMortemRecorder()
         self._reporter = Reporter()
         self.cluster_gpu_sizes: tuple[GpuSize, ...] = ()
 

@@ -142,7 +142,8 @@ def test_a_server_is_info():
         ("python app.py", "Deployment", True),
         ("python observer.py", "PyTorchJob", False),
     ]:
-        owner = Owner(user=None, job=Job(kind="kubernetes", id="a/b", workload_kind=workload))
+        job = Job(kind="kubernetes", id="a/b", workload_kind=workload)
+        owner = Owner(user=None, job=job, tree=Job(kind="process", id="node-01:1"))
         assert is_serving(Process(pid=1, command=tuple(command.split())), owner) == serves
 
 

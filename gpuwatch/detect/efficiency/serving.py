@@ -20,8 +20,8 @@ _PROGRAMS = re.compile(
 
 
 def is_serving(process: Process | None, owner: Owner) -> bool:
-    if owner.job.workload_kind in _WORKLOAD_KINDS or (owner.family or owner.job).kind in _LAUNCHERS:
+    if owner.job.workload_kind in _WORKLOAD_KINDS or owner.tree.kind in _LAUNCHERS:
         return True
-    # A server's workers, such as uvicorn's, have no telling name, so their family has their parent's.
-    names = process and program_of(process.command), owner.family and owner.family.name
+    # A server's workers, such as uvicorn's, have no telling name, so their process tree has their parent's.
+    names = process and program_of(process.command), owner.tree.name
     return any(name and _PROGRAMS.fullmatch(name) for name in names)

@@ -124,7 +124,7 @@ class CardRecord(Struct):
                 del self.events[code]
 
     def symptoms(self, now: float, uuid: str) -> Iterator[Symptom]:
-        """All but the driver's request, which may be the same on every card."""
+        """The driver's request for a repair is left to `request`, since it may be the same on every card."""
         patterns = {code: pattern for code in self.repeats if (pattern := self._pattern(code, now, uuid))}
         yield from patterns.values()
         for code, event in self.events.items():

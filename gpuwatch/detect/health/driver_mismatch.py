@@ -1,21 +1,15 @@
 """`driver_mismatch`: the driver's packages were upgraded while the old kernel module stayed loaded."""
 
-from msgspec import Struct
-
-from gpuwatch.detect.base import Detector, subject
+from gpuwatch.detect.base import Detector, Stateless
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.evaluation import Condition, Evaluation
-from gpuwatch.model.finding import Finding
+from gpuwatch.model.finding import node_finding
 
 
-class _State(Struct):
-    pass
-
-
-class DriverMismatch(Detector[_State]):
+class DriverMismatch(Detector[Stateless]):
     name = "driver_mismatch"
     kinds = ("driver_mismatch",)
-    state_type = _State
+    state_type = Stateless
 
     def observe(self, attributed: AttributedSnapshot) -> Evaluation:
         problem = attributed.snapshot.driver_problem
@@ -24,11 +18,9 @@ class DriverMismatch(Detector[_State]):
         if problem.reason != "version_mismatch":
             return Evaluation(unknown={("driver_mismatch", None)})
         module, library = problem.kernel_module_version, problem.library_version
-        finding = Finding(
+        finding = node_finding(
             kind="driver_mismatch",
             severity="critical",
-            confidence="high",
-            **subject(attributed, []),
             summary=f"NVIDIA's kernel module{f' ({module})' if module else ''} and its libraries"
             f"{f' ({library})' if library else ''} are of different versions, so new GPU programs cannot start.",
             evidence=(problem.message, "This usually follows a package upgrade. Jobs that were running carry on."),

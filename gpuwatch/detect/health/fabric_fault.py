@@ -6,7 +6,7 @@ from msgspec import Struct, structs
 
 from gpuwatch.detect.base import Detector
 from gpuwatch.detect.health.repairs import NOTICE_SECONDS, REPAIRED_AFTER_WORK_SECONDS, has_new_work, pids_on
-from gpuwatch.detect.health.symptoms import Symptom, gather
+from gpuwatch.detect.health.symptoms import Symptom, symptoms_condition
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.evaluation import Evaluation
 from gpuwatch.model.finding import SEVERITY_RANK, Severity
@@ -139,9 +139,9 @@ class FabricFault(Detector[_State]):
         is_shared = len(of_gpus) > max(len(snapshot.gpus) / 2, 1) or any(s.severity == "critical" for s in of_node)
         if is_shared:
             of_node, of_gpus = [*of_node, *_merged(of_gpus)], []
-        conditions = [gather(self.name, f"GPU {gpu.index}", [gpu], symptoms) for gpu, symptoms in of_gpus]
+        conditions = [symptoms_condition(self.name, f"GPU {gpu.index}", [gpu], symptoms) for gpu, symptoms in of_gpus]
         if of_node:  # it names every GPU, so that its identity does not change as the fault spreads
-            conditions.append(gather(self.name, "The node", snapshot.gpus, of_node))
+            conditions.append(symptoms_condition(self.name, "The node", snapshot.gpus, of_node))
         return Evaluation(conditions)
 
     def _update_registrations(self, attributed: AttributedSnapshot) -> None:

@@ -68,9 +68,9 @@ class GpuLinks(Struct, omit_defaults=True):
         is_working = _is_working(gpu)
         if is_working or (gpu.pcie_width or 0) >= self.width.best or not _NARROWS_WHEN_IDLE.search(gpu.name or ""):
             self.width.update(gpu.pcie_width, seconds)
-        # An idle card's generation is news only if it is higher than the last.
-        if gpu.pcie_generation and (is_working or gpu.pcie_generation > (self.generation.now or 0)):
-            is_same = gpu.pcie_generation == self.generation.now
+        # An idle card lowers its generation to save power, so a reading at idle counts only if it is higher.
+        if gpu.pcie_generation and (is_working or gpu.pcie_generation > (self.generation.latest or 0)):
+            is_same = gpu.pcie_generation == self.generation.latest
             self.worked_at_generation_for = self.worked_at_generation_for + seconds if is_same else 0
             self.generation.update(gpu.pcie_generation, seconds)
         if gpu.mig_enabled or may_lead_to_mig:  # MIG turns a card's NVLinks off, at both of their ends
@@ -86,39 +86,39 @@ class GpuLinks(Struct, omit_defaults=True):
         """`siblings` are the node's other cards of the same model."""
         yield from self._nvlink_symptoms(gpu, [sibling.nvlinks.best for sibling in siblings])
         widths = [sibling.width.best for sibling in siblings]
-        is_judged = self.generation.now is not None or not _NARROWS_WHEN_IDLE.search(gpu.name or "")
+        is_judged = self.generation.latest is not None or not _NARROWS_WHEN_IDLE.search(gpu.name or "")
         if is_judged and (short := _shortfall(self.width, gpu.pcie_max_width, self.slot_width, widths)):
-            what = f"has a PCIe link of x{self.width.now:.0f}, where {short.reason} x{short.expected:.0f}"
+            what = f"has a PCIe link of x{self.width.latest:.0f}, where {short.reason} x{short.expected:.0f}"
             yield _pcie_symptom(gpu, "pcie_width", what, short.severity, _FALL_PENDING_SECONDS)
         if self.worked_at_generation_for >= _LOW_GENERATION_AFTER_WORK_SECONDS:
             # NVML's maximum generation already allows for the slot. A sibling that has never worked shows nothing.
             most, generations = gpu.pcie_max_generation, [s.generation.best for s in siblings if s.generation.best > 1]
             if short := _shortfall(self.generation, most, most, generations):
-                what = f"works with its PCIe link at Gen{self.generation.now:.0f}, "
+                what = f"works with its PCIe link at Gen{self.generation.latest:.0f}, "
                 what += f"where {short.reason} Gen{short.expected:.0f}"
                 # Gen1 is the idle speed, which nobody chooses for work.
                 yield _pcie_symptom(
-                    gpu, "pcie_generation", what, "warning" if self.generation.now == 1 else short.severity
+                    gpu, "pcie_generation", what, "warning" if self.generation.latest == 1 else short.severity
                 )
-        if "pcie_replays" in self.errors and (count := self.errors["pcie_replays"].climb(_replay_limit(gpu))):
+        if "pcie_replays" in self.errors and (count := self.errors["pcie_replays"].increase(_replay_limit(gpu))):
             yield _pcie_symptom(gpu, "pcie_replays", _counted_lately(count, "PCIe replays"), "warning")
 
     def _nvlink_symptoms(self, gpu: Gpu, siblings: Sequence[float]) -> Iterator[Symptom]:
         if self.nvlinks.has_fallen:
             yield Symptom(
                 "nvlink_down",
-                f"has {self.nvlinks.now:.0f} of its {counted(int(self.nvlinks.best), 'NVLink')} up",
+                f"has {self.nvlinks.latest:.0f} of its {counted(int(self.nvlinks.best), 'NVLink')} up",
                 "reset",
                 action_for("reset", gpu.index),
                 detail=f"Inactive: {named('link', gpu.inactive_nvlinks)}." if gpu.inactive_nvlinks else None,
                 pending_for=_FALL_PENDING_SECONDS,
             )
-        elif self.nvlinks.now and (short := _shortfall(self.nvlinks, int(max(siblings, default=0)), None, siblings)):
+        elif self.nvlinks.latest and (short := _shortfall(self.nvlinks, int(max(siblings, default=0)), None, siblings)):
             # The links may have failed before gpuwatch first saw the card, or may never have been connected.
-            what = f"has {counted(int(self.nvlinks.now), 'NVLink')} up, where {short.reason} {short.expected:.0f}"
+            what = f"has {counted(int(self.nvlinks.latest), 'NVLink')} up, where {short.reason} {short.expected:.0f}"
             yield Symptom("nvlink_down", what, "inspect", action_for("links"), "info", "medium")
         for name, limit in _NVLINK_LIMITS.items():
-            if name in self.errors and (count := self.errors[name].climb(limit.errors)):
+            if name in self.errors and (count := self.errors[name].increase(limit.errors)):
                 fix = (
                     f"Find the link with `nvidia-smi nvlink --errorcounters -i {gpu.index}`. Then drain the node, "
                     "and have the card and its NVLink bridge or cable reseated."
@@ -143,15 +143,15 @@ class _Shortfall(NamedTuple):
 def _shortfall(level: Level, card: int | None, slot: int | None, siblings: Sequence[float]) -> _Shortfall | None:
     """Why a width or generation is lower than it should be. `card` and `slot` are the most that each supports."""
     limit = min(filter(None, (card, slot)), default=level.best)
-    if level.now is None or level.now >= limit:
+    if level.latest is None or level.latest >= limit:
         return None
     if level.has_fallen:
         return _Shortfall(min(level.best, limit), "it used to have")
-    better = [value for value in siblings if value > level.now]
+    better = [value for value in siblings if value > level.latest]
     if len(better) >= max(len(siblings) / 2, 1 if slot else _MIN_SIBLINGS_WITHOUT_SLOT):
         return _Shortfall(min(*better, limit), "the node's other cards have")
     # A riser or a BIOS setting can lower a link on purpose, which is the likely cause if siblings are as low.
-    if slot and (not siblings or level.now == 1):
+    if slot and (not siblings or level.latest == 1):
         return _Shortfall(limit, "the card and its slot support", "info")
     return None
 

@@ -5,14 +5,14 @@ All of one card's symptoms make one finding, since one failure usually shows as 
 
 from msgspec import Struct, structs
 
-from gpuwatch.detect.base import Detector, subject
+from gpuwatch.detect.base import Detector
 from gpuwatch.detect.health.card_record import CardRecord
-from gpuwatch.detect.health.symptoms import Symptom, gather
+from gpuwatch.detect.health.symptoms import Symptom, symptoms_condition
 from gpuwatch.knowledge.blind_spots import MIN_DRIVER_ABSENT_SECONDS
 from gpuwatch.knowledge.xids import action_for
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.evaluation import Condition, Evaluation
-from gpuwatch.model.finding import Finding, NextAction
+from gpuwatch.model.finding import NextAction, node_finding
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.text import counted
 
@@ -83,7 +83,7 @@ class HardwareFault(Detector[_State]):
                 absence = _VANISHED if cards[uuid].seen_since_boot else _NOT_BACK
                 symptoms[uuid] = [absence, *cards[uuid].symptoms(attributed.moment.now, uuid)]
         if unexplained := self._add_requests(symptoms, attributed.moment.now):
-            evaluation.conditions.append(gather(self.name, "The node", snapshot.gpus, [unexplained]))
+            evaluation.conditions.append(symptoms_condition(self.name, "The node", snapshot.gpus, [unexplained]))
         evaluation.conditions += [_condition(uuid, cards[uuid], found) for uuid, found in symptoms.items() if found]
         return evaluation
 
@@ -152,7 +152,7 @@ def _may_cause_reboot(symptom: Symptom) -> bool:
 def _condition(uuid: str, card: CardRecord, symptoms: list[Symptom]) -> Condition:
     facts = [uuid, card.serial and f"serial number {card.serial}", card.bus_id and f"at PCI address {card.bus_id}"]
     note = f"The card is {', '.join(filter(None, facts))}."
-    return gather("hardware_fault", f"GPU {card.index}", [Gpu(index=card.index, uuid=uuid)], symptoms, note)
+    return symptoms_condition("hardware_fault", f"GPU {card.index}", [Gpu(index=card.index, uuid=uuid)], symptoms, note)
 
 
 def _without_gpus(attributed: AttributedSnapshot, had: int) -> Evaluation:
@@ -172,15 +172,8 @@ def _without_gpus(attributed: AttributedSnapshot, had: int) -> Evaluation:
         fix, pending_for = _UNREADABLE_FIX, _DRIVER_START_SECONDS
     else:
         return Evaluation(unknown={("hardware_fault", None)} if had else set())
-    finding = Finding(
-        kind="hardware_fault",
-        severity="critical",
-        confidence="medium",
-        **subject(attributed, []),
-        summary=summary,
-        evidence=(problem.message,) if problem else (),
-        fix=fix,
-        next_action=action,
-        symptoms=("driver_hang" if reason == "hang" else reason,),
+    evidence, symptoms = [problem.message] if problem else [], ("driver_hang" if reason == "hang" else reason,)
+    finding = node_finding(
+        "hardware_fault", "critical", summary, evidence, fix, "medium", next_action=action, symptoms=symptoms
     )
     return Evaluation([Condition(finding, pending_for)])

@@ -42,7 +42,7 @@ class _Episode(Struct):
     code: int | None = None  # the latest culprit's first Xid; those after it are usually its consequences
 
 
-class _Card(Struct):
+class _GpuFaults(Struct):
     episodes: list[_Episode] = []
     # Codes wait one sample when the culprit is unclear, since the kernel log's line may come after NVML's event.
     waiting: list[int] = []
@@ -50,7 +50,7 @@ class _Card(Struct):
 
 
 class _State(Struct):
-    cards: dict[str, _Card] = {}
+    cards: dict[str, _GpuFaults] = {}
 
 
 class KernelFault(Detector[_State]):
@@ -64,19 +64,19 @@ class KernelFault(Detector[_State]):
         evaluation, now, cards = Evaluation(), attributed.moment.now, self.state.cards
         for gpu in attributed.snapshot.gpus:
             if gpu.xids or gpu.uuid in cards:
-                card = cards.setdefault(gpu.uuid, _Card())
+                card = cards.setdefault(gpu.uuid, _GpuFaults())
                 self._take_events(attributed, gpu, card)
                 evaluation.conditions += [Condition(_finding(gpu, e, card), clear_after=0) for e in card.episodes]
         for uuid, card in list(cards.items()):
             card.episodes = [episode for episode in card.episodes if now - episode.last_at < _SHOWN_SECONDS]
             if card.failed_at is not None and now - card.failed_at > _AFTER_CARD_FAULT_SECONDS:
                 card.failed_at = None
-            if card == _Card():
+            if card == _GpuFaults():
                 del cards[uuid]
         self._earlier = (attributed, *self._earlier[:1])
         return evaluation
 
-    def _take_events(self, attributed: AttributedSnapshot, gpu: Gpu, card: _Card) -> None:
+    def _take_events(self, attributed: AttributedSnapshot, gpu: Gpu, card: _GpuFaults) -> None:
         events = [xid(code) for code in gpu.xids if code not in self.settings.health.ignore_xids]
         logged = [xid(d.code, d.message) for d in gpu.xid_details if d.code not in self.settings.health.ignore_xids]
         signs = filter(None, [*events, *logged, recovery_request(gpu.recovery_action)])
@@ -136,7 +136,7 @@ def _only_job(uuid: str, snapshots: list[AttributedSnapshot]) -> _Culprit | None
     )
 
 
-def _finding(gpu: Gpu, episode: _Episode, card: _Card) -> Finding:
+def _finding(gpu: Gpu, episode: _Episode, card: _GpuFaults) -> Finding:
     culprit, first = episode.culprit, xid(episode.code or next(iter(episode.counts)))
     evidence = [f"Xid {code}, {counted(count, 'time')}: {xid(code).meaning}." for code, count in episode.counts.items()]
     if culprit.message:

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from gpuwatch.detect.base import Detector
 from gpuwatch.detect.health.gpu_links import GpuLinks
 from gpuwatch.detect.health.link_history import WINDOW_SECONDS, ErrorCounter, Level
-from gpuwatch.detect.health.symptoms import Symptom, gather
+from gpuwatch.detect.health.symptoms import Symptom, symptoms_condition
 from gpuwatch.model.attributed import AttributedSnapshot, Moment
 from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.network import Port
@@ -56,11 +56,11 @@ class _PortRecord(Struct, omit_defaults=True):
             what = "was up, and is now down"
             yield Symptom("port_down", what, "inspect", fix, pending_for=_PORT_PENDING_SECONDS, subject=subject)
         elif self.rate.has_fallen:
-            what = f"runs at {self.rate.now:g} Gb/s, where it used to run at {self.rate.best:g}"
+            what = f"runs at {self.rate.latest:g} Gb/s, where it used to run at {self.rate.best:g}"
             yield warning("port_slow", what, _PORT_PENDING_SECONDS)
-        if count := self.times_down.climb(_FLAPPING_AT_TIMES_DOWN):
+        if count := self.times_down.increase(_FLAPPING_AT_TIMES_DOWN):
             yield warning("port_flapping", f"has gone down {count:,} times in the last {window}")
-        if count := self.errors.climb(_MAX_PORT_ERRORS):
+        if count := self.errors.increase(_MAX_PORT_ERRORS):
             yield warning("port_errors", f"has counted {count:,} link errors in the last {window}")
 
 
@@ -102,7 +102,7 @@ class LinkDegraded(Detector[_State]):
         for gpu in gpus:
             siblings = [records[other.uuid] for other in gpus if other is not gpu and other.name == gpu.name]
             if symptoms := list(records[gpu.uuid].symptoms(gpu, siblings)):
-                yield gather(self.name, f"GPU {gpu.index}", [gpu], symptoms)
+                yield symptoms_condition(self.name, f"GPU {gpu.index}", [gpu], symptoms)
 
     def _port_conditions(self, attributed: AttributedSnapshot) -> Iterator[Condition]:
         records = self.state.ports
@@ -111,4 +111,4 @@ class LinkDegraded(Detector[_State]):
             (records.get(name) or records.setdefault(name, _PortRecord())).update(port, attributed.moment)
             self.state.last_seen[name] = attributed.moment.now
         if symptoms := [symptom for name, record in records.items() for symptom in record.symptoms(name)]:
-            yield gather(self.name, "The node", [], symptoms)
+            yield symptoms_condition(self.name, "The node", [], symptoms)

@@ -35,10 +35,10 @@ class ErrorCounter(Struct, omit_defaults=True):
             self.rises.append((since, earlier + count - self.last))
         self.last = count
 
-    def climb(self, limit: float) -> int:
+    def increase(self, limit: float) -> int:
         """How far the count rose within the window if that reaches `limit`, and otherwise 0.
 
-        The largest rise does not count towards the limit, since one burst, as when a link retrains, is no climb.
+        The largest rise does not count towards the limit, since a sound link has one burst when it retrains.
         """
         if not self.rises:
             return 0
@@ -50,18 +50,18 @@ class ErrorCounter(Struct, omit_defaults=True):
 class Level(Struct, omit_defaults=True):
     """A width, speed or number of links. It keeps its last known value, so that an unknown resolves nothing."""
 
-    now: float | None = None
+    latest: float | None = None
     best: float = 0
     below_best_for: float = 0
 
     def update(self, value: float | None, seconds: float) -> None:
         if value is None:
             return
-        self.now = value
+        self.latest = value
         self.below_best_for = self.below_best_for + seconds if value < self.best else 0
         if value > self.best or self.below_best_for > _ACCEPTED_AFTER_SECONDS:
             self.best, self.below_best_for = value, 0
 
     @property
     def has_fallen(self) -> bool:
-        return self.now is not None and self.now < self.best
+        return self.latest is not None and self.latest < self.best

@@ -111,11 +111,11 @@ class StalledJob(Detector[_State]):
 def _has_logged(attributed: AttributedSnapshot, gpu: Gpu, stall: _Stall) -> bool:
     """Whether any process of a job that spins on this GPU has written to its log. Often only rank 0 writes."""
     owners = attributed.owners
-    writers = {owners[pid].family or owners[pid].job for pid in attributed.snapshot.growing_logs if pid in owners}
+    writers = {owners[pid].tree for pid in attributed.snapshot.growing_logs if pid in owners}
     if not writers:
         return False
     suspects = (owners[pid] for pids in _suspects(attributed, gpu, stall) for pid in pids)
-    return any((owner.family or owner.job) in writers for owner in suspects)
+    return any(owner.tree in writers for owner in suspects)
 
 
 def _is_spinning(gpu: Gpu, stall: _Stall | None) -> bool | None:

@@ -23,7 +23,9 @@ class Symptom(Struct, frozen=True):
     recurring: bool = False
 
 
-def gather(kind: str, subject: str, gpus: Sequence[Gpu], symptoms: Sequence[Symptom], *notes: str) -> Condition:
+def symptoms_condition(
+    kind: str, subject: str, gpus: Sequence[Gpu], symptoms: Sequence[Symptom], *notes: str
+) -> Condition:
     """Of the most severe symptoms, the first gives the summary, and the one that needs the most done gives the fix."""
     worst, *others = ordered = sorted(symptoms, key=lambda symptom: -SEVERITY_RANK[symptom.severity])
     most_severe = [symptom for symptom in symptoms if symptom.severity == worst.severity]

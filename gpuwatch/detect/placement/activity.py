@@ -62,7 +62,7 @@ class Context(Struct):
     activity: ContextActivity
     pid: int
     memory: int  # 0 if unknown
-    family: Job
+    tree: Job
     measured: bool = False  # NVML would sample any work of it, so the lack of a sample shows idleness
     alone: bool = False  # no other process is on the GPU, apart from system processes
 
@@ -155,7 +155,7 @@ class Activity(Struct):
         if allocation.sm_utilization:
             activity.worked_ago = 0
         owner = attributed.owners[process.pid]
-        return Context(key, gpu, allocation, process, owner, activity, process.pid, memory, owner.family or owner.job)
+        return Context(key, gpu, allocation, process, owner, activity, process.pid, memory, owner.tree)
 
 
 def _belongs_to_a_user(context: Context) -> bool:

@@ -76,7 +76,7 @@ def _framework(context: Context) -> str | None:
 
 
 def _rank_fix(stray: Stray) -> str:
-    context, kind, framework = stray.context, stray.context.family.kind, _framework(stray.context)
+    context, kind, framework = stray.context, stray.context.tree.kind, _framework(stray.context)
     if kind in ("vllm", "sglang"):
         return (
             "The workers touch their first GPU before they choose their own. Look for CUDA calls made at import in "
@@ -108,7 +108,7 @@ def _own_rank(context: Context) -> str:
     for variable in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"):
         if variable in (context.process.env or {}):
             return f'int(os.environ["{variable}"])'
-    return 'int(os.environ["SLURM_LOCALID"])' if context.family.kind == "srun" else "rank"
+    return 'int(os.environ["SLURM_LOCALID"])' if context.tree.kind == "srun" else "rank"
 
 
 def _rank_is_device(stray: Stray) -> bool:

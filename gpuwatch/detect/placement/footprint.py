@@ -43,7 +43,7 @@ class Stray(Struct, frozen=True):
     pattern: Pattern
     homes: list[Context]  # where the process, or the relative that it helps, works
     measured: bool  # its idleness was watched, and is not inferred from sizes and places
-    corroborated: bool = False  # by others of its family with the same footprint
+    corroborated: bool = False  # by others of its process tree with the same footprint
     doubtful: bool = False  # only likely, so it is reported as `info`
 
 
@@ -51,18 +51,18 @@ def similar_size(one: Context, other: Context, within: float = 0.05) -> bool:
     return abs(one.memory - other.memory) <= within * one.memory
 
 
-class Footprints:
+class StrayFinder:
     def __init__(self, layout: Layout, settings: Settings, one_shot: bool = False) -> None:
         """With `one_shot` nothing is waited for, and the lack of a utilization sample does not show idleness."""
         self._layout = layout
         self._settings = settings
         self._one_shot = one_shot
         self._main = {pid: max(contexts, key=lambda context: context.memory) for pid, contexts in layout.by_pid.items()}
-        self._by_family_and_gpu: dict[tuple[str, str], list[Context]] = defaultdict(list)
+        self._by_tree_and_gpu: dict[tuple[str, str], list[Context]] = defaultdict(list)
         self._members: dict[str, set[int]] = defaultdict(set)
         for context in layout.contexts:
-            self._by_family_and_gpu[context.family.id, context.gpu.uuid].append(context)
-            self._members[context.family.id].add(context.pid)
+            self._by_tree_and_gpu[context.tree.id, context.gpu.uuid].append(context)
+            self._members[context.tree.id].add(context.pid)
         self._meshes: dict[str, bool] = {}
 
     def strays(self) -> Iterator[Stray]:
@@ -82,7 +82,7 @@ class Footprints:
         return [other for other in self._layout.by_pid[context.pid] if other.gpu is not context.gpu]
 
     def _relatives_on_gpu(self, context: Context) -> list[Context]:
-        contexts = self._by_family_and_gpu[context.family.id, context.gpu.uuid]
+        contexts = self._by_tree_and_gpu[context.tree.id, context.gpu.uuid]
         return [other for other in contexts if other.pid != context.pid]
 
     def _is_measured(self, context: Context) -> bool:
@@ -108,7 +108,7 @@ class Footprints:
         if unknown or any(other.memory >= 2 * context.memory for other in neighbours):
             return True
         # Or it is rank 0 that accounts for it, however small the model.
-        ranks_there = (other for other in neighbours if other.family == context.family and other.owner.local_rank == 0)
+        ranks_there = (other for other in neighbours if other.tree == context.tree and other.owner.local_rank == 0)
         return _is_away_from_its_rank(context, self._main[context.pid]) and any(
             other.memory > context.memory for other in ranks_there
         )
@@ -150,7 +150,7 @@ class Footprints:
             return copy if is_copy else self._preallocated(context, own)
         if self._awaits_its_sample(context, [*same_size, *(other for other in own if similar_size(context, other))]):
             return None
-        if resident_ranks and self._is_mesh(context.family.id):
+        if resident_ranks and self._is_mesh(context.tree.id):
             return Stray(context, Pattern.PEER, homes, measured, corroborated=True, doubtful=True)
         if same_size or (resident_ranks and measured):
             return Stray(context, Pattern.AWAY, homes, measured, corroborated=True)
@@ -209,14 +209,14 @@ class Footprints:
         doubtful = self._one_shot or context.quiet_for < self._for(context).idle_after
         return Stray(context, Pattern.PREALLOCATED, homes, self._is_measured(context), doubtful=doubtful)
 
-    def _is_mesh(self, family: str) -> bool:
+    def _is_mesh(self, tree_id: str) -> bool:
         """Whether nearly every rank's GPU has another rank's context, as with peer access. Strays gather on one GPU."""
-        if family not in self._meshes:
-            mains = [self._main[pid] for pid in self._members[family]]
+        if tree_id not in self._meshes:
+            mains = [self._main[pid] for pid in self._members[tree_id]]
             homes = {main.gpu.uuid for main in mains}
             visits = (other for main in mains for other in self._layout.by_pid[main.pid] if other is not main)
-            self._meshes[family] = len(homes & {visit.gpu.uuid for visit in visits}) >= max(2, len(homes) - 1)
-        return self._meshes[family]
+            self._meshes[tree_id] = len(homes & {visit.gpu.uuid for visit in visits}) >= max(2, len(homes) - 1)
+        return self._meshes[tree_id]
 
     def _in_helper(self, context: Context) -> Stray | None:
         layout = self._layout
@@ -225,7 +225,7 @@ class Footprints:
         own = layout.by_pid[context.pid]
         if any(other.has_worked or other.memory > MAX_CONTEXT_BYTES for other in own if other is not context):
             return None
-        if len(self._members[context.family.id]) < 2 or (context.has_worked and context.last_work < context.quiet_for):
+        if len(self._members[context.tree.id]) < 2 or (context.has_worked and context.last_work < context.quiet_for):
             return None
         parent = self._gpu_parent(context)
         if parent and (stray := self._helper_of(context, parent)):
@@ -235,7 +235,7 @@ class Footprints:
     def _gpu_parent(self, context: Context) -> Context | None:
         line = ancestors_of(context.process, self._layout.attributed.processes)
         parent = next((self._main[process.pid] for process in line if process.pid in self._main), None)
-        return parent if parent and parent.family == context.family else None
+        return parent if parent and parent.tree == context.tree else None
 
     def _helper_of(self, context: Context, parent: Context) -> Stray | None:
         measured, bare = self._is_measured(context), context.memory <= MAX_BARE_CONTEXT_BYTES
@@ -260,7 +260,7 @@ class Footprints:
         """A parent may do light work for its children, so its context matters only on a GPU that is not theirs."""
         if context.memory > MAX_BARE_CONTEXT_BYTES or context.owner.local_rank is not None:
             return None
-        relatives = [self._main[pid] for pid in sorted(self._members[context.family.id])]
+        relatives = [self._main[pid] for pid in sorted(self._members[context.tree.id])]
         children = [main for main in relatives if main.process.ppid == context.pid and self._works(main)]
         children = [child for child in children if child.memory >= _MIN_HOME_TO_STRAY_RATIO * context.memory]
         if not children:

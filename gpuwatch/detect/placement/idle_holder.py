@@ -39,7 +39,7 @@ _STATE_EVIDENCE = {
 }
 
 
-class Holder(Struct):
+class IdleTimer(Struct):
     first_ppid: int | None
     quiet: float = 0
     cpu_at_window_start: float | None = None
@@ -50,7 +50,7 @@ class Holder(Struct):
 
 class State(Struct):
     activity: Activity = field(default_factory=Activity)
-    holders: dict[str, Holder] = {}
+    holders: dict[str, IdleTimer] = {}
 
 
 class IdleHolder(Detector[State]):
@@ -63,68 +63,68 @@ class IdleHolder(Detector[State]):
         layout = self.state.activity.observe(attributed)
         evaluation = Evaluation(unknown=unreadable(attributed, self.kinds))
         earlier, self.state.holders = self.state.holders, {}
-        holders: dict[int, Holder] = {}
+        timers: dict[int, IdleTimer] = {}
         for pid, contexts in layout.by_pid.items():
             process, key = contexts[0].process, str(contexts[0].process.identity)
-            new = Holder(process.ppid, inherited=self.state.activity.observed == 0)
-            holders[pid] = self.state.holders[key] = holder = earlier.get(key, new)
+            new = IdleTimer(process.ppid, inherited=self.state.activity.observed == 0)
+            timers[pid] = self.state.holders[key] = timer = earlier.get(key, new)
             if pid not in attributed.processes:
                 continue  # hidden or dead, which monitor_blind and orphan_memory report
-            judged = self._follow(holder, contexts, layout, holder is new)
-            if not judged or (holder.inherited and holder.quiet < self._for(contexts[0]).idle_after):
+            judged = self._follow(timer, contexts, layout, timer is new)
+            if not judged or (timer.inherited and timer.quiet < self._for(contexts[0]).idle_after):
                 evaluation.unknown |= {(KIND, context.gpu.uuid) for context in contexts}
         if attributed.snapshot.may_miss_processes:
             self.state.holders = dict([*earlier.items()][-_MAX_REMEMBERED_PROCESSES:]) | self.state.holders
 
-        # A rank that waits, or a parent that only coordinates, is part of its family's work.
-        at_work = {c.family.id for c in layout.contexts if holders[c.pid].quiet < self._for(c).idle_after}
+        # A rank that waits, or a parent that only coordinates, is part of its process tree's work.
+        at_work = {c.tree.id for c in layout.contexts if timers[c.pid].quiet < self._for(c).idle_after}
         idle: dict[tuple[str, str], list[Context]] = defaultdict(list)
         for context in layout.contexts:
-            holder = holders[context.pid]
-            excused = context.family.id in at_work and _situation(context.process, holder) == "idle"
-            if holder.quiet >= self._for(context).idle_after and not excused:
+            timer = timers[context.pid]
+            excused = context.tree.id in at_work and _situation(context.process, timer) == "idle"
+            if timer.quiet >= self._for(context).idle_after and not excused:
                 idle[context.gpu.uuid, context.owner.job.id].append(context)
         for contexts in idle.values():
-            evaluation.conditions.append(holding(self._finding(contexts, holders, layout), attributed, settings))
+            evaluation.conditions.append(holding(self._finding(contexts, timers, layout), attributed, settings))
         return evaluation
 
     def _for(self, context: Context) -> PlacementSettings:
         return self.settings.for_job(context.owner.job).placement
 
-    def _follow(self, holder: Holder, contexts: list[Context], layout: Layout, is_new: bool) -> bool:
+    def _follow(self, timer: IdleTimer, contexts: list[Context], layout: Layout, is_new: bool) -> bool:
         """Counts how long the process has been quiet. Returns False if no reading would show it work."""
         seconds = 0 if is_new else layout.attributed.moment.observed
         cpu = contexts[0].process.cpu_seconds
-        was_active = self._used_cpu(holder, cpu, layout.attributed.moment.elapsed, self._for(contexts[0]).idle_after)
+        was_active = self._used_cpu(timer, cpu, layout.attributed.moment.elapsed, self._for(contexts[0]).idle_after)
         was_active |= any(context.activity.worked_ago == 0 or context.activity.grew_ago == 0 for context in contexts)
         was_active |= contexts[0].pid in layout.attributed.snapshot.growing_logs
         if was_active:
-            holder.quiet, holder.inherited = 0, False
+            timer.quiet, timer.inherited = 0, False
             return True
         seen = all(context.measured or layout.was_active(context.gpu) is False for context in contexts)
         if cpu is None and not seen:
-            holder.quiet = 0
+            timer.quiet = 0
             return False
-        holder.quiet += seconds
+        timer.quiet += seconds
         return True
 
-    def _used_cpu(self, holder: Holder, cpu: float | None, elapsed: float, idle_after: float) -> bool:
-        if cpu is None or holder.cpu_at_window_start is None:
-            holder.cpu_at_window_start, holder.window = cpu, 0
+    def _used_cpu(self, timer: IdleTimer, cpu: float | None, elapsed: float, idle_after: float) -> bool:
+        if cpu is None or timer.cpu_at_window_start is None:
+            timer.cpu_at_window_start, timer.window = cpu, 0
             return False
         length = idle_after / _CPU_WINDOWS_PER_IDLE_AFTER
-        holder.window += elapsed
-        allowance = max(MAX_IDLE_CPU_FRACTION * max(length, holder.window), _MIN_CPU_SECONDS)
-        used = cpu - holder.cpu_at_window_start > allowance
-        if used or holder.window >= length:
-            holder.cpu_at_window_start, holder.window = cpu, 0
+        timer.window += elapsed
+        allowance = max(MAX_IDLE_CPU_FRACTION * max(length, timer.window), _MIN_CPU_SECONDS)
+        used = cpu - timer.cpu_at_window_start > allowance
+        if used or timer.window >= length:
+            timer.cpu_at_window_start, timer.window = cpu, 0
         return used
 
-    def _finding(self, contexts: list[Context], holders: dict[int, Holder], layout: Layout) -> Finding:
+    def _finding(self, contexts: list[Context], timers: dict[int, IdleTimer], layout: Layout) -> Finding:
         contexts.sort(key=lambda context: -context.memory)
         first, size = contexts[0], total_memory(contexts)
-        situation = _situation(first.process, holders[first.pid])
-        duration = format_duration(min(holders[context.pid].quiet for context in contexts))
+        situation = _situation(first.process, timers[first.pid])
+        duration = format_duration(min(timers[context.pid].quiet for context in contexts))
         held = f"{format_size(size) if size else 'memory'} on GPU {first.gpu.index}"
         cpu_known = all(context.process.cpu_seconds is not None for context in contexts)
         evidence = [f"It has done no GPU work and taken no more memory for {duration}.", *_STATE_EVIDENCE[situation]]
@@ -147,10 +147,10 @@ class IdleHolder(Detector[State]):
         )
 
 
-def _situation(process: Process, holder: Holder) -> str:
+def _situation(process: Process, timer: IdleTimer) -> str:
     if process.state in ("T", "t"):
         return "stopped"
-    reparented = None not in (process.ppid, holder.first_ppid) and process.ppid != holder.first_ppid
+    reparented = None not in (process.ppid, timer.first_ppid) and process.ppid != timer.first_ppid
     return "left" if reparented or (process.ppid == 1 and worker_kind(process)) else "idle"
 
 

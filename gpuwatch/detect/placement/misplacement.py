@@ -10,7 +10,7 @@ from gpuwatch.detect.base import Detector
 from gpuwatch.detect.placement import stray_context, unassigned_gpu
 from gpuwatch.detect.placement.activity import Activity, Context, Layout
 from gpuwatch.detect.placement.conditions import holding, unreadable
-from gpuwatch.detect.placement.footprint import Footprints, Stray
+from gpuwatch.detect.placement.footprint import Stray, StrayFinder
 from gpuwatch.detect.placement.neighbours import is_nearly_full, neighbours_of
 from gpuwatch.detect.placement.unassigned_gpu import UnassignedUse
 from gpuwatch.model.attributed import AttributedSnapshot
@@ -68,7 +68,7 @@ def misplacements(
 ) -> Iterator[Finding]:
     """One finding for each job and GPU. `reports` carries what must last from one snapshot to the next."""
     strays: dict[str, list[Stray]] = defaultdict(list)
-    for stray in Footprints(layout, settings, one_shot).strays():
+    for stray in StrayFinder(layout, settings, one_shot).strays():
         strays[_job_on_gpu(stray.context)].append(stray)
     unassigned_uses: dict[str, list[UnassignedUse]] = defaultdict(list)
     for use in unassigned_gpu.unassigned_uses(layout, settings, one_shot):

@@ -17,7 +17,7 @@ def who(contexts: Sequence[Context]) -> str:
     """darknet (pid 4242, user1); train.py (pids 7, 8 and 9, user1, Slurm job 5)."""
     first = contexts[0]
     command = first.process.command
-    name = (worker_title(command) == "spawn" and first.family.name) or program_of(command)
+    name = (worker_title(command) == "spawn" and first.tree.name) or program_of(command)
     pids = sorted({context.pid for context in contexts})
     details = [named("pid", pids, most=_MAX_PIDS_NAMED), shown_user(first.owner.user, first.owner.job)]
     return f"{name} ({', '.join(filter(None, [*details, job_label(first.owner.job)]))})"

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 
 from gpuwatch.detect.lookups import with_last_known
 from gpuwatch.detect.memory.pools import Pool, pools_of
-from gpuwatch.detect.postmortem.account import Departure, account_of, departure_of
-from gpuwatch.detect.postmortem.admission import Admission
+from gpuwatch.detect.postmortem.departure import Departure, departure_of, postmortem_of
 from gpuwatch.detect.postmortem.diagnosis import DYING_SECONDS, diagnose, held, is_nearly_full
+from gpuwatch.detect.postmortem.rate_limit import RateLimiter
 from gpuwatch.detect.postmortem.ring_buffer import RingBuffer
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.exits import OomKill
@@ -24,10 +24,10 @@ _KERNEL_EVENT_WITHIN_SECONDS = 30
 _ASKED_TO_END_KINDS = ("stray_context", "unassigned_gpu", "idle_holder", "stalled_job")
 
 
-class FlightRecorder:
+class PostMortemRecorder:
     def __init__(self) -> None:
         self._ring_buffer = RingBuffer()
-        self._admission = Admission()
+        self._limiter = RateLimiter()
         self._previous: AttributedSnapshot | None = None
         self._pools: dict[str, Pool] = {}
         self._full_at: dict[str, float] = {}
@@ -51,12 +51,12 @@ class FlightRecorder:
         departed = self._note_departures(attributed, pools)
         postmortems: dict[str, PostMortem] = {}
         # The rank that failed first goes first. Failing that, it is probably the one with a cause on the fullest card.
-        for departure, account in sorted(
-            self._accounts(attributed, departed),
+        for departure, postmortem in sorted(
+            self._postmortems(attributed, departed),
             key=lambda each: (each[1].precedence, each[1].likely_cause == "unknown", each[1].memory_free or 0),
         ):
             was_forecast = departure.diagnosis is not None and departure.diagnosis.was_forecast
-            if admitted := self._admission.admit(now, account, departure.place, was_forecast):
+            if admitted := self._limiter.admit(now, postmortem, departure.place, was_forecast):
                 postmortems[admitted.id] = admitted
         self._full_at = {
             uuid: now if is_nearly_full(pool) else self._full_at[uuid]
@@ -120,7 +120,7 @@ class FlightRecorder:
             diagnosis = diagnose(before, pid, past_of(was.uuid), alerts)
         was_asked_to_end = any(alert.kind in _ASKED_TO_END_KINDS and pid in alert.pids for alert in firing)
         pool, time = diagnosis.last if diagnosis else was, attributed.snapshot.time
-        return departure_of(before, pid, time, pool, diagnosis, alerts, is_news=not was_asked_to_end)
+        return departure_of(before, pid, time, pool, diagnosis, alerts, is_unexpected=not was_asked_to_end)
 
     def _past(self, uuid: str) -> list[tuple[float, Pool]]:
         """The pool's readings before the present one, newest first."""
@@ -133,7 +133,9 @@ class FlightRecorder:
         )
         return [(now, pool) for now, pool in list(pools)[1:] if pool.free is not None and pool.allocations is not None]
 
-    def _accounts(self, attributed: AttributedSnapshot, departed: set[int]) -> Iterator[tuple[Departure, PostMortem]]:
+    def _postmortems(
+        self, attributed: AttributedSnapshot, departed: set[int]
+    ) -> Iterator[tuple[Departure, PostMortem]]:
         """A departure is judged once its log is no longer awaited, and again whenever something new is known."""
         snapshot = attributed.snapshot
         exits = {each.pid: each for each in snapshot.exits}
@@ -145,8 +147,8 @@ class FlightRecorder:
             departure.has_exited |= pid in exits
             since = departure.at - _KERNEL_EVENT_WITHIN_SECONDS
             kill = next((kill for at, kill in self._oom_kills if kill.pid == pid and at >= since), None)
-            if account := account_of(departure, exits.get(pid), kill, self._xids_of(departure, since)):
-                yield departure, account
+            if postmortem := postmortem_of(departure, exits.get(pid), kill, self._xids_of(departure, since)):
+                yield departure, postmortem
 
     def _xids_of(self, departure: Departure, since: float) -> list[XidDetail]:
         """Each code once, with the kernel log's details where there are any."""

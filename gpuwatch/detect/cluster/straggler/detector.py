@@ -20,11 +20,11 @@ from gpuwatch.model.report import NodeReport
 
 KIND = "straggler"
 # These are fractions of `straggler.after`. The comments give the times for its default of 10 minutes.
-_SAMPLE_EVERY = 1 / 75  # 8 s, so that every push counts and an agent's samples in between cost nothing
-_COMPARE_EVERY = 1 / 20  # 30 s
-_MEDIAN_OVER = 1 / 10  # 1 minute, which covers several steps and the agents' pushing out of phase
-_MAX_LAPSE = 1 / 8  # 75 s of looking normal, as during a checkpoint, is passed over
-_CLEAR_AFTER = 1 / 8  # 75 s, so that it resolves while an alert about the same cause still inhibits it
+_SAMPLE_EVERY_FRACTION = 1 / 75  # 8 s, so that every push counts and an agent's samples in between cost nothing
+_COMPARE_EVERY_FRACTION = 1 / 20  # 30 s
+_MEDIAN_OVER_FRACTION = 1 / 10  # 1 minute, which covers several steps and the agents' pushing out of phase
+_MAX_LAPSE_FRACTION = 1 / 8  # 75 s of looking normal, as during a checkpoint, is passed over
+_CLEAR_AFTER_FRACTION = 1 / 8  # 75 s, so that it resolves while an alert about the same cause still inhibits it
 
 
 class _Suspect(Struct):
@@ -41,7 +41,7 @@ class _Job(Struct):
     has_enough_samples: bool = False
 
 
-class _Read(Struct):
+class _LastRead(Struct):
     """The report that was last read from a node."""
 
     time: float
@@ -52,7 +52,7 @@ class _Read(Struct):
 class _State(Struct):
     now: float = 0  # counts only the time that was observed
     jobs: dict[JobKey, _Job] = {}
-    read: dict[str, _Read] = {}
+    read: dict[str, _LastRead] = {}
 
 
 class Straggler(ClusterDetector[_State]):
@@ -68,7 +68,9 @@ class Straggler(ClusterDetector[_State]):
             if node.report and (last is None or (node.report.time != last.time and state.now >= last.due_at)):
                 self._read(node.report, last)
         firing = {key: alerts[-1] for key, alerts in alerts_by_job(cluster.firing, KIND).items()}
-        due = [key for key, job in state.jobs.items() if state.now - job.compared_at >= _COMPARE_EVERY * job.after]
+        due = [
+            key for key, job in state.jobs.items() if state.now - job.compared_at >= _COMPARE_EVERY_FRACTION * job.after
+        ]
         nodes = {node.name: node for node in cluster.nodes} if due or firing else {}
         for key in due:
             self._compare(key, firing.get(key), nodes, cluster.moment.now)
@@ -78,7 +80,7 @@ class Straggler(ClusterDetector[_State]):
                 evaluation.unknown |= {(KIND, uuid) for uuid in alert.gpu_uuids}
         return evaluation
 
-    def _read(self, report: NodeReport, last: _Read | None) -> None:
+    def _read(self, report: NodeReport, last: _LastRead | None) -> None:
         state, keys, waits = self.state, [], [float(self.settings.straggler.after)]
         for key, ranks in ranks_by_job(report, state.now):
             job = state.jobs.get(key) or state.jobs.setdefault(key, _Job(state.now))
@@ -86,13 +88,13 @@ class Straggler(ClusterDetector[_State]):
             earlier = {(rank.process.pid, rank.gpu.uuid): rank for rank in job.ranks.get(report.node, ())}
             for rank in ranks:
                 if before := earlier.get((rank.process.pid, rank.gpu.uuid)):
-                    rank.follow(before, since=state.now - _MEDIAN_OVER * job.after)
+                    rank.follow(before, since=state.now - _MEDIAN_OVER_FRACTION * job.after)
             job.ranks[report.node] = ranks
             keys.append(key)
             waits.append(job.after)
         for key in set(last.jobs if last else ()).difference(keys) & state.jobs.keys():
             state.jobs[key].ranks.pop(report.node, None)
-        state.read[report.node] = _Read(report.time, state.now + _SAMPLE_EVERY * min(waits), keys)
+        state.read[report.node] = _LastRead(report.time, state.now + _SAMPLE_EVERY_FRACTION * min(waits), keys)
 
     def _compare(self, key: JobKey, alert: Alert | None, nodes: Mapping[str, ClusterNode], now: float) -> None:
         state, job, silence = self.state, self.state.jobs[key], self.settings.hub.node_down_after
@@ -110,7 +112,9 @@ class Straggler(ClusterDetector[_State]):
                 suspect.seconds, suspect.seen_at = suspect.seconds + seconds, state.now
             else:
                 job.suspects[name] = _Suspect(state.now)
-        job.suspects = {n: one for n, one in job.suspects.items() if state.now - one.seen_at <= _MAX_LAPSE * job.after}
+        job.suspects = {
+            n: one for n, one in job.suspects.items() if state.now - one.seen_at <= _MAX_LAPSE_FRACTION * job.after
+        }
         job.condition = _condition(job, _culprits(job, outliers, alert), ranks, alert, nodes)
 
     def _can_judge(
@@ -138,12 +142,12 @@ def _culprits(job: _Job, outliers: Sequence[Outlier], alert: Alert | None) -> li
     if not due:
         return []
     first = min(due, key=_may_be_intended)
-    alike = (one for one in outliers if (one.rank.node, one.cause) == (first.rank.node, first.cause))
+    alike = (one for one in outliers if (one.rank.node, one.reason) == (first.rank.node, first.reason))
     return sorted((one for one in alike if seconds[_name(one)] >= job.after / 2), key=lambda one: one.rank.gpu.index)
 
 
 def _may_be_intended(outlier: Outlier) -> bool:
-    return outlier.cause == "idle_rank" and is_rank_0(outlier.rank)
+    return outlier.reason == "idle_rank" and is_rank_0(outlier.rank)
 
 
 def _condition(
@@ -158,9 +162,9 @@ def _condition(
         for other in nodes[name].firing
         if other.kind == "stalled_job" and other.job and other.job.run == first.process.job.run
     }
-    if stalled and culprits[0].cause == "idle_rank" and culprits[0].value <= IDLE_UTILIZATION:
+    if stalled and culprits[0].reason == "idle_rank" and culprits[0].value <= IDLE_UTILIZATION:
         return None  # the job is not slow but stopped, and stalled_job names this rank
-    # A stall inhibits this alert only on the culprit's own node. One on another node has told the owner just as well.
+    # A stall inhibits this alert only on its own node. A stall on another node has notified the owner too.
     stall_is_notified = bool(stalled) and first.node not in stalled
     seconds = max(job.after, job.suspects[_name(culprits[0])].seconds)
     is_sent = not stall_is_notified and not all(map(_may_be_intended, culprits))
@@ -168,5 +172,5 @@ def _condition(
     if alert:
         finding = structs.replace(finding, gpus=alert.gpus, gpu_uuids=alert.gpu_uuids)
     return Condition(
-        finding, clear_after=_CLEAR_AFTER * job.after, nodes=(first.node, *job.ranks.keys() - {first.node})
+        finding, clear_after=_CLEAR_AFTER_FRACTION * job.after, nodes=(first.node, *job.ranks.keys() - {first.node})
     )

@@ -21,7 +21,7 @@ class _Wording(NamedTuple):
 
 
 def straggler_finding(culprits: Sequence[Outlier], ranks: Sequence[Rank], seconds: float, is_sent: bool) -> Finding:
-    """`culprits` are on one node, and have one cause."""
+    """`culprits` are on one node, and have one reason."""
     first, processes = culprits[0], [culprit.rank.process for culprit in culprits]
     process, wording = first.rank.process, _wording(first)
     who = listed((rank_name(each.pid, each.rank, each.local_rank) for each in processes), most=2)
@@ -40,39 +40,39 @@ def straggler_finding(culprits: Sequence[Outlier], ranks: Sequence[Rank], second
             *wording.details,
         ),
         fix=wording.fix,
-        reason=first.cause,
+        reason=first.reason,
     )
 
 
 def _wording(outlier: Outlier) -> _Wording:
-    rank, cause, value, usual, _ = outlier
+    rank, reason, value, usual, _ = outlier
     gpu, process = rank.gpu, rank.process
     elsewhere = f"`--exclude={rank.node}`" if process.job.kind == "slurm" else "another GPU"
     move = f"Until it is repaired, restart the job from a checkpoint with {elsewhere}."
     card, link = "The card is at fault, not the program.", "The card's link is at fault, not the program."
-    if cause == "slow_clock":
-        reasons = [name.replace("_", " ") for name, bit in CLOCK_EVENTS.items() if (gpu.clock_event_reasons or 0) & bit]
+    if reason == "slow_clock":
+        events = [name.replace("_", " ") for name, bit in CLOCK_EVENTS.items() if (gpu.clock_event_reasons or 0) & bit]
         return _Wording(
             f"its clock is at {value:.0f} MHz, and its peers' at {usual:.0f} MHz",
             card,
             f"Have an admin check its cooling, power limit and locked clocks with `nvidia-smi -q -i {gpu.index} "
             f"-d PERFORMANCE,CLOCK,POWER` on {rank.node}. {move}",
-            [f"The driver reports {listed(reasons)}."] if reasons else [],
+            [f"The driver reports {listed(events)}."] if events else [],
         )
-    if cause == "pcie_link":
+    if reason == "pcie_link":
         generation = f"Gen{gpu.pcie_generation} " if gpu.pcie_generation else ""
         difference = f"its PCIe link, at {generation}x{gpu.pcie_width}, has {value / usual:.0%} of its peers' bandwidth"
         return _Wording(difference, link, f"Have an admin reseat the card and its riser. {move}")
-    if cause == "nvlink":
+    if reason == "nvlink":
         fix = f"Have an admin check `nvidia-smi nvlink --status -i {gpu.index}` on {rank.node}. {move}"
         return _Wording(f"it has {counted(int(value), 'NVLink')} up, and its peers have {usual:.0f}", link, fix)
-    if cause == "network_link":
+    if reason == "network_link":
         return _Wording(
             f"its node's network ports carry {value:g} Gb/s, and its peers' carry {usual:g} Gb/s",
             "The node's link is at fault, not the program.",
             f"Have an admin check `ibstat` on {rank.node}. {move}",
         )
-    if cause == "shared_gpu":
+    if reason == "shared_gpu":
         other = rank.neighbour
         name = f"{other.name} (pid {other.pid}{f', {other.user}' if other.user else ''})" if other else "another job"
         return _Wording(
@@ -91,6 +91,6 @@ def _wording(outlier: Outlier) -> _Wording:
 
 
 def is_rank_0(rank: Rank) -> bool:
-    """Without numbers, the process on the first GPU is taken for it."""
+    """Where processes have no rank numbers, the one on GPU 0 is taken to be rank 0."""
     process = rank.process
     return next(number for number in (process.rank, process.local_rank, rank.gpu.index) if number is not None) == 0

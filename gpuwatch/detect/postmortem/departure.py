@@ -45,7 +45,7 @@ class Departure(Struct, kw_only=True):
     gpu_uuids: tuple[str, ...]  # all that it was on
     draft: PostMortem  # with the card's readings, and without a cause
     diagnosis: Diagnosis | None
-    is_news: bool  # it is worth a post-mortem even if nothing confirms a failure
+    is_unexpected: bool  # it is worth a post-mortem even if nothing confirms a failure
     has_exited: bool = False
 
 
@@ -57,7 +57,7 @@ def departure_of(
     diagnosis: Diagnosis | None,
     alerts: Sequence[Alert],
     *,
-    is_news: bool,
+    is_unexpected: bool,
 ) -> Departure:
     """`attributed` is the last snapshot with the process, and `alerts` are those on its pool."""
     holders = []
@@ -100,14 +100,14 @@ def departure_of(
         gpu_uuids=tuple(gpu.uuid for gpu in gpus if any(held.pid == pid for held in gpu.allocations or ())),
         draft=draft,
         diagnosis=diagnosis,
-        is_news=is_news,
+        is_unexpected=is_unexpected,
     )
 
 
-def account_of(
+def postmortem_of(
     departure: Departure, ended: ProcessExit | None, oom_kill: OomKill | None, xids: Sequence[XidDetail]
 ) -> PostMortem | None:
-    """`xids` are those on its GPUs around its end. Returns None if there is nothing to tell."""
+    """`xids` are those on its GPUs around its end. Returns None if nothing suggests a failure."""
     draft, pid = departure.draft, departure.draft.victim.pid
     findings = _with_neighbours(departure, list(ended.findings)) if ended else []
     evidence = [_xid_line(detail) for detail in xids]
@@ -150,7 +150,7 @@ def account_of(
 
 def _unconfirmed(departure: Departure, draft: PostMortem, killed: bool) -> PostMortem | None:
     """A normal exit looks the same from the card, so this says what was seen, and names no failure."""
-    diagnosis = departure.diagnosis if departure.is_news else None
+    diagnosis = departure.diagnosis if departure.is_unexpected else None
     if killed:
         summary = f"{departure.name} was killed on {departure.place}, and its log does not say by whom."
     elif diagnosis is None:
@@ -215,7 +215,7 @@ def _oom_kill_finding(ended: ProcessExit | None, kill: OomKill | None, findings:
 
 
 def _xid_finding(departure: Departure, xids: Sequence[XidDetail], findings: Sequence[Finding]) -> Finding | None:
-    """An Xid is the cause if it names the process and the log has no better account, or if it broke the card."""
+    """An Xid is the cause if it names the process and the log shows no other cause, or if it broke the card."""
     has_symptom = bool(findings) and findings[0].kind in _CARD_SYMPTOM_KINDS
     for detail in sorted(xids, key=lambda detail: not xid(detail.code, detail.message).needs_repair):
         known, is_own = xid(detail.code, detail.message), detail.pid == departure.draft.victim.pid
@@ -223,8 +223,7 @@ def _xid_finding(departure: Departure, xids: Sequence[XidDetail], findings: Sequ
         if known.severity != "info" and ((is_own and not findings) or (broke_card and has_symptom)):
             summary = f"The driver reported Xid {known.code}, {known.meaning}."
             fix = known.action(departure.draft.gpu)
-            finding = node_finding(known.kind, known.severity, summary, [_xid_line(detail)], fix)
-            return structs.replace(finding, confidence=known.confidence)
+            return node_finding(known.kind, known.severity, summary, [_xid_line(detail)], fix, known.confidence)
     return None
 
 

@@ -1,4 +1,4 @@
-"""Groups the processes that one launcher or parent started. Outside a scheduler or container, a family is a job."""
+"""Groups the processes that one launcher or parent started. Outside a scheduler or container, each tree is a job."""
 
 import re
 from collections import Counter, defaultdict
@@ -16,7 +16,7 @@ _MAX_SIBLING_START_GAP_SECONDS = 30
 _RUN_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "PMIX_NAMESPACE", "OMPI_COMM_WORLD_SIZE", "SLURM_JOB_ID")
 
 
-class _ProcessFamily(Struct):
+class _ProcessTree(Struct):
     kind: str
     leader: Process  # its pid names the job
     members: list[GpuProcess]
@@ -28,42 +28,42 @@ def job_id(node: str, leader: Process) -> str:
     return f"{node}:{leader.pid}{start}"
 
 
-def find_families(
+def find_trees(
     node: str, gpu_processes: Sequence[GpuProcess], processes: Mapping[int, Process], previous_jobs: Mapping[str, Job]
 ) -> dict[str, Job]:
-    """Returns each process's family by its key. With `previous_jobs`, a family keeps its id if its launcher dies."""
+    """Returns each process's tree by its key. With `previous_jobs`, a tree keeps its id if its launcher dies."""
     computing = {each.pid for each in gpu_processes if each.kinds - {"graphics"}}
-    by_leader: dict[int, _ProcessFamily] = {}
+    by_leader: dict[int, _ProcessTree] = {}
     for gpu_process in gpu_processes:
         kind, leader = _find_leader(gpu_process.process, processes, computing)
-        family = by_leader.setdefault(leader.pid, _ProcessFamily(kind, leader, []))
-        family.members.append(gpu_process)
-        if family.kind == PLAIN_PROCESS:
-            family.kind = kind
+        tree = by_leader.setdefault(leader.pid, _ProcessTree(kind, leader, []))
+        tree.members.append(gpu_process)
+        if tree.kind == PLAIN_PROCESS:
+            tree.kind = kind
     jobs = {}
-    for family in _join_siblings(_join_ranks(list(by_leader.values())), processes):
-        job = _known_job(family, previous_jobs) or _new_job(node, family)
-        for member in family.members:
+    for tree in _join_siblings(_join_ranks(list(by_leader.values())), processes):
+        job = _known_job(tree, previous_jobs) or _new_job(node, tree)
+        for member in tree.members:
             earlier = previous_jobs.get(member.key)
             jobs[member.key] = earlier if earlier and earlier.kind != PLAIN_PROCESS else job
     return jobs
 
 
-def _known_job(family: _ProcessFamily, previous_jobs: Mapping[str, Job]) -> Job | None:
-    known = [(member, previous_jobs[member.key]) for member in family.members if member.key in previous_jobs]
+def _known_job(tree: _ProcessTree, previous_jobs: Mapping[str, Job]) -> Job | None:
+    known = [(member, previous_jobs[member.key]) for member in tree.members if member.key in previous_jobs]
     # A plain process's job is kept only if it has a name. Without one, it was made before the process could be read.
     for member, job in known:
-        if job.kind != PLAIN_PROCESS or (member.pid == family.leader.pid and job.name):
+        if job.kind != PLAIN_PROCESS or (member.pid == tree.leader.pid and job.name):
             return job
     return None
 
 
-def _new_job(node: str, family: _ProcessFamily) -> Job:
-    first = family.members[0].process
+def _new_job(node: str, tree: _ProcessTree) -> Job:
+    first = tree.members[0].process
     # A worker's own title, such as `python -c from multiprocessing...`, says less than its launcher's.
-    named = family.leader if launchers.worker_title(first.command) and family.leader.command else first
+    named = tree.leader if launchers.worker_title(first.command) and tree.leader.command else first
     name = launchers.program_of(named.command) if named.command else None
-    return Job(kind=family.kind, id=job_id(node, family.leader), name=name, group=launchers.run_across_nodes(first))
+    return Job(kind=tree.kind, id=job_id(node, tree.leader), name=name, group=launchers.run_across_nodes(first))
 
 
 def _find_leader(process: Process, processes: Mapping[int, Process], computing: set[int]) -> tuple[str, Process]:
@@ -104,21 +104,21 @@ def _link_kind(child: Process, ancestors: list[Process], computing: set[int]) ->
     return launchers.worker_kind(child) or (PLAIN_PROCESS if forked or parent.pid in computing else None)
 
 
-def _join_ranks(families: list[_ProcessFamily]) -> list[_ProcessFamily]:
+def _join_ranks(trees: list[_ProcessTree]) -> list[_ProcessTree]:
     """Joins ranks whose variables name the same run but that share no launcher, as when a shell loop started them."""
-    runs: dict[Hashable, list[tuple[int, _ProcessFamily]]] = defaultdict(list)
+    runs: dict[Hashable, list[tuple[int, _ProcessTree]]] = defaultdict(list)
     joined = []
-    for family in families:
-        ranks = {launchers.local_rank(member.process, "SLURM_LOCALID") for member in family.members}
-        first = family.members[0]
-        has_launcher = family.leader.command is not None and family.leader.pid != first.pid
+    for tree in trees:
+        ranks = {launchers.local_rank(member.process, "SLURM_LOCALID") for member in tree.members}
+        first = tree.members[0]
+        has_launcher = tree.leader.command is not None and tree.leader.pid != first.pid
         if not has_launcher and len(ranks) == 1 and (rank := ranks.pop()) is not None:
             run = first.user, first.cgroup, _kind_of_program(first.process), *map(first.env.get, _RUN_VARIABLES)
-            runs[run].append((rank, family))
+            runs[run].append((rank, tree))
         else:
-            joined.append(family)
+            joined.append(tree)
     for members in runs.values():
-        parts = [family for _, family in members]
+        parts = [tree for _, tree in members]
         ranks_are_distinct = len({rank for rank, _ in members}) == len(parts)
         if len(parts) > 1 and ranks_are_distinct:
             parts = [_merged("srun" if parts[0].kind == PLAIN_PROCESS else parts[0].kind, parts[0].leader, parts)]
@@ -126,33 +126,33 @@ def _join_ranks(families: list[_ProcessFamily]) -> list[_ProcessFamily]:
     return joined
 
 
-def _join_siblings(families: list[_ProcessFamily], processes: Mapping[int, Process]) -> list[_ProcessFamily]:
+def _join_siblings(trees: list[_ProcessTree], processes: Mapping[int, Process]) -> list[_ProcessTree]:
     """Joins the workers of an unknown launcher: one program, started together, with contexts on each other's GPUs."""
-    batches_by_parent: dict[Hashable, list[list[_ProcessFamily]]] = defaultdict(list)
+    batches_by_parent: dict[Hashable, list[list[_ProcessTree]]] = defaultdict(list)
     joined = []
-    for family in families:
-        oldest = family.members[0]
+    for tree in trees:
+        oldest = tree.members[0]
         process, parent = oldest.process, processes.get(oldest.process.ppid or 0)
         unrelated = process.ppid in (0, 1) or (parent and launchers.hosts_sessions(parent))
-        if family.kind != PLAIN_PROCESS or family.leader.pid != process.pid or unrelated:
-            joined.append(family)
+        if tree.kind != PLAIN_PROCESS or tree.leader.pid != process.pid or unrelated:
+            joined.append(tree)
             continue
         batches = batches_by_parent[process.ppid, oldest.user, oldest.cgroup, _kind_of_program(process)]
         previous = batches[-1][-1].leader.start_time if batches else None
         if not batches or (process.start_time or 0) - (previous or 0) > _MAX_SIBLING_START_GAP_SECONDS:
             batches.append([])
-        batches[-1].append(family)
+        batches[-1].append(tree)
     for batch in (batch for batches in batches_by_parent.values() for batch in batches):
         ranks = _likely_ranks(batch)
-        leaders = {family.leader.pid for family in ranks}
-        joined += [family for family in batch if family.leader.pid not in leaders]
+        leaders = {tree.leader.pid for tree in ranks}
+        joined += [tree for tree in batch if tree.leader.pid not in leaders]
         if ranks:
             joined.append(_merged("siblings", ranks[0].leader, ranks))
     return joined
 
 
-def _likely_ranks(batch: list[_ProcessFamily]) -> list[_ProcessFamily]:
-    gpu_sets = [set(family.members[0].gpu_uuids) for family in batch]
+def _likely_ranks(batch: list[_ProcessTree]) -> list[_ProcessTree]:
+    gpu_sets = [set(tree.members[0].gpu_uuids) for tree in batch]
     process_counts = Counter(uuid for gpus in gpu_sets for uuid in gpus)
     if batch[0].leader.ppid is not None:
         spanning = [gpus for gpus in gpu_sets if len(gpus) > 1]
@@ -162,7 +162,7 @@ def _likely_ranks(batch: list[_ProcessFamily]) -> list[_ProcessFamily]:
     candidates = [gpus for gpus in gpu_sets if {process_counts[uuid] > 1 for uuid in gpus} == {True, False}]
     candidates = candidates or [gpus for gpus in gpu_sets if len(gpus) > 1]
     shared = {uuid for gpus in candidates for uuid in gpus if sum(uuid in other for other in candidates) > 1}
-    return [family for family, gpus in zip(batch, gpu_sets, strict=True) if gpus & shared]
+    return [tree for tree, gpus in zip(batch, gpu_sets, strict=True) if gpus & shared]
 
 
 def _kind_of_program(process: Process) -> str:
@@ -170,5 +170,5 @@ def _kind_of_program(process: Process) -> str:
     return re.sub("[0-9]+", "", launchers.program_of(process.command))
 
 
-def _merged(kind: str, leader: Process, families: list[_ProcessFamily]) -> _ProcessFamily:
-    return _ProcessFamily(kind, leader, [member for family in families for member in family.members])
+def _merged(kind: str, leader: Process, trees: list[_ProcessTree]) -> _ProcessTree:
+    return _ProcessTree(kind, leader, [member for tree in trees for member in tree.members])

@@ -19,7 +19,7 @@ class _Written(Struct):
     postmortem: PostMortem  # without its holders and findings
 
 
-class Admission:
+class RateLimiter:
     def __init__(self) -> None:
         self._written: deque[_Written] = deque()
 
@@ -29,30 +29,36 @@ class Admission:
             self._written.popleft()
         for written in self._written:
             earlier = written.postmortem
-            is_same_job = _whose(earlier) == _whose(postmortem) and now - written.at < _MIN_INTERVAL_SECONDS
+            is_same_job = (
+                _user_and_job(earlier) == _user_and_job(postmortem) and now - written.at < _MIN_INTERVAL_SECONDS
+            )
             if is_same_job or earlier.id == postmortem.id:
                 if not postmortem.confirmed or postmortem.precedence >= earlier.precedence:
                     return None
                 postmortem = structs.replace(postmortem, id=earlier.id, revision=earlier.revision + 1)
-                written.postmortem = _brief(postmortem)
+                written.postmortem = _without_details(postmortem)
                 return postmortem
-        entry = _Written(now, (postmortem.gpu_uuid, place), _brief(postmortem))
-        if not (self._has_room(postmortem) if postmortem.confirmed else self._is_news(entry, was_forecast)):
+        entry = _Written(now, (postmortem.gpu_uuid, place), _without_details(postmortem))
+        if not (
+            self._admits_confirmed(postmortem)
+            if postmortem.confirmed
+            else self._admits_unconfirmed(entry, was_forecast)
+        ):
             return None
         self._written.append(entry)
         return postmortem
 
-    def _has_room(self, postmortem: PostMortem) -> bool:
+    def _admits_confirmed(self, postmortem: PostMortem) -> bool:
         users = [written.postmortem.victim.user for written in self._written if written.postmortem.confirmed]
         own = users.count(postmortem.victim.user)
         return len(users) < _MAX_CONFIRMED_PER_HOUR and own < _MAX_CONFIRMED_PER_USER_PER_HOUR
 
-    def _is_news(self, entry: _Written, was_forecast: bool) -> bool:
+    def _admits_unconfirmed(self, entry: _Written, was_forecast: bool) -> bool:
         new = entry.postmortem
         unknown = new.likely_cause == "unknown"
         for written in self._written:
             old = written.postmortem
-            if written.place == entry.place or _whose(old) == _whose(new):
+            if written.place == entry.place or _user_and_job(old) == _user_and_job(new):
                 # On a card that is always full, every normal exit looks like an OOM, so repeats are recorded hourly.
                 repeat = not was_forecast and (old.likely_cause, old.victim.user) == (new.likely_cause, new.victim.user)
                 if unknown or repeat or entry.at - written.at < _MIN_INTERVAL_SECONDS:
@@ -62,11 +68,11 @@ class Admission:
         return count < (_MAX_UNCONFIRMED_PER_HOUR // 2 if unknown else _MAX_UNCONFIRMED_PER_HOUR)
 
 
-def _whose(postmortem: PostMortem) -> tuple[str | None, str | None]:
+def _user_and_job(postmortem: PostMortem) -> tuple[str | None, str | None]:
     """The user and the job's id. A job's other fields can arrive late, and several users can work in one container."""
     victim = postmortem.victim
     return victim.user, victim.job.id if victim.job else None
 
 
-def _brief(postmortem: PostMortem) -> PostMortem:
+def _without_details(postmortem: PostMortem) -> PostMortem:
     return structs.replace(postmortem, holders=(), findings=(), evidence=())
