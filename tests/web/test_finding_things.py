@@ -120,6 +120,7 @@ def test_a_researcher_starts_from_their_own_page(page, demo):
     page.keyboard.press("Enter")
     expect(page).to_have_url(f"{demo.url}/me")
     expect(page.locator(".problem", has_text="Puts you at risk")).to_contain_text("CUDA_VISIBLE_DEVICES")
+    expect(page.locator(".problem", has_text="Stalled job")).to_have_count(0)
     expect(page.get_by_role("group", name="Running jobs")).to_contain_text("lab-01")
     expect(page.locator(".stats")).to_contain_text("Held in 7 days")
 
@@ -152,4 +153,5 @@ def test_a_user_whom_a_proxy_names_has_their_page_at_once(browser, tmp_path):
         page.get_by_role("link", name="My jobs").click()
         expect(page.get_by_role("group", name="Running jobs").locator("strong")).to_have_text(["long"])
         expect(page.get_by_role("group", name="Ended jobs").locator("strong")).to_have_text(["short"])
+        expect(page.get_by_text("No known problem concerns your jobs")).to_be_visible()
         expect(page.get_by_role("button", name="Change user")).to_have_count(0)

@@ -102,10 +102,7 @@ export function Nodes({ overview }) {
       const wanted = freeModel ? cardName(freeModel) : show === "free" && "GPU";
       const isNarrowed = search || query.get("model") || show === "problems";
       return html`<${Empty} icon="search" title=${wanted && !isNarrowed ? `No ${wanted} is free` : "No node matches"}>
-        <div class="actions">
-          <a class="button" href="./">Clear the filters</a>
-          ${search && !show && html`<a class="button" href=${links.job({ id: search })}>Look for an ended job with this id</a>`}
-        </div>
+        <a class="button" href="./">Clear the filters</a>
       <//>`;
     }
     const drawing = overview.compact

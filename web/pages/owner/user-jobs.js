@@ -51,7 +51,7 @@ function busy({ placements }) {
 
 /** @type {import("../../components/table.js").Column<RunningJob>[]} */
 const RUNNING = [
-  { title: "Job", class: "name", cell: nameAndId, sort: (row) => row.job.id },
+  { title: "Job", class: "job-name", cell: nameAndId, sort: (row) => row.job.id },
   { title: "Where", class: "wide wrap", cell: where, sort: (row) => row.placements[0]?.node },
   { title: "State", class: "minor", cell: standing, sort: (row) => row.started_at },
   { title: "Memory", class: "minor", numeric: true, cell: (row) => size(memory(row)), sort: memory },
@@ -67,7 +67,7 @@ function why({ postmortem }) {
 
 /** @type {import("../../components/table.js").Column<EndedJob>[]} */
 const ENDED = [
-  { title: "Job", class: "name", cell: nameAndId },
+  { title: "Job", class: "job-name", cell: nameAndId },
   { title: "Why", class: "wide wrap", cell: why },
   { title: "Where", class: "name minor", cell: (row) => nodeList(row.nodes) },
   { title: "Ran for", class: "minor", numeric: true, cell: (row) => duration(row.last_seen - row.first_seen) },

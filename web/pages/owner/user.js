@@ -47,6 +47,8 @@ function UserDetail({ user: { name, jobs } }) {
     ...presentStats(jobs),
     ...(usage.data ? usageStats(usage.data.total).map((stat) => ({ ...stat, label: `${stat.label} in 7 days` })) : []),
   ];
+  // Without current readings, an empty list of alerts does not mean that all is well.
+  const isKnown = session.get()?.has_readings && !placements.some((one) => one.stale);
   const claim = html`<button class="button" onClick=${() => claimUser(name)}><${Icon} name="user" />This is me</button>`;
 
   return html`
@@ -56,7 +58,7 @@ function UserDetail({ user: { name, jobs } }) {
     <//>
     <${SilentNodes} placements=${placements}>What ${name}'s jobs are doing there is unknown.<//>
     <${RecentDeath} user=${name} />
-    <${FiringSection} filter=${{ concerns: name }} />
+    <${FiringSection} filter=${{ concerns: name }} none=${name === me && isKnown && "No known problem concerns your jobs now."} />
     <${Stats} stats=${stats} />
     <${RunningJobs} user=${name} jobs=${jobs} />
     <${EndedJobs} user=${name} />
