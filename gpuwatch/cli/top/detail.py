@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpuwatch.cli.top.lines import Subject, job_name, sparkline
+from gpuwatch.cli.problems import Problem
+from gpuwatch.cli.top.lines import Subject, job_heading, sparkline
 from gpuwatch.cli.top.processes import Context, contexts_of
-from gpuwatch.cli.top.sources import Frame, Problem
+from gpuwatch.cli.top.sources import Frame
 from gpuwatch.model.job import Job
 from gpuwatch.model.kinds import title_of
 from gpuwatch.model.summary import GpuSummary
@@ -68,7 +69,7 @@ def _process(context: Context, frame: Frame) -> Iterator[Fact]:
     for problem in frame.problems:
         if process.pid in problem.pids:
             yield from (("Problem", problem.summary), ("Fix", problem.fix))
-    yield "Owner", f"{process.user or 'unknown'}, {job_name(process.job)}"
+    yield "Owner", f"{process.user or 'unknown'}, {job_heading(process.job)}"
     yield "Rank", process.rank
     yield "Given", process.grant and process.grant.evidence
     yield "Holds", _holdings([each for each in _contexts(frame) if each.process.pid == process.pid])
@@ -78,7 +79,7 @@ def _process(context: Context, frame: Frame) -> Iterator[Fact]:
 
 def _job(job: Job, frame: Frame) -> Iterator[Fact]:
     contexts = [context for context in _contexts(frame) if context.process.job == job]
-    yield "Job", f"{job_name(job)} ({job.id})"
+    yield "Job", f"{job_heading(job)} ({job.id})"
     for problem in frame.problems:
         if problem.job and problem.job.id == job.id:
             yield from (("Problem", problem.summary), ("Fix", problem.fix))

@@ -4,9 +4,9 @@ import textwrap
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from gpuwatch.cli.problems import Problem
 from gpuwatch.cli.terminal import SEVERITY_COLOURS
 from gpuwatch.cli.top.processes import Context, distinct_processes, total
-from gpuwatch.cli.top.sources import Problem
 from gpuwatch.model.job import Job
 from gpuwatch.model.kinds import title_of
 from gpuwatch.model.running import RunningJob
@@ -122,7 +122,7 @@ def process_heading(sort: str, reverse: bool) -> str:
     return _cells(*(name + ("↑" if reverse else "↓") if name == sort else name for name in _COLUMNS)) + "COMMAND"
 
 
-def job_name(job: Job) -> str:
+def job_heading(job: Job) -> str:
     if job.kind == "slurm":
         return " ".join(filter(None, ["Slurm job", job.array_id or job.id, job.name]))
     return f"pod {job.id}" if job.kind == "kubernetes" else f"{job.kind} {job.name or job.id}"
@@ -138,7 +138,7 @@ def job_lines(job: Job, contexts: Sequence[Context], now: float, me: str) -> Ite
         ram = short_size(total(process.resident_bytes for process in processes))
         gpus = counted(len({context.gpu for context in contexts}), "GPU")
         cells = _cells("", "", printable(processes[0].user or "?"), memory, "", cpu, ram, "")
-        yield Line(job.id, ((f"{cells}{printable(job_name(job))}", "bold"), (f"  {gpus}", "dim")), job)
+        yield Line(job.id, ((f"{cells}{printable(job_heading(job))}", "bold"), (f"  {gpus}", "dim")), job)
     for context in contexts:
         process, allocation = context.process, context.allocation
         cells = _cells(
@@ -163,7 +163,7 @@ def job_lines(job: Job, contexts: Sequence[Context], now: float, me: str) -> Ite
 def stale_job_line(last: RunningJob) -> Line:
     cells = _cells("", "", printable(last.user or "?"), "?", "?", "?", "?", "")
     gpus = ",".join(str(placement.gpu) for placement in last.placements)
-    return Line(last.job.id, ((f"{cells}{printable(job_name(last.job))}", ""), (f"  was on GPU {gpus}", "dim")))
+    return Line(last.job.id, ((f"{cells}{printable(job_heading(last.job))}", ""), (f"  was on GPU {gpus}", "dim")))
 
 
 def node_heading(name_width: int) -> str:

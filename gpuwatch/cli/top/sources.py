@@ -4,24 +4,28 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct
 
-from gpuwatch.alerts.inhibition import can_inhibit, inhibitor
+from gpuwatch.alerts.inhibition import without_symptoms
 from gpuwatch.alerts.search import harm
 from gpuwatch.cli.client import Client, Refused, Unreachable, connect
+from gpuwatch.cli.problems import Problem, without_listed_symptoms
 from gpuwatch.cli.status.remote import Session
 from gpuwatch.config.load import load_settings
 from gpuwatch.config.settings import Settings
 from gpuwatch.errors import UserError
-from gpuwatch.model.finding import Alert
 from gpuwatch.model.overview import Overview
 from gpuwatch.model.report import NodeReport
 from gpuwatch.model.summary import NodeSummary, summarize
+
+if TYPE_CHECKING:
+    from gpuwatch.pipeline.node import Pipeline
 
 _MAX_ALERTS = 200  # the worst come first, and nobody scrolls through more in a terminal
 # Utilization and CPU use are rates, so they are known only from the second sample on, which is taken this soon.
@@ -32,14 +36,6 @@ class Query(NamedTuple):
     node: str | None = None  # the one that is open, in a cluster
     text: str = ""
     user: str | None = None
-
-
-class Problem(Alert, frozen=True, kw_only=True):
-    """An alert as the API lists it."""
-
-    stale: bool = False
-    silenced: bool = False
-    inhibited_by: str | None = None
 
 
 class Frame(Struct, kw_only=True):
@@ -68,17 +64,18 @@ class LocalSource:
         from gpuwatch.collect.sampler import Sampler  # not needed, and slow to import, where a daemon answers
 
         self._settings, self._sampler = settings, Sampler(settings, follow_logs=False)
-        self._pipeline: Any = None
+
+    @cached_property
+    def _pipeline(self) -> "Pipeline":
+        """It is made on the poller's thread, so that its imports do not delay the first screen."""
+        from gpuwatch.pipeline.node import Pipeline
+
+        return Pipeline(self._settings.agent.node_name, self._settings)
 
     def fetch(self, query: Query) -> Frame:
         snapshot = self._sampler.sample()
-        if self._pipeline is None:
-            from gpuwatch.pipeline.node import Pipeline
-
-            self._pipeline = Pipeline(self._settings.agent.node_name, self._settings)
         step = self._pipeline.step(snapshot)
-        causes = list(filter(can_inhibit, step.firing))
-        alerts = sorted((alert for alert in step.firing if not inhibitor(alert, causes)), key=harm)
+        alerts = sorted(without_symptoms(step.firing), key=harm)
         return Frame(
             now=step.time,
             source="no agent: watching since top started",
@@ -127,8 +124,7 @@ class RemoteSource:
             node = client.get_as(f"/api/v1/nodes/{quote(name, safe='')}", _Node)
             frame.nodes, frame.is_node, frame.report = [node], True, node.report
         page = client.get_as("/api/v1/alerts", _Problems, node=query.node, limit=_MAX_ALERTS)
-        listed = {alert.id for alert in page.alerts}
-        frame.problems = [alert for alert in page.alerts if alert.inhibited_by not in listed or alert.stale]
+        frame.problems = without_listed_symptoms(page.alerts)
         frame.more_problems = page.next is not None
         return frame
 
