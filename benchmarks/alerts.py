@@ -16,7 +16,7 @@ from gpuwatch.alerts.search import Search
 from gpuwatch.alerts.silences import Silence
 from gpuwatch.notify.manager import AlertManager
 from tests.support.alerts import make_alert, resolved, settings_from
-from tests.support.receivers import Receiver
+from tests.support.receivers import MockWebhook
 
 NODES, FIRING_ON_EACH, PAST_ON_EACH = 1000, 2, 50
 SECONDS = 10
@@ -101,7 +101,7 @@ def measure_silences(folder, slack):
 
 def main():
     for part in (measure, measure_silences):
-        with tempfile.TemporaryDirectory() as folder, Receiver() as slack:
+        with tempfile.TemporaryDirectory() as folder, MockWebhook() as slack:
             part(Path(folder), slack)
     return int(bool(misses))
 

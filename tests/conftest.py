@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.disks import small_disk  # noqa: F401 (a fixture)
-from tests.support.receivers import Receiver
+from tests.support.receivers import MockWebhook
 
 collect_ignore = ["vm"]  # `make test-vm` names it
 
@@ -28,7 +28,7 @@ def private_environment(monkeypatch, tmp_path_factory):
 
 @pytest.fixture
 def slack():
-    with Receiver() as receiver:
+    with MockWebhook() as receiver:
         yield receiver
 
 

@@ -13,7 +13,7 @@ from gpuwatch.config.daemon import AgentSettings
 from gpuwatch.config.settings import Settings
 from tests.nvml_stub.node import StubNode, read_recording
 from tests.support.daemons import HURRIED, Daemon
-from tests.support.receivers import Receiver
+from tests.support.receivers import MockWebhook
 from tests.support.system import RECORDINGS, run_gpuwatch, wait_for
 
 HEADER, FRAMES = read_recording(RECORDINGS / "placement/darknet.jsonl.gz")
@@ -60,7 +60,7 @@ def strays(daemon):
 
 def test_nothing_is_lost_or_counted_twice_when_either_side_or_the_link_dies(tmp_path):
     with contextlib.ExitStack() as stack:
-        slack = stack.enter_context(Receiver())
+        slack = stack.enter_context(MockWebhook())
         hub = stack.enter_context(
             Daemon("hub", tmp_path / "hub", env=HURRIED | TOKEN | {"GPUWATCH_SLACK_WEBHOOK": slack.url})
         )

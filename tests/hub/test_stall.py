@@ -7,14 +7,14 @@ import signal
 from tests.nvml_stub.node import StubNode
 from tests.support.daemons import HURRIED, Daemon
 from tests.support.distributed import TORCHRUN, frame, header
-from tests.support.receivers import Receiver
+from tests.support.receivers import MockWebhook
 from tests.support.system import wait_for
 
 
 def test_a_stopped_rank_on_another_node_is_one_alert_and_one_message(tmp_path):
     env = HURRIED | {"GPUWATCH_INGEST_TOKEN": "the-ingest-token-of-this-test", "GPUWATCH_HEALTH_STALL_AFTER": "3"}
     with contextlib.ExitStack() as stack:
-        slack = stack.enter_context(Receiver())
+        slack = stack.enter_context(MockWebhook())
         hub = stack.enter_context(Daemon("hub", tmp_path / "hub", env=env | {"GPUWATCH_SLACK_WEBHOOK": slack.url}))
         nodes = [stack.enter_context(StubNode(header(n), [frame(n, ["trains"] * 2, job=TORCHRUN)])) for n in range(2)]
         for n, node in enumerate(nodes):

@@ -11,7 +11,7 @@ from tests.nvml_stub.node import StubNode
 from tests.placement.slurm_rig import SlurmRig
 from tests.support.daemons import HURRIED, Daemon
 from tests.support.distributed import frame, header
-from tests.support.receivers import Receiver
+from tests.support.receivers import MockWebhook
 from tests.support.system import wait_for
 
 ENV = HURRIED | {"GPUWATCH_INGEST_TOKEN": "the-ingest-token-of-this-test", "GPUWATCH_STRAGGLER_AFTER": "4"}
@@ -37,7 +37,7 @@ def test_a_job_on_two_nodes_gets_one_alert_and_its_held_hours_agree_with_slurm(t
         scontrol = tmp_path / "scontrol"
         scontrol.write_text(f'#!/bin/sh\nSLURM_CONF={folder}/slurm.conf exec {shlex.join(slurm.inside)} scontrol "$@"')
         scontrol.chmod(0o755)
-        slack = stack.enter_context(Receiver())
+        slack = stack.enter_context(MockWebhook())
         hub = stack.enter_context(Daemon("hub", tmp_path / "hub", env=ENV | {"GPUWATCH_SLACK_WEBHOOK": slack.url}))
         stubs = [stack.enter_context(StubNode(header(n), [gpus_with(n)])) for n in range(2)]
         for name, stub, interval in zip(slurm.nodes, stubs, PUSH_INTERVALS, strict=True):

@@ -12,7 +12,7 @@ from gpuwatch.config.leases import LeaseSettings
 from gpuwatch.config.settings import Settings
 from tests.support.daemons import Daemon
 from tests.support.mail import MailServer
-from tests.support.receivers import Receiver
+from tests.support.receivers import MockWebhook
 from tests.support.system import run_gpuwatch
 
 ME = user_name(os.geteuid())
@@ -21,7 +21,7 @@ ANYONE = {"GPUWATCH_EMAIL_SKIP_USERS": ""}  # the tests may run as root
 
 def test_the_hub_mails_a_user_who_has_no_secret_until_they_opt_out(rig, tmp_path):
     tokens = {"GPUWATCH_INGEST_TOKEN": "ingest-token-of-the-tests", "GPUWATCH_READ_TOKEN": "read-token-of-the-tests"}
-    with MailServer() as server, Receiver() as slack:
+    with MailServer() as server, MockWebhook() as slack:
         receivers = server.variables | ANYONE | {"GPUWATCH_SLACK_WEBHOOK": slack.url}
         with (
             Daemon("hub", tmp_path / "hub", env=tokens | receivers) as hub,
@@ -65,7 +65,7 @@ def notify(tmp_path, monkeypatch):
 
 def test_without_an_agent_the_users_own_settings_are_used(notify):
     assert "nothing was sent: no agent answers on this node" in notify()
-    with Receiver() as slack, MailServer() as server:
+    with MockWebhook() as slack, MailServer() as server:
         assert notify(GPUWATCH_SLACK_WEBHOOK=slack.url) == "--notify: sent by slack"
         assert notify(**server.variables, **ANYONE) == "--notify: sent by email"
     assert f"{ME}: train.py finished" in slack.wait_for(1)[0].text and "Peak memory 3 GiB." in server.to(ME)[0].text

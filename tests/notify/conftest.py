@@ -4,14 +4,14 @@ import pytest
 
 from gpuwatch.notify.manager import AlertManager
 from tests.support.alerts import settings_from
-from tests.support.receivers import Receiver
+from tests.support.receivers import MockWebhook
 
 QUICK = {"notify__group_wait": "0.2s", "server__external_url": "https://gpus.example/watch/"}
 
 
 @pytest.fixture
 def hook():
-    with Receiver() as receiver:
+    with MockWebhook() as receiver:
         yield receiver
 
 

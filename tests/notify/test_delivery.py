@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from tests.support.alerts import make_alert, resolved
-from tests.support.receivers import HANG, OK, Receiver, Reply
+from tests.support.receivers import HANG, OK, MockWebhook, Reply
 from tests.support.system import free_port, wait_for
 
 
@@ -139,7 +139,7 @@ def test_preview_needs_no_webhook(open_manager):
 
 
 def test_routes_send_to_a_named_channel_and_the_owner_is_mentioned(open_manager, slack):
-    with Receiver() as team:
+    with MockWebhook() as team:
         manager = open_manager(
             f"""
             slack.members = {{ user2 = "U02" }}

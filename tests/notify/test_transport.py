@@ -13,7 +13,7 @@ import trustme
 from gpuwatch.config.alerting import NotifySettings
 from gpuwatch.connections import proxy_for
 from gpuwatch.notify.receivers.transport import Transport, retry_after
-from tests.support.receivers import SECRET_PATH, Receiver
+from tests.support.receivers import SECRET_PATH, MockWebhook
 from tests.support.system import free_port
 
 
@@ -23,7 +23,7 @@ def site(tmp_path):
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(context)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    with Receiver(tls=context) as receiver:
+    with MockWebhook(tls=context) as receiver:
         yield receiver, str(tmp_path / "ca.pem")
 
 

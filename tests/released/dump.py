@@ -19,7 +19,7 @@ from gpuwatch.pipeline.node import Pipeline
 from tests.released.surface import public_surface
 from tests.support.alerts import settings_from
 from tests.support.app import AS_ADMIN, local_app
-from tests.support.receivers import Receiver, Reply
+from tests.support.receivers import MockWebhook, Reply
 from tests.support.system import RECORDINGS, wait_for
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/history.sql"))
@@ -27,7 +27,7 @@ RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/history.
 
 def live(folder):
     """node-01 has a stray that Slack has heard of. A job leaks and dies on node-02 while Slack is down."""
-    with Receiver() as slack:
+    with MockWebhook() as slack:
         settings = settings_from(folder, slack__webhook=slack.url, notify__group_wait="0.1s")
         with local_app(folder, settings) as local:
             manager = local.state.alerts

@@ -11,7 +11,7 @@ from gpuwatch.text import MIB
 from tests.released.dump import RELEASES
 from tests.support.alerts import settings_from
 from tests.support.app import Local, local_app
-from tests.support.receivers import Receiver
+from tests.support.receivers import MockWebhook
 from tests.support.system import wait_for
 
 START, STOPPED = 1_798_160_000, 1_798_164_056
@@ -24,7 +24,7 @@ def local(request, tmp_path, monkeypatch):
         with closing(sqlite3.connect(tmp_path / f"data/{name}.db")) as db:
             db.executescript((request.param / f"{name}.sql").read_text())
     monkeypatch.setattr(Local, "now", STOPPED + 60)
-    with Receiver() as slack:
+    with MockWebhook() as slack:
         settings = settings_from(tmp_path, slack__webhook=slack.url, notify__group_wait="0.1s")
         with local_app(tmp_path, settings) as opened:
             opened.slack = slack

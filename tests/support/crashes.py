@@ -16,7 +16,7 @@ import urllib3
 
 from tests.nvml_stub.node import StubNode, read_recording
 from tests.support.daemons import Daemon
-from tests.support.receivers import Receiver
+from tests.support.receivers import MockWebhook
 from tests.support.system import RECORDINGS, wait_for
 
 QUICK = 'placement.misplaced_after = "1s"\nplacement.clear_after = "0.3s"\nnotify.group_wait = "0.1s"\n'
@@ -50,7 +50,7 @@ def crash_repeatedly(folder, kills, seed=0):
     """Returns how much was done, and the faults, which should all be zero."""
     chance, faults = random.Random(seed), Counter()
     alerts, silences = {}, set()  # all that the agent has shown or confirmed
-    with darknet_node() as (node, stray_on), Receiver() as hook:
+    with darknet_node() as (node, stray_on), MockWebhook() as hook:
         env = node.env | {"GPUWATCH_WEBHOOK_URL": hook.url}
         with Daemon("agent", folder, "--interval", "0.1", env=env, config=QUICK) as agent:
             (lasting,) = wait_for(lambda: agent.alerts("stray_context"))

@@ -1,6 +1,6 @@
 """A stand-in for Slack or a webhook, on loopback, that answers as it is told to.
 
-with Receiver() as slack:
+with MockWebhook() as slack:
     slack.script(Reply(429, headers={"Retry-After": "2"}), HANG)  # and after those, `slack.default`: 200 ok
     ...  # start something with slack.url
     (message,) = slack.wait_for(1)
@@ -80,7 +80,7 @@ class _Server(ThreadingHTTPServer):
         """Tests kill senders and refuse certificates on purpose."""
 
 
-class Receiver:
+class MockWebhook:
     def __init__(self, default=OK, tls=None):
         """`tls` is a server's SSLContext."""
         self.default = default
