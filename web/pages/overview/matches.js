@@ -12,6 +12,7 @@ import { loaded } from "../../components/states.js";
 /** @typedef {import("api").SearchResult} Result */
 
 const FIRST_SHOWN = 8; // few enough that the matching problems and nodes begin on the same screen
+const POLL_SECONDS = 30; // each search reads every job in history
 const MORE_SHOWN = 100;
 const MAX_SHOWN = 1000; // the API's limit
 
@@ -66,7 +67,7 @@ export function Matches({ search }) {
   const limit = Math.min(MAX_SHOWN, Math.max(FIRST_SHOWN, Math.floor(Number(route.use().query.get("results")) || 0)));
   const url = words && apiUrl("search", { q: words, limit });
   /** @type {import("../../lib/poll.js").Polled<import("api").SearchResults>} */
-  const polled = usePoll(url, 15);
+  const polled = usePoll(url, POLL_SECONDS);
   const list = useRef(/** @type {HTMLElement | null} */ (null));
   const pressed = pendingKey.use();
   useEffect(() => {
