@@ -220,7 +220,7 @@ def test_a_replay_shows_the_alert_and_the_death_that_were_over_by_its_end(page, 
         expect(page.get_by_role("group", name="Post-mortems")).to_contain_text("job.py")
         page.locator(".tile").click()
         legend = page.locator(".legend", has_text="Capacity")
-        expect(legend).to_contain_text(re.compile(r"pid 1152\s*reached 13\d.*Peak\s*139"))
+        expect(legend).to_contain_text(re.compile(r"pid 1152\s*reached 139\.8"))
         expect(page.get_by_role("group", name="Post-mortems")).to_contain_text("job.py")
         page.close()
 

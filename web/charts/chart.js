@@ -1,6 +1,6 @@
 // One chart over time. All those on a page share a cursor, and their legends show the values under it.
 import uPlot from "../vendor/uplot.js";
-import { DAY, clock, clockSeconds, date, dateTime } from "../lib/format.js";
+import { DAY, clock, clockSeconds, date, dateTime, duration } from "../lib/format.js";
 import { theme } from "../lib/preferences.js";
 import { classes, html, useLayoutEffect, useRef, useState } from "../lib/ui.js";
 import { Mark } from "../components/icons.js";
@@ -14,6 +14,7 @@ import { layers, optionsFor } from "./options.js";
  * @property {string} color a name from tokens.css
  * @property {{min: Column, max: Column}} [band]
  * @property {boolean} [area] stacked on the areas before it
+ * @property {Column} [heights] how thick an area is drawn, where its values would stack too high
  * @property {boolean} [hatched]
  * @property {boolean} [dashed]
  * @property {boolean} [peak] a thin line of each step's highest reading
@@ -90,7 +91,6 @@ function Plot(props) {
     const own = values.findLastIndex((value) => value != null);
     const isOld = history.times[last] - history.times[own] > Math.max(history.step, LAG_SECONDS);
     const time = when(history.times[own] + history.step);
-    // An ended series' last step is a mean that includes time after the end, so it would understate the value.
     if (area && (isOld || own < newest)) return `reached ${format(Math.max(...known))} by ${time}`;
     return isOld ? `${format(values[own])} at ${time}` : format(values[own]);
   }
@@ -142,6 +142,9 @@ export function Chart(props) {
     ${hasData ? html`<${Plot} ...${props} />` : html`<p class="chart-empty">No readings in this range</p>`}
   </figure>`;
 }
+
+/** @param {{step: number}} history For the legend of a chart that draws each step's highest reading. */
+export const peaksNote = ({ step }) => `The peak of each ${duration(step)}`;
 
 const SERIES_COLORS = 6;
 

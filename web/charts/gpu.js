@@ -1,28 +1,15 @@
 // The charts of one GPU, which its own page, an alert and a post-mortem all show.
 import { apiUrl } from "../lib/api.js";
-import {
-  HOUR,
-  NOTABLE_SHARE,
-  celsius,
-  counted,
-  decimal,
-  duration,
-  knownSum,
-  megahertz,
-  percent,
-  size,
-  sum,
-  watts,
-} from "../lib/format.js";
-import { isMisplaced, titleOf } from "../lib/findings.js";
+import { HOUR, celsius, decimal, duration, megahertz, percent, size, watts } from "../lib/format.js";
+import { titleOf } from "../lib/findings.js";
 import { links } from "../lib/links.js";
 import { usePoll } from "../lib/poll.js";
 import { html } from "../lib/ui.js";
-import { Chart, seriesColor } from "./chart.js";
+import { Chart, peaksNote } from "./chart.js";
+import { memorySeries } from "./process-memory.js";
 
 /** @typedef {import("api").Alert} Alert */
 /** @typedef {import("api").GpuHistory} GpuHistory */
-/** @typedef {import("api").ProcessSeries} ProcessSeries */
 /** @typedef {import("./chart.js").Series} Series */
 /**
  * @typedef {object} GpuChartProps
@@ -34,7 +21,6 @@ import { Chart, seriesColor } from "./chart.js";
  * @property {(since: number, until: number) => void} [onZoom]
  */
 
-const MAX_PROCESSES = 6;
 const MAX_ALERTS = 1000; // the most that the API gives at once
 // NVML's clock event reasons.
 export const THROTTLES = [
@@ -93,45 +79,6 @@ export function spanWith({ since, until }, forecast) {
   return [since, until + Math.max(0, ahead)];
 }
 
-/** @param {ProcessSeries[]} processes */
-const together = (processes) => processes[0].memory.map((_, at) => knownSum(processes, (one) => one.memory[at]));
-
-/** @param {ProcessSeries} process */
-const nameOf = ({ name, user, pid }) => [...new Set([name, user, pid && `pid ${pid}`])].filter(Boolean).join(" · ");
-
-/** @param {GpuChartProps} props @returns {Series[]} */
-function memorySeries({ history, alerts }) {
-  const processes = history.processes ?? [];
-  const strayPids = new Set(alerts.filter(isMisplaced).flatMap((alert) => alert.pids));
-  const strays = processes.filter((one) => one.pid != null && strayPids.has(one.pid));
-  const placed = processes.filter((one) => !strays.includes(one));
-  const weights = new Map(placed.map((one) => [one, sum(one.memory, (value) => value)]));
-  const largest = [...placed].sort((a, b) => (weights.get(b) ?? 0) - (weights.get(a) ?? 0)).slice(0, MAX_PROCESSES);
-  const rest = placed.filter((one) => !largest.includes(one));
-
-  /** @type {Series[]} */
-  const series = placed
-    .filter((one) => largest.includes(one))
-    .map((one, place) => ({ label: nameOf(one), values: one.memory, color: seriesColor(place), area: true }));
-  if (rest.length) series.push({ label: `${rest.length} more`, values: together(rest), color: "bar-2", area: true });
-
-  const used = history.gpu?.readings?.memory_used;
-  const notable = NOTABLE_SHARE * (history.gpu?.memory_total ?? 0);
-  const unowned = used?.mean.map((total, at) => total && Math.max(0, total - sum(processes, (one) => one.memory[at])));
-  if (unowned?.some((value) => (value ?? 0) > notable)) {
-    series.push({ label: "No known process", values: unowned, color: "heat-2", area: true });
-  }
-  if (strays.length) {
-    const label = `Stray: ${strays.length === 1 ? nameOf(strays[0]) : counted(strays.length, "process", "processes")}`;
-    series.push({ label, values: together(strays), color: "warning-fill", area: true, hatched: true });
-  }
-  // A card with no processes still has readings, and alerts to mark.
-  if (used && !series.length) series.push({ label: "In use", values: used.mean, color: "heat-3" });
-  const hasSpikes = used?.max.some((peak, at) => (peak ?? 0) - (used.mean[at] ?? 0) > notable);
-  if (used && hasSpikes) series.push({ label: "Peak", values: used.max, color: "ink-3", peak: true });
-  return series;
-}
-
 /** @type {(history: GpuHistory, name: string, label: string, color?: string) => Series[]} */
 function reading(history, name, label, color = "series-1") {
   const band = history.gpu?.readings?.[name];
@@ -142,7 +89,7 @@ function reading(history, name, label, color = "series-1") {
 export function MemoryChart(props) {
   const total = props.history.gpu?.memory_total;
   return html`<${Chart} tall ...${props} title="Memory by process" format=${size} series=${memorySeries(props)}
-    limit=${total ? { value: total, label: "Capacity" } : undefined} />`;
+    limit=${total ? { value: total, label: "Capacity" } : undefined} note=${peaksNote(props.history)} />`;
 }
 
 /** @param {GpuChartProps} props A context is a sliver beside a whole card, so this gives it a scale of its own. */
@@ -152,6 +99,7 @@ export function StrayChart(props) {
   const series = strays.map((one) => ({
     ...one,
     hatched: false,
+    heights: undefined,
     values: one.values.map((value, at) => value ?? (used[at] == null ? null : 0)),
   }));
   return html`<${Chart} ...${props} title="Stray memory alone" format=${size} series=${series} />`;

@@ -30,7 +30,7 @@ export function layers({ series, history }) {
   /** @type {(number | null)[]} */
   let total = history.times.map((_, at) => (areas.some((one) => one.values[at] != null) ? 0 : null));
   const stacked = areas.map((one) => {
-    total = total.map((below, at) => (below == null ? null : below + (one.values[at] ?? 0)));
+    total = total.map((below, at) => (below == null ? null : below + ((one.heights ?? one.values)[at] ?? 0)));
     // An area's outline ends with its process, or it would run on along the layer below.
     const values = total.map((value, at) =>
       [at - 1, at, at + 1].some((near) => one.values[near] != null) ? value : null,

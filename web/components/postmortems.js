@@ -63,10 +63,12 @@ const COLUMNS = [
 export const PostMortemTable = ({ postmortems }) =>
   html`<${Table} label="Post-mortems" columns=${COLUMNS} rows=${postmortems} rowKey=${(/** @type {PostMortem} */ row) => row.id} />`;
 
-/** @param {{postmortems?: PostMortem[]}} props With no post-mortems, it draws nothing. */
-export const PostMortems = ({ postmortems }) =>
+/** @param {{postmortems?: PostMortem[], hasMore?: boolean}} props With no post-mortems, it draws nothing. */
+export const PostMortems = ({ postmortems, hasMore }) =>
   postmortems?.length
-    ? html`<${Section} title="Post-mortems" note="Processes that failed, or left a nearly full card">
+    ? html`<${Section} title="Post-mortems"
+        note=${hasMore ? `only the latest ${postmortems.length}` : "Processes that failed, or left a nearly full card"}
+        actions=${hasMore && html`<a class="button small" href="alerts/postmortems">All post-mortems</a>`}>
         <${PostMortemTable} postmortems=${postmortems} />
       <//>`
     : null;
@@ -75,7 +77,7 @@ export const PostMortems = ({ postmortems }) =>
 export function PostMortemSection({ filter }) {
   /** @type {import("../lib/poll.js").Polled<import("api").PostMortemList>} */
   const { data } = usePoll(apiUrl("postmortems", { ...filter, limit: 10 }), 15);
-  return html`<${PostMortems} postmortems=${data?.postmortems} />`;
+  return html`<${PostMortems} postmortems=${data?.postmortems} hasMore=${Boolean(data?.next)} />`;
 }
 
 /** @param {{postmortem: PostMortem}} props */

@@ -2,7 +2,7 @@ import { apiUrl } from "../lib/api.js";
 import { cardName, celsius, counted, megahertz, percent, sentenceCase, size, watts } from "../lib/format.js";
 import { links } from "../lib/links.js";
 import { usePoll } from "../lib/poll.js";
-import { html } from "../lib/ui.js";
+import { html, useRef } from "../lib/ui.js";
 import * as gpuCharts from "../charts/gpu.js";
 import { useHistory, useRange, zoomTo } from "../charts/range.js";
 import { HistorySection, charts } from "../charts/section.js";
@@ -87,20 +87,24 @@ const MIG_COLUMNS = [
   { title: "UUID", class: "wide", cell: (instance) => html`<span class="mono note">${instance.uuid}</span>` },
 ];
 
+/** @param {NodeDetail} node */
+const trailTo = (node) => [
+  ["Overview", "./"],
+  [node.name, links.node(node.name)],
+];
+
+/** @param {string} uuid */
+const identity = (uuid) => [
+  html`<span class="mono note">${uuid}</span>`,
+  html`<a class="link" href=${links.card(uuid)}>Card record</a>`,
+];
+
 /** @param {{node: NodeDetail, summary: GpuSummary}} props */
 function GpuDetail({ node, summary }) {
   const gpu = node.report?.gpus?.find(({ uuid }) => uuid === summary.uuid);
-  const about = dotted(
-    cardName(summary.name),
-    stateText(summary),
-    html`<span class="mono note">${summary.uuid}</span>`,
-    html`<a class="link" href=${links.card(summary.uuid)}>Card record</a>`,
-  );
+  const about = dotted(cardName(summary.name), stateText(summary), ...identity(summary.uuid));
   return html`
-    <${PageHead} title="GPU ${summary.index}" trail=${[
-      ["Overview", "./"],
-      [node.name, links.node(node.name)],
-    ]} about=${about}>
+    <${PageHead} title="GPU ${summary.index}" trail=${trailTo(node)} about=${about}>
       ${
         (node.gpus?.length ?? 0) > 1 &&
         html`<nav class="choice" aria-label="GPUs of this node">
@@ -127,6 +131,36 @@ function GpuDetail({ node, summary }) {
   `;
 }
 
+/**
+ * A GPU that its node no longer reports, as after the driver failed, still has its history.
+ * @param {{node: NodeDetail, gpu: string}} props
+ */
+function FormerGpu({ node, gpu }) {
+  const range = useRange();
+  // A link to an old alert brings its own range. Any other looks back as far as a chart can.
+  const span = range.name ? { since: "30d" } : { since: Math.floor(range.since), until: Math.ceil(range.until) };
+  /** @type {import("../lib/poll.js").Polled<import("api").GpuHistory>} */
+  const polled = usePoll(apiUrl("history/gpu", { node: node.name, gpu, points: 40, ...span }), 60);
+  const known = useRef(/** @type {import("api").GpuSeries | null} */ (null));
+  // The page stays when its reader moves to a range in which the GPU has no readings.
+  const card = (known.current = polled.data?.gpu ?? known.current);
+  if (!card) {
+    const noSuchGpu = () => html`<${Empty} page icon="chip" title="No such GPU">
+      <p>${node.name} reports no GPU ${gpu} now.</p>
+      <a class="button" href=${links.node(node.name)}>Go to the node</a>
+    <//>`;
+    return loaded(polled, noSuchGpu, { page: true });
+  }
+  const filter = { node: node.name, gpu: card.uuid };
+  return html`
+    <${PageHead} title="GPU ${card.index}" trail=${trailTo(node)} about=${dotted(...identity(card.uuid))} />
+    <${Notice} level="warning"><strong>${node.name} no longer reports this GPU.</strong> ${node.problem}<//>
+    <${FiringSection} filter=${filter} />
+    <${GpuHistory} node=${node.name} uuid=${card.uuid} />
+    <${PostMortemSection} filter=${filter} />
+  `;
+}
+
 /** @param {{name: string, gpu: string}} props `gpu` is an index or a UUID */
 export function GpuPage({ name, gpu }) {
   /** @type {import("../lib/poll.js").Polled<NodeDetail>} */
@@ -136,10 +170,7 @@ export function GpuPage({ name, gpu }) {
     (node) => {
       const summary = node.gpus?.find(({ uuid, index }) => gpu === uuid || gpu === String(index));
       if (summary) return html`<${GpuDetail} key=${summary.uuid} node=${node} summary=${summary} />`;
-      return html`<${Empty} page icon="chip" title="No such GPU">
-        <p>${node.name} reports no GPU ${gpu} now.</p>
-        <a class="button" href=${links.node(node.name)}>Go to the node</a>
-      <//>`;
+      return html`<${FormerGpu} key="${name} ${gpu}" node=${node} gpu=${gpu} />`;
     },
     { page: true },
   );

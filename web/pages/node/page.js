@@ -3,7 +3,7 @@ import { isNotice } from "../../lib/findings.js";
 import { percent, size } from "../../lib/format.js";
 import { usePoll } from "../../lib/poll.js";
 import { html } from "../../lib/ui.js";
-import { Chart, lineStyle } from "../../charts/chart.js";
+import { Chart, lineStyle, peaksNote } from "../../charts/chart.js";
 import { markersOf, useAlertsDuring } from "../../charts/gpu.js";
 import { useHistory, useRange, zoomTo } from "../../charts/range.js";
 import { HistorySection, charts } from "../../charts/section.js";
@@ -23,17 +23,17 @@ function NodeHistory({ node }) {
   const alerts = useAlertsDuring({ node: node.name }, range).filter((alert) => !isNotice(alert));
   return html`<${HistorySection} range=${range}>
     ${charts(polled, (history) => {
-      /** @param {string} reading */
-      const lines = (reading) =>
+      /** @param {string} reading @param {"mean" | "max"} statistic */
+      const lines = (reading, statistic) =>
         history.gpus?.map(({ index, readings }) => ({
           label: `GPU ${index}`,
-          values: readings?.[reading]?.mean ?? [],
+          values: readings?.[reading]?.[statistic] ?? [],
           ...lineStyle(index),
         })) ?? [];
       const shared = { history, span: [range.since, range.until], markers: markersOf(alerts), onZoom: zoomTo };
       return html`
-        <${Chart} ...${shared} title="Memory" format=${size} series=${lines("memory_used")} />
-        <${Chart} ...${shared} title="Utilization" format=${percent} series=${lines("utilization")} />
+        <${Chart} ...${shared} title="Memory" format=${size} series=${lines("memory_used", "max")} note=${peaksNote(history)} />
+        <${Chart} ...${shared} title="Utilization" format=${percent} series=${lines("utilization", "mean")} />
       `;
     })}
   <//>`;

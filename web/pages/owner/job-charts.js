@@ -1,7 +1,7 @@
 // A job's ranks, its faults and its hosts on one time axis, to show why it was slow at any moment.
 import { counted, decimal, percent, size } from "../../lib/format.js";
 import { html } from "../../lib/ui.js";
-import { Chart, lineStyle } from "../../charts/chart.js";
+import { Chart, lineStyle, peaksNote } from "../../charts/chart.js";
 import { THROTTLES, markersOf, periodsWith } from "../../charts/gpu.js";
 import { useHistory, zoomTo } from "../../charts/range.js";
 import { HistorySection, charts } from "../../charts/section.js";
@@ -30,10 +30,12 @@ function throttling(history) {
 }
 
 /** @param {History} history */
-function hostCharts({ host }) {
+function hostCharts(history) {
+  const { host } = history;
   /** @type {(name: string, label: string, color: string, dashed?: boolean) => import("../../charts/chart.js").Series[]} */
   const line = (name, label, color, dashed) => {
-    const values = host?.mean?.[name];
+    // RAM runs out at a peak, as GPU memory does.
+    const values = (name === "ram_used" ? host?.max : host?.mean)?.[name];
     return values ? [{ label, values, color, dashed }] : [];
   };
   return [
@@ -45,6 +47,7 @@ function hostCharts({ host }) {
     {
       title: "RAM",
       format: size,
+      note: peaksNote(history),
       series: [...line("ram_used", "Used", "series-1"), ...line("ram_limit", "Limit", "ink-2", true)],
     },
     {
@@ -76,7 +79,7 @@ export function JobCharts({ id, range, alerts = [] }) {
       return html`
         <${Chart} tall ...${shared} title="Utilization of each GPU" format=${percent} series=${ranks}
           markers=${markersOf(alerts)} shadings=${throttling(history)} note=${leftOut || null} />
-        <${Chart} ...${shared} title="Memory" format=${size} series=${memorySeries(history)} />
+        <${Chart} ...${shared} title="Memory" format=${size} series=${memorySeries(history)} note=${peaksNote(history)} />
         ${hostCharts(history).map((chart) => html`<${Chart} key=${chart.title} ...${shared} ...${chart} />`)}
       `;
     })}

@@ -1,7 +1,7 @@
 // What the pages of a job and of a user have in common.
 import { MIN_SHOWN, cardName, counted, dateTime, decimal, money, percent, size } from "../../lib/format.js";
 import { html } from "../../lib/ui.js";
-import { Chart, seriesColor } from "../../charts/chart.js";
+import { Chart, peaksNote, seriesColor } from "../../charts/chart.js";
 import { useHistory, zoomTo } from "../../charts/range.js";
 import { HistorySection, charts } from "../../charts/section.js";
 import { AlertTable } from "../../components/alert-table.js";
@@ -103,10 +103,10 @@ export const placeOf = (share) => `${share.node} GPU ${share.gpu}`;
 export function memorySeries(history) {
   const gpus = history.gpus ?? [];
   return gpus.length > MAX_GPUS_STACKED || history.gpus_left_out
-    ? [{ label: "All GPUs", values: history.memory ?? [], color: "series-1", area: true }]
+    ? [{ label: "All GPUs' peaks, summed", values: history.peak_memory ?? [], color: "series-1", area: true }]
     : gpus.map((one, place) => ({
         label: placeOf(one),
-        values: one.memory,
+        values: one.peak_memory,
         color: seriesColor(place),
         area: true,
       }));
@@ -120,7 +120,7 @@ export function OwnerHistory({ path, query, range }) {
     ${charts(polled, (history) => {
       const shared = { history, span: [range.since, range.until], onZoom: zoomTo };
       return html`
-        <${Chart} ...${shared} title="Memory" format=${size} series=${memorySeries(history)} />
+        <${Chart} ...${shared} title="Memory" format=${size} series=${memorySeries(history)} note=${peaksNote(history)} />
         <${Chart} ...${shared} title="Utilization" format=${percent}
           series=${[{ label: "Mean over the GPUs", values: history.utilization ?? [], color: "series-1" }]} />
       `;
