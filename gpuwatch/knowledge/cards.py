@@ -17,7 +17,7 @@ _MAX_NAME_WORDS = 5
 _NEED_A_BRAND = {"p4", "p6", "m4", "m6", "a2", "l2", "thor", "orin", "xavier"}
 
 
-class Card(Struct, frozen=True):
+class CardModel(Struct, frozen=True):
     name: str
     capability: Version
     architecture: str
@@ -35,7 +35,7 @@ class _Table(Struct):
     group: list[_Group]
 
 
-def find_card(name: str) -> Card | None:
+def find_card(name: str) -> CardModel | None:
     """The card that a device name stands for, also as nvidia-smi cuts it short: `GeForce GTX 108...`.
 
     A cut name that fits several cards counts only if they share a capability, and then has all their sizes.
@@ -49,7 +49,7 @@ def find_card(name: str) -> Card | None:
     return next(_scan(whole, in_prose=False), None)
 
 
-def cards_in(text: str) -> list[Card]:
+def cards_in(text: str) -> list[CardModel]:
     """The cards that a line of a log or a question names, in order, each once."""
     return list(dict.fromkeys(_scan(text, in_prose=True)))
 
@@ -64,20 +64,20 @@ def _key(name: str) -> str:
 
 
 @functools.cache
-def _cards() -> dict[str, Card]:
+def _cards() -> dict[str, CardModel]:
     return {
-        _key(name): Card(name, parse_version(group.capability), group.architecture, sizes)
+        _key(name): CardModel(name, parse_version(group.capability), group.architecture, sizes)
         for group in read_table("cards.toml", _Table).group
         for name, sizes in group.cards.items()
     }
 
 
-def _starting_with(beginning: str) -> list[Card]:
+def _starting_with(beginning: str) -> list[CardModel]:
     start = re.sub("^(nvidia)?(geforce|tesla)?", "", _key(beginning))
     return [card for key, card in _cards().items() if key.startswith(start)]
 
 
-def _scan(text: str, in_prose: bool) -> Iterator[Card]:
+def _scan(text: str, in_prose: bool) -> Iterator[CardModel]:
     words = _WORD.findall(text)
     lowered = [word.lower() for word in words]
     cards, start = _cards(), 0

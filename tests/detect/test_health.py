@@ -2,9 +2,11 @@ import pytest
 from msgspec.structs import replace
 
 from gpuwatch.config.forecast import HealthSettings
+from gpuwatch.config.settings import Settings
 from gpuwatch.knowledge.xids import XIDS, xid
 from gpuwatch.model.gpu import Gpu, XidDetail
 from gpuwatch.model.snapshot import DriverProblem
+from gpuwatch.pipeline.one_shot import check_once
 from tests.detect.rig import Rig, gpu, holding, node
 
 HOUR = 3600
@@ -329,3 +331,9 @@ def test_an_alert_keeps_the_jobs_that_it_hit_after_they_end(story):
     rig.play(4, node(gpu(holding(200, 5), clock_event_reasons=0x48))).play(200, node(gpu(energy_joules=1)))
     was_still_faulty = not story[-1][1].gpus[0].fault
     assert [job.user for job in rig.changes[-1].at_risk] == ["user1", "user2"][: 1 + was_still_faulty]
+
+
+@pytest.mark.parametrize("lasted", [0, 300])
+def test_a_one_shot_check_names_the_jobs_that_a_fault_hit(lasted):
+    (finding,) = check_once([node(gpu(JOB, xids=(79,)))], Settings(), lasted=lasted).findings
+    assert (finding.kind, [job.pids for job in finding.at_risk]) == ("hardware_fault", [(100,)])

@@ -10,7 +10,7 @@ from msgspec import Struct
 from gpuwatch.explain.document import Document, Quote
 from gpuwatch.explain.readers.hits import Hit, Hits
 from gpuwatch.explain.readers.table import Table
-from gpuwatch.knowledge.cards import Card, cards_in, find_card
+from gpuwatch.knowledge.cards import CardModel, cards_in, find_card
 from gpuwatch.knowledge.cuda import cuda_of_driver, cuda_release
 from gpuwatch.knowledge.libraries import cuda_of_old_wheel
 from gpuwatch.knowledge.versions import Version, parse_version
@@ -31,7 +31,7 @@ class Quoted(NamedTuple, Generic[T]):
 
 
 class Stack(Struct, frozen=True, kw_only=True):
-    cards: list[Quoted[Card]]
+    cards: list[Quoted[CardModel]]
     capabilities: list[Quoted[Version]]
     driver: Quoted[str] | None
     driver_cuda: Quoted[Version] | None  # the newest CUDA that the driver runs
@@ -83,14 +83,14 @@ def _distinct(items: list[Quoted[T]]) -> list[Quoted[T]]:
     return list(first.values())
 
 
-def _cards_of(tables: list[Table]) -> Iterator[Quoted[Card]]:
+def _cards_of(tables: list[Table]) -> Iterator[Quoted[CardModel]]:
     names = {gpu.name: table.name_rows.get(gpu.index) for table in tables for gpu in table.snapshot.gpus}
     for name, quote in islice(names.items(), _MAX_CARD_MENTIONS):
         if name and (card := find_card(name)):
             yield Quoted(card, quote)
 
 
-def _cards_in_prose(document: Document) -> Iterator[Quoted[Card]]:
+def _cards_in_prose(document: Document) -> Iterator[Quoted[CardModel]]:
     for match in islice(_MAY_NAME_A_CARD.finditer(document.text), _MAX_CARD_MENTIONS):
         words = document.text[match.start() : match.start() + _CARD_NAME_LENGTH]
         if match["series"]:  # people leave out the brand, as in 2080Ti
