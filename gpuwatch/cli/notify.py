@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from gpuwatch.cli.client import HUB_FIRST, connect
+from gpuwatch.cli.client import HUB_FIRST, NewClient, client_options
 from gpuwatch.cli.daemon_options import slack_option
-from gpuwatch.cli.options import config_option, data_dir_option, json_option, url_option
+from gpuwatch.cli.options import config_option, json_option
 from gpuwatch.cli.own_requests import ask_agent
 from gpuwatch.collect.accounts import user_name
 from gpuwatch.config.alerting import check_names
@@ -75,14 +75,10 @@ def _choose(wants_mail: bool, config: Path | None) -> str:
 @click.option("--limit", type=click.IntRange(1, 200), default=10, show_default=True, help="How many messages.")
 @click.option("--destination", metavar="NAME", help="Only the messages for this receiver.")
 @json_option
-@url_option
-@data_dir_option
-@config_option
-def show_log(
-    limit: int, destination: str | None, as_json: bool, url: str | None, data_dir: str | None, config: Path | None
-) -> None:
+@client_options(HUB_FIRST)
+def show_log(limit: int, destination: str | None, as_json: bool, new_client: NewClient) -> None:
     """Show the latest messages, or in preview mode what would have been sent, and how each receiver is doing."""
-    client = connect(url, data_dir, config, roles=HUB_FIRST)
+    client = new_client()
     answer = client.get("/api/v1/notifications", limit=limit, destination=destination)
     state = client.fields(answer, "messages", "destinations", "preview", "storage_error")
     if as_json:

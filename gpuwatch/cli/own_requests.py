@@ -1,13 +1,12 @@
 """What a user asks of the node's agent for themselves, and how `run --notify` does without one."""
 
 import os
-import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from gpuwatch.cli.client import Unreachable, connect
+from gpuwatch.cli.client import Unreachable, answer_within, connect
 from gpuwatch.collect.accounts import user_name
 from gpuwatch.collect.proofs import own_proof
 from gpuwatch.config.load import load_settings
@@ -35,19 +34,17 @@ def ask_agent(path: str, body: Mapping[str, object], config: Path | None) -> Req
 def notify_of_run(ending: str, lines: list[str], failed: bool, config: Path | None, say: Callable[[str], None]) -> None:
     """Never raises, since the command's exit status must get through whatever happens here."""
     ending, *lines = (shortened(printable(line), MAX_RUN_LINE_CHARS) for line in [ending, *lines[:MAX_RUN_LINES]])
-    results = [f"gave up after {_MAX_NOTIFY_SECONDS} s without an answer"]
 
-    def notify() -> None:
+    def notify() -> str:
         try:
-            results.append(_notify(ending, lines, failed, config))
+            return _notify(ending, lines, failed, config)
         except Exception as error:
-            results.append(f"nothing was sent: {error if isinstance(error, UserError) else type(error).__name__}")
+            return f"nothing was sent: {error if isinstance(error, UserError) else type(error).__name__}"
 
+    result = None
     with suppress(RuntimeError):  # the job may have used up the user's threads
-        notifying = threading.Thread(target=notify, daemon=True)
-        notifying.start()
-        notifying.join(_MAX_NOTIFY_SECONDS)
-    say(f"--notify: {results[-1]}")
+        result = answer_within(_MAX_NOTIFY_SECONDS, notify)
+    say(f"--notify: {result or f'gave up after {_MAX_NOTIFY_SECONDS} s without an answer'}")
 
 
 def _notify(ending: str, lines: list[str], failed: bool, config: Path | None) -> str:

@@ -3,23 +3,19 @@
 import os
 import sys
 import time
-from pathlib import Path
-from typing import TypeVar, get_args
+from typing import get_args
 
 import click
 import msgspec
 
-from gpuwatch.cli.client import Client, connect
-from gpuwatch.cli.options import config_option, data_dir_option, json_option, url_option
+from gpuwatch.cli.client import AGENT_FIRST, Client, NewClient, client_options
+from gpuwatch.cli.options import json_option
 from gpuwatch.cli.report_text import job_lines, usage_lines
 from gpuwatch.errors import UserError
 from gpuwatch.model.usage import Grouping, JobReport, UsageReport
 from gpuwatch.usage.job_verdict import with_verdict
 from gpuwatch.usage.periods import parse_period
 
-Answer = TypeVar("Answer")
-
-_PAGE = 1000
 # An epilog starts before the agent's next sample, which sees the job gone, and before its log has been explained.
 _MAX_EPILOG_WAIT_SECONDS = 10
 _POLL_SECONDS = 0.25
@@ -47,18 +43,8 @@ class _Session(msgspec.Struct):
 @click.option("--job", metavar="ID", help="Tell what became of one job: a verdict, its figures and advice.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @json_option
-@url_option
-@data_dir_option
-@config_option
-def command(
-    job: str | None,
-    as_csv: bool,
-    as_json: bool,
-    url: str | None,
-    data_dir: str | None,
-    config: Path | None,
-    **selection: str | None,
-) -> None:
+@client_options(AGENT_FIRST)
+def command(job: str | None, as_csv: bool, as_json: bool, new_client: NewClient, **selection: str | None) -> None:
     """Show GPU-hours held, used and wasted and their cost, or what became of a job."""
     query = {name: value for name, value in selection.items() if value is not None}
     if as_csv and as_json:
@@ -68,10 +54,10 @@ def command(
     if job is not None:
         if query or as_csv:
             raise UserError(f"--job covers the job's whole life, and does not go with --{next(iter(query), 'csv')}")
-        report = _job_report(connect(url, data_dir, config), job)
+        report = _job_report(new_client(), job)
         click.echo(msgspec.json.encode(report) if as_json else "\n".join(job_lines(report)))
         return
-    client = connect(url, data_dir, config)
+    client = new_client()
     # Read here, so that a date is in the time zone of the person who typed it.
     since, until = parse_period(query.get("since", "7d"), query.get("until", "now"), _now(client))
     query |= {"since": f"{since:.0f}", "until": f"{until:.0f}" if "until" in query else "now"}
@@ -84,21 +70,18 @@ def command(
 
 def _now(client: Client) -> float:
     """The time that `7d` or `monday` counts back from. A replay's clock stands at the end of its recording."""
-    session = _decode(client.get("/api/v1/session"), _Session)
+    session = client.get_as("/api/v1/session", _Session)
     return session.now if session.mode == "replay" else time.time()
 
 
 def _usage_report(client: Client, query: dict[str, str]) -> UsageReport:
-    report = _decode(client.get("/api/v1/usage", limit=_PAGE, **query), UsageReport)
-    while report.next:
-        page = _decode(client.get("/api/v1/usage", limit=_PAGE, cursor=report.next, **query), UsageReport)
-        report = msgspec.structs.replace(report, rows=report.rows + page.rows, next=page.next)
-    return report
+    pages = client.get_pages("/api/v1/usage", UsageReport, **query)
+    return msgspec.structs.replace(pages[0], rows=[row for page in pages for row in page.rows], next=None)
 
 
 def _job_report(client: Client, job: str) -> JobReport:
     def fetch() -> JobReport:
-        report = _decode(client.get("/api/v1/usage/job", id=job), JobReport)
+        report = client.get_as("/api/v1/usage/job", JobReport, id=job)
         # Release 0.1.0's servers give only the figures.
         return report if report.verdict else with_verdict(msgspec.structs.replace(report, ended=not report.running))
 
@@ -119,10 +102,3 @@ def _job_report(client: Client, job: str) -> JobReport:
 
 def _is_settled(report: JobReport) -> bool:
     return not report.running and not report.awaiting_log
-
-
-def _decode(body: bytes, kind: type[Answer]) -> Answer:
-    try:
-        return msgspec.json.decode(body, type=kind)
-    except msgspec.DecodeError as error:
-        raise UserError(f"the server's answer is not a gpuwatch report: {error}") from None
