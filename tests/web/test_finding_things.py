@@ -131,6 +131,7 @@ def test_a_researcher_starts_from_their_own_page(page, demo):
     page.get_by_role("link", name="My jobs").click()
     ended = page.get_by_role("group", name="Ended jobs")
     expect(ended).to_be_visible()
+    assert ended.evaluate("table => table.scrollWidth <= table.clientWidth")
     assert not is_wider_than_its_window(page)
     assert words_split_across_lines(page) == []
     assert serious_axe_findings(page) == []
