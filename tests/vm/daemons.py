@@ -58,7 +58,7 @@ class Daemon:
             found = self.get("postmortems").get("postmortems", [])
             return next((one for one in found if one["victim"]["pid"] == pid and one["confirmed"]), None)
 
-        # The agent gives its child 30 s to explain a log, which a guest on a very busy host can exceed.
+        # The agent gives its child 2 minutes to explain a log, which a guest on a very busy host can exceed.
         logs = "<(journalctl --boot --unit gpuwatch-agent) /var/lib/docker/containers/*/*.log /var/log/pods/*/*/*.log"
         with self.guest.alarm(f"grep -sh 'pid {pid} could not be explained' {logs} || true"):
             postmortem = self.guest.wait("a confirmed post-mortem", confirmed)

@@ -17,8 +17,9 @@ from gpuwatch.model.exits import ProcessExit
 
 log = logging.getLogger(__name__)
 
-_DEADLINE_SECONDS = 30
-# A child costs about a second of CPU. Ten may start in a row, and after that one every 15 s.
+# A child needs about a second of CPU, but may get little of it on a node whose jobs use every core.
+_DEADLINE_SECONDS = 120
+# Ten children may start in a row, and after that one every 15 s.
 _MAX_BURST, _REFILL_SECONDS = 10, 15
 # The queue holds at most 8 MiB. One user's crash loop leaves room for others, and a node's ranks all fit.
 _MAX_QUEUED, _MAX_QUEUED_PER_USER = 32, 16
