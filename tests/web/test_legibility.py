@@ -122,7 +122,7 @@ def test_a_large_heat_map_names_every_node_and_fills_the_page(page, tmp_path):
             push(hub, SimulatedNode(LONG_NAME.format(number), V100, "none", []), ages=[0])
         visit(page, hub.url)
         expect(page.locator(".problem")).to_have_count(1)
-        assert page.locator(".heat-map a").all_inner_texts() == [f"…{number}…" for number in range(170)]
+        expect(page.locator(".heat-map a")).to_have_text([f"…{number}…" for number in range(170)])
         box = page.locator(".heat-map").bounding_box()
         assert box["width"] > 1300 and box["height"] > 350
         page.close()

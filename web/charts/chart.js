@@ -113,7 +113,7 @@ function Plot(props) {
       ${series.map(
         (one) => html`<li>
           <${Swatch} color=${one.color} shape=${classes(!one.area && "line", one.dashed && "dashed", one.hatched && "hatched")} />
-          <span class="clip">${one.label}</span><b>${valueOf(one)}</b>
+          <span>${one.label}</span><b>${valueOf(one)}</b>
         </li>`,
       )}
       ${limit && html`<li><${Swatch} color="ink-2" shape="line dashed" />${limit.label}<b>${format(limit.value)}</b></li>`}
@@ -123,7 +123,7 @@ function Plot(props) {
         shown.length <= MAX_MARKERS_NAMED &&
         shown.map(
           ({ level, label, time }) =>
-            html`<li><${Mark} level=${level} /><span class="clip">${label}</span><b>${when(time)}</b></li>`,
+            html`<li><${Mark} level=${level} /><span>${label}</span><b>${when(time)}</b></li>`,
         )
       }
       ${props.note && html`<li class="note">${props.note}</li>`}
