@@ -4,10 +4,11 @@ import json
 import pytest
 from click.testing import CliRunner
 
+from gpuwatch import playback
 from gpuwatch.cli.main import COMMANDS, main
 from tests.support.daemons import Daemon
 from tests.support.distributed import frames, write_recording
-from tests.support.system import RECORDINGS, run_gpuwatch
+from tests.support.system import RECORDINGS, free_port, run_gpuwatch
 
 DARKNET = RECORDINGS / "placement/darknet.jsonl.gz"
 CONTRACT = {"kind", "severity", "confidence", "gpus", "gpu_uuids", "pids", "users", "job", "summary", "evidence", "fix"}
@@ -43,6 +44,20 @@ def test_serve_shows_the_recording_as_a_replay_and_sends_nothing(tmp_path):
         assert [alert["kind"] for alert in replay.json("/api/v1/alerts", state="all")["alerts"]] == ["stray_context"]
         assert len(replay.metric("gpuwatch_gpu_memory_used_bytes")) == 8
         assert replay.metric("gpuwatch_notifications_queued") == []
+
+
+def test_serve_says_so_when_it_leaves_post_mortems_out(monkeypatch):
+    notices = []
+    monkeypatch.setattr(playback, "MAX_PER_NODE", 0)
+    monkeypatch.setattr(playback, "serve", lambda state, *_: notices.extend(state.notices.values()))
+    arguments = [
+        "replay",
+        str(RECORDINGS / "memory/card-leak.jsonl.gz"),
+        "--serve",
+        f"--listen=127.0.0.1:{free_port()}",
+    ]
+    assert CliRunner().invoke(main, arguments).exit_code == 0
+    assert notices == ["Only the latest 0 of node-01's 1 post-mortems are shown. `gpuwatch replay` prints them all."]
 
 
 def test_every_command_has_help_and_bad_usage_exits_2():

@@ -127,11 +127,11 @@ function NoGpus({ overview }) {
   }
   const problem = overview.nodes[0]?.problem;
   if (session.get()?.mode === "replay") {
-    return html`<${RecordedAlerts} />
-      <${Empty} icon="chip" title="No GPU can be read at the end of the recording">
+    return html`<${Empty} icon="chip" title="No GPU can be read at the end of the recording">
         ${problem && html`<p>${problem}</p>`}
         <a class="button" href=${links.node(overview.nodes[0]?.name ?? "")}>See the node's history</a>
-      <//>`;
+      <//>
+      <${RecordedAlerts} />`;
   }
   if (!problem) return html`<${Empty} icon="chip" title="Waiting for the first sample" />`;
   return html`<${Empty} icon="chip" title="No GPU can be read">
