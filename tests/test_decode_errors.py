@@ -90,7 +90,7 @@ def test_every_command_says_when_something_else_answers(status, media_type, body
         do_POST = do_DELETE = do_GET
 
     commands = (
-        "status; check; cards; cards 1324; release; notify log; silence list; silence end 1; "
+        "status; check; cards; cards 1324; report; report --job 7; release; notify log; silence list; silence end 1; "
         "silence add --node a --reason b; maintenance list; maintenance end a; maintenance add a --reason b"
     )
     with HTTPServer(("127.0.0.1", 0), Proxy) as server:

@@ -1,5 +1,6 @@
 // The shell around every page.
 import { reachable } from "./lib/api.js";
+import { startFocus } from "./lib/focus.js";
 import { isOverview, route, startRouter } from "./lib/router.js";
 import { session, sessionError, startSession } from "./lib/session.js";
 import { classes, html, render, shared, useEffect, useErrorBoundary, useRef } from "./lib/ui.js";
@@ -20,11 +21,8 @@ const MIN_MS_BETWEEN_RELOADS = 30_000; // a module that is really missing must n
 const otherPages = shared(/** @type {typeof import("./pages/routes.js") | Error | null} */ (null));
 const fetchOtherPages = () => import("./pages/routes.js").then(otherPages.set, otherPages.set);
 
-/**
- * A browser never fetches a module again once it has failed, so the page reloads when the server answers again.
- * @param {{error: Error}} props
- */
-function NotFetched({ error }) {
+/** A browser never fetches a module again once it has failed, so the page reloads when the server answers again. */
+function NotFetched() {
   const online = reachable.use();
   const current = session.use();
   const failedAt = useRef(current);
@@ -34,12 +32,12 @@ function NotFetched({ error }) {
     const hasJustReloaded = visit?.type === "reload" && performance.now() < MIN_MS_BETWEEN_RELOADS;
     if (isAnswering && !hasJustReloaded) location.reload();
   }, [online, current]);
-  return html`<${Broken} error=${error} />`;
+  return html`<${Broken} cause="Its files did not arrive from the server. It tries again by itself." />`;
 }
 
-/** @param {{error: Error}} props */
-const Broken = ({ error }) => html`<${Empty} page icon="offline" title="This page could not be drawn">
-  <p>${error.message}</p>
+/** @param {{cause: string}} props */
+const Broken = ({ cause }) => html`<${Empty} page icon="offline" title="This page could not be drawn">
+  <p>${cause}</p>
   <button class="button" onClick=${() => location.reload()}>Reload</button>
 <//>`;
 
@@ -48,9 +46,9 @@ function Page({ parts }) {
   const others = otherPages.use();
   const [error, recover] = useErrorBoundary(reportError);
   useEffect(() => error && recover(), [parts]);
-  if (error) return html`<${Broken} error=${error} />`;
+  if (error) return html`<${Broken} cause=${error.message} />`;
   if (isOverview(parts)) return html`<${OverviewPage} />`;
-  if (others instanceof Error) return html`<${NotFetched} error=${others} />`;
+  if (others instanceof Error) return html`<${NotFetched} />`;
   if (!others) fetchOtherPages();
   return loaded({ data: others }, (pages) => pages?.pageFor(parts));
 }
@@ -73,19 +71,10 @@ function Content({ current, parts }) {
 
 function App() {
   const [current, error, online, { parts }] = [session.use(), sessionError.use(), reachable.use(), route.use()];
-  const main = useRef(/** @type {HTMLElement | null} */ (null));
-  const path = parts.join("/");
-  const firstPath = useRef(/** @type {string | null} */ (path));
-  // The focused link disappears with the old page, so the keyboard focus moves to the new content.
-  useEffect(() => {
-    if (path === firstPath.current) return;
-    firstPath.current = null;
-    if (document.activeElement === document.body) main.current?.focus({ preventScroll: true });
-  }, [path]);
 
   return html`
     <${Top} />
-    <main ref=${main} tabindex="-1" class=${classes(isOverview(parts) && "full", !online && "stale")}>
+    <main tabindex="-1" class=${classes(isOverview(parts) && "full", !online && "stale")}>
       ${loaded({ data: current, error: current ? undefined : error }, (data) => html`<${Content} current=${data} parts=${parts} />`, { page: true })}
     </main>
     <footer class="footer note">
@@ -103,6 +92,7 @@ function App() {
 }
 
 startRouter();
+startFocus();
 startSession();
 render(html`<${App} />`, /** @type {HTMLElement} */ (document.getElementById("app")));
 setTimeout(fetchOtherPages, PREFETCH_AFTER_MS);

@@ -16,9 +16,11 @@ from gpuwatch.alerts.record import (
     send_reason,
     split_delivery_name,
 )
+from gpuwatch.alerts.silences import Silence
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.kinds import title_of
 from gpuwatch.notify.receivers.base import Outcome
+from gpuwatch.text import named
 
 DeliveryStatus = Literal[
     "delivered", "waiting", "silenced", "inhibited", "digest", "info", "preview", "no_destination", "refused", "skipped"
@@ -44,8 +46,8 @@ _WAITING: dict[WaitReason, str] = {
     "queued": "It is about to be sent.",
 }
 _NOT_SENT: dict[Reason, tuple[DeliveryStatus, str]] = {
-    "inhibited": ("inhibited", "Not sent: it is a symptom of alert {record.inhibited_by}."),
-    "silenced": ("silenced", "Not sent: silence {record.silenced_by} covers it."),
+    "inhibited": ("inhibited", "Not sent: it is a symptom of another alert."),
+    "silenced": ("silenced", "Not sent: a silence covers it."),
     "abandoned": ("skipped", "Not sent: its node was retired, or the receiver stayed out of reach for too long."),
     "info": ("info", "Info is shown and never sent."),
     "no_route": ("no_destination", "No route sends it to a receiver that is set up."),
@@ -92,6 +94,9 @@ class DeliveryView(Struct, frozen=True, kw_only=True):
 class AlertDetail(AlertView, frozen=True, kw_only=True, omit_defaults=True):
     changes: list[Change]
     deliveries: list[DeliveryView]
+    # What `silenced_by` and `inhibited_by` refer to, for as long as those are kept.
+    silence: Silence | None = None
+    inhibitor: Alert | None = None
 
 
 class DestinationHealth(Struct, kw_only=True):
@@ -134,8 +139,22 @@ def alert_detail(
 ) -> AlertDetail:
     if not deliveries:
         reason: Reason = "no_route" if has_receivers else "no_receiver"
-        deliveries = [_not_sent(record, None, "info" if record.alert.severity == "info" else reason)]
+        deliveries = [_not_sent(None, "info" if record.alert.severity == "info" else reason)]
     return AlertDetail(**structs.asdict(alert_view(record, stale)), changes=list(record.changes), deliveries=deliveries)
+
+
+def with_causes(detail: AlertDetail, silence: Silence | None, inhibitor: Alert | None) -> AlertDetail:
+    """Adds the alert's silence and its inhibitor, and names them in the deliveries that they hold back."""
+    sentences = {}
+    if silence:
+        action = "put its node in maintenance" if silence.maintenance else "silenced it"
+        sentences["silenced"] = f"Not sent: {silence.author} {action}: {silence.reason}"
+    if inhibitor:
+        inhibitor = Alert(**{name: getattr(inhibitor, name) for name in Alert.__struct_fields__})  # without its details
+        place = f"{inhibitor.node}, {named('GPU', inhibitor.gpus)}" if inhibitor.gpus else inhibitor.node
+        sentences["inhibited"] = f"Not sent: it is a symptom of {title_of(inhibitor.kind)} on {place}."
+    deliveries = [structs.replace(one, detail=sentences.get(one.status, one.detail)) for one in detail.deliveries]
+    return structs.replace(detail, silence=silence, inhibitor=inhibitor, deliveries=deliveries)
 
 
 def delivery_view(
@@ -165,7 +184,7 @@ def delivery_view(
     decision = decide(record, delivery, group_wait)
     if not delivery.notified or decision != "unchanged":
         # A closed record is not decided again, though `group_wait` may have been shortened since.
-        not_sent = _not_sent(record, receiver, decision if decision in _NOT_SENT else "too_brief")
+        not_sent = _not_sent(receiver, decision if decision in _NOT_SENT else "too_brief")
         return structs.replace(not_sent, recipient=user, sent_at=sent_at)
     # Release 0.1.0 stored no reason.
     sent = delivery.notified_reason or send_reason(delivery.notified, None, delivery.notified_in_digest)
@@ -174,6 +193,6 @@ def delivery_view(
     return view(status="delivered", reason=sent, detail=_SENT[sent])
 
 
-def _not_sent(record: AlertRecord, receiver: str | None, reason: Reason) -> DeliveryView:
+def _not_sent(receiver: str | None, reason: Reason) -> DeliveryView:
     status, detail = _NOT_SENT[reason]
-    return DeliveryView(destination=receiver, status=status, reason=reason, detail=detail.format(record=record))
+    return DeliveryView(destination=receiver, status=status, reason=reason, detail=detail)

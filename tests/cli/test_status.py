@@ -1,18 +1,22 @@
 import json
 import os
 import pty
+import re
 import subprocess
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from gpuwatch.cli.status.render import render
 from gpuwatch.cli.status.view import Status
 from gpuwatch.collect import recordings
 from gpuwatch.config.settings import Settings
-from gpuwatch.model.overview import add_up
+from gpuwatch.model.overview import Overview, add_up
+from gpuwatch.model.schedulers import Pod, PodContainer, SchedulerFacts, SlurmJob
 from gpuwatch.pipeline.node import Pipeline
 from tests.nvml_stub.node import StubNode, read_recording
+from tests.support.app import local_app
 from tests.support.daemons import HURRIED, Daemon
 from tests.support.system import GPUWATCH, RECORDINGS, free_port, run_gpuwatch, wait_for
 
@@ -55,6 +59,23 @@ def test_with_no_agent_it_checks_by_itself_and_shows_the_stray_and_the_free_gpus
     assert "(yours)" not in run_gpuwatch("status", env=node.env | {"SUDO_USER": "someone-else"}).stdout
     assert "\x1b" not in done.stdout
     assert "wipe\\u8bad" in done.stdout
+
+
+def test_it_names_the_job_behind_a_reserved_gpu(tmp_path):
+    snapshot = next(iter(recordings.read_recording(DARKNET)[1]))
+    gpus = [replace(gpu, allocations=(), memory_used=0, utilization=0) for gpu in snapshot.gpus]
+    container = PodContainer(name="main", device_ids=(gpus[1].uuid,))
+    facts = SchedulerFacts(
+        slurm_jobs=(SlurmJob(id="382110", user="user2", gres="gpu:1(IDX:0)"),),
+        pods=(Pod(uid="a", namespace="research", name="llama-0", running=True, containers=(container,)),),
+    )
+    with local_app(tmp_path) as local:
+        local.feed([replace(snapshot, gpus=tuple(gpus), processes=(), schedulers=facts)])
+        overview = msgspec.json.decode(local.client.get("/api/v1/overview").data, type=Overview)
+    shown = {"totals": overview.totals, "nodes": overview.nodes}
+    text = render(Status(source="agent", mode="live", now=0, notices=[], alerts=[], free=[], **shown))
+    assert re.search(r"^ +0 .*reserved \(held for slurm job 382110\)", text, re.MULTILINE), text
+    assert re.search(r"^ +1 .*reserved \(held for pod research/llama-0\)", text, re.MULTILINE), text
 
 
 def test_with_no_driver_it_says_so(node):

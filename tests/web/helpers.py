@@ -5,10 +5,12 @@ import time
 
 import msgspec
 import pytest
+from playwright.sync_api import expect
 
 from gpuwatch.config.settings import Settings
 from gpuwatch.demo.feed import SimulatedAgent
 from gpuwatch.model.batch import INGEST_PATH
+from tests.support.browser import visit
 from tests.support.system import ROOT
 
 AXE = ROOT / "node_modules/axe-core/axe.min.js"
@@ -52,6 +54,13 @@ def words_split_across_lines(page):
 def forgive_failed_requests(complaints):
     """Chromium logs every refused or unanswered request, whatever the page makes of it."""
     complaints[:] = [text for text in complaints if not text.startswith("Failed to load resource")]
+
+
+def log_in(page, hub, path):
+    visit(page, f"{hub.url}/login?next={path}")
+    page.get_by_label("Token").fill(hub.token)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("button", name="Log out")).to_be_visible()
 
 
 def push(hub, node, ages=range(600, -1, -20), interval=300):

@@ -8,14 +8,7 @@ from gpuwatch.demo import incidents
 from gpuwatch.demo.cards import V100
 from gpuwatch.demo.node import SimulatedNode
 from tests.support.browser import visit
-from tests.web.helpers import forgive_failed_requests, push
-
-
-def log_in(page, hub, path):
-    visit(page, f"{hub.url}/login?next={path}")
-    page.get_by_label("Token").fill(hub.token)
-    page.keyboard.press("Enter")
-    expect(page.get_by_role("button", name="Log out")).to_be_visible()
+from tests.web.helpers import forgive_failed_requests, log_in, push
 
 
 def test_a_restarted_hub_claims_nothing_and_a_logout_outlasts_it(page, hub, complaints):

@@ -7,7 +7,7 @@ import { usePoll } from "../lib/poll.js";
 import { now, useMe } from "../lib/session.js";
 import { html } from "../lib/ui.js";
 import { Cause } from "./finding.js";
-import { Section } from "./layout.js";
+import { Section, dotted } from "./layout.js";
 import { Place, User } from "./names.js";
 import { Notice } from "./states.js";
 import { Table } from "./table.js";
@@ -50,10 +50,14 @@ export function Causes({ postmortem }) {
 const COLUMNS = [
   {
     title: "Process",
-    class: "name",
-    cell: ({ id, victim }) => html`<a class="link" href=${links.postmortem(id)}><strong>${victim.name}</strong></a>`,
+    class: "name phone-wide",
+    cell: (row) => html`<a class="link" href=${links.postmortem(row.id)}><strong>${row.victim.name}</strong></a>
+      <div class="phone-only">
+        <p>${causeOf(row)}</p>
+        <p class="note">${dotted(row.victim.user && html`<${User} name=${row.victim.user} />`, html`<${Place} node=${row.node} gpus=${[row.gpu]} />`)}</p>
+      </div>`,
   },
-  { title: "Where", class: "name", cell: ({ node, gpu }) => html`<${Place} node=${node} gpus=${[gpu]} />` },
+  { title: "Where", class: "name minor", cell: ({ node, gpu }) => html`<${Place} node=${node} gpus=${[gpu]} />` },
   { title: "Owner", class: "name minor", cell: ({ victim }) => html`<${User} name=${victim.user} />` },
   { title: "Cause", class: "wide minor", cell: causeOf },
   { title: "Ended", numeric: true, cell: ({ time }) => dateTime(time) },

@@ -3,6 +3,7 @@ import { onText, useAction } from "../lib/action.js";
 import { apiUrl, refreshAll, request } from "../lib/api.js";
 import { belongsTo, jobName, titleOf } from "../lib/findings.js";
 import { counted, gpuList } from "../lib/format.js";
+import { links } from "../lib/links.js";
 import { usePoll } from "../lib/poll.js";
 import { limitedUser, logIn, session, useMe } from "../lib/session.js";
 import { html, shared, useLayoutEffect, useState } from "../lib/ui.js";
@@ -27,7 +28,7 @@ const openDialog = shared(/** @type {{alert?: Problem} | null} */ (null));
 export function SilenceButton({ alert, compact }) {
   const user = limitedUser();
   const style = compact ? "button small quiet" : "button";
-  if (alert?.silenced) return html`<a class=${style} href="silences">See silences</a>`;
+  if (alert?.silenced_by) return html`<a class=${style} href=${links.silence(alert.silenced_by)}>See silences</a>`;
   if (alert && user && !belongsTo(alert, user)) return null;
   return html`<button class=${style} onClick=${() => openDialog.set({ alert })}>
     <${Icon} name="silence" />${alert ? "Silence" : "New silence"}

@@ -29,6 +29,12 @@ function Failure({ error, page }) {
       ${page && html`<a class="button" href="./">Go to the overview</a>`}
     <//>`;
   }
+  if (error.status === 400 && location.search) {
+    return html`<${Empty} page=${page} icon="search" title="This address asks for something that cannot be shown">
+      <p>${error.message}</p>
+      <a class="button" href=${location.pathname}>Reset this page</a>
+    <//>`;
+  }
   return html`<${Empty} page=${page} icon="offline" title="This could not be loaded">
     <p>${error.message} Trying again by itself.</p>
   <//>`;

@@ -26,6 +26,25 @@ function unreachable() {
   return new ApiError("The server does not answer.", 0);
 }
 
+/** @param {string} text @returns {any} null if it is not JSON, such as a proxy's page */
+function parsed(text) {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return null;
+  }
+}
+
+/** @param {string} text Some refusals are worded for a command's output, with no full stop. */
+const asSentence = (text) => (/[.?!]$/.test(text) ? text : `${text}.`);
+
+/** @param {number} status */
+function foreignAnswer(status) {
+  if (status === 413) return "A proxy in front of gpuwatch refused this as too large.";
+  const code = status === 200 ? "" : `, with status ${status}`;
+  return `Something other than gpuwatch answered${code}. If a proxy's login has expired, reload the page.`;
+}
+
 /**
  * @param {string} url
  * @param {{method?: string, json?: object}} [options]
@@ -41,17 +60,14 @@ export async function request(url, { method = "GET", json } = {}) {
   } catch {
     throw unreachable();
   }
-  const isJson = response.headers.get("Content-Type")?.includes("json");
-  // A proxy answers in place of a server that is down, and not in JSON.
-  if (!isJson && GATEWAY_ERRORS.includes(response.status)) throw unreachable();
+  const answer = parsed(text);
+  const refusal = typeof answer?.error === "string" ? answer.error : null;
+  // A proxy answers in place of a server that is down, and not as gpuwatch does.
+  if (!refusal && GATEWAY_ERRORS.includes(response.status)) throw unreachable();
   if (!reachable.get()) {
     reachable.set(true);
     refreshAll();
   }
-  const answer = isJson && text ? JSON.parse(text) : null;
   if (response.ok && (answer || !text)) return answer;
-  const fallback = response.ok
-    ? "Something other than gpuwatch answered. If a proxy's login has expired, reload the page."
-    : `The server answered with status ${response.status}.`;
-  throw new ApiError(answer?.error ?? fallback, response.status);
+  throw new ApiError(refusal ? asSentence(refusal) : foreignAnswer(response.status), response.status);
 }

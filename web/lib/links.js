@@ -23,5 +23,7 @@ export const links = {
   /** @param {string} id */
   alert: (id) => `alerts/${part(id)}`,
   /** @param {string} id */
+  silence: (id) => `silences${queryString({ id })}`,
+  /** @param {string} id */
   postmortem: (id) => `alerts/postmortems/${part(id)}`,
 };

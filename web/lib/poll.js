@@ -1,6 +1,6 @@
 // Keeps an answer of the API up to date for as long as somebody is looking at it.
 import { generation, request } from "./api.js";
-import { shared, useLayoutEffect, useRef, useState } from "./ui.js";
+import { shared, useLayoutEffect, useState } from "./ui.js";
 
 /** @typedef {import("./api.js").ApiError} ApiError */
 /**
@@ -54,7 +54,6 @@ export function repeat(task) {
 export function usePoll(url, pause = 3) {
   const seconds = () => (typeof pause === "number" ? pause : pause());
   const [state, setState] = useState(/** @type {Polled<any>} */ ({}));
-  const focused = useRef(/** @type {Element | null} */ (null));
   const current = generation.use();
 
   // A plain effect would wait for the next frame before it asked.
@@ -66,10 +65,7 @@ export function usePoll(url, pause = 3) {
       if (holding.get() && !first) return 1;
       try {
         const data = await request(url);
-        if (wanted && (first || !holding.get())) {
-          focused.current = document.activeElement;
-          setState({ data, url });
-        }
+        if (wanted && (first || !holding.get())) setState({ data, url });
         first = false;
         return seconds();
       } catch (caught) {
@@ -83,15 +79,6 @@ export function usePoll(url, pause = 3) {
       stop();
     };
   }, [url, current]);
-
-  // A row that moves in a list is removed from the document and put back, so it loses the focus.
-  useLayoutEffect(() => {
-    const element = focused.current;
-    if (element instanceof HTMLElement && document.activeElement === document.body) {
-      element.focus({ preventScroll: true });
-    }
-    focused.current = null;
-  }, [state]);
 
   return state;
 }

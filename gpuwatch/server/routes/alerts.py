@@ -11,7 +11,7 @@ from gpuwatch.errors import UserError
 from gpuwatch.model.finding import Severity
 from gpuwatch.notify.listing import AlertPage, State
 from gpuwatch.notify.manager import AlertManager
-from gpuwatch.notify.views import AlertDetail
+from gpuwatch.notify.views import AlertDetail, with_causes
 from gpuwatch.server.routing import PageQuery, Routes
 
 routes = Routes()
@@ -60,7 +60,9 @@ def list_alerts(alerts: AlertManager, query: AlertQuery) -> AlertPage:
 @routes.get("/api/v1/alerts/<alert_id>")
 def show_alert(alerts: AlertManager, alert_id: str) -> AlertDetail:
     """One alert, with its changes, and whether each receiver was notified, and why or why not."""
-    return find_alert(alerts, alert_id)
+    detail = find_alert(alerts, alert_id)
+    silence = next((silence for silence in alerts.silences() if silence.id == detail.silenced_by), None)
+    return with_causes(detail, silence, alerts.detail(detail.inhibited_by) if detail.inhibited_by else None)
 
 
 def find_alert(alerts: AlertManager, alert_id: str) -> AlertDetail:

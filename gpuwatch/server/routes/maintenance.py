@@ -13,7 +13,7 @@ from gpuwatch.model.maintenance import Maintenance
 from gpuwatch.notify.manager import AlertManager
 from gpuwatch.patterns import expand_hostlist, node_matches, unmatched_hosts
 from gpuwatch.server.cluster import Cluster
-from gpuwatch.server.routes.silences import MAX_DURATION_SECONDS, duration_seconds
+from gpuwatch.server.routes.silences import MAX_DURATION_SECONDS, EndQuery, duration_seconds
 from gpuwatch.server.routing import Caller, Clock, Routes
 from gpuwatch.server.status import DaemonStatus
 from gpuwatch.text import listed
@@ -99,7 +99,13 @@ def add_maintenance(
 
 @routes.delete("/api/v1/maintenance/<maintenance_id>", access="admin")
 def end_maintenance(
-    alerts: AlertManager, cluster: Cluster, clock: Clock, status: DaemonStatus, caller: Caller, maintenance_id: str
+    alerts: AlertManager,
+    cluster: Cluster,
+    clock: Clock,
+    status: DaemonStatus,
+    caller: Caller,
+    maintenance_id: str,
+    query: EndQuery,
 ) -> MaintenanceResult:
     """Ends or cancels maintenance. Its nodes' alerts that are still firing are then sent."""
     silence = next((one for one in alerts.silences() if one.maintenance and one.id == maintenance_id), None)
@@ -108,7 +114,7 @@ def end_maintenance(
     if silence.from_hub:
         _require_authority(status)
     if not silence.is_over(now := clock()):
-        silence = structs.replace(silence, ended_at=now, ended_by=caller.user or "admin")
+        silence = structs.replace(silence, ended_at=now, ended_by=caller.user or query.author or "admin")
     return _result(silence, cluster, now, alerts.put_silence(silence), [])
 
 

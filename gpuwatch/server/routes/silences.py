@@ -11,6 +11,7 @@ from werkzeug.exceptions import Forbidden, NotFound
 from gpuwatch.alerts.coverage import AlertIndex
 from gpuwatch.alerts.search import harm
 from gpuwatch.alerts.silences import Matcher, Silence, belongs_to, gpu_pattern, matcher_for
+from gpuwatch.cards.registry import CardRegistry
 from gpuwatch.config.alerting import check_names
 from gpuwatch.config.values import Duration
 from gpuwatch.errors import BadCursor, UserError, user_input
@@ -21,6 +22,8 @@ from gpuwatch.patterns import compile_pattern, expand_hostlist, node_matches, sp
 from gpuwatch.server.cluster import Cluster
 from gpuwatch.server.routes.alerts import find_alert
 from gpuwatch.server.routing import Caller, Clock, PageQuery, Routes
+from gpuwatch.server.silence_labels import SilenceLabels
+from gpuwatch.store.history import History
 from gpuwatch.text import listed
 
 routes = Routes()
@@ -65,12 +68,16 @@ class NewSilence(SilenceScope, kw_only=True):
 
 
 class SilencePreview(Matcher, frozen=True, kw_only=True):
+    gpu_label: str | None  # as in a silence
+    job_label: str | None
     alert_count: int  # the firing alerts that it would cover
     alerts: list[Alert]  # the most harmful few of them
     warnings: list[str]
 
 
 class SilenceView(Silence, frozen=True, kw_only=True):
+    gpu_label: str | None  # `gpu` and `job` as people know them: an index for a UUID, and a name for an id
+    job_label: str | None
     active: bool
     alert_count: int  # the firing alerts that it covers
     can_end: bool  # for this caller
@@ -83,6 +90,11 @@ class SilenceResult(SilenceView, frozen=True, kw_only=True):
 
 class SilenceQuery(PageQuery, kw_only=True):
     state: Annotated[Literal["active", "all"], Meta(description="`all` adds those that have ended.")] = "active"
+    id: Annotated[_Name | None, Meta(description="Only the silence with this id.")] = None
+
+
+class EndQuery(Struct, kw_only=True):
+    author: Annotated[_Name | None, Meta(description="Who ends it. Ignored when a trusted proxy names them.")] = None
 
 
 class SilencePage(Struct):
@@ -91,10 +103,14 @@ class SilencePage(Struct):
 
 
 @routes.get("/api/v1/silences")
-def list_silences(alerts: AlertManager, clock: Clock, caller: Caller, query: SilenceQuery) -> SilencePage:
+def list_silences(
+    alerts: AlertManager, cards: CardRegistry, history: History, clock: Clock, caller: Caller, query: SilenceQuery
+) -> SilencePage:
     """The silences in force, newest first."""
-    now, firing = clock(), AlertIndex(alerts.firing())
+    now, firing, labels = clock(), AlertIndex(alerts.firing()), SilenceLabels(alerts, cards, history)
     silences = sorted(alerts.silences(), key=lambda silence: (-silence.created_at, silence.id))
+    if query.id:
+        silences = [silence for silence in silences if silence.id == query.id]
     if query.cursor:
         ids = [silence.id for silence in silences]
         if query.cursor not in ids:
@@ -103,18 +119,22 @@ def list_silences(alerts: AlertManager, clock: Clock, caller: Caller, query: Sil
     wanted = [
         silence for silence in silences if silence.is_active(now) or (query.state == "all" and silence.is_over(now))
     ]
-    page = [_view(silence, caller, firing, now) for silence in wanted[: query.limit]]
+    page = [_view(silence, caller, firing, labels, now) for silence in wanted[: query.limit]]
     return SilencePage(page, page[-1].id if len(wanted) > query.limit else None)
 
 
 @routes.get("/api/v1/silences/preview")
-def preview_silence(alerts: AlertManager, cluster: Cluster, caller: Caller, query: SilenceScope) -> SilencePreview:
+def preview_silence(
+    alerts: AlertManager, cards: CardRegistry, history: History, cluster: Cluster, caller: Caller, query: SilenceScope
+) -> SilencePreview:
     """What a silence with these fields would cover now. Nothing is changed."""
-    firing = alerts.firing()
+    firing, labels = alerts.firing(), SilenceLabels(alerts, cards, history)
     draft = _draft(alerts, caller, query)
     covered = sorted(filter(draft.covers, firing), key=harm)
     return SilencePreview(
         **_fields(draft),
+        gpu_label=labels.gpu(draft),
+        job_label=labels.job(draft),
         alert_count=len(covered),
         alerts=covered[:_MAX_PREVIEWED_ALERTS],
         warnings=_warnings(query, cluster, firing),
@@ -123,7 +143,13 @@ def preview_silence(alerts: AlertManager, cluster: Cluster, caller: Caller, quer
 
 @routes.post("/api/v1/silences")
 def add_silence(
-    alerts: AlertManager, cluster: Cluster, clock: Clock, caller: Caller, body: NewSilence
+    alerts: AlertManager,
+    cards: CardRegistry,
+    history: History,
+    cluster: Cluster,
+    clock: Clock,
+    caller: Caller,
+    body: NewSilence,
 ) -> SilenceResult:
     """Stops messages about the matching alerts for a while. Saving the same silence again renews it."""
     if not body.reason.strip():
@@ -141,23 +167,33 @@ def add_silence(
             _check_room(caller, active)
         stored = alerts.put_silence(silence)
     firing = alerts.firing()
-    view = _view(silence, caller, AlertIndex(firing), now)
+    view = _view(silence, caller, AlertIndex(firing), SilenceLabels(alerts, cards, history), now)
     return SilenceResult(**structs.asdict(view), stored=stored, warnings=_warnings(body, cluster, firing))
 
 
 @routes.delete("/api/v1/silences/<silence_id>")
-def end_silence(alerts: AlertManager, clock: Clock, caller: Caller, silence_id: str) -> SilenceResult:
+def end_silence(
+    alerts: AlertManager,
+    cards: CardRegistry,
+    history: History,
+    clock: Clock,
+    caller: Caller,
+    silence_id: str,
+    query: EndQuery,
+) -> SilenceResult:
     """Ends a silence now. Its alerts that are still firing are then sent."""
     silence = _changeable(alerts, caller, silence_id)
     if not silence.is_over(now := clock()):
-        silence = structs.replace(silence, ended_at=now, ended_by=caller.user or "admin")
+        silence = structs.replace(silence, ended_at=now, ended_by=caller.user or query.author or "admin")
     stored = alerts.put_silence(silence)
-    view = _view(silence, caller, AlertIndex(alerts.firing()), now)
+    view = _view(silence, caller, AlertIndex(alerts.firing()), SilenceLabels(alerts, cards, history), now)
     return SilenceResult(**structs.asdict(view), stored=stored, warnings=[])
 
 
 @routes.post("/api/v1/silences/<silence_id>/restore")
-def restore_silence(alerts: AlertManager, clock: Clock, caller: Caller, silence_id: str) -> SilenceResult:
+def restore_silence(
+    alerts: AlertManager, cards: CardRegistry, history: History, clock: Clock, caller: Caller, silence_id: str
+) -> SilenceResult:
     """Undoes the early end of a silence. It then lasts until it would have expired."""
     with _adding:
         ended, now = _changeable(alerts, caller, silence_id), clock()
@@ -168,7 +204,7 @@ def restore_silence(alerts: AlertManager, clock: Clock, caller: Caller, silence_
             raise UserError("that silence would have expired by now; make a new one")
         _check_room(caller, [other for other in alerts.silences() if other.is_active(now) and other.id != silence.id])
         stored = alerts.put_silence(silence)
-    view = _view(silence, caller, AlertIndex(alerts.firing()), now)
+    view = _view(silence, caller, AlertIndex(alerts.firing()), SilenceLabels(alerts, cards, history), now)
     return SilenceResult(**structs.asdict(view), stored=stored, warnings=[])
 
 
@@ -292,10 +328,12 @@ def _may_end(caller: Caller, silence: Silence) -> bool:
     return caller.is_admin or (silence.own_alerts_only and silence.user == caller.user)
 
 
-def _view(silence: Silence, caller: Caller, firing: AlertIndex, now: float) -> SilenceView:
+def _view(silence: Silence, caller: Caller, firing: AlertIndex, labels: SilenceLabels, now: float) -> SilenceView:
     active = silence.is_active(now)
     return SilenceView(
         **structs.asdict(silence),
+        gpu_label=labels.gpu(silence),
+        job_label=labels.job(silence),
         active=active,
         alert_count=len(firing.covered_by(silence)) if active else 0,
         can_end=active and _may_end(caller, silence),

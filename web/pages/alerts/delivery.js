@@ -33,7 +33,7 @@ function State({ receiver }) {
     nextAt && `Next try in ${duration(Math.max(0, nextAt - now()))}`,
   );
   const retry = session.get()?.is_admin
-    ? html`<button class="button small" disabled=${busy} onClick=${run}>Retry</button><${FormError} error=${error} />`
+    ? html`<button class="button small" aria-busy=${busy} onClick=${run}>Retry</button><${FormError} error=${error} />`
     : !session.get()?.user && html`<a class="link note" href="login?next=alerts/delivery">Log in to retry</a>`;
   return html`${standing(receiver).text}<p class="note">${times}</p>${nextAt && retry}`;
 }

@@ -1,6 +1,7 @@
 import { apiUrl } from "../../lib/api.js";
-import { costOf, hitsJobs, lasted, levelOf } from "../../lib/findings.js";
+import { costOf, hitsJobs, lasted, levelOf, titleOf } from "../../lib/findings.js";
 import { HOUR, counted, dateTime, duration, sentenceCase } from "../../lib/format.js";
+import { links } from "../../lib/links.js";
 import { usePoll } from "../../lib/poll.js";
 import { now } from "../../lib/session.js";
 import { html } from "../../lib/ui.js";
@@ -13,7 +14,7 @@ import { Owner, Place } from "../../components/names.js";
 import { AlertTags } from "../../components/problems.js";
 import { PostMortemSection } from "../../components/postmortems.js";
 import { SilenceButton } from "../../components/silence.js";
-import { loaded } from "../../components/states.js";
+import { Notice, loaded } from "../../components/states.js";
 import { Moment, SECONDS_BEFORE } from "./moment.js";
 
 /** @typedef {import("api").AlertDetail} AlertDetail */
@@ -52,6 +53,22 @@ function Deliveries({ alert }) {
     )}
   </ul>`;
 }
+
+/** @param {{silence: import("api").Silence}} props */
+function SilencedBy({ silence }) {
+  const { id, author, reason, maintenance, ended_at: endedAt, expires_at: expiresAt } = silence;
+  return html`<${Notice}>
+    <a class="link" href=${links.silence(id)}>${maintenance ? "Put in maintenance" : "Silenced"} by ${author}</a>
+    ${" "}until ${dateTime(endedAt ?? expiresAt)}: ${reason}
+  <//>`;
+}
+
+/** @param {{cause: import("api").Alert}} props */
+const SymptomOf = ({ cause }) => html`<${Notice}>
+  A symptom of <a class="link" href=${links.alert(cause.id)}>${titleOf(cause.kind)}</a> on ${cause.node}${
+    cause.state === "resolved" && ", which has resolved"
+  }: <${Marked} text=${cause.summary} />
+<//>`;
 
 /** @param {{changes: import("api").Change[]}} props */
 function Timeline({ changes }) {
@@ -108,6 +125,8 @@ function Alert({ alert }) {
       ${firing && html`<${SilenceButton} alert=${alert} />`}
     <//>
     <p class="lead"><${Marked} text=${alert.summary} /></p>
+    ${alert.silence && html`<${SilencedBy} silence=${alert.silence} />`}
+    ${alert.inhibitor && html`<${SymptomOf} cause=${alert.inhibitor} />`}
     <div class="with-aside">
       <div class="stack">
         <${Section} title="What to do" actions=${html`<${CopyButton} text=${alert.fix} label="Copy the fix" />`}>

@@ -1,5 +1,5 @@
 import { apiUrl } from "../../lib/api.js";
-import { titleOf } from "../../lib/findings.js";
+import { jobName, titleOf } from "../../lib/findings.js";
 import { counted } from "../../lib/format.js";
 import { usePoll } from "../../lib/poll.js";
 import { route, setQuery } from "../../lib/router.js";
@@ -23,6 +23,20 @@ const SEVERITIES = [
 ];
 const PAGE_SIZE = 50;
 
+/**
+ * A link may name a GPU by its UUID and a job by its internal id. The alerts that it finds know their usual names.
+ * @param {string} name @param {string} value @param {import("api").AlertView[]} alerts
+ */
+function shown(name, value, alerts = []) {
+  if (name === "gpu") {
+    const alert = alerts.find(({ gpu_uuids: uuids, mig_uuid: mig }) => uuids.includes(value) || mig === value);
+    return alert?.gpus[Math.max(0, alert.gpu_uuids.indexOf(value))] ?? value;
+  }
+  const job = name === "job" && alerts.find((alert) => alert.job?.id === value)?.job;
+  if (job && job.kind !== "slurm") return jobName(job);
+  return name === "kind" ? titleOf(value) : value;
+}
+
 export function AlertsPage() {
   const { query } = route.use();
   const past = query.get("state") === "resolved";
@@ -35,7 +49,7 @@ export function AlertsPage() {
   );
   const linked = Object.entries(LINKED_FILTERS).map(([name, label]) => {
     const value = filters[name];
-    return value && html`<${ActiveFilter} name=${name} text="${label} ${name === "kind" ? titleOf(value) : value}" />`;
+    return value && html`<${ActiveFilter} name=${name} text="${label} ${shown(name, value, polled.data?.alerts)}" />`;
   });
   const controls = html`
     ${linked}

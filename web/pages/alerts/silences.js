@@ -4,8 +4,8 @@ import { titleOf } from "../../lib/findings.js";
 import { DASH, dateTime, duration } from "../../lib/format.js";
 import { usePoll } from "../../lib/poll.js";
 import { queryString, route } from "../../lib/router.js";
-import { now, session } from "../../lib/session.js";
-import { html, shared, useEffect } from "../../lib/ui.js";
+import { now, session, useMe } from "../../lib/session.js";
+import { html, shared, useEffect, useRef } from "../../lib/ui.js";
 import { Choice, Section } from "../../components/layout.js";
 import { Pager } from "../../components/pager.js";
 import { SilenceButton } from "../../components/silence.js";
@@ -15,18 +15,19 @@ import { AlertsHead } from "./head.js";
 
 /** @typedef {import("api").SilenceView} Silence */
 
-// The first eight digits of a UUID are enough to tell a node's GPUs apart.
-const UUID = /((?:GPU|MIG)-[0-9a-f]{8})-[0-9a-f-]+/gi;
-
 /** @param {Silence} silence */
-const covers = ({ kind, node, gpu, user, job, maintenance }) =>
+const covers = ({ kind, node, gpu_label: gpu, user, job_label: job, maintenance }) =>
   [
     maintenance ? "Maintenance" : kind ? titleOf(kind) : "Every alert",
     node && `on ${node}`,
-    gpu && (/^(GPU|MIG)-/i.test(gpu) ? "" : "GPU ") + gpu.replace(UUID, "$1"),
+    gpu && (/^(GPU|MIG)-/i.test(gpu) ? "" : "GPU ") + gpu,
     user && `of ${user}`,
     job && `job ${job}`,
   ].filter(Boolean);
+
+/** @param {Silence} silence */
+const endOf = ({ active, expires_at: expiresAt, ended_at: endedAt }) =>
+  active ? `in ${duration(expiresAt - now())}` : dateTime(endedAt ?? expiresAt);
 
 const justEnded = shared(/** @type {Silence | null} */ (null));
 
@@ -40,14 +41,18 @@ function Undo({ silence }) {
     justEnded.set(null);
     refreshAll();
   });
-  return html`<div role="status"><${Notice}>Ended: ${covers(silence).join(" ")}.${" "}
+  // The End now button is gone, and the next row's must not take its place under a second Enter.
+  const notice = useRef(/** @type {HTMLElement | null} */ (null));
+  useEffect(() => notice.current?.focus(), []);
+  return html`<div role="status" tabindex="-1" ref=${notice}><${Notice}>Ended: ${covers(silence).join(" ")}.${" "}
     <button class="link" onClick=${once(run)}>Undo</button><//></div><${FormError} error=${error} />`;
 }
 
 /** @param {{silence: Silence}} props */
 function EndButton({ silence }) {
+  const me = useMe();
   const { run, error } = useAction(async () => {
-    await request(apiUrl(pathOf(silence)), { method: "DELETE" });
+    await request(apiUrl(pathOf(silence), { author: me }), { method: "DELETE" });
     justEnded.set(silence);
     refreshAll();
   });
@@ -65,7 +70,8 @@ const COLUMNS = [
     class: "wide wrap",
     cell: (silence) => {
       const [what, ...where] = covers(silence);
-      return html`<strong>${what}</strong> <span class="note">${where.join(" · ")}</span><div>${silence.reason}</div>`;
+      return html`<strong>${what}</strong> <span class="note">${where.join(" · ")}</span><div>${silence.reason}</div>
+        <div class="note phone-only">By ${silence.author} · ${silence.active ? "ends" : "ended"} ${endOf(silence)}</div>`;
     },
   },
   { title: "By", class: "name minor", cell: (silence) => silence.author },
@@ -76,38 +82,34 @@ const COLUMNS = [
     cell: ({ alert_count: count, node, gpu, user, job, kind }) =>
       count ? html`<a class="link" href="alerts${queryString({ node, gpu, user, job, kind })}">${count}</a>` : DASH,
   },
-  {
-    title: "Ends",
-    numeric: true,
-    cell: (silence) =>
-      silence.active ? `in ${duration(silence.expires_at - now())}` : dateTime(silence.ended_at ?? silence.expires_at),
-  },
-  { title: "Action", numeric: true, cell: (silence) => html`<${EndButton} silence=${silence} />` },
+  { title: "Ends", class: "minor", numeric: true, cell: endOf },
+  { title: "Action", class: "phone-wrap", numeric: true, cell: (silence) => html`<${EndButton} silence=${silence} />` },
 ];
 
 export function SilencesPage() {
   const { query } = route.use();
-  const state = query.get("state") === "all" ? "all" : "";
+  const id = query.get("id");
+  const state = id || query.get("state") === "all" ? "all" : "";
   /** @type {import("../../lib/poll.js").Polled<import("api").SilencePage>} */
-  const polled = usePoll(apiUrl("silences", { state, cursor: query.get("cursor") }), 5);
+  const polled = usePoll(apiUrl("silences", { state, id, cursor: query.get("cursor") }), 5);
   const ended = justEnded.use();
   useEffect(() => () => justEnded.set(null), []);
   const actions = html`
-    <${Choice} label="Silences to show" name="state" value=${state} options=${[
+    <${Choice} label="Silences to show" name="state" value=${id ? null : state} options=${[
       ["", "In force"],
       ["all", "All"],
-    ]} clear=${["cursor"]} />
+    ]} clear=${["cursor", "id"]} />
     <${SilenceButton} />
   `;
   return html`
     <${AlertsHead} tab="Silences" />
-    <${Section} title="Silences" actions=${actions}>
+    <${Section} title=${id ? "One silence" : "Silences"} actions=${actions}>
       ${ended && html`<${Undo} key=${ended.id} silence=${ended} />`}
       ${loaded(polled, ({ silences, next }) =>
         silences.length
           ? html`<${Table} label="Silences" columns=${COLUMNS} rows=${silences} rowKey=${(/** @type {Silence} */ row) => row.id} />
               <${Pager} next=${next} />`
-          : html`<${Empty} icon="silence" title="Nothing is silenced">
+          : html`<${Empty} icon="silence" title=${id ? "That silence is no longer kept" : "Nothing is silenced"}>
               <p>A silence stops the messages about an alert, a job or a node for a while.</p>
             <//>`,
       )}
