@@ -12,6 +12,7 @@ from gpuwatch.model.maintenance import Maintenance, SchedulerDrain
 from gpuwatch.model.report import NodeReport, ProcessReport
 from gpuwatch.model.running import RunningJob, stale_jobs
 from gpuwatch.model.verdict import NOT_REPORTING, Verdict, gpu_verdict, node_verdict
+from gpuwatch.text import listed
 
 
 class Tenant(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -121,6 +122,12 @@ def without_readings(node: NodeSummary, last_report: NodeReport | None) -> NodeS
     )
     last_jobs = tuple(stale_jobs(last_report, node.last_seen)) if last_report else node.last_jobs
     return structs.replace(node, gpus=gpus, last_jobs=last_jobs)
+
+
+def last_used_by(gpus: Sequence[GpuSummary]) -> str:
+    """Words for who was on these GPUs when their node stopped reporting. Empty if nobody was, or if it reports."""
+    users = sorted({user for gpu in gpus for user in gpu.last_users})
+    return f"last used by {listed(users, most=4)}" if users else ""
 
 
 def _summarize_gpu(

@@ -12,7 +12,7 @@ from gpuwatch.cli.status.view import FreeQuery, Status
 from gpuwatch.cli.terminal import SEVERITY_COLOURS, current_user, finding_lines, notice_texts, paragraph, styled
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.overview import FreeNode
-from gpuwatch.model.summary import GpuSummary, NodeSummary, Tenant
+from gpuwatch.model.summary import GpuSummary, NodeSummary, Tenant, last_used_by
 from gpuwatch.text import GIB, counted, format_duration, format_size, listed, printable, shortened
 
 _MAX_PROBLEMS_SHOWN = 12
@@ -26,7 +26,7 @@ def render(status: Status, user: str | None = None) -> str:
     as_rows = status.totals.gpus <= _MAX_GPUS_AS_ROWS
     blocks = [_table(node, status.now) for node in status.nodes] if as_rows else [_node_map(status)]
     nodes = ["\n".join(block) for block in blocks]
-    free = _free_lines(status.free[:_MAX_FREE_NODES_SHOWN], "Free: ") or ["No GPU is free."]
+    free = _free_lines(status.free[:_MAX_FREE_NODES_SHOWN], "Free: ") or [_none_free(status)]
     if len(status.free) > _MAX_FREE_NODES_SHOWN:
         free.append(f"      and on {counted(len(status.free) - _MAX_FREE_NODES_SHOWN, 'more node')}")
     closing = [_totals(status), *free] if status.totals.gpus else []
@@ -57,7 +57,8 @@ def _problems(status: Status) -> Iterator[str]:
         yield styled(paragraph(notice, ""), dim=True)
     alerts = [(fields, alert) for fields, alert in alerts if not alert.is_notice]
     if not alerts and states - {"unknown"} and "faulty" not in states:
-        yield styled("No problems found.", "green")
+        is_partial = "unknown" in states
+        yield "No problems found on the GPUs that report." if is_partial else styled("No problems found.", "green")
     # One job's alerts of one kind on a node, such as a stall on each of its GPUs, are one problem.
     problems = defaultdict(list)
     listed_ids = {fields["id"] for fields in status.alerts}
@@ -73,6 +74,10 @@ def _problems(status: Status) -> Iterator[str]:
         yield "\n".join(finding_lines(alert, ", ".join(filter(None, [alert.node, age, *flags]))))
     if len(problems) > _MAX_PROBLEMS_SHOWN:
         yield f"And {counted(len(problems) - _MAX_PROBLEMS_SHOWN, 'more problem')}; --json has them all."
+
+
+def _none_free(status: Status) -> str:
+    return "No GPU is known to be free." if status.totals.gpus_by_state.get("unknown") else "No GPU is free."
 
 
 def _totals(status: Status) -> str:
@@ -145,7 +150,7 @@ def _occupants(gpu: GpuSummary) -> str:
         state = gpu.not_free_reason if gpu.state == "in_use" else f"{state} ({gpu.not_free_reason})"
     elif gpu.state == "in_use" and tenants:
         state = ""
-    return printable(", ".join(filter(None, [state, *tenants])))
+    return printable(", ".join(filter(None, [state, *tenants, last_used_by([gpu])])))
 
 
 def _owner(tenant: Tenant) -> str | None:
@@ -166,6 +171,7 @@ def _node_map(status: Status) -> Iterator[str]:
     width = max(len(node.name) for node in status.nodes)
     for node in status.nodes:
         users = listed(sorted({user for gpu in node.gpus for user in gpu.users}), most=4)
+        note = ", ".join(filter(None, [_node_note(node, status.now), printable(last_used_by(node.gpus))]))
         marks = "".join(map(_mark, node.gpus)) + " " * (8 - len(node.gpus))
-        yield f"{printable(node.name):<{width}}  {marks}  {_node_note(node, status.now) or printable(users)}".rstrip()
+        yield f"{printable(node.name):<{width}}  {marks}  {note or printable(users)}".rstrip()
     yield styled(_LEGEND, dim=True)

@@ -226,9 +226,11 @@ class TopApp(App[None], inherit_bindings=False):
         for problem in mine:
             yield from lines.problem_lines(problem, frame.now, width, name_node=not frame.is_node)
         if not mine:
-            is_seen = any(gpu.state != "unknown" for node in frame.nodes for gpu in node.gpus)
-            if self._out_of_date() or not is_seen:
+            states = {gpu.state for node in frame.nodes for gpu in node.gpus}
+            if self._out_of_date() or states <= {"unknown"}:
                 yield note("Unknown: there are no current readings.")
+            elif "unknown" in states:
+                yield note(f"None {f'that concern {user}' if user else 'found'} on the GPUs that report.")
             else:
                 yield note(f"None that concern {user}." if user else "None found.", "green")
         unsilenced = (problem for problem in frame.problems if not problem.silenced and not problem.stale)
@@ -243,6 +245,8 @@ class TopApp(App[None], inherit_bindings=False):
         empty = "No process matches." if contexts else "No process is on a GPU."
         if not contexts and not (report and report.gpus and all(gpu.allocations is not None for gpu in report.gpus)):
             empty = "The processes are unknown."
+        if last_jobs := [last for last in frame.nodes[0].last_jobs if query.user in (None, last.user)]:
+            found = [note(f"{empty} At the node's last report it had:"), *map(lines.stale_job_line, last_jobs)]
         return lines.process_heading(self._sort, self._reverse), found or [note(empty)]
 
     def _node_pane(self, frame: Frame) -> tuple[str, list[Line]]:

@@ -10,7 +10,7 @@ from gpuwatch.cli.top.processes import Context, distinct_processes, total
 from gpuwatch.model.job import Job
 from gpuwatch.model.kinds import title_of
 from gpuwatch.model.running import RunningJob
-from gpuwatch.model.summary import GpuSummary, NodeSummary
+from gpuwatch.model.summary import GpuSummary, NodeSummary, last_used_by
 from gpuwatch.text import GIB, MIB, counted, format_duration, listed, printable, shortened
 
 Span = tuple[str, str]  # text and its style
@@ -181,7 +181,7 @@ def node_line(node: NodeSummary, name_width: int) -> Line:
     utilization = _number(sum(known) / len(known) if known else None, "%")
     is_known = any(gpu.state != "unknown" for gpu in node.gpus)
     free = sum(gpu.state == "free" for gpu in node.gpus) if is_known else "-"
-    last_users = listed(sorted({user for gpu in node.gpus for user in gpu.last_users}), most=5)
+    last_used = printable(last_used_by(node.gpus))
     users = listed(sorted({user for gpu in node.gpus for user in gpu.users}), most=5)
     spans = (
         (f" {printable(node.name):<{name_width}} ", ""),
@@ -189,6 +189,6 @@ def node_line(node: NodeSummary, name_width: int) -> Line:
         (" " * (8 - len(marks)), ""),
         (f" {free:>4} {utilization:>4} {short_size(total(gpu.memory_used for gpu in node.gpus)):>7} ", ""),
         (printable(node.problem or users), "") if node.up else ("not reporting ", "bold red"),
-        (f"(last used by {printable(last_users)})" if last_users else "", "dim"),
+        (last_used and f"({last_used})", "dim"),
     )
     return Line(node.name, spans, node)

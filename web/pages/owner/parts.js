@@ -1,7 +1,7 @@
 // What the pages of a job and of a user have in common.
 import { MIN_SHOWN, cardName, counted, dateTime, decimal, money, percent, size } from "../../lib/format.js";
 import { html } from "../../lib/ui.js";
-import { Chart, peaksNote, seriesColor } from "../../charts/chart.js";
+import { peaksNote, seriesColor } from "../../charts/chart.js";
 import { useHistory, zoomTo } from "../../charts/range.js";
 import { HistorySection, charts } from "../../charts/section.js";
 import { AlertTable } from "../../components/alert-table.js";
@@ -9,11 +9,11 @@ import { Section } from "../../components/layout.js";
 import { JobLink, Place } from "../../components/names.js";
 import { Notice } from "../../components/states.js";
 import { Table } from "../../components/table.js";
+import { MAX_NODES_NAMED, TotalChart } from "./totals.js";
 
 /** @typedef {import("api").Placement & {job: import("api").Job}} Row */
 
 const MAX_GPUS_STACKED = 12;
-const MAX_NODES_NAMED = 3;
 
 /** @param {{placements: import("api").Placement[], children: import("../../lib/ui.js").Children}} props */
 export function SilentNodes({ placements, children }) {
@@ -120,8 +120,8 @@ export function OwnerHistory({ path, query, range }) {
     ${charts(polled, (history) => {
       const shared = { history, span: [range.since, range.until], onZoom: zoomTo };
       return html`
-        <${Chart} ...${shared} title="Memory" format=${size} series=${memorySeries(history)} note=${peaksNote(history)} />
-        <${Chart} ...${shared} title="Utilization" format=${percent}
+        <${TotalChart} ...${shared} title="Memory" format=${size} series=${memorySeries(history)} note=${peaksNote(history)} />
+        <${TotalChart} ...${shared} title="Utilization" format=${percent}
           series=${[{ label: "Mean over the GPUs", values: history.utilization ?? [], color: "series-1" }]} />
       `;
     })}
