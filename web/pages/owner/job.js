@@ -36,7 +36,8 @@ function Job({ id, running, report }) {
   let range = useRange();
   // A link from Usage brings its period, and the charts then show the job's part in it.
   const [periodStart, periodEnd] = [Number(query.get("since")), Number(query.get("until"))];
-  if (report && (!running || periodEnd) && !query.has("range") && !query.has("from")) {
+  const isPast = !running || (running.stale && report && report.last_seen < range.since);
+  if (report && (isPast || periodEnd) && !query.has("range") && !query.has("from")) {
     const until = Math.min(report.last_seen + MARGIN_SECONDS, periodEnd || Infinity);
     const since = Math.max(report.first_seen - MARGIN_SECONDS, until - 30 * DAY, periodStart || 0);
     if (since < until) range = { name: null, since, until };
