@@ -13,6 +13,7 @@ import { PostMortemSection } from "../components/postmortems.js";
 import { Empty, Notice, loaded } from "../components/states.js";
 import { Table } from "../components/table.js";
 import { Freshness } from "./node/freshness.js";
+import { LastJobs } from "./node/last-jobs.js";
 import { Processes } from "./node/processes.js";
 
 /** @typedef {import("api").GpuSummary} GpuSummary */
@@ -118,6 +119,7 @@ function GpuDetail({ node, summary }) {
     <${Freshness} node=${node} />
     ${gpu?.fault && html`<${Notice} level="critical"><strong>This GPU cannot be read.</strong> State: ${sentenceCase(gpu.fault).toLowerCase()}.<//>`}
     ${gpu && !gpu.fault && html`<${Readings} summary=${summary} gpu=${gpu} />`}
+    <${LastJobs} node=${node} uuid=${summary.uuid} />
     <${FiringSection} filter=${{ node: node.name, gpu: summary.uuid }} />
     <${GpuHistory} node=${node.name} uuid=${summary.uuid} />
     ${

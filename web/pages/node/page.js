@@ -12,6 +12,7 @@ import { PageHead, Section, dotted } from "../../components/layout.js";
 import { NodeService } from "../../components/service.js";
 import { loaded } from "../../components/states.js";
 import { Freshness } from "./freshness.js";
+import { LastJobs } from "./last-jobs.js";
 import { Matrix, cardsOf } from "./matrix.js";
 import { Processes } from "./processes.js";
 
@@ -61,6 +62,7 @@ export function NodePage({ name }) {
           gpus.length > 0 &&
           html`<${Section} title="Jobs and GPUs" note="Granted beside used"><${Matrix} node=${node} /><//>`
         }
+        <${LastJobs} node=${node} />
         <${FiringSection} filter=${{ node: node.name }} />
         ${gpus.length > 0 && html`<${Processes} node=${node} gpus=${gpus} />`}
         <${NodeHistory} node=${node} />

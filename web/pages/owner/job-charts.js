@@ -6,6 +6,7 @@ import { THROTTLES, markersOf, periodsWith } from "../../charts/gpu.js";
 import { useHistory, zoomTo } from "../../charts/range.js";
 import { HistorySection, charts } from "../../charts/section.js";
 import { memorySeries, placeOf } from "./parts.js";
+import { TotalChart } from "./totals.js";
 
 /** @typedef {import("api").OwnerHistory} History */
 
@@ -79,8 +80,8 @@ export function JobCharts({ id, range, alerts = [] }) {
       return html`
         <${Chart} tall ...${shared} title="Utilization of each GPU" format=${percent} series=${ranks}
           markers=${markersOf(alerts)} shadings=${throttling(history)} note=${leftOut || null} />
-        <${Chart} ...${shared} title="Memory" format=${size} series=${memorySeries(history)} note=${peaksNote(history)} />
-        ${hostCharts(history).map((chart) => html`<${Chart} key=${chart.title} ...${shared} ...${chart} />`)}
+        <${TotalChart} ...${shared} title="Memory" format=${size} series=${memorySeries(history)} note=${peaksNote(history)} />
+        ${hostCharts(history).map((chart) => html`<${TotalChart} key=${chart.title} ...${shared} ...${chart} />`)}
       `;
     })}
   <//>`;
