@@ -39,7 +39,7 @@ def test_what_is_on_a_silent_node_is_unknown_on_every_screen(page, tmp_path):
         wait_for(lambda: not hub.json("/api/v1/nodes/silent")["up"])
         main, memory = page.locator("main"), page.locator(".chart", has_text="The peak of").locator(".legend")
 
-        visit(page, f"{hub.url}/jobs/1")
+        visit(page, f"{hub.url}/jobs/1?from={now - 1800}&to={now}")
         expect(page.locator(".notice")).to_contain_text("1 node is not reporting: silent (last report")
         expect(main).to_contain_text("15 on 2 nodes")
         expect(memory).to_contain_text(re.compile(r"summed\s*reached 150\sGiB by \d\d:\d\d"))
@@ -49,7 +49,7 @@ def test_what_is_on_a_silent_node_is_unknown_on_every_screen(page, tmp_path):
         expect(ranks.filter(has_text="silent GPU 0").locator("b")).to_have_text(re.compile(r"^90% at \d\d:\d\d$"))
         assert serious_axe_findings(page) == []
 
-        visit(page, f"{hub.url}/users/user1?range=5m", reload=False)
+        visit(page, f"{hub.url}/users/user1?from={now - 300}&to={now}", reload=False)
         expect(page.locator(".stats").first).to_contain_text(re.compile(r"8 to 16.*Unknown\s*at least 80\sGiB"))
         expect(memory).to_contain_text("Without silent: no readings in this range")
 
