@@ -10,7 +10,6 @@ from click.testing import CliRunner
 from msgspec.structs import replace
 from werkzeug.serving import make_server
 
-from gpuwatch.cli import report as report_command
 from gpuwatch.cli.main import main
 from gpuwatch.model.job import Reservation
 from gpuwatch.server.cluster import LiveNode
@@ -59,7 +58,7 @@ def test_the_table_shows_waste_and_time_without_data(local):
 
 @pytest.mark.parametrize("by", ["user", "job", "account", "partition", "node", "model", "day", "week", "month"])
 def test_json_and_csv_agree_and_hold_every_page(local, monkeypatch, by):
-    monkeypatch.setattr(report_command, "_PAGE", 1)
+    monkeypatch.setattr("gpuwatch.cli.client._PAGE_SIZE", 1)
     period = "--by", by, "--since", "2024-10-04", "--until", "2024-10-04 01:00"
     rows = json.loads(run(*period, "--json"))["rows"]
     cells = list(csv.DictReader(io.StringIO(run(*period, "--csv"))))
