@@ -52,17 +52,17 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count} {noun if count == 1 else plural or noun + 's'}"
 
 
-def listed(items: Iterable[object], most: int = 8) -> str:
+def listed(items: Iterable[object], limit: int = 8) -> str:
     """`a`, `a and b`, `a, b and 5 more`."""
     names = [str(item) for item in items]
-    if len(names) > most:
-        names[most - 1 :] = [f"{len(names) - most + 1} more"]
+    if len(names) > limit:
+        names[limit - 1 :] = [f"{len(names) - limit + 1} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
-def named(noun: str, numbers: Collection[object], plural: str | None = None, most: int = 8) -> str:
+def named(noun: str, numbers: Collection[object], plural: str | None = None, limit: int = 8) -> str:
     """GPU 0; GPUs 0 and 1."""
-    return f"{noun if len(numbers) == 1 else plural or noun + 's'} {listed(numbers, most)}"
+    return f"{noun if len(numbers) == 1 else plural or noun + 's'} {listed(numbers, limit)}"
 
 
 def natural_order(name: str) -> str:
@@ -70,8 +70,8 @@ def natural_order(name: str) -> str:
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(8), name) + " " + name
 
 
-def shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else text[: most - 1] + "…"
+def shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
 def printable(text: str) -> str:

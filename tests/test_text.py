@@ -10,7 +10,7 @@ def test_figures_read_as_people_say_them():
         "410 MiB", "1952 MiB", "30.5 GiB", "80 GiB",
     ]  # fmt: skip
     assert [format_duration(n) for n in (45, 720, 12600, 172800)] == ["45 s", "12 min", "3.5 h", "2 days"]
-    assert [listed(range(n), most=3) for n in (0, 1, 3, 9)] == ["", "0", "0, 1 and 2", "0, 1 and 7 more"]
+    assert [listed(range(n), limit=3) for n in (0, 1, 3, 9)] == ["", "0", "0, 1 and 2", "0, 1 and 7 more"]
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ def _as_text(steps: Iterable[Step | ClusterStep], name_nodes: bool) -> Iterator[
         for alert in step.changes:
             when = f"on {printable(alert.node)} {at}" if name_nodes else at
             if len(alert.nodes) > 1:
-                when += f", across {printable(listed(alert.nodes, most=6))}"
+                when += f", across {printable(listed(alert.nodes, limit=6))}"
             alerts.add(alert.id)
             if alert.state == "resolved":
                 title = printable(title_of(alert.kind))

@@ -31,7 +31,7 @@ def hub_hooks(state: AppState, hub: Hub) -> Hooks:
         state.metrics.outdate()
         if state.settings.value.history.prometheus and (closed := _closed_to_prometheus(hub)):
             state.notices["scrapes"] = (
-                f"Prometheus cannot scrape agents that listen only on loopback, so {listed(closed, most=3)} "
+                f"Prometheus cannot scrape agents that listen only on loopback, so {listed(closed, limit=3)} "
                 "will have no charts. Start them with --listen :9480 and GPUWATCH_READ_TOKEN."
             )
         else:

@@ -94,7 +94,7 @@ def _best(free: list[Slot], request: GpuRequest) -> list[Slot]:
 
 def name_slots(slots: Sequence[Slot]) -> str:
     """GPU 2; GPUs 2 and 3; GPU 0 MIG 1."""
-    return named("GPU", [slot.label.removeprefix("GPU ") for slot in slots], most=16)
+    return named("GPU", [slot.label.removeprefix("GPU ") for slot in slots], limit=16)
 
 
 def _by_reason(slots: Mapping[str, list[Slot]]) -> str:

@@ -80,7 +80,7 @@ def _in_use(report: NodeReport, gpu: Gpu, instance: MigInstance | None) -> NotFr
     allocations = [a for a in gpu.allocations or () if instance is None or a.mig_uuid in (instance.uuid, None)]
     if pids := {allocation.pid for allocation in allocations} - _background_pids(report, gpu):
         users = {process.user for process in report.processes if process.pid in pids and process.user}
-        return NotFree("in_use", f"in use by {listed(sorted(users), most=3)}") if users else IN_USE_BY_UNKNOWN
+        return NotFree("in_use", f"in use by {listed(sorted(users), limit=3)}") if users else IN_USE_BY_UNKNOWN
     if gpu.unified_memory:
         return None
     # Processes that are hidden from us still show in the memory and utilization of the card.

@@ -127,7 +127,7 @@ def without_readings(node: NodeSummary, last_report: NodeReport | None) -> NodeS
 def last_used_by(gpus: Sequence[GpuSummary]) -> str:
     """Words for who was on these GPUs when their node stopped reporting. Empty if nobody was, or if it reports."""
     users = sorted({user for gpu in gpus for user in gpu.last_users})
-    return f"last used by {listed(users, most=4)}" if users else ""
+    return f"last used by {listed(users, limit=4)}" if users else ""
 
 
 def _summarize_gpu(

@@ -137,7 +137,7 @@ def _section(event: Event, group: list[Alert], alone: bool, base_url: str | None
     if event == "firing" and alone:
         lines[1:1] = [f"• {line}" for line in worst.evidence[:_MAX_EVIDENCE]]
     if len(group) > len(described):
-        lines.append(f"{len(group)} alerts like this, on {listed(nodes, most=20)}.")
+        lines.append(f"{len(group)} alerts like this, on {listed(nodes, limit=20)}.")
     hits_jobs = traits_of(worst.kind).hits_jobs  # such a job may have died, which still matters once the fault is over
     if (active or hits_jobs) and (at_risk := _at_risk(group)):
         lines.append(f"{'Jobs hit' if hits_jobs else 'At risk'}: {at_risk}.")
@@ -162,13 +162,13 @@ def _summary(alert: Alert, name_node: bool) -> str:
 def _facts(event: Event, alert: Alert, users: list[str], now: float) -> list[str]:
     facts: list[str] = [alert.severity] if alert.state == "firing" else []
     if users:
-        facts.append(listed(users, most=4))
+        facts.append(listed(users, limit=4))
     if job := scheduled_job(alert.job):
         facts.append(job)
     if len(alert.nodes) > 1:
-        facts.append(f"across {listed((shortened(node, 64) for node in alert.nodes), most=6)}")
+        facts.append(f"across {listed((shortened(node, 64) for node in alert.nodes), limit=6)}")
     if alert.pids:
-        facts.append(f"pid {listed(alert.pids, most=3)}")
+        facts.append(f"pid {listed(alert.pids, limit=3)}")
     if alert.state == "resolved":
         facts.append(f"lasted {format_duration(max(0, alert.time - alert.started_at))}")
         if event != "resolved" or now - alert.time > _MAX_PROMPT_SECONDS:
@@ -188,12 +188,12 @@ def scheduled_job(job: Job | None) -> str | None:
 def _at_risk(group: list[Alert]) -> str:
     names = {}
     for bystander in (bystander for alert in group for bystander in alert.at_risk):
-        details = [f"pid {listed(bystander.pids, most=2)}" if bystander.pids else None]
+        details = [f"pid {listed(bystander.pids, limit=2)}" if bystander.pids else None]
         details.append(format_size(bystander.memory_used) if bystander.memory_used else None)
         job = scheduled_job(bystander.job)
         name = f"{bystander.user}'s {job or 'job'}" if bystander.user else job or "a job"
         names[bystander.user, bystander.job] = f"{name} ({', '.join(filter(None, details))})" if any(details) else name
-    return listed(names.values(), most=4)
+    return listed(names.values(), limit=4)
 
 
 def _heading(group: list[Alert]) -> str:

@@ -51,4 +51,4 @@ def best_fit(candidates: Iterable[Uuids], in_use: Collection[str]) -> Uuids | No
 def name_gpus(uuids: Collection[str], gpus: Sequence[Gpu]) -> str:
     """no GPU, GPU 2, GPUs 2 and 3."""
     indices = sorted(gpu.index for gpu in gpus if gpu.uuid in uuids)
-    return named("GPU", indices, most=16) if indices else "no GPU"
+    return named("GPU", indices, limit=16) if indices else "no GPU"

@@ -8,9 +8,9 @@ from itertools import islice
 
 import msgspec
 
+from gpuwatch.cli.problems import Problem, without_listed_symptoms
 from gpuwatch.cli.status.view import FreeQuery, Status
 from gpuwatch.cli.terminal import SEVERITY_COLOURS, current_user, finding_lines, notice_texts, paragraph, styled
-from gpuwatch.model.finding import Alert
 from gpuwatch.model.overview import FreeNode
 from gpuwatch.model.summary import GpuSummary, NodeSummary, Tenant, last_used_by
 from gpuwatch.text import GIB, counted, format_duration, format_size, listed, printable, shortened
@@ -51,24 +51,21 @@ def _notes(status: Status) -> list[str]:
 
 def _problems(status: Status) -> Iterator[str]:
     states = {gpu.state for node in status.nodes for gpu in node.gpus}
-    alerts = [(fields, msgspec.convert(fields, Alert)) for fields in status.alerts]
-    unsilenced = (alert for fields, alert in alerts if not fields.get("silenced") and not fields.get("stale"))
+    alerts = msgspec.convert(status.alerts, list[Problem])
+    unsilenced = (alert for alert in alerts if not alert.silenced and not alert.stale)
     for notice in notice_texts(unsilenced, name_nodes=status.source == "hub"):
         yield styled(paragraph(notice, ""), dim=True)
-    alerts = [(fields, alert) for fields, alert in alerts if not alert.is_notice]
-    if not alerts and states - {"unknown"} and "faulty" not in states:
+    if all(alert.is_notice for alert in alerts) and states - {"unknown"} and "faulty" not in states:
         is_partial = "unknown" in states
         yield "No problems found on the GPUs that report." if is_partial else styled("No problems found.", "green")
     # One job's alerts of one kind on a node, such as a stall on each of its GPUs, are one problem.
     problems = defaultdict(list)
-    listed_ids = {fields["id"] for fields in status.alerts}
-    for fields, alert in alerts:
-        # A symptom is not shown beside its cause. A stale alert stays, as the last news of a node that is down.
-        if fields.get("inhibited_by") not in listed_ids or fields.get("stale"):
-            problems[alert.node, alert.kind, alert.job.id if alert.job else alert.id].append((fields, alert))
-    for (fields, alert), *alike in islice(problems.values(), _MAX_PROBLEMS_SHOWN):
+    for alert in without_listed_symptoms(alerts):
+        if not alert.is_notice:
+            problems[alert.node, alert.kind, alert.job.id if alert.job else alert.id].append(alert)
+    for alert, *alike in islice(problems.values(), _MAX_PROBLEMS_SHOWN):
         age = "" if status.source == "local" else f"for {format_duration(max(status.now - alert.started_at, 0))}"
-        flags = [flag for flag in ("silenced", "stale") if fields.get(flag)]
+        flags = ["silenced"] * alert.silenced + ["stale"] * alert.stale
         if alike:
             flags.append(f"and likewise on {counted(len(alike), 'more GPU')}")
         yield "\n".join(finding_lines(alert, ", ".join(filter(None, [alert.node, age, *flags]))))
@@ -170,7 +167,7 @@ def _mark(gpu: GpuSummary) -> str:
 def _node_map(status: Status) -> Iterator[str]:
     width = max(len(node.name) for node in status.nodes)
     for node in status.nodes:
-        users = listed(sorted({user for gpu in node.gpus for user in gpu.users}), most=4)
+        users = listed(sorted({user for gpu in node.gpus for user in gpu.users}), limit=4)
         note = ", ".join(filter(None, [_node_note(node, status.now), printable(last_used_by(node.gpus))]))
         marks = "".join(map(_mark, node.gpus)) + " " * (8 - len(node.gpus))
         yield f"{printable(node.name):<{width}}  {marks}  {note or printable(users)}".rstrip()

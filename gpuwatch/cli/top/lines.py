@@ -182,7 +182,7 @@ def node_line(node: NodeSummary, name_width: int) -> Line:
     is_known = any(gpu.state != "unknown" for gpu in node.gpus)
     free = sum(gpu.state == "free" for gpu in node.gpus) if is_known else "-"
     last_used = printable(last_used_by(node.gpus))
-    users = listed(sorted({user for gpu in node.gpus for user in gpu.users}), most=5)
+    users = listed(sorted({user for gpu in node.gpus for user in gpu.users}), limit=5)
     spans = (
         (f" {printable(node.name):<{name_width}} ", ""),
         *marks,

@@ -140,7 +140,7 @@ def _culprits(ranks: Sequence[_Rank], spinning_nodes: set[str]) -> list[_Rank]:
 
 def _finding(culprits: Sequence[_Rank], spinning: Sequence[_Rank], ranks: Sequence[_Rank], first: Alert) -> Finding:
     process, gpu = culprits[0].process, culprits[0].gpu
-    where = listed(sorted({rank.node for rank in spinning}), most=3)
+    where = listed(sorted({rank.node for rank in spinning}), limit=3)
     fix = stall_fix(process.pid, culprits[0].node, process.job)
     if process.state == "T":
         resume = process_command("kill -CONT PID", process.pid, process.job, culprits[0].node)
@@ -151,7 +151,7 @@ def _finding(culprits: Sequence[_Rank], spinning: Sequence[_Rank], ranks: Sequen
         confidence="high" if culprits[0].is_halted else "medium",
         **explicit_subject([gpu], [process.pid], process.user, process.job),
         summary=f"{distributed_job_name(process)} keeps {counted(len(spinning), 'GPU')} on {where} busy with no real "
-        f"work, likely waiting for {listed((rank.describe() for rank in culprits), most=2)}.",
+        f"work, likely waiting for {listed((rank.describe() for rank in culprits), limit=2)}.",
         evidence=(job_size_evidence([rank.node for rank in ranks]), f"On {first.node}: {first.summary}"),
         fix=fix,
     )

@@ -100,7 +100,7 @@ def unassigned_finding(found: Sequence[UnassignedUse], at_risk: Sequence[Sequenc
     if at_risk:
         summary += f", {low_memory_clause(contexts, at_risk)}"
     elif disturbed:
-        summary += f", and competes there with {listed(map(who, disturbed), most=2)}"
+        summary += f", and competes there with {listed(map(who, disturbed), limit=2)}"
     return Finding(
         kind=KIND,
         severity="info" if doubtful else "critical" if at_risk else "warning",

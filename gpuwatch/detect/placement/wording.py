@@ -19,7 +19,7 @@ def who(contexts: Sequence[Context]) -> str:
     command = first.process.command
     name = (worker_title(command) == "spawn" and first.tree.name) or program_of(command)
     pids = sorted({context.pid for context in contexts})
-    details = [named("pid", pids, most=_MAX_PIDS_NAMED), shown_user(first.owner.user, first.owner.job)]
+    details = [named("pid", pids, limit=_MAX_PIDS_NAMED), shown_user(first.owner.user, first.owner.job)]
     return f"{name} ({', '.join(filter(None, [*details, job_label(first.owner.job)]))})"
 
 
@@ -42,7 +42,7 @@ def sharing_evidence(contexts: Sequence[Context], neighbours: Sequence[Sequence[
 
 
 def low_memory_clause(contexts: Sequence[Context], at_risk: Sequence[Sequence[Context]]) -> str:
-    names = listed(map(who, at_risk), most=2)
+    names = listed(map(who, at_risk), limit=2)
     room = headroom(contexts[0])
     if room and is_nearly_full(contexts):
         return f"leaving {names} only {format_size(room[0])} to spare"

@@ -24,7 +24,7 @@ def straggler_finding(culprits: Sequence[Outlier], ranks: Sequence[Rank], second
     """`culprits` are on one node, and have one reason."""
     first, processes = culprits[0], [culprit.rank.process for culprit in culprits]
     process, wording = first.rank.process, _wording(first)
-    who = listed((rank_name(each.pid, each.rank, each.local_rank) for each in processes), most=2)
+    who = listed((rank_name(each.pid, each.rank, each.local_rank) for each in processes), limit=2)
     gpus = [culprit.rank.gpu for culprit in culprits]
     return Finding(
         kind="straggler",
