@@ -41,7 +41,7 @@ def get(tmp_path_factory):
             history.add_postmortem(record)
         put_node(cluster, "node1", "user13", job(7, name="train-4"))
         last = put_node(cluster, *ENDED[-1])
-        cluster.put(silent_node(last.summary, [], up=False, report=last.report))
+        cluster.put(silent_node(last.summary, last.report, [], up=False))
         yield lambda path, headers=None, **query: local.client.get(
             f"/api/v1/{path}", query_string=query, headers=headers
         )
