@@ -161,9 +161,9 @@ def job_lines(job: Job, contexts: Sequence[Context], now: float, me: str) -> Ite
 
 
 def stale_job_line(last: RunningJob) -> Line:
-    cells = _cells("", "", printable(last.user or "?"), "?", "?", "?", "?", "")
+    name = printable(f"  {last.user or '?'}  {job_heading(last.job)}")
     gpus = ",".join(str(placement.gpu) for placement in last.placements)
-    return Line(last.job.id, ((f"{cells}{printable(job_heading(last.job))}", ""), (f"  was on GPU {gpus}", "dim")))
+    return Line(last.job.id, ((name, ""), (f"  was on GPU {gpus}", "dim")))
 
 
 def node_heading(name_width: int) -> str:
