@@ -54,7 +54,7 @@ def test_from_an_alert_to_its_gpu_to_a_silence_and_back(page, demo):
 
     page.get_by_role("link", name="See silences").click()
     page.get_by_role("button", name="End now").click()
-    expect(page.get_by_text("Nothing is silenced")).to_be_visible()
+    expect(page.get_by_text("Ended by admin")).to_be_visible()
     assert not any(alert["silenced"] for alert in demo.alerts())
 
 

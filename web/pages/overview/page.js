@@ -42,9 +42,14 @@ function Totals({ totals }) {
     { label: "GPUs", value: number(totals.gpus), note: troubles.join(", ") || `on ${counted(totals.nodes, "node")}` },
     {
       label: "Free",
-      value: number(states.free),
+      value: number(states.unknown && states.unknown === totals.gpus ? null : states.free),
       tone: states.free > 0 && "text-good",
-      note: `${number(states.in_use)} in use${states.unknown ? `, ${number(states.unknown)} unknown` : ""}`,
+      note: [
+        states.unknown < totals.gpus && `${number(states.in_use)} in use`,
+        states.unknown && `${number(states.unknown)} unknown`,
+      ]
+        .filter(Boolean)
+        .join(", "),
     },
     {
       label: "Utilization",
