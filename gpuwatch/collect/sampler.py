@@ -60,13 +60,14 @@ class SamplerHealth(Struct, frozen=True, kw_only=True):
 class Sampler:
     """Any thread may call any method.
 
-    With a `data_dir`, a GPU that is broken when the agent restarts keeps its UUID. With `second_chance`, a GPU that
-    hangs or crashes NVML gets its `fault` only when a second process fails on it too. With `follow_logs`, jobs' logs
-    are read where `collect.read_logs` allows it.
+    With a `data_dir`, a GPU that is broken when the agent restarts keeps its UUID. A GPU that hangs or crashes NVML
+    gets its `fault` only when a second process fails on it too. A `one_shot` sampler cannot wait for that, so it
+    reports the fault at once; it also waits for a driver that starts slowly. With `follow_logs`, jobs' logs are read
+    where `collect.read_logs` allows it.
     """
 
     def __init__(
-        self, settings: Settings, data_dir: Path | None = None, *, second_chance: bool = True, follow_logs: bool = True
+        self, settings: Settings, data_dir: Path | None = None, *, one_shot: bool = False, follow_logs: bool = True
     ) -> None:
         self._settings = self._next_settings = settings
         self._lock = threading.Lock()
@@ -77,7 +78,7 @@ class Sampler:
         self._problem_context = ProblemContext()
         self._release = ReleaseTimer(data_dir / "release.json" if data_dir else None, self._boot_id)
         self._clock = WallClock()
-        self._nvml = Supervisor(data_dir / "gpus.json" if data_dir else None, self._boot_id, second_chance)
+        self._nvml = Supervisor(data_dir / "gpus.json" if data_dir else None, self._boot_id, one_shot)
         self._kernel_log = KernelLog(settings.collect.kernel_log)
         self._sysfs = SysfsReader(not self._visibility.pid_namespace and not self._visibility.hidepid)
         self._xids = XidDeduplicator()
@@ -94,7 +95,7 @@ class Sampler:
         self._health = SamplerHealth()
 
     def sample(self) -> Snapshot:
-        """Never raises. It takes at most 2.5 times `collect.nvml_deadline` and 4 s, whatever hangs."""
+        """Never raises. Unless it waits for NVML to start, it takes at most 2.5 times `nvml_deadline` and 4 s."""
         with self._lock:
             if (seconds_left := self._release.seconds_left) and not self._closing:
                 return self._released_snapshot(seconds_left)
@@ -282,7 +283,7 @@ def _is_complete(reading: NvmlReading) -> bool:
 
 def sample_briefly(settings: Settings, seconds: float) -> list[Snapshot]:
     """One snapshot at once, then more until `seconds` have passed. It stops early if there are no GPUs to watch."""
-    with Sampler(settings, second_chance=False, follow_logs=False) as sampler:
+    with Sampler(settings, one_shot=True, follow_logs=False) as sampler:
         snapshots = [sampler.sample()]
         end = time.monotonic() + seconds
         while snapshots[-1].gpus and (left := end - time.monotonic()) > 0:

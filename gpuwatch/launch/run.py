@@ -48,7 +48,7 @@ def run(
 ) -> RunResult:
     _behave_like_a_plain_process()
     check_runnable(launch.command[0])
-    with Sampler(settings, second_chance=False, follow_logs=False) as sampler:
+    with Sampler(settings, one_shot=True, follow_logs=False) as sampler:
         acquired = acquire(sampler, settings, os.environ, launch.request, ask_agent, say if launch.wait else None)
         with contextlib.closing(acquired.lease):
             confinement = confine_to(acquired.slots, acquired.snapshot.gpus, os.environ)

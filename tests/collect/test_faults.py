@@ -278,6 +278,22 @@ def test_a_one_shot_check_reports_a_hang_at_once(stub):
     assert (snapshot.gpus[1].fault, readable(snapshot)) == ("hang", [0, 2, 3])
 
 
+def test_a_one_shot_check_waits_for_a_driver_that_starts_slowly(stub):
+    node = stub(four_gpus())
+    node.show(four_gpus(), init_error=-1)
+    start = threading.Timer(3.5, node.show, [four_gpus()])  # later than one read may take, and before the deadline
+    start.start()
+    (snapshot,) = sample_briefly(settings(nvml_deadline=1), 0)
+    start.join()
+    assert (snapshot.driver_problem, readable(snapshot)) == (None, [0, 1, 2, 3])
+
+
+def test_a_one_shot_check_gives_up_on_a_driver_that_never_starts(stub):
+    stub(four_gpus()).show(four_gpus(), init_error=-1)
+    (snapshot,) = sample_briefly(settings(nvml_deadline=0.2), 0)
+    assert snapshot.driver_problem.reason == "hang"
+
+
 def test_a_source_that_raises_costs_only_its_part_and_is_logged_once(stub, new_sampler, monkeypatch, caplog):
     stub(four_gpus())
     monkeypatch.setattr(sampler_module, "read_leases", lambda _: 1 / 0)

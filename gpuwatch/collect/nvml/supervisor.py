@@ -46,10 +46,11 @@ class NvmlReading:
 class Supervisor:
     """Only `children.interrupt` may be called while another thread is in `read`."""
 
-    def __init__(self, inventory_file: Path | None, boot_id: str | None, second_chance: bool = True) -> None:
+    def __init__(self, inventory_file: Path | None, boot_id: str | None, one_shot: bool = False) -> None:
+        self._one_shot = one_shot
         self.children = Children()
         self._inventory = Inventory(inventory_file, boot_id)
-        self._quarantine = Quarantine(second_chance)
+        self._quarantine = Quarantine(second_chance=not one_shot)
         self._prober = Prober(self.children, self._quarantine)
         self._reader: Child | None = None
         self.restarts = 0
@@ -77,6 +78,10 @@ class Supervisor:
                 self._quarantine.confirm(target)
         try:
             self._read_healthy(deadline, until)
+            while self._one_shot and self._reader and not self._reader.started:
+                # No later read will show that a slow start has succeeded, so this one waits for the start's deadline.
+                until = time.monotonic() + deadline * _MAX_DEADLINES_PER_READ
+                self._read_healthy(deadline, until)
             if self._problem is None:
                 self._reader_is_outdated |= self._prober.step(deadline, until, self._inventory.count, self._versions[0])
             if self._reader_is_outdated and time.monotonic() < until:
