@@ -78,7 +78,7 @@ def test_what_is_on_a_silent_node_is_unknown_on_every_screen(page, tmp_path):
         expect(page.locator("h1 .tag")).to_have_text("Ended")
         visit(page, f"{hub.url}/jobs/1?from={now - 1800}&to={now}", reload=False)
         expect(memory).to_contain_text(re.compile(r"summed\s*80\sGiB"))
-        expect(main).not_to_contain_text("Unknown")
+        expect(main).not_to_contain_text(re.compile("no readings from|not reporting:"))
         page.close()
 
 
