@@ -50,7 +50,7 @@ class Hooks:
     routes: Sequence[Route] = ()
     metrics: Sequence[MetricSource] = ()
     not_ready: Callable[[], str | None] = lambda: None  # returns why the data cannot be relied on
-    on_ingest_overload: Callable[[], None] = lambda: None  # called when an agent's batch is turned away
+    on_ingest_overload: Callable[[str], None] = lambda _: None  # takes the address of an agent that is turned away
     read_settings: Callable[[], Settings] | None = None  # for SIGHUP
     reconfigure: Callable[[Settings], None] = lambda _: None
     interrupt: Callable[[], None] = lambda: None  # makes running periodic jobs return soon
@@ -83,7 +83,7 @@ def serve(state: AppState, listener: socket.socket, hooks: Hooks) -> None:
         logouts=_open_logouts(state.data_dir / "logouts.json"),
     )
     tls = load_certificate(state.settings.value.server)
-    limiter = RequestLimiter(build_app(state, guard, hooks), state.settings, hooks.on_ingest_overload)
+    limiter = RequestLimiter(build_app(state, guard, hooks), guard, hooks.on_ingest_overload)
     schedule = Schedule([*hooks.periodic_jobs, *shared_periodic_jobs(state)])
     url = local_url(listener, state.settings.value)
 

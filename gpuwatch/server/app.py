@@ -27,7 +27,7 @@ from gpuwatch.server.openapi import describe
 from gpuwatch.server.pages import add_pages
 from gpuwatch.server.privacy import sees_all_commands, without_others_commands
 from gpuwatch.server.routes import SHARED_ROUTES
-from gpuwatch.server.routing import DEFAULT_MAX_BODY_BYTES, Download, Route, Routes
+from gpuwatch.server.routing import DEFAULT_MAX_BODY_BYTES, Access, Download, Route, Routes
 from gpuwatch.store.database import StorageError
 from gpuwatch.text import MIB, format_size
 
@@ -69,6 +69,7 @@ def create_app(
             raise request.routing_exception
         # The dashboard's files and Flask's own answer to OPTIONS hold no data, and have no Route.
         route = None if request.method == "OPTIONS" else by_endpoint.get(request.endpoint or "")
+        g.access = route.access if route else "public"
         # Public routes skip the guard, so that a probe passes whatever credentials it happens to carry.
         if route and route.access != "public":
             g.caller = guard.admit(request, route.access)
@@ -79,10 +80,15 @@ def create_app(
     return app
 
 
-def check_headers(app: Flask, environ: dict[str, Any]) -> None:
-    """Raises the HTTP error with which the app would refuse this request, before its body has been read."""
+def check_headers(app: Flask, environ: dict[str, Any]) -> Access:
+    """Raises the HTTP error with which the app would refuse this request, before its body has been read.
+
+    Otherwise returns the access that the route needs, which the caller is then known to have.
+    """
     with app.request_context(environ):
         app.preprocess_request()
+        access: Access = g.access
+        return access
 
 
 def _check_body_size(max_bytes: int) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,21 +11,33 @@ from a2wsgi.wsgi import build_environ
 from flask import Flask
 from werkzeug.exceptions import BadRequest, HTTPException, RequestEntityTooLarge, RequestTimeout, TooManyRequests
 from werkzeug.test import run_wsgi_app
+from werkzeug.wrappers import Request
 
-from gpuwatch.config.settings import CurrentSettings
 from gpuwatch.model.batch import INGEST_PATH, MAX_BATCH_BYTES
 from gpuwatch.server.app import check_headers, error_response
+from gpuwatch.server.auth import Guard
 from gpuwatch.server.pages import sub_path
-from gpuwatch.server.routing import DEFAULT_MAX_BODY_BYTES
+from gpuwatch.server.routing import DEFAULT_MAX_BODY_BYTES, Access
 
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 Environ = dict[str, Any]
 
+# The key, in a request's ASGI state, of a function to call once the request has shown the ingest token.
+ON_INGEST_TOKEN = "on_ingest_token"
+
 _BODY_TIMEOUT_SECONDS = 30
 _MAX_BODY_BYTES = MAX_BATCH_BYTES  # no route takes more than an agent's batch
-_MAX_BUFFERED_BYTES = 16 * _MAX_BODY_BYTES  # for the bodies of all requests together
+# The bodies held in memory, by the access that their routes need. Each has its own limit, so that no caller can use up
+# what a more trusted one needs.
+_MAX_BUFFERED_BYTES: dict[Access, int] = {
+    "public": 4 << 20,
+    "read": 32 << 20,
+    "write": 4 << 20,
+    "admin": 4 << 20,
+    "ingest": 64 << 20,
+}
 _MAX_REQUESTS_PER_POOL = 256  # running and queued
 # This is well within an agent's timeout. With a longer queue, the hub would work on batches that agents gave up on.
 _MAX_QUEUE_SECONDS = 8
@@ -67,64 +80,85 @@ class _WorkerPool:
 
 
 class RequestLimiter:
-    """A request holds a thread only from when all of it has arrived until its response is ready to be sent."""
+    """A request holds a thread only from when all of it has arrived until its response is ready to be sent.
 
-    def __init__(self, app: Flask, settings: CurrentSettings, on_ingest_overload: Callable[[], None]) -> None:
-        self._app, self._settings, self._on_ingest_overload = app, settings, on_ingest_overload
+    No body is read before its headers are authorized. Agents' pushes share neither memory nor threads with the rest.
+    """
+
+    def __init__(self, app: Flask, guard: Guard, on_ingest_overload: Callable[[str], None]) -> None:
+        """`on_ingest_overload` is given the address of an agent whose push is refused for lack of room."""
+        self._app, self._guard, self._on_ingest_overload = app, guard, on_ingest_overload
         # Probes and batches have pools of their own, so that neither waits behind a slow chart.
-        self._pools = dict.fromkeys(_PROBE_PATHS, _WorkerPool(app, threads=2))
-        self._pools[INGEST_PATH] = _WorkerPool(app, threads=1)
+        self._probe_pool = _WorkerPool(app, threads=2)
+        self._ingest_pool = _WorkerPool(app, threads=1)
         self._default_pool = _WorkerPool(app, threads=6)
-        self._buffered_bytes = 0
+        self._buffered_bytes: Counter[Access] = Counter()
 
     async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
         # A reverse proxy may pass the sub-path on or strip it.
-        prefix = sub_path(self._settings.value.server)
+        prefix = sub_path(self._guard.settings)
         if prefix and (scope["path"] + "/").startswith(prefix + "/"):
             scope["path"] = scope["path"].removeprefix(prefix) or "/"
+        access: Access = "public"
         body = bytearray()
         try:
-            await self._read_body(scope, receive, body)
-            pool = self._pools.get(scope["path"], self._default_pool)
-            messages = await pool.run(_environ(scope, len(body), bytes(body)))
+            if not scope["query_string"].isascii():
+                raise BadRequest("The query must be percent-encoded.")
+            headers = dict(scope["headers"])
+            declared_size = int(headers.get(b"content-length", 0))
+            if declared_size or b"transfer-encoding" in headers or scope["path"] == INGEST_PATH:
+                access = self._authorize(scope, declared_size)
+                await self._read_body(scope, receive, access, body)
+            messages = await self._pool_for(scope["path"], access).run(_environ(scope, len(body), bytes(body)))
         except HTTPException as error:
-            if isinstance(error, _Overloaded) and scope["path"] == INGEST_PATH:
-                self._on_ingest_overload()
+            if isinstance(error, _Overloaded) and access == "ingest":
+                self._on_ingest_overload(self._guard.client_address(Request(_environ(scope, 0))))
             messages = _call_wsgi(error_response(error), {"REQUEST_METHOD": scope["method"]})
         finally:
-            self._buffered_bytes -= len(body)
+            self._buffered_bytes[access] -= len(body)
+            body.clear()
         for message in messages:
             await send(message)
 
-    async def _read_body(self, scope: Any, receive: Receive, body: bytearray) -> None:
-        if not scope["query_string"].isascii():
-            raise BadRequest("The query must be percent-encoded.")
-        declared_size = int(dict(scope["headers"]).get(b"content-length", 0))
-        headers_checked, has_more = False, True
+    def _pool_for(self, path: str, access: Access) -> _WorkerPool:
+        if access == "ingest":
+            return self._ingest_pool
+        return self._probe_pool if path in _PROBE_PATHS else self._default_pool
+
+    def _authorize(self, scope: Any, size: int) -> Access:
+        """Returns the access that the route needs, or raises the error with which the app would refuse the request."""
+        _refuse_oversized(size)
+        access = check_headers(self._app, _environ(scope, size))
+        if access == "ingest":
+            scope["state"][ON_INGEST_TOKEN]()
+        return access
+
+    async def _read_body(self, scope: Any, receive: Receive, access: Access, body: bytearray) -> None:
+        has_more = True
         try:
             async with asyncio.timeout(_BODY_TIMEOUT_SECONDS):
-                while True:
-                    size = max(declared_size, len(body))  # a chunked body declares no size
-                    if size > _MAX_BODY_BYTES:
-                        limit = _MAX_BODY_BYTES >> 20
-                        raise RequestEntityTooLarge(f"The body is too large: no route takes over {limit} MiB.")
-                    # A client that the app would refuse must not fill the buffer, or queue with the agents.
-                    if size > DEFAULT_MAX_BODY_BYTES or scope["path"] == INGEST_PATH:
-                        if not headers_checked:
-                            check_headers(self._app, _environ(scope, size))
-                            headers_checked = True
-                        if self._buffered_bytes > _MAX_BUFFERED_BYTES:
-                            raise _Overloaded
-                    if not has_more:
-                        return
+                while has_more:
                     message = await receive()
                     if message["type"] == "http.disconnect":
                         raise BadRequest("The request was cut off.")
                     chunk, has_more = message.get("body", b""), message.get("more_body", False)
                     body += chunk
-                    self._buffered_bytes += len(chunk)
+                    self._buffered_bytes[access] += len(chunk)
+                    # A chunked body declares no size, so the route's limit is checked as it grows.
+                    _refuse_oversized(len(body))
+                    if len(body) - len(chunk) <= DEFAULT_MAX_BODY_BYTES < len(body):
+                        self._authorize(scope, len(body))
+                    # A small body that has arrived whole is always taken, since the pool's queue bounds those.
+                    is_small_and_whole = not has_more and len(body) <= DEFAULT_MAX_BODY_BYTES
+                    if self._buffered_bytes[access] > _MAX_BUFFERED_BYTES[access] and not is_small_and_whole:
+                        raise _Overloaded
         except TimeoutError:
             raise RequestTimeout(f"The body did not arrive within {_BODY_TIMEOUT_SECONDS} s.") from None
+
+
+def _refuse_oversized(size: int) -> None:
+    if size > _MAX_BODY_BYTES:
+        raise RequestEntityTooLarge(f"The body is too large: no route takes over {_MAX_BODY_BYTES >> 20} MiB.")
 
 
 def _environ(scope: Any, content_length: int, body: bytes = b"") -> Environ:

@@ -1,33 +1,24 @@
 """The listening socket, TLS, and uvicorn on a thread of its own.
 
-_Connection and _Server override parts of uvicorn that are not its public API, so pyproject.toml caps its version.
-To raise the cap, compare these classes with their bases in the new release, and run tests/server on it.
+_Server here and _Connection in acceptor.py override parts of uvicorn that are not its public API, so pyproject.toml
+caps its version. To raise the cap, compare them with their bases in the new release, and run tests/server on it.
 """
 
 import asyncio
 import contextlib
 import errno
 import logging
-import resource
 import socket
 import ssl
 import threading
-import time
 from collections.abc import Iterator
-from typing import Any
 
 import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from gpuwatch.config.daemon import ServerSettings, split_address
 from gpuwatch.errors import UserError
+from gpuwatch.server.acceptor import KEEP_ALIVE_SECONDS, Acceptor
 from gpuwatch.server.limiter import RequestLimiter
-
-# This is longer than the usual push and scrape intervals, so that agents and Prometheus keep their connections.
-_KEEP_ALIVE_SECONDS = 75
-_MAX_STALL_SECONDS = 2 * _KEEP_ALIVE_SECONDS  # a connection that completes no request in this time is closed
-_MAX_CONNECTIONS = 8000
-_RESERVED_FILE_DESCRIPTORS = 200  # for databases, /proc and the collector's pipes
 
 
 def bind(address: str) -> socket.socket:
@@ -67,59 +58,25 @@ def load_certificate(settings: ServerSettings, context: ssl.SSLContext | None = 
     return contexts[-1]
 
 
-class _Connection(H11Protocol):
-    """uvicorn has no timeout for request headers, so each connection records when it last completed a request."""
-
-    def connection_made(self, transport: Any) -> None:
-        self.last_progress_at = time.monotonic()
-        super().connection_made(transport)
-        # On `[::]`, an IPv4 client arrives as ::ffff:10.0.0.1, which no list of proxies would match.
-        if self.client and "." in self.client[0]:
-            self.client = self.client[0].removeprefix("::ffff:"), self.client[1]
-
-    def on_response_complete(self) -> None:
-        self.last_progress_at = time.monotonic()
-        super().on_response_complete()
-
-
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config) -> None:
+    def __init__(self, config: uvicorn.Config, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
         super().__init__(config)
+        self._listener, self._tls = listener, tls
         self.ready = threading.Event()
-        self._max_connections = min(_MAX_CONNECTIONS, _raise_file_limit() - _RESERVED_FILE_DESCRIPTORS)
 
     async def main_loop(self) -> None:
         """Wakes every 2 s. uvicorn's own loop wakes ten times a second, for a tenth of the agent's CPU budget."""
         self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
-        self.ready.set()
-        while not self._stopping.is_set():
-            await self.on_tick(0)
-            self._close_stalled_connections()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), 2)
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
+        with contextlib.closing(Acceptor(self._listener, self._tls, self)) as acceptor:
+            self.ready.set()
+            while not self._stopping.is_set():
+                await self.on_tick(0)
+                acceptor.close_stalled()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._stopping.wait(), 2)
 
     def stop(self) -> None:
         self._loop.call_soon_threadsafe(self._stopping.set)
-
-    def _close_stalled_connections(self) -> None:
-        connections = [each for each in self.server_state.connections if isinstance(each, _Connection)]
-        connections.sort(key=lambda connection: connection.last_progress_at)
-        surplus = len(connections) - self._max_connections
-        stalled_before = time.monotonic() - _MAX_STALL_SECONDS
-        for position, connection in enumerate(connections):
-            if position >= surplus and connection.last_progress_at > stalled_before:
-                break
-            connection.transport.abort()
-
-
-def _raise_file_limit() -> int:
-    """Returns the new limit. The usual soft limit of 1,024 open files is too low for a hub with 1,000 agents."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = max(soft, min(hard, 2 * _MAX_CONNECTIONS))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    return wanted
 
 
 @contextlib.contextmanager
@@ -127,7 +84,7 @@ def listening(listener: socket.socket, limiter: RequestLimiter, tls: ssl.SSLCont
     config = uvicorn.Config(
         limiter,
         interface="asgi3",
-        http=_Connection,
+        http="h11",
         ws="none",
         loop="asyncio",
         lifespan="off",
@@ -135,15 +92,15 @@ def listening(listener: socket.socket, limiter: RequestLimiter, tls: ssl.SSLCont
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=1,
         h11_max_incomplete_event_size=64 * 1024,
     )
     config.load()
-    config.ssl = tls
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)  # uvicorn logs a warning for every port scan
-    server = _Server(config)
-    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+    server = _Server(config, listener, tls)
+    # uvicorn is given no socket, since the Acceptor takes the connections.
+    thread = threading.Thread(target=server.run, args=([],), name="http", daemon=True)
     thread.start()
     while not server.ready.wait(0.1):
         if not thread.is_alive():

@@ -1,16 +1,21 @@
 """What only a real socket shows: slow clients, large bodies, TLS and a sub-path."""
 
 import contextlib
+import gzip
+import resource
 import socket
 import subprocess
 import sys
+import time
 
+import msgspec
 import pytest
 import trustme
 import urllib3
 
+from gpuwatch.model.batch import INGEST_PATH, Batch, Sender
 from tests.support.daemons import Daemon
-from tests.support.system import ROOT, need_root, run_gpuwatch, wait_for
+from tests.support.system import GPUWATCH, ROOT, need_root, run_gpuwatch, wait_for
 
 PARTIAL_REQUESTS = [
     b"",
@@ -114,3 +119,34 @@ with Daemon("hub", pathlib.Path(sys.argv[1]), "--listen", "[::]:0", config=confi
     command = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", sys.executable, "-c", script]
     done = subprocess.run([*command, tmp_path], cwd=ROOT, capture_output=True, text=True)
     assert done.stdout.split() == ["user1", "None"], done.stderr
+
+
+@pytest.mark.parametrize("uses_tls", [False, True])
+def test_clients_without_the_ingest_token_take_neither_memory_nor_connections_from_agents(tmp_path, uses_tls):
+    """Without TLS, 140 MiB of bodies stay unfinished. With it, more handshakes do than the hub may open files."""
+    ca, config, max_files = trustme.CA(), "", 16_000
+    request = b"POST /healthz HTTP/1.1\r\nHost: localhost\r\nContent-Length: 65536\r\n\r\n" + b" " * 65535
+    requests = [request, request.replace(b"/healthz", b"/api/v1/session")] * 1100
+    ca.cert_pem.write_to_path(tmp_path / "ca.pem")
+    if uses_tls:
+        ca.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
+        config, max_files, requests = f'[server]\ntls_certificate = "{tmp_path}/server.pem"', 400, [b""] * 500
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    command = ["prlimit", f"--nofile={max_files}", *GPUWATCH]
+    with Daemon("hub", tmp_path, config=config, ca=tmp_path / "ca.pem", command=command) as hub:
+        pools = [urllib3.PoolManager(ca_certs=tmp_path / "ca.pem", timeout=15) for _ in range(2)]
+        known, new = (pool.connection_from_url(hub.url) for pool in pools)
+
+        def push(agent, node):
+            batch = Batch(sender=Sender(node=node, agent_id=node, version="0"), sent_at=time.time())
+            body, headers = (
+                gzip.compress(msgspec.msgpack.encode(batch)),
+                {"Authorization": f"Bearer {hub.ingest_token}"},
+            )
+            return agent.request("POST", INGEST_PATH, body=body, headers=headers, retries=False).status
+
+        assert push(known, "known") == 200
+        with stalled_clients(hub.port, requests):
+            assert (push(new, "new"), push(known, "known"), known.num_connections) == (200, 200, 1)
+            assert hub.post("/api/v1/silences", {"node": "known", "reason": "A test", "duration": "1h"})
+    assert "Traceback" not in hub.log

@@ -6,8 +6,10 @@ import pytest
 from gpuwatch.config.daemon import ServerSettings
 from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import Secret
-from gpuwatch.server.limiter import RequestLimiter
+from gpuwatch.server.limiter import ON_INGEST_TOKEN, RequestLimiter
 from tests.support.app import INGEST_TOKEN, TOKEN, local_app
+
+NEVER = object()  # as a chunk: the rest of the body does not come
 
 
 @pytest.fixture
@@ -16,8 +18,8 @@ def hub(tmp_path):
         yield local
 
 
-def limiter_of(local, on_ingest_overload=lambda: None):
-    return RequestLimiter(local.app, local.state.settings, on_ingest_overload)
+def limiter_of(local, on_ingest_overload=lambda address: None):
+    return RequestLimiter(local.app, local.guard, on_ingest_overload)
 
 
 async def exchange(limiter, method, path, headers, chunks=()):
@@ -28,11 +30,15 @@ async def exchange(limiter, method, path, headers, chunks=()):
         "method": method,
         "path": path,
         "query_string": b"",
+        "client": ("192.0.2.1", 40000),
+        "state": {ON_INGEST_TOKEN: lambda: None},
         "headers": [(name.encode(), value.encode()) for name, value in ({"host": "localhost"} | headers).items()],
     }
     messages = []
 
     async def receive():
+        if chunks and chunks[0] is NEVER:
+            await asyncio.Event().wait()
         return {"type": "http.request", "body": chunks.pop(0) if chunks else b"", "more_body": bool(chunks)}
 
     async def send(message):
@@ -76,13 +82,54 @@ def test_an_overloaded_hub_answers_429_with_retry_after_and_still_answers_probes
     with local_app(tmp_path, role="hub") as local:
         local.app.view_functions["POST /api/v1/ingest"] = lambda: str(released.wait(60))
         overloads = []
-        statuses = asyncio.run(flood(limiter_of(local, lambda: overloads.append(1))))
+        statuses = asyncio.run(flood(limiter_of(local, overloads.append)))
         assert (statuses.count(200), statuses.count(429)) == (256, 44)
-        assert overloads
+        assert overloads == ["192.0.2.1"] * 44
 
 
 def bearer(token):
     return {"authorization": f"Bearer {token}"}
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "token", "rest"),
+    [
+        ("POST", "/api/v1/session", None, [NEVER]),
+        ("GET", "/healthz", None, [NEVER]),
+        ("POST", "/api/v1/explain", "reader", [NEVER]),
+        ("POST", "/api/v1/silences", TOKEN, [NEVER]),
+        ("OPTIONS", "/api/v1/ingest", None, [NEVER]),
+        ("OPTIONS", "/api/v1/ingest", None, []),
+    ],
+)
+def test_no_other_caller_can_fill_the_buffer_or_the_queue_of_pushes(hub, method, path, token, rest):
+    hub.app.view_functions["POST /api/v1/ingest"] = lambda: "taken"
+    headers, overloads = (bearer(token) if token else {}) | {"content-length": "65536"}, []
+
+    async def push_among_others(limiter):
+        others = [
+            asyncio.create_task(exchange(limiter, method, path, headers, [bytes(65535), *rest])) for _ in range(1100)
+        ]
+        await asyncio.sleep(0)
+        large = bearer(INGEST_TOKEN) | {"content-length": "200000"}
+        answer = await exchange(limiter, "POST", "/api/v1/ingest", large, [bytes(100_000)] * 2)
+        return answer[0], (await others[-1])[0]
+
+    assert (asyncio.run(push_among_others(limiter_of(hub, overloads.append))), overloads) == ((200, 429), [])
+
+
+def test_agents_that_catch_up_over_slow_links_leave_room_for_an_ordinary_push(hub):
+    hub.app.view_functions["POST /api/v1/ingest"] = lambda: "taken"
+
+    async def push(limiter, size, chunks):
+        headers = bearer(INGEST_TOKEN) | {"content-length": str(size)}
+        return (await exchange(limiter, "POST", "/api/v1/ingest", headers, chunks))[0]
+
+    async def push_among_others(limiter):
+        others = [asyncio.create_task(push(limiter, 4 << 20, [bytes(2 << 20), NEVER])) for _ in range(33)]
+        return await others[-1], await push(limiter, 5000, [bytes(5000)])
+
+    assert asyncio.run(push_among_others(limiter_of(hub))) == (429, 200)
 
 
 @pytest.mark.parametrize("chunked", [False, True])
@@ -106,7 +153,7 @@ def bearer(token):
 def test_a_large_body_is_refused_unread_with_flasks_own_answer(hub, method, path, token, status, chunked):
     chunks, headers = [b" " * 40_000] * 25, bearer(token) if token else {}
     from_flask = hub.client.open(path, method=method, headers=headers, data=b"".join(chunks))
-    length = {} if chunked else {"content-length": "1000000"}
+    length = {"transfer-encoding": "chunked"} if chunked else {"content-length": "1000000"}
     code, fields, body = asyncio.run(exchange(limiter_of(hub), method, path, headers | length, chunks))
     assert (code, body) == (status, from_flask.data)
     assert (b"www-authenticate" in fields) == (status == 401)
@@ -115,7 +162,8 @@ def test_a_large_body_is_refused_unread_with_flasks_own_answer(hub, method, path
 
 def test_a_large_body_from_a_reader_reaches_its_route_whole(hub):
     chunks = [b"step done\n" * 4000] * 25 + [b"RuntimeError: CUDA error: invalid device ordinal\n"]
-    status, _, body = asyncio.run(exchange(limiter_of(hub), "POST", "/api/v1/explain", bearer("reader"), chunks))
+    headers = bearer("reader") | {"transfer-encoding": "chunked"}
+    status, _, body = asyncio.run(exchange(limiter_of(hub), "POST", "/api/v1/explain", headers, chunks))
     assert status == 200 and b"invalid device ordinal" in body
 
 

@@ -63,14 +63,14 @@ class Local:
 
 @contextmanager
 def local_app(folder, settings=None, role="agent"):
-    """Yields `.state`, `.app`, `.client` and `.now`; for a hub also `.hub`, whose monotonic clock is `.now` too."""
+    """Yields `.state`, `.app`, `.guard`, `.client` and `.now`; for a hub also `.hub`, whose clocks are `.now`."""
     local, settings = Local(), settings or Settings()
     with open_state(role, "live", settings, folder / "data", lambda: local.now) as local.state:
         hooks = Hooks(metrics=[local.node_families])
         if role == "hub":
             local.hub = open_hub(local.state, lambda: local.now)
             hooks = hub_hooks(local.state, local.hub)
-        guard = Guard(settings.server, settings.server.token or Secret(TOKEN), Secret(INGEST_TOKEN))
-        local.app = build_app(local.state, guard, hooks)
+        local.guard = Guard(settings.server, settings.server.token or Secret(TOKEN), Secret(INGEST_TOKEN))
+        local.app = build_app(local.state, local.guard, hooks)
         local.client = local.app.test_client()
         yield local
