@@ -15,6 +15,7 @@ from gpuwatch.cards.registry import CardRegistry
 from gpuwatch.config.settings import CurrentSettings, Settings
 from gpuwatch.errors import UserError
 from gpuwatch.hub.inventory import Member, load_inventory, save_inventory
+from gpuwatch.hub.overload import Overload
 from gpuwatch.hub.wire import open_spool_record
 from gpuwatch.model.batch import Batch, Receipt, Sender, SpoolRecord
 from gpuwatch.model.cluster import ClusterNode
@@ -77,6 +78,7 @@ class Hub:
         self._lock = threading.Lock()
         self._saved_at, self._evaluated_early_at = monotonic(), float("-inf")
         self.batches: Counter[str] = Counter()  # by outcome
+        self.overload = Overload()
         self._nodes: dict[str, _Node] = {}
         for member in load_inventory(data_dir):
             self._add(member)
@@ -85,7 +87,7 @@ class Hub:
         self._gpu_sizes_due = -math.inf
         firing = alerts.firing()
         # The inventory may be lost or out of date. With no node, an alert could neither resolve nor be retired.
-        for name in {alert.node for alert in firing} - self._nodes.keys():
+        for name in {alert.node for alert in firing if alert.kind != "hub_overloaded"} - self._nodes.keys():
             self._add(_new_member(Sender(node=name, agent_id=_UNKNOWN_AGENT, version=""), "an unknown address"))
         self.pipeline = ClusterPipeline(settings.value, (alert for alert in firing if alert.source == "hub"))
         for node in self._nodes.values():
@@ -137,6 +139,7 @@ class Hub:
 
     def evaluate(self) -> None:
         """Runs the cluster's detectors. Call it once every EVALUATION_INTERVAL_SECONDS."""
+        self.overload.update(self._monotonic())
         with self._lock:
             self._evaluate()
             if self._monotonic() >= self._gpu_sizes_due:
@@ -146,9 +149,9 @@ class Hub:
         if self._unsaved or self._monotonic() - self._saved_at > _SAVE_INVENTORY_EVERY_SECONDS:
             self.save()
 
-    def note_overload(self) -> None:
-        """An agent's batch was turned away. This takes no lock, because the server's event loop calls it."""
-        self.pipeline.missed_pushes(self._monotonic())
+    def note_overload(self, address: str) -> None:
+        """A push from this address was refused. This takes no lock, because the server's event loop calls it."""
+        self.overload.note_refusal(address, self._monotonic())
 
     def reconfigure(self, settings: Settings) -> None:
         with self._lock:
@@ -216,10 +219,11 @@ class Hub:
             self._evaluated_early_at = self._monotonic()
 
     def _evaluate(self) -> None:
-        step = self.pipeline.step([node.received for node in self._nodes.values()], self._clock(), self._monotonic())
+        nodes = [node.received for node in self._nodes.values()]
+        step = self.pipeline.step(nodes, self._clock(), self._monotonic(), self.overload.refused_at)
         self._alerts.update(None, step.changes, step.firing)
         stale = self._alerts.stale_nodes()
-        for name in {alert.node for alert in step.changes}:
+        for name in self._nodes.keys() & {alert.node for alert in step.changes}:
             live = self._cluster.get(name)
             self._show(self._nodes[name], live if live and live.report and name not in stale else None)
 

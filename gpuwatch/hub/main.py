@@ -29,6 +29,13 @@ def hub_hooks(state: AppState, hub: Hub) -> Hooks:
     def evaluate() -> None:
         hub.evaluate()
         state.metrics.outdate()
+        if hub.overload.is_ongoing:
+            state.notices["overload"] = (
+                "The hub is overloaded and refuses some pushes, so readings and alerts may be late. "
+                "Check its CPU and disk."
+            )
+        else:
+            state.notices.pop("overload", None)
         if state.settings.value.history.prometheus and (closed := _closed_to_prometheus(hub)):
             state.notices["scrapes"] = (
                 f"Prometheus cannot scrape agents that listen only on loopback, so {listed(closed, limit=3)} "

@@ -34,3 +34,8 @@ def hub_families(hub: Hub) -> Iterator[Metric]:
         "Batches from agents, by what became of them.",
         (({"outcome": o}, hub.batches[o]) for o in ("stored", "not_stored", "malformed", "unwelcome")),
     )
+    yield family(
+        "gpuwatch_hub_overload_refusals_total",
+        "Batches that were refused unread, for lack of room. Their agents send them again.",
+        [({}, hub.overload.refusals)],
+    )

@@ -1,6 +1,6 @@
 """The cluster at one moment, as the hub knows it. Cluster detectors take it as their input."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
@@ -8,6 +8,8 @@ from gpuwatch.model.attributed import Moment
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.report import NodeReport
 
+# The `node` of an alert about the hub itself.
+HUB_NODE = "hub"
 # A node counts as silent only after this many pushes are missed, however short `hub.node_down_after` is.
 _MIN_MISSED_PUSHES = 3
 
@@ -38,6 +40,8 @@ class ClusterNode(Struct, kw_only=True, gc=False):
 class ClusterSnapshot(Struct, frozen=True, kw_only=True):
     moment: Moment
     nodes: Sequence[ClusterNode]
-    # Before this, the hub was stopped, paused or overloaded, so a node's silence says nothing about the node.
+    # Before this, the hub was stopped or paused, so a node's silence says nothing about the node.
     listening_since: float
     firing: Sequence[Alert]  # the alerts that the hub has raised and not yet resolved
+    # By address: when the hub last refused a push for lack of room. A push that is refused is not read for its node.
+    refused_at: Mapping[str, float] = {}

@@ -109,6 +109,7 @@ KINDS = {
         makes_node_stale=True,
         heading="{place} not reporting",
     ),
+    "hub_overloaded": Kind("Hub overloaded", "hub", priority=10, about_machine=True, heading="The hub is overloaded"),
     "clock_skew": Kind("Node's clock is off", "hub", about_machine=True),
     "duplicate_node": Kind("Two agents with one name", "hub", about_machine=True),
     "invalid_ordinal": Kind("No GPU with that number", "explain"),

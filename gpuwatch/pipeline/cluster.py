@@ -1,7 +1,7 @@
 """The cluster's pipeline: what the nodes reported, cluster detectors, lifecycle."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct, structs
 
@@ -36,19 +36,23 @@ class ClusterPipeline:
     def detector_failures(self) -> Counter[str]:
         return self._engine.failures
 
-    def step(self, nodes: Sequence[ClusterNode], time: float, now: float) -> ClusterStep:
+    def step(
+        self, nodes: Sequence[ClusterNode], time: float, now: float, refused_at: Mapping[str, float] | None = None
+    ) -> ClusterStep:
         """`time` is in Unix seconds, and `now` is on the monotonic scale that the nodes' times use."""
         moment = structs.replace(self._clock.advance_to(now), now=now)
         if self._listening_since is None or moment.after_gap:
             self._listening_since = now
         firing = self._lifecycle.firing
-        cluster = ClusterSnapshot(moment=moment, nodes=nodes, listening_since=self._listening_since, firing=firing)
+        cluster = ClusterSnapshot(
+            moment=moment,
+            nodes=nodes,
+            listening_since=self._listening_since,
+            firing=firing,
+            refused_at=refused_at or {},
+        )
         changes = self._lifecycle.step(self._engine.observe(cluster), moment, time)
         return ClusterStep(time, changes, self._lifecycle.firing)
-
-    def missed_pushes(self, now: float) -> None:
-        """Notes that the hub turned an agent away, so that silence until now is not held against any node."""
-        self._listening_since = now
 
     def retire(self, node: str) -> None:
         self._lifecycle.forget(node)

@@ -155,14 +155,6 @@ def test_a_restarted_hub_gives_every_node_time_and_still_misses_the_one_that_die
         assert firing(hub) == [("dead-since", "node_down")]
 
 
-def test_agents_that_overload_turned_away_are_not_down(hub):
-    push(hub)
-    for _ in range(10):
-        hub.hub.note_overload()
-        wait(hub, 10)
-    assert firing(hub) == []
-
-
 def test_only_a_silent_node_can_be_retired_and_it_stays_gone(tmp_path):
     with local_app(tmp_path, role="hub") as hub:
         push(hub, stray=True)

@@ -40,7 +40,7 @@ def test_a_gap_is_judged_by_the_usual_interval_which_may_change():
 
 def test_every_live_kind_has_a_detector_or_is_the_hubs():
     detected = {kind for detector in DETECTORS for kind in detector.kinds}
-    assert LIVE_KINDS.keys() - detected == {"node_down", "clock_skew", "duplicate_node", "straggler"}
+    assert LIVE_KINDS.keys() - detected == {"node_down", "hub_overloaded", "clock_skew", "duplicate_node", "straggler"}
     assert len({detector.name for detector in DETECTORS}) == len(DETECTORS)
 
 

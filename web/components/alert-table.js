@@ -4,7 +4,7 @@ import { DASH, dateTime } from "../lib/format.js";
 import { links } from "../lib/links.js";
 import { html } from "../lib/ui.js";
 import { Mark } from "./icons.js";
-import { Place, User } from "./names.js";
+import { AlertPlace, User } from "./names.js";
 import { AlertTags } from "./problems.js";
 import { Table } from "./table.js";
 
@@ -20,7 +20,7 @@ const COLUMNS = [
       <span class="inline minor"><${AlertTags} alert=${alert} /></span>
     </span>`,
   },
-  { title: "Where", class: "name", cell: (alert) => html`<${Place} node=${alert.node} gpus=${alert.gpus} />` },
+  { title: "Where", class: "name", cell: (alert) => html`<${AlertPlace} alert=${alert} />` },
   {
     title: "Owner",
     class: "name minor",

@@ -23,6 +23,10 @@ export function JobLink({ job }) {
 export const Owner = ({ users, job }) =>
   dotted(...users.map((name) => html`<${User} name=${name} />`), job && html`<${JobLink} job=${job} />`);
 
+/** @param {{alert: {kind: string, node: string, gpus: readonly number[]}}} props The hub itself has no page. */
+export const AlertPlace = ({ alert }) =>
+  alert.kind === "hub_overloaded" ? "The hub" : html`<${Place} node=${alert.node} gpus=${alert.gpus} />`;
+
 /** @param {{node: string, gpus: readonly number[]}} props */
 export function Place({ node, gpus }) {
   const href = gpus.length === 1 ? links.gpu(node, gpus[0]) : links.node(node);

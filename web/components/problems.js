@@ -6,7 +6,7 @@ import { useMe } from "../lib/session.js";
 import { classes, html, useLayoutEffect, useRef, useState } from "../lib/ui.js";
 import { Marked } from "./marked.js";
 import { Mark } from "./icons.js";
-import { Owner, Place } from "./names.js";
+import { AlertPlace, Owner } from "./names.js";
 import { SilenceButton } from "./silence.js";
 
 /** @typedef {import("api").AlertView} AlertView */
@@ -51,7 +51,7 @@ function Problem({ alert }) {
     <${Mark} level=${levelOf(alert)} />
     <div class="problem-head">
       <h3><a href=${links.alert(alert.id)}>${titleOf(alert.kind)}</a></h3>
-      <span class="note"><${Place} node=${alert.node} gpus=${alert.gpus} /></span>
+      <span class="note"><${AlertPlace} alert=${alert} /></span>
       <span class="note nowrap">for ${lasted(alert)}</span>
       <${AlertTags} alert=${alert} />
     </div>

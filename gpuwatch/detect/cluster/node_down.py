@@ -12,6 +12,9 @@ from gpuwatch.text import counted, format_duration, listed
 _SAMPLING_GRACE_SECONDS = 60
 # Nodes that lose power together last pushed up to one interval apart. The first waits this long for the others.
 _MAX_WAIT_FOR_OTHERS_INTERVALS = 1.1
+# A refused push excuses the silence of the nodes at its address, but for no longer than this. Behind NAT all nodes have
+# one address, and a dead one must still be found while the hub goes on refusing the others.
+_MAX_EXCUSED_SECONDS = 300
 
 
 class NodeDown(ClusterDetector[Stateless]):
@@ -26,12 +29,16 @@ class NodeDown(ClusterDetector[Stateless]):
         for node in cluster.nodes:
             if node.name not in already_down:
                 alive_at = min(node.last_push_at, node.last_sample_at + _SAMPLING_GRACE_SECONDS)
-                overdue.append((now - max(alive_at, cluster.listening_since) - node.max_silence(after), node))
+                alive_at = max(alive_at, cluster.listening_since)
+                if (refused_at := cluster.refused_at.get(node.address, alive_at)) > alive_at:
+                    alive_at = min(refused_at, alive_at + _MAX_EXCUSED_SECONDS)
+                overdue.append((now - alive_at - node.max_silence(after), node))
             elif not node.is_fresh(now, after):
                 # Only a fresh sample ends the alert. Until then it keeps the evidence from when the node fell silent.
                 evaluation.unknown.add((self.name, node.name))
         for node in _going_down(overdue):
-            evaluation.conditions.append(Condition(_finding(node, now), clear_after=0, nodes=(node.name,)))
+            was_refused = cluster.refused_at.get(node.address, node.last_push_at) > node.last_push_at
+            evaluation.conditions.append(Condition(_finding(node, now, was_refused), clear_after=0, nodes=(node.name,)))
         return evaluation
 
 
@@ -46,7 +53,7 @@ def _going_down(overdue: Sequence[tuple[float, ClusterNode]]) -> list[ClusterNod
     return [] if others_may_follow else [node for _, node in late]
 
 
-def _finding(node: ClusterNode, now: float) -> Finding:
+def _finding(node: ClusterNode, now: float, was_refused: bool) -> Finding:
     if node.last_push_at > node.last_sample_at + _SAMPLING_GRACE_SECONDS:
         silence = format_duration(now - node.last_sample_at)
         return node_finding(
@@ -57,6 +64,8 @@ def _finding(node: ClusterNode, now: float) -> Finding:
             "Look for a hung disk or an error with `journalctl -u gpuwatch-agent` on the node, then restart the agent.",
         )
     evidence = [f"The hub had heard nothing from its agent for {format_duration(now - node.last_push_at)}."]
+    if was_refused:
+        evidence.append(f"The hub was overloaded and refused pushes from {node.address}, so the node may well be up.")
     if report := node.report:
         processes = [process for process in report.processes if not process.system]
         users = sorted({process.user for process in processes if process.user})

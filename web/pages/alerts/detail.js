@@ -10,7 +10,7 @@ import { Evidence, Fix } from "../../components/finding.js";
 import { CopyButton, Marked } from "../../components/marked.js";
 import { Mark } from "../../components/icons.js";
 import { Facts, PageHead, Section, dotted } from "../../components/layout.js";
-import { Owner, Place } from "../../components/names.js";
+import { AlertPlace, Owner, Place } from "../../components/names.js";
 import { AlertTags } from "../../components/problems.js";
 import { PostMortemSection } from "../../components/postmortems.js";
 import { SilenceButton } from "../../components/silence.js";
@@ -90,7 +90,7 @@ function Aside({ alert }) {
   const others = (alert.nodes ?? []).filter((node) => node !== alert.node);
   /** @type {[string, import("../../lib/ui.js").Children][]} */
   const facts = [
-    ["Where", html`<${Place} node=${alert.node} gpus=${alert.gpus} />`],
+    ["Where", html`<${AlertPlace} alert=${alert} />`],
     ["Also on", others.length > 0 && dotted(...others.map((node) => html`<${Place} node=${node} gpus=${[]} />`))],
     ["Owner", (alert.users.length > 0 || alert.job) && html`<${Owner} users=${alert.users} job=${alert.job} />`],
     ["Cost", costOf(alert)],

@@ -1,0 +1,73 @@
+"""What a hub says while it refuses pushes for lack of room."""
+
+import logging
+
+from gpuwatch.hub.main import hub_hooks
+from gpuwatch.model.batch import INGEST_PATH
+from tests.hub.test_core import batch_of, firing, packed
+from tests.support.app import AS_AGENT, local_app
+
+
+def push_from(hub, address, node):
+    body = packed(batch_of(node, hub.now))
+    assert hub.client.post(INGEST_PATH, data=body, headers=AS_AGENT, environ_base={"REMOTE_ADDR": address}).json
+
+
+def wait(hub, seconds):
+    (evaluation,) = hub_hooks(hub.state, hub.hub).periodic_jobs
+    for _ in range(seconds):
+        hub.now += 1
+        evaluation.run()
+
+
+def refuse(hub, address, seconds):
+    for _ in range(seconds // 5):
+        hub.hub.note_overload(address)
+        wait(hub, 5)
+
+
+def notices(hub):
+    return hub.client.get("/api/v1/session").json["notices"]
+
+
+def test_a_refused_node_is_not_down_a_dead_one_is_and_the_hub_says_everywhere_that_it_cannot_hear(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "gpuwatch.hub")
+    with local_app(tmp_path, role="hub") as hub:
+        push_from(hub, "192.0.2.1", "refused")
+        push_from(hub, "192.0.2.2", "dead")
+        refuse(hub, "192.0.2.1", 35)
+        assert firing(hub) == [("dead", "node_down")]
+        assert "The hub is overloaded" in notices(hub)[0]
+        assert "gpuwatch_hub_overload_refusals_total 7.0" in hub.client.get("/metrics").text
+        refuse(hub, "192.0.2.1", 30)
+        assert firing(hub) == [("dead", "node_down"), ("hub", "hub_overloaded")]
+        (alert,) = hub.state.alerts.firing("hub")
+        assert (alert.severity, alert.summary) == ("critical", "The hub is overloaded, and cannot hear 1 node.")
+        for _ in range(7):
+            push_from(hub, "192.0.2.1", "refused")
+            wait(hub, 10)
+        assert (firing(hub), notices(hub)) == ([("dead", "node_down")], [])
+    assert [record.levelname for record in caplog.records if "pushes" in record.message] == ["WARNING", "INFO"]
+
+
+def test_short_overloads_are_no_alert_even_beside_a_node_that_is_long_dead(tmp_path):
+    with local_app(tmp_path, role="hub") as hub:
+        push_from(hub, "192.0.2.1", "dead")
+        wait(hub, 40)
+        for _ in range(4):
+            push_from(hub, "192.0.2.1", "refused")
+            refuse(hub, "192.0.2.1", 45)
+        assert hub.client.get("/api/v1/alerts?state=all&kind=hub_overloaded").json["alerts"] == []
+
+
+def test_refusals_at_a_shared_address_hide_a_dead_node_for_minutes_only_and_a_restart_adds_no_node(tmp_path):
+    with local_app(tmp_path, role="hub") as hub:
+        push_from(hub, "192.0.2.1", "dead")
+        refuse(hub, "192.0.2.1", 325)
+        assert firing(hub) == [("hub", "hub_overloaded")]
+        refuse(hub, "192.0.2.1", 10)
+        assert "refused pushes from 192.0.2.1" in hub.state.alerts.firing("dead")[0].evidence[1]
+    with local_app(tmp_path, role="hub") as hub:
+        assert [node["name"] for node in hub.client.get("/api/v1/nodes").json["nodes"]] == ["dead"]
+        wait(hub, 5)
+        assert firing(hub) == [("dead", "node_down")]
