@@ -1,4 +1,4 @@
-"""Rewrites the tables of settings, metrics and routes in docs/ from the code. `make docs` runs it."""
+"""Rewrites the lists of settings, metrics, routes and recorded fields in docs/ from the code. `make docs` runs it."""
 
 import inspect
 import tempfile
@@ -24,40 +24,46 @@ from gpuwatch.daemon.serve import Hooks, build_app
 from gpuwatch.daemon.state import AppState, open_state
 from gpuwatch.hub.main import hub_hooks, open_hub
 from gpuwatch.model.batch import Sender
+from gpuwatch.model.gpu import Allocation, Gpu, MigInstance
+from gpuwatch.model.process import Process
 from gpuwatch.model.report import NodeReport
+from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.server.auth import Guard
 from gpuwatch.server.cluster import LiveNode
 from gpuwatch.server.openapi import openapi_path
 from gpuwatch.server.routes import SHARED_ROUTES
+from gpuwatch.server.routing import Route
 
 DOCS = Path(__file__).parents[1] / "docs"
 MARK = "<!-- `make docs` writes the rest of this page from the code. -->"
+ROUTE_HEADINGS = {
+    "read": "Routes for readers",
+    "write": "Routes for named users and admins",
+    "admin": "Routes for admins",
+    "ingest": "Routes for agents",
+    "public": "Routes that need no token",
+}
 
 
-def table_row(cells: list[str]) -> str:
-    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
-
-
-def table(heading: str, columns: list[str], rows: Iterable[list[str]], introduction: str = "") -> str:
-    lines = [table_row(columns), "|" + "---|" * len(columns), *map(table_row, rows)]
-    return "\n\n".join(filter(None, [f"## {heading}", introduction, "\n".join(lines)]))
+def listing(heading: str, items: Iterable[str], introduction: str = "") -> str:
+    return "\n\n".join(filter(None, [f"## {heading}", introduction, "\n".join(f"- {item}" for item in items)]))
 
 
 def first_paragraph(documented: object) -> str:
     return " ".join((inspect.getdoc(documented) or "").partition("\n\n")[0].split())
 
 
-def section_tables(section: type[msgspec.Struct], name: str, heading: str) -> Iterator[str]:
-    rows = []
+def setting_lists(section: type[msgspec.Struct], name: str, heading: str) -> Iterator[str]:
+    items = []
     for key in keys_of(section).values():
-        default = "" if key.default in (None, (), {}, "") else f"`{toml_value(key.default)}`"
+        default = "" if key.default in (None, (), {}, "") else f" = {toml_value(key.default)}"
         variable = SHORT_VARIABLES.get(f"{name}.{key.name}")
-        notes = [key.description, "Secret." * key.is_secret, f"Variable: `{variable}`." if variable else ""]
-        rows.append([f"`{key.name}`", default, " ".join(filter(None, notes))])
-    yield table(f"`{heading}`", ["Key", "Default", "Meaning"], rows, first_paragraph(section))
+        notes = ", ".join(filter(None, ["secret" * key.is_secret, variable and f"`{variable}`"]))
+        items.append(f"`{key.name}{default}`{f' ({notes})' if notes else ''}: {key.description}")
+    yield listing(f"`{heading}`", items, first_paragraph(section))
     for key in keys_of(section).values():
         if key.table:
-            yield from section_tables(key.table, f"{name}.{key.name}", f"[[{name}.{key.name}]]")
+            yield from setting_lists(key.table, f"{name}.{key.name}", f"[[{name}.{key.name}]]")
 
 
 def families_of(state: AppState, hooks: Hooks) -> dict[str, Metric]:
@@ -66,16 +72,36 @@ def families_of(state: AppState, hooks: Hooks) -> dict[str, Metric]:
     return {family.name: family for source in state.metrics.sources for family in source()}
 
 
-def metric_tables(on_agent: dict[str, Metric], on_hub: dict[str, Metric]) -> Iterator[str]:
+def metric_lists(on_agent: dict[str, Metric], on_hub: dict[str, Metric]) -> Iterator[str]:
     groups = {
         "On agents": [m for name, m in on_agent.items() if name not in on_hub and name.startswith("gpuwatch_")],
         "On agents and the hub": [m for name, m in on_hub.items() if name in on_agent and name.startswith("gpuwatch_")],
         "On the hub": [m for name, m in on_hub.items() if name not in on_agent],
-        "With `metrics.dcgm`": [m for name, m in on_agent.items() if name.startswith("DCGM_")],
     }
     for heading, families in groups.items():
-        rows = ([f"`{m.name}{'_total' * (m.type == 'counter')}`", m.documentation] for m in families)
-        yield table(heading, ["Metric", "Meaning"], rows)
+        yield listing(heading, (f"`{m.name}{'_total' * (m.type == 'counter')}`: {m.documentation}" for m in families))
+    # Each of these repeats a metric above, and whoever turns them on knows them from dcgm-exporter.
+    yield "## With `metrics.dcgm`\n\n" + ", ".join(f"`{name}`" for name in on_agent if name.startswith("DCGM_"))
+
+
+def route_lists(routes: list[Route]) -> Iterator[str]:
+    """Gives the first sentence about each route. The OpenAPI document has the rest."""
+    for access in sorted({route.access for route in routes}, key=list(ROUTE_HEADINGS).index):
+        summaries = {f"{r.method} {openapi_path(r)}": first_paragraph(r.handler) for r in routes if r.access == access}
+        items = (f"`{name}`: {text.partition('. ')[0].rstrip('.')}." for name, text in summaries.items())
+        yield listing(ROUTE_HEADINGS[access], items)
+
+
+def recorded_fields() -> Iterator[str]:
+    objects: dict[str, type[msgspec.Struct]] = {
+        "A snapshot": Snapshot,
+        "Each of `gpus`": Gpu,
+        "Each of `allocations`": Allocation,
+        "Each of `mig_instances`": MigInstance,
+        "Each of `processes`": Process,
+    }
+    for title, struct in objects.items():
+        yield f"{title} has " + ", ".join(f"`{field.encode_name}`" for field in msgspec.structs.fields(struct)) + "."
 
 
 def generated() -> dict[str, list[str]]:
@@ -95,22 +121,22 @@ def generated() -> dict[str, list[str]]:
         agent.cluster.put(LiveNode("node", NodeReport(node="node", time=0, elapsed=0, version="")))
         agent_only = [*agent_routes("", None), *own_routes("", None)]
         routes = sorted([*SHARED_ROUTES, *on_hub.routes, *agent_only], key=lambda route: route.path)
-        metrics = list(metric_tables(families_of(agent, on_agent), families_of(hub, on_hub)))
-    route_rows = ([f"`{r.method} {openapi_path(r)}`", r.access, first_paragraph(r.handler)] for r in routes)
+        metrics = list(metric_lists(families_of(agent, on_agent), families_of(hub, on_hub)))
     return {
         "configuration.md": [
-            text for name, key in keys_of(Settings).items() for text in section_tables(key.type, name, f"[{name}]")
+            text for name, key in keys_of(Settings).items() for text in setting_lists(key.type, name, f"[{name}]")
         ],
         "metrics.md": metrics,
-        "api.md": [table("Routes", ["Route", "Access", "Answer"], route_rows)],
+        "api.md": list(route_lists(routes)),
+        "recordings.md": [listing("Fields", recorded_fields())],
     }
 
 
 def pages() -> dict[Path, str]:
     """Each page as it should be."""
     return {
-        DOCS / name: "\n\n".join([(DOCS / name).read_text().partition(MARK)[0] + MARK, *tables]) + "\n"
-        for name, tables in generated().items()
+        DOCS / name: "\n\n".join([(DOCS / name).read_text().partition(MARK)[0] + MARK, *lists]) + "\n"
+        for name, lists in generated().items()
     }
 
 

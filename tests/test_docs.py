@@ -31,7 +31,7 @@ def page(name):
     return PAGES[ROOT / "docs" / name]
 
 
-def test_the_tables_of_settings_metrics_and_routes_are_current():
+def test_the_generated_reference_is_current():
     assert [path.name for path, text in reference.pages().items() if PAGES[path] != text] == [], "run `make docs`"
 
 
