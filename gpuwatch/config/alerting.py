@@ -49,15 +49,19 @@ class AlertRoute(Section, frozen=True, kw_only=True):
     users: Annotated[tuple[str, ...], about("Any of these owners.")] = ()
     accounts: Annotated[tuple[str, ...], about("Any of these Slurm accounts or Kubernetes namespaces.")] = ()
     namespaces: Annotated[tuple[str, ...], about("Any of these Kubernetes namespaces; * is a wildcard.")] = ()
-    workloads: Annotated[tuple[str, ...], about("Any of these workloads, as NAME or NAMESPACE/NAME; * too.")] = ()
+    workloads: Annotated[
+        tuple[str, ...], about("Any of these workloads, as NAME or NAMESPACE/NAME; * is a wildcard.")
+    ] = ()
     labels: Annotated[
         dict[str, str], about('All of these pod labels, which kubernetes.labels must list: { team = "vision" }.')
     ] = {}  # noqa: RUF012 (msgspec copies it)
     nodes: Annotated[tuple[str, ...], about("Any of these nodes: names, wildcards or Slurm host lists.")] = ()
-    to: Annotated[
-        tuple[str, ...], about("Where it goes: slack, alertmanager, webhook, email or a channel. Empty: nowhere.")
-    ] = DEFAULT_RECEIVERS
-    digest: Annotated[bool | None, about("Keep it for Slack's daily digest, or not. Unset: by digest_kinds.")] = None
+    to: Annotated[tuple[str, ...], about("The receivers and channels that get it. An empty list sends it nowhere.")] = (
+        DEFAULT_RECEIVERS
+    )
+    digest: Annotated[bool | None, about("Whether it waits for Slack's daily digest. This overrides digest_kinds.")] = (
+        None
+    )
 
     def __post_init__(self) -> None:
         check_names("kinds", self.kinds, LIVE_KINDS)
@@ -71,7 +75,7 @@ class NotifySettings(Section, frozen=True, kw_only=True):
     group_interval: Annotated[
         Duration, about("How long latecomers to a reported problem are gathered; at most 1m if critical.")
     ] = Duration(300)
-    repeat_interval: Annotated[Duration, about("The time between reminders. 0: none.")] = Duration(4 * 3600)
+    repeat_interval: Annotated[Duration, about("The time between reminders. 0 turns them off.")] = Duration(4 * 3600)
     digest_kinds: Annotated[tuple[str, ...], about("Warnings that Slack gets once a day instead of at once.")] = (
         "idle_holder",
         "idle_allocation",

@@ -19,16 +19,19 @@ class CollectSettings(AgentSection, frozen=True, kw_only=True):
         tuple[str, ...], about("Further environment variables to keep for each process, such as `NCCL_*`.")
     ] = ()
     kernel_log: Annotated[
-        str, about("The kernel log device, which names the process behind an Xid. Empty: do not read it.")
+        str, about("The kernel log device, which names the process behind an Xid. An empty path skips it.")
     ] = "/dev/kmsg"
     sysfs: Annotated[
-        str, about("Where sysfs is mounted, which shows network ports, PCIe slots and NVSwitches. Empty: skip them.")
+        str,
+        about(
+            "Where sysfs is mounted, which shows network ports, PCIe slots and NVSwitches. An empty path skips them."
+        ),
     ] = "/sys"
     read_logs: Annotated[
         bool, about("Read the end of a GPU process's log when it exits, and notice while that log grows.")
     ] = True
     host_interval: Annotated[
-        Duration, about("How often each job's CPU use, I/O wait and RAM are read. 0s: do not read them.")
+        Duration, about("How often each job's CPU use, I/O wait and RAM are read. 0 turns that off.")
     ] = Duration(15)
 
     def __post_init__(self) -> None:

@@ -38,7 +38,7 @@ class AgentSettings(AgentSection, frozen=True, kw_only=True):
     shared_keys = ("listen", "advertise", "hub", "hub_ca")
 
     listen: Annotated[str, about("The address of the dashboard, API and /metrics.")] = "127.0.0.1:9480"
-    node: Annotated[str | None, about("This node's name. Unset: its host name.")] = None
+    node: Annotated[str | None, about("This node's name, which defaults to its host name.")] = None
     interval: Annotated[Duration, about("The time between samples, from 0.1s to 5m.")] = Duration(2)
     hub: Annotated[str | None, about("The URL of the hub to push to.")] = None
     hub_ca: Annotated[str | None, about("A PEM file with the private CA that signed the hub's certificate.")] = None
@@ -46,7 +46,7 @@ class AgentSettings(AgentSection, frozen=True, kw_only=True):
     push_interval: Annotated[Duration, about("The time between batches. Alerts go at once.")] = Duration(10)
     spool_size: Annotated[Size, about("The most that is kept on disk while the hub is away.")] = Size(256 << 20)
     advertise: Annotated[
-        str | None, about("The host:port at which Prometheus reaches this agent. Unset: as the hub sees it.")
+        str | None, about("The host:port at which Prometheus reaches this agent, if the hub sees another.")
     ] = None
 
     def __post_init__(self) -> None:
@@ -94,12 +94,12 @@ class ServerSettings(Section, frozen=True, kw_only=True):
     """Who may reach an agent or a hub, and where it keeps its data."""
 
     data_dir: Annotated[
-        str | None, about("The data folder. Unset: one for this user and host, under ~/.local/state/gpuwatch.")
+        str | None, about("The data folder. By default it is under ~/.local/state/gpuwatch, one for each host.")
     ] = None
     external_url: Annotated[
         str | None, about("The dashboard's URL as people reach it, with any sub-path. Links in messages use it.")
     ] = None
-    token: Annotated[Secret | None, about("Reads and writes. Unset: one is made in the data folder.")] = None
+    token: Annotated[Secret | None, about("Reads and writes. By default one is made in the data folder.")] = None
     read_token: Annotated[Secret | None, about("Reads the dashboard, the API and /metrics.")] = None
     ingest_token: Annotated[Secret | None, about("Lets an agent push to a hub, and nothing else.")] = None
     allow_anonymous: Annotated[bool, about("Listen beyond loopback with no token, so that anyone can read.")] = False

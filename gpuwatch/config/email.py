@@ -36,7 +36,7 @@ class EmailSettings(Section, frozen=True, kw_only=True):
     ] = "auto"
     max_per_day: Annotated[int, about("The most mails to one address in any 24 hours.")] = 5
     summary_gpu_hours: Annotated[
-        float, about("A job that held this many GPU-hours gets a summary when it ends. 0: none does.")
+        float, about("A job that held this many GPU-hours gets a summary when it ends. 0 turns that off.")
     ] = 24
 
     def __post_init__(self) -> None:

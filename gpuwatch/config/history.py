@@ -20,7 +20,10 @@ class HistorySettings(Section, frozen=True, kw_only=True):
     )
     max_size: Annotated[
         Size | None,
-        about("The cap on history.db; the finest detail goes first. Unset: 250 MB, and 20 MB for each further node."),
+        about(
+            "The cap on history.db, which drops its finest detail first."
+            " The default is 250 MB, plus 20 MB for each further node."
+        ),
     ] = None
     weekly_digest: Annotated[
         Literal["off", "monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"],

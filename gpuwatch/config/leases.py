@@ -12,7 +12,7 @@ class LeaseSettings(AgentSection, frozen=True, kw_only=True):
         str | None,
         about(
             "A folder that every user may write to, the same for the agent and for all users of `gpuwatch run`."
-            " Unset: /run/lock where it is open to all, else /dev/shm."
+            " The default is /run/lock if that is open to all, and otherwise /dev/shm."
         ),
     ] = None
 

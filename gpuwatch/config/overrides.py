@@ -29,25 +29,25 @@ _SELECTORS = ("accounts", "namespaces", "partitions")
 
 
 class Override(Section, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A job matches if it fits every list that is given. Each threshold replaces the setting of that name."""
+    """A job matches if it fits every list that is given."""
 
     accounts: Annotated[tuple[str, ...], about("Any of these Slurm accounts; * is a wildcard.")] = ()
-    namespaces: Annotated[tuple[str, ...], about("Any of these Kubernetes namespaces; * too.")] = ()
-    partitions: Annotated[tuple[str, ...], about("Any of these Slurm partitions; * too.")] = ()
+    namespaces: Annotated[tuple[str, ...], about("Any of these Kubernetes namespaces; * is a wildcard.")] = ()
+    partitions: Annotated[tuple[str, ...], about("Any of these Slurm partitions; * is a wildcard.")] = ()
     off: Annotated[tuple[str, ...], about("The kinds of finding that are not raised for these jobs.")] = ()
-    misplaced_after: Annotated[Duration | None, about("As in `[placement]`.")] = None
-    idle_after: Annotated[Duration | None, about("As in `[placement]`.")] = None
-    idle_min_memory: Annotated[Size | None, about("As in `[placement]`.")] = None
-    idle_allocation_after: Annotated[Duration | None, about("As in `[placement]`.")] = None
-    critical_within: Annotated[Duration | None, about("As in `[memory]`.")] = None
-    oom_within: Annotated[Duration | None, about("As in `[memory]`.")] = None
-    leak_within: Annotated[Duration | None, about("As in `[memory]`.")] = None
-    stall_after: Annotated[Duration | None, about("As in `[health]`.")] = None
-    low_utilization_percent: Annotated[float | None, about("As in `[efficiency]`.")] = None
-    low_utilization_after: Annotated[Duration | None, about("As in `[efficiency]`.")] = None
-    straggler_after: Annotated[Duration | None, about("`straggler.after`.")] = None
-    straggler_clock_percent: Annotated[float | None, about("`straggler.clock_percent`.")] = None
-    straggler_utilization_percent: Annotated[float | None, about("`straggler.utilization_percent`.")] = None
+    misplaced_after: Annotated[Duration | None, about("Replaces `placement.misplaced_after`.")] = None
+    idle_after: Annotated[Duration | None, about("Replaces `placement.idle_after`.")] = None
+    idle_min_memory: Annotated[Size | None, about("Replaces `placement.idle_min_memory`.")] = None
+    idle_allocation_after: Annotated[Duration | None, about("Replaces `placement.idle_allocation_after`.")] = None
+    critical_within: Annotated[Duration | None, about("Replaces `memory.critical_within`.")] = None
+    oom_within: Annotated[Duration | None, about("Replaces `memory.oom_within`.")] = None
+    leak_within: Annotated[Duration | None, about("Replaces `memory.leak_within`.")] = None
+    stall_after: Annotated[Duration | None, about("Replaces `health.stall_after`.")] = None
+    low_utilization_percent: Annotated[float | None, about("Replaces `efficiency.low_utilization_percent`.")] = None
+    low_utilization_after: Annotated[Duration | None, about("Replaces `efficiency.low_utilization_after`.")] = None
+    straggler_after: Annotated[Duration | None, about("Replaces `straggler.after`.")] = None
+    straggler_clock_percent: Annotated[float | None, about("Replaces `straggler.clock_percent`.")] = None
+    straggler_utilization_percent: Annotated[float | None, about("Replaces `straggler.utilization_percent`.")] = None
 
     def __post_init__(self) -> None:
         check_names("off", self.off, LIVE_KINDS)

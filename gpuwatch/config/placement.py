@@ -15,7 +15,7 @@ class Reserved(Section, frozen=True, kw_only=True):
     gpus: Annotated[GpuNames, about("The GPUs, by nvidia-smi's index or by UUID.")] = ()
     users: Annotated[tuple[str, ...], about("The users who may use them.")] = ()
     groups: Annotated[tuple[str, ...], about("The groups whose members may use them.")] = ()
-    nodes: Annotated[tuple[str, ...], about("The nodes that this is for, like gpu-* or gpu[01-04]. Empty: all.")] = ()
+    nodes: Annotated[tuple[str, ...], about("Limits this to some nodes, such as gpu-* or gpu[01-04].")] = ()
 
     def __post_init__(self) -> None:
         if not self.gpus:
@@ -40,7 +40,7 @@ class SlurmSettings(AgentSection, frozen=True, kw_only=True):
     """How Slurm is asked."""
 
     scontrol: Annotated[str, about("The scontrol program. Without it, jobs are known from /proc alone.")] = "scontrol"
-    node: Annotated[str | None, about("This node's name in Slurm. Unset: its host name.")] = None
+    node: Annotated[str | None, about("This node's name in Slurm, if that is not its host name.")] = None
     gpu_order: Annotated[
         Literal["auto", "nvml", "minor"],
         about("How Slurm numbers GPUs: as nvidia-smi does (nvml), as /dev/nvidiaN (minor), or either (auto)."),
@@ -54,12 +54,12 @@ class KubernetesSettings(AgentSection, frozen=True, kw_only=True):
     kubelet_dir: Annotated[str, about("The folder that holds pod-resources/ and device-plugins/.")] = "/var/lib/kubelet"
     log_dir: Annotated[str, about("The folder that holds the pods/ and containers/ log folders.")] = "/var/log"
     api_server: Annotated[
-        str | None, about("The API server's https:// URL, or in-cluster. Unset: pods have no workload or labels.")
+        str | None, about("The API server's https:// URL, or in-cluster. Without it, pods have no workload or labels.")
     ] = None
     credentials_dir: Annotated[str, about("The folder with the API server's ca.crt and a token.")] = (
         "/var/run/secrets/kubernetes.io/serviceaccount"
     )
-    node: Annotated[str | None, about("This node's name in Kubernetes. Unset: agent.node.")] = None
+    node: Annotated[str | None, about("This node's name in Kubernetes, if that is not agent.node.")] = None
     owner_keys: Annotated[
         tuple[str, ...], about("Labels or annotations that name a pod's owner. With none of them, its namespace does.")
     ] = ()

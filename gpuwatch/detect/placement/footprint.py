@@ -94,6 +94,8 @@ class StrayFinder:
         if self._one_shot and activity.worked_ago <= activity.age:
             return False
         if activity.worked_after_creation:
+            # One that worked only at start-up may be a small model that is seldom sampled. One that worked later may be
+            # an evaluator that runs between epochs, so it gets as long as any idle process.
             only_at_start = activity.age - activity.worked_ago <= _MAX_START_UP_SECONDS
             wait = max(wait, _MIN_IDLE_AFTER_START_UP_SECONDS if only_at_start else self._for(context).idle_after)
         if not context.memory or not self._waited(context, wait):
