@@ -11,7 +11,7 @@ from gpuwatch.model.finding import Alert
 from gpuwatch.model.job import Job
 from gpuwatch.model.maintenance import Maintenance
 from gpuwatch.model.report import NodeReport
-from gpuwatch.model.running import JobFilter, RunningJob, jobs_on
+from gpuwatch.model.running import JobFilter, RunningJob, jobs_on, stale_jobs
 from gpuwatch.model.summary import NodeSummary, summarize, without_readings, worst_severity
 from gpuwatch.model.verdict import HEALTHY, node_verdict
 from gpuwatch.patterns import node_matches
@@ -29,6 +29,12 @@ class LiveNode:
     clock_skew: float | None = None
     last_summary: NodeSummary | None = None  # shown while there is no report
     maintenance: Maintenance | None = None  # the cluster fills this in
+    jobs_before_blindness: Sequence[RunningJob] = ()  # and this, for a node that reports but can read no GPU
+
+    @property
+    def last_jobs(self) -> Sequence[RunningJob]:
+        """The jobs that were on its GPUs when they were last read, for as long as they cannot be read."""
+        return self.jobs_before_blindness or (() if self.report else self.summary.last_jobs)
 
     @cached_property
     def summary(self) -> NodeSummary:
@@ -56,15 +62,18 @@ class LiveNode:
     @cached_property
     def user_jobs(self) -> set[tuple[str | None, Job]]:
         """The pairs of user and job that have a process or a reservation on this node, or had when it fell silent."""
-        if self.report is None:
-            return {(last.user, last.job) for last in self.summary.last_jobs}
-        running = {(process.user, process.job) for process in self.report.processes}
-        return running | {(reservation.user, reservation.job) for reservation in self.report.reservations}
+        pairs = {(last.user, last.job) for last in self.last_jobs}
+        if self.report:
+            pairs |= {(process.user, process.job) for process in self.report.processes}
+            pairs |= {(reservation.user, reservation.job) for reservation in self.report.reservations}
+        return pairs
 
     def jobs(self, wanted: JobFilter) -> list[RunningJob]:
-        if self.report is None:
-            return [last for last in self.summary.last_jobs if wanted(last.user, last.job)]
-        return list(jobs_on(self.report, wanted)) if any(wanted(*pair) for pair in self.user_jobs) else []
+        if not any(wanted(*pair) for pair in self.user_jobs):
+            return []
+        current = jobs_on(self.report, wanted) if self.report else ()
+        last = (each for each in self.last_jobs if wanted(each.user, each.job))
+        return list({(each.user, each.job): each for each in (*current, *last)}.values())
 
     @cached_property
     def search_text(self) -> str:
@@ -82,6 +91,17 @@ def silent_node(last: NodeSummary, report: NodeReport | None, firing: Sequence[A
     return LiveNode(last.name, None, last_summary=structs.replace(summary, verdict=node_verdict(None, firing)))
 
 
+def _jobs_before_blindness(before: LiveNode, after: LiveNode) -> Sequence[RunningJob]:
+    """A stuck or released driver shows no processes, which does not mean that their jobs have ended."""
+    if after.report is None:
+        return before.jobs_before_blindness
+    if not after.report.blindness:
+        return ()
+    if before.report and not before.report.blindness:
+        return tuple(stale_jobs(before.report, before.last_seen))
+    return before.last_jobs
+
+
 class Cluster:
     def __init__(self) -> None:
         self._nodes: dict[str, LiveNode] = {}
@@ -91,8 +111,11 @@ class Cluster:
 
     def put(self, node: LiveNode) -> None:
         with self._lock:
-            if node.name not in self._nodes:
+            before = self._nodes.get(node.name)
+            if before is None:
                 self._order = None
+            elif jobs := _jobs_before_blindness(before, node):
+                node = replace(node, jobs_before_blindness=jobs)
             self._nodes[node.name] = self._with_maintenance(node)
 
     def set_maintenance(self, windows: Sequence[Maintenance]) -> None:

@@ -1,8 +1,11 @@
 """What was on a node that stopped reporting is unknown, and has neither ended nor fallen to zero."""
 
+import pytest
+
 from gpuwatch.model.batch import Batch, Sender
+from gpuwatch.model.snapshot import DriverProblem
 from gpuwatch.text import GIB
-from tests.store.building import gpu, holds, report
+from tests.store.building import gpu, holds, report, steady
 from tests.support.app import local_app
 
 
@@ -62,3 +65,29 @@ def test_retiring_a_node_drops_its_jobs(tmp_path):
         hub.hub.retire("b")
         (job,) = hub.client.get("/api/v1/jobs").json["jobs"]
         assert [placement["node"] for placement in job["placements"]] == ["a"]
+
+
+@pytest.mark.parametrize("reason", ["hang", "released"])
+def test_the_jobs_of_a_node_that_can_read_no_gpu_are_unknown_until_it_can(tmp_path, reason):
+    def jobs():
+        return [(each["job"]["id"], each["stale"]) for each in hub.client.get("/api/v1/jobs").json["jobs"]]
+
+    def has_ended(job_id):
+        return hub.client.get(f"/api/v1/usage/job?id={job_id}").json["ended"]
+
+    with local_app(tmp_path, role="hub") as hub:
+        hub.state.history.add(steady(int(hub.now) - 60, 60, [gpu(holds(1), holds(2))], node="b"))
+        push(hub, "b", 1, 2)
+        sender, problem = Sender(node="b", agent_id="b", version="0"), DriverProblem(reason=reason, message="No.")
+        for _ in range(2):
+            hub.now += 10
+            blind = report(hub.now, [], node="b", driver_problem=problem)
+            hub.hub.ingest(Batch(sender=sender, sent_at=hub.now, report=blind, firing=()))
+            assert (jobs(), has_ended(2)) == ([("1", True), ("2", True)], False)
+        for _ in range(50):  # its agent stops too
+            hub.now += 1
+            hub.hub.evaluate()
+        assert not hub.client.get("/api/v1/nodes/b").json["up"]
+        assert jobs() == [("1", True), ("2", True)]
+        push(hub, "b", 1)
+        assert (jobs(), has_ended(2)) == ([("1", False)], True)

@@ -92,7 +92,7 @@ def list_users(cluster: Cluster, query: PageQuery) -> UserList:
     """Users who have a job on a GPU."""
     job_ids, node_names = defaultdict(set), defaultdict(set)
     nodes = cluster.nodes()
-    silent = {node.name for node in nodes if node.report is None}
+    silent = {node.name for node in nodes if node.last_jobs}
     for node in nodes:
         for user, job in node.user_jobs:
             if user:

@@ -118,7 +118,11 @@ def job_report(
     live = [node.report for node in nodes if node.report]
     running = any(process.job.id in ids for each in live for process in each.processes)
     reserved = any(held.job.id in ids for each in live for held in each.reservations)
-    silent = [node.name for node in nodes if not node.report and node.name in last_seen_on]
+    silent = [
+        node.name
+        for node in nodes
+        if (not node.report and node.name in last_seen_on) or any(last.job.id in ids for last in node.last_jobs)
+    ]
     report = structs.replace(
         _with_host_use(history, report),
         running=running,
