@@ -6,6 +6,7 @@ import click
 
 from gpuwatch.cli.daemon_options import external_url_option, listen_option, settings_reader, slack_option
 from gpuwatch.cli.options import config_option, data_dir_option
+from gpuwatch.deferred_imports import UNUSED_BY_DAEMONS, defer_imports
 
 
 @click.command("agent")
@@ -20,6 +21,7 @@ from gpuwatch.cli.options import config_option, data_dir_option
 def command(config: Path | None, **flags: str | None) -> None:
     """Watch this node's GPUs, and serve the dashboard, the API and /metrics. SIGHUP reloads the settings."""
     read_settings = settings_reader("agent", config, flags)
+    defer_imports(UNUSED_BY_DAEMONS)
     from gpuwatch.agent.main import run_agent
 
     run_agent(read_settings)

@@ -6,6 +6,7 @@ import click
 
 from gpuwatch.cli.daemon_options import external_url_option, listen_option, settings_reader, slack_option
 from gpuwatch.cli.options import config_option, data_dir_option
+from gpuwatch.deferred_imports import UNUSED_BY_DAEMONS, defer_imports
 
 
 @click.command("hub")
@@ -18,6 +19,7 @@ from gpuwatch.cli.options import config_option, data_dir_option
 def command(config: Path | None, **flags: str | None) -> None:
     """Gather the agents that push to it into one dashboard and one stream of alerts. SIGHUP reloads the settings."""
     read_settings = settings_reader("hub", config, flags)
+    defer_imports(UNUSED_BY_DAEMONS)
     from gpuwatch.hub.main import run_hub
 
     run_hub(read_settings)

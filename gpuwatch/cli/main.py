@@ -73,4 +73,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # someone's job name may not fit this terminal's encoding
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(OneLineFormatter("gpuwatch: %(level)s: %(message)s"))
+    logging.logMultiprocessing = False  # or the first line of a daemon's log would load that deferred package
     logging.basicConfig(level=logging.WARNING, handlers=[handler])

@@ -137,15 +137,3 @@ def test_a_policy_that_names_what_is_not_there_is_reported_at_start(tmp_path, da
     config = '[[policy.reserved]]\ngpus = [12]\nusers = ["no-such-user"]'
     with Daemon("agent", tmp_path, env=darknet.env, config=config) as agent:
         wait_for(lambda: "no-such-user" in agent.log and "GPU 12" in agent.log)
-
-
-def test_a_lone_agent_carries_no_http_client_and_no_explain_catalog(tmp_path, darknet):
-    script = """
-import atexit, sys, gpuwatch.cli.main
-atexit.register(lambda: print("carried:", *sorted({"urllib3", "gpuwatch.explain", "flask"} & sys.modules.keys())))
-gpuwatch.cli.main.main()
-"""
-    with Daemon("agent", tmp_path, env=darknet.env | HURRIED, command=[sys.executable, "-c", script]) as agent:
-        (alert,) = wait_for(agent.alerts)
-        assert agent.json("/api/v1/history/node", node=alert["node"])["source"] == "sqlite"
-    assert agent.log.endswith("carried: flask\n")

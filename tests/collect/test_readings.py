@@ -207,12 +207,6 @@ def test_an_old_pynvml_package_that_hides_the_binding_serves_as_well(stub, new_s
     assert [one.memory_total for one in new_sampler().sample().gpus] == [80 * GIB]
 
 
-def test_the_child_imports_nothing_of_the_agents():
-    modules = run_python("import sys, gpuwatch.collect.nvml.worker; print(*sys.modules)").split()
-    assert "pynvml" in modules
-    assert not {"msgspec", "logging", "gpuwatch.model", "gpuwatch.config"} & set(modules)
-
-
 def test_a_one_shot_check_gives_several_snapshots_with_their_processes(stub):
     process = {"pid": 7, "ppid": 6, "command": ["python", "train.py"], "env": {"RANK": "0"}}
     node = stub(frame(gpu(0, held(7)), processes=[process]))

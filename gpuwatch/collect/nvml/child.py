@@ -13,7 +13,10 @@ from gpuwatch.collect.python_child import start_python
 _EXIT_WAIT_SECONDS = 0.2  # a killed child that has not exited after this time counts as stuck
 # Starting NVML may take this many deadlines: without persistence mode, it wakes every GPU in turn.
 _START_DEADLINE_FACTOR = 6
-_PROGRAM = "from gpuwatch.collect.nvml.worker import main; main()"
+_PROGRAM = (
+    "from gpuwatch.deferred_imports import UNUSED_BY_NVML_CHILD, defer_imports; defer_imports(UNUSED_BY_NVML_CHILD); "
+    "from gpuwatch.collect.nvml.worker import main; main()"
+)
 
 
 class Interrupted(Exception):

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from prometheus_client import ProcessCollector
 from prometheus_client.metrics_core import Metric
+from prometheus_client.process_collector import ProcessCollector
 
 from gpuwatch import __version__
 from gpuwatch.notify.manager import AlertManager
