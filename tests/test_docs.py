@@ -72,8 +72,7 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
 
 
 def test_every_config_example_loads(tmp_path):
-    pages = [text for path, text in PAGES.items() if path.name != "explain.md"]  # whose TOML is a message
-    examples = [example for text in pages for example in re.findall(r"```toml\n(.*?)```", text, re.S)]
+    examples = [example for text in PAGES.values() for example in re.findall(r"```toml\n(.*?)```", text, re.S)]
     assert examples
     for example in examples:
         (tmp_path / "config.toml").write_text(example)

@@ -1,4 +1,7 @@
 // The shell around every page.
+//
+// web/ is served as it stands, with no build step. `npm run check` checks its format, lint and types, and takes the
+// API's types from the server's OpenAPI document. `npm run vendor` copies package.json's libraries into web/vendor/.
 import { reachable } from "./lib/api.js";
 import { startFocus } from "./lib/focus.js";
 import { isOverview, route, startRouter } from "./lib/router.js";

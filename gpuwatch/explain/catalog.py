@@ -1,4 +1,16 @@
-"""The messages that gpuwatch knows, and the advice for each kind of cause. The data is in messages/ and kinds.toml."""
+"""The messages that gpuwatch knows, and the advice for each kind of cause. The data is in messages/ and kinds.toml.
+
+To teach `explain` a message, add a `Message` to a file in messages/:
+
+    [host_allocation]
+    kind = "oom_host"
+    weight = "proof"
+    says = ["DefaultCPUAllocator: {can't allocate memory|not enough memory}: you tried to allocate {requested}"]
+    summary = "A request for {requested} of the machine's RAM failed."
+
+Each template needs a real line that it matches, in tests/cases/messages. Also add an incident that shows the finding
+to tests/cases/explain, with a line in its labels.jsonl, and run `pytest tests/explain`.
+"""
 
 import functools
 import tomllib

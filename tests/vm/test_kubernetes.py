@@ -73,7 +73,7 @@ def running(guest, cluster, selector):
 
 @pytest.fixture(scope="module")
 def hub(guest, cluster):
-    (install,) = commands("Kubernetes")
+    (install,) = commands("Install the chart", page="kubernetes.md")
     (cluster.folder / "deploy").symlink_to(ROOT / "deploy")
     owner = "--set=agent.config.kubernetes.owner_keys={example.org/owner}"
     cluster.run(*shlex.split(install.replace("\\\n", ""), comments=True), owner)

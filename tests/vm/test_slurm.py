@@ -65,7 +65,7 @@ def test_a_job_is_known_by_its_cgroup_and_variables_and_the_agent_says_that_slur
 def test_as_an_operator_the_agent_also_sees_a_job_that_uses_no_gpu(guest, jobs, agent):
     idle, busy, pid = jobs
     assert idle not in [each["job"]["id"] for each in agent.report().get("reservations", [])]
-    guest.run(*commands("Slurm"))
+    guest.run(*commands("Private jobs", page="slurm.md"))
 
     def reservation():
         return next((each for each in agent.report().get("reservations", []) if each["job"]["id"] == idle), None)
