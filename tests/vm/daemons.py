@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from tests.vm.manual import commands
+from tests.support.manual import commands
 
 TOKENS = {
     f"GPUWATCH_{name}": f"{name.lower()}-for-the-virtual-machine" for name in ("TOKEN", "READ_TOKEN", "INGEST_TOKEN")

@@ -14,8 +14,8 @@ import yaml
 
 from gpuwatch import __version__
 from tests.nvml_stub import build as stub
+from tests.support.manual import commands
 from tests.support.system import ROOT
-from tests.vm.manual import commands
 
 HERE = Path(__file__).parent
 WORK = ROOT / ".vm"

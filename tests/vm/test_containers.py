@@ -2,9 +2,9 @@
 
 import pytest
 
+from tests.support.manual import commands
 from tests.vm.daemons import TOKENS, Daemon, install_unit, units_removed_afterwards
 from tests.vm.guest import UUIDS
-from tests.vm.manual import commands
 
 EXPORT = f"export {' '.join(f'{name}={token}' for name, token in TOKENS.items())}"
 DOCKERS_HOST = "172.17.0.1"

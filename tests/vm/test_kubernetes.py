@@ -5,11 +5,11 @@ import shlex
 
 import pytest
 
+from tests.support.manual import commands
 from tests.support.system import ROOT
 from tests.vm.cluster import apply, get, one_node_cluster, resolve
 from tests.vm.daemons import Daemon
 from tests.vm.guest import UUIDS
-from tests.vm.manual import commands
 
 OPERATORS_LABEL = "nvidia.com/gpu.deploy.client"
 RUNTIME_CLASS = {

@@ -2,9 +2,9 @@
 
 import pytest
 
+from tests.support.manual import commands
 from tests.vm.daemons import Daemon, install_unit, journal, units_removed_afterwards
 from tests.vm.guest import UUIDS
-from tests.vm.manual import commands
 
 SERVICES = "munge mariadb slurmdbd slurmctld slurmd"
 

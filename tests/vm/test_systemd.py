@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from tests.support.manual import commands
 from tests.vm.daemons import TOKENS, UNITS, Daemon, install_unit, journal, units_removed_afterwards
 from tests.vm.guest import UUIDS
-from tests.vm.manual import commands
 
 
 @pytest.fixture(scope="module")
