@@ -7,8 +7,8 @@ import pytest
 
 from tests.nvml_stub.node import StubNode, read_recording
 from tests.support.daemons import Daemon
+from tests.support.manual import commands
 from tests.support.system import GPUWATCH, RECORDINGS, ROOT, need_program, need_root
-from tests.vm.manual import commands
 
 UNITS = ROOT / "deploy/systemd"
 
