@@ -66,10 +66,11 @@ class Mailbox(Struct, kw_only=True, omit_defaults=True):
         for notice in notices:
             self.notices.pop(notice.key, None)
 
-    def prune(self, now: float) -> bool:
-        """Says whether anything was dropped."""
+    def prune(self, now: float, retention_now: float) -> bool:
+        """Says whether anything was dropped. A waiting notice ages by `retention_now`, which does not jump."""
         before = len(self.notices), len(self.known_keys), len(self.sent)
-        self.notices = {key: one for key, one in self.notices.items() if now - one.queued_at < _MAX_NOTICE_AGE_SECONDS}
+        oldest = retention_now - _MAX_NOTICE_AGE_SECONDS
+        self.notices = {key: one for key, one in self.notices.items() if one.queued_at > oldest}
         self.known_keys = {key: time for key, time in self.known_keys.items() if now - time < DAY}
         self.sent = [mail for mail in self.sent if now - mail.time < DAY]
         return before != (len(self.notices), len(self.known_keys), len(self.sent))
@@ -108,9 +109,9 @@ class Mailboxes:
             self.opted_out.add(user)
             mailbox.notices.clear()
 
-    def prune(self, now: float) -> None:
+    def prune(self, now: float, retention_now: float) -> None:
         for mailbox in self.by_user.values():
-            if mailbox.prune(now):
+            if mailbox.prune(now, retention_now):
                 self._mark_unsaved(mailbox)
         self.by_user = {user: mailbox for user, mailbox in self.by_user.items() if not mailbox.is_empty}
 

@@ -209,15 +209,19 @@ class AlertStore:
         waits += [s.starts_at - now.wall for s in self.silences.values() if s.starts_at and s.is_planned(now.wall)]
         return min(waits, default=math.inf)
 
-    def prune(self, now: Now, retention: float) -> None:
-        """Drops old silences, and gives up on resolved alerts that have been pending too long or are too many."""
-        cutoff = now.wall - retention
+    def prune(self, now: Now, retention_now: float, retention: float) -> None:
+        """Drops old silences, and gives up on resolved alerts that have been pending too long or are too many.
+
+        `retention_now` is the wall clock without its latest jumps.
+        """
+        cutoff = retention_now - retention
         self.silences = {key: s for key, s in self.silences.items() if (s.ended_at or s.expires_at) >= cutoff}
-        self.mailboxes.prune(now.wall)
+        self.mailboxes.prune(now.wall, retention_now)
         backlog = [record for record in self.open.values() if record.alert.state == "resolved"]
         for count, record in enumerate(reversed(backlog)):
-            queued = max(delivery.queued_tick for delivery in record.deliveries.values())
-            if count >= _MAX_BACKLOG or now.tick - queued > retention:
+            latest = max(record.deliveries.values(), key=lambda delivery: delivery.queued_tick)
+            # Neither clock is enough alone, since the ticks are derived from the wall clock at a start.
+            if count >= _MAX_BACKLOG or (now.tick - latest.queued_tick > retention and latest.queued_at < cutoff):
                 self._abandon(record, now)
 
     def take_unsaved(self) -> dict[str, Stored]:

@@ -26,7 +26,7 @@ _recorded_fields = attrgetter("uuid", "index", "slot", "pci_bus_id", *updates.ID
 _REWRITE_AFTER_SECONDS = 3600
 # A node that was off this long may have lent its cards to another, and have them back.
 _RECHECK_AFTER_SILENCE_SECONDS = 120
-_PRUNE_EVERY_SECONDS = 3600
+_PRUNE_EVERY_SECONDS = 1800
 _MAX_UNSAVED_XIDS = 10_000  # while the disk is full
 
 
@@ -49,7 +49,7 @@ class CardRegistry:
     """
 
     def __init__(self, data_dir: Path) -> None:
-        self.database = Database(data_dir / "cards.db", tables.migrations)
+        self.database = Database(data_dir / "cards.db", tables.migrations, additions=tables.ADDITIONS)
         self.storage_error: str | None = None
         self._lock = threading.RLock()
         self._cards: dict[str, Card] = {}
@@ -60,6 +60,7 @@ class CardRegistry:
         self._unsaved_firing: dict[str, float] = {}  # when each node's list of firing faults changed
         self._loaded, self._files_replaced, self._pruned_at = False, 0, -math.inf
         self.save()
+        self.database.verify()  # after the load, so that a file that is set aside is refilled from memory
 
     def observe(self, report: NodeReport) -> None:
         fields = list(map(_recorded_fields, report.gpus))
@@ -128,11 +129,12 @@ class CardRegistry:
             self.save()
             if abs(now - self._pruned_at) < _PRUNE_EVERY_SECONDS:
                 return
-            self._pruned_at, before = now, now - retention
-            old = (self.with_last_seen(card) for card in self._cards.values() if card.locations[-1].last_seen < before)
-            gone = {card.uuid for card in old if card.locations[-1].last_seen < before}
+            self._pruned_at = now
             with suppress(StorageError):  # the next write reports it
                 with self.database.transaction() as db:
+                    before = tables.advance_clock(db, now, retention) - retention
+                    old = (card for card in self._cards.values() if card.locations[-1].last_seen < before)
+                    gone = {card.uuid for card in old if self.with_last_seen(card).locations[-1].last_seen < before}
                     tables.prune(db, before, gone)
                 self._cards = {uuid: card for uuid, card in self._cards.items() if uuid not in gone}
                 self._unsaved_cards -= gone

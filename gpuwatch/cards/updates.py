@@ -36,7 +36,9 @@ def card_after(before: Card | None, gpu: Gpu, report: NodeReport) -> Card:
     if locations and _is_same_place(locations[-1], here):
         last = locations.pop()
         known = {"slot": here.slot or last.slot, "pci_bus_id": here.pci_bus_id or last.pci_bus_id}
-        here = structs.replace(here, first_seen=min(last.first_seen, report.time), **known)
+        # A report from before the card came has a wrong clock, which must not make the card look long gone.
+        last_seen = report.time if report.time >= last.first_seen else last.last_seen
+        here = structs.replace(here, first_seen=last.first_seen, last_seen=last_seen, **known)
     counters = {name: value for name in LIFETIME_COUNTERS if (value := getattr(gpu, name)) is not None}
     return structs.replace(
         card,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from gpuwatch.config.values import Secret
-from gpuwatch.daemon.files import replace_file
+from gpuwatch.daemon.files import replace_file, set_aside
 from gpuwatch.store.folder import default_data_dir
 
 log = logging.getLogger(__name__)
@@ -43,13 +43,15 @@ def read_token(path: Path) -> Secret | None:
         token = path.read_text().strip()
     except (OSError, ValueError):
         return None
-    return Secret(token) if token else None
+    return Secret(token) if token and token.isprintable() else None
 
 
 def own_token(path: Path) -> Secret:
     """The token in this file, which is made on first use."""
     token = read_token(path)
     if token is None:
+        if os.access(path, os.R_OK) and path.stat().st_size:
+            set_aside(path, "it is not one line of text", "a new token is made")
         token = Secret(secrets.token_urlsafe(32))
         try:
             replace_file(path, f"{token.reveal()}\n".encode(), durable=True)

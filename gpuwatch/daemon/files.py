@@ -1,7 +1,13 @@
 """Small files in the data folder."""
 
+import logging
 import os
 from pathlib import Path
+
+from gpuwatch.errors import reason_of
+from gpuwatch.store.folder import set_aside_name
+
+log = logging.getLogger(__name__)
 
 
 def replace_file(path: Path, content: bytes, *, durable: bool = False) -> None:
@@ -16,3 +22,12 @@ def replace_file(path: Path, content: bytes, *, durable: bool = False) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def set_aside(path: Path, cause: str, consequence: str) -> None:
+    """Keeps a damaged file under another name, which the dashboard and `status` then show."""
+    try:
+        kept = f"It is kept as {path.rename(set_aside_name(path)).name}"
+    except OSError as error:
+        kept = f"It cannot be renamed ({reason_of(error)})"
+    log.error("%s cannot be read (%s). %s, and %s", path, cause, kept, consequence)

@@ -1,18 +1,15 @@
 """The nodes that the hub has heard from, kept on disk so that a node that dies while the hub restarts is reported."""
 
-import logging
-import time
 from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
-from gpuwatch.daemon.files import replace_file
+from gpuwatch.daemon.files import replace_file, set_aside
 from gpuwatch.decode_errors import describe_error
+from gpuwatch.errors import reason_of
 from gpuwatch.model.batch import Sender
 from gpuwatch.model.summary import NodeSummary
-
-log = logging.getLogger(__name__)
 
 _FILE = "nodes.json"
 
@@ -33,10 +30,9 @@ def load_inventory(data_dir: Path) -> list[Member]:
         return msgspec.json.decode(path.read_bytes(), type=_Saved).nodes
     except FileNotFoundError:
         return []
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        aside = path.replace(path.with_name(f"{_FILE}.corrupt-{time.time():.0f}"))
-        cause = describe_error(error, _Saved)
-        log.error("%s cannot be read (%s). It is kept as %s, and nodes rejoin as they report", path, cause, aside.name)
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        cause = reason_of(error) if isinstance(error, OSError) else describe_error(error, _Saved)
+        set_aside(path, cause, "nodes rejoin as they report")
         return []
 
 

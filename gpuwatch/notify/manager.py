@@ -43,7 +43,7 @@ from gpuwatch.store.database import StorageError
 _MAX_STOP_SECONDS = 1.5  # for a send that is under way; one that takes longer is made again after the restart
 _MAX_WAIT_FOR_DISK_SECONDS = 1  # a hung disk must not hide alerts
 _DISK_RETRY_SECONDS = 5
-_PRUNE_INTERVAL_SECONDS = 3600
+_PRUNE_INTERVAL_SECONDS = 1800
 
 
 class AlertManager:
@@ -67,7 +67,7 @@ class AlertManager:
         self._disk = AlertDatabase(data_dir)
         self._saver = Saver(self._disk, self._store, self._lock, self._restore)
         self._running = False
-        self._pruned_tick = -math.inf
+        self._pruned_at = -math.inf
         self._notifiers: dict[str, Notifier] = {}
         # Each receiver has its own thread, so that a stuck one delays no other.
         self._senders: dict[str, Worker] = {}
@@ -75,6 +75,7 @@ class AlertManager:
         targets = [receiver.route_target for receiver in receivers_of(settings).values()]
         self._store.configure(settings.notify, targets, self._now())
         self._saver.save()  # which loads first, so that the notifiers find their last messages
+        self._disk.database.verify()  # after the load, so that a file that is set aside is refilled from memory
         self.reconfigure(settings)
 
     def start(self) -> None:
@@ -260,10 +261,6 @@ class AlertManager:
         """Why memory is ahead of the disk. It is cheaper than `health`, which counts every receiver's queue."""
         return self._saver.error
 
-    def set_aside(self) -> list[Path]:
-        """The corrupt files that were replaced."""
-        return list(self._disk.database.set_aside)
-
     def _restore(self, saved: Saved) -> None:
         with self._lock:
             self._store.restore(saved, self._now())
@@ -335,12 +332,12 @@ class AlertManager:
     def _maintain(self) -> float:
         """Does what only time brings about: silences and inhibitions run out, or the disk has room again."""
         now = self._now()
-        if now.tick - self._pruned_tick > _PRUNE_INTERVAL_SECONDS:
-            self._pruned_tick = now.tick
-            with self._lock:
-                self._store.prune(now, self._retention)
+        if abs(now.wall - self._pruned_at) >= _PRUNE_INTERVAL_SECONDS:
+            self._pruned_at, retention_now = now.wall, -math.inf
             with suppress(StorageError):  # the next write reports it
-                self._disk.prune(now.wall, self._retention, MAX_MESSAGES)
+                retention_now = self._disk.prune(now.wall, self._retention, MAX_MESSAGES)
+            with self._lock:
+                self._store.prune(now, retention_now, self._retention)
         with self._lock:
             wait = self._store.expire(self._now())
             self._publish_maintenance()

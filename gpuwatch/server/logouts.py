@@ -34,8 +34,8 @@ class Logouts:
 
     def add(self, signed_text: str, issued_at: float) -> None:
         with self._lock:
-            expired = time.time() - SESSION_SECONDS
-            kept = {text: at for text, at in self._saved.issued_at.items() if at > expired} | {signed_text: issued_at}
+            # No entry is dropped for its age, since a clock that is wrongly ahead would then bring its cookie back.
+            kept = self._saved.issued_at | {signed_text: issued_at}
             if len(kept) > _MAX_LOGOUTS:
                 self._saved.all_until = max(self._saved.all_until, kept.pop(next(iter(kept))))
             self._saved.issued_at = kept

@@ -6,12 +6,21 @@ from typing import Literal
 
 from gpuwatch.cards.registry import CardRegistry
 from gpuwatch.notify.manager import AlertManager
+from gpuwatch.store.folder import set_aside_files
 from gpuwatch.store.history import History
 
 Role = Literal["agent", "hub"]
 Mode = Literal["live", "demo", "replay"]
 # Troubles of the daemon itself that people should see, such as a hub out of reach. The key is the trouble's subject.
 Notices = dict[str, str]
+
+# What a damaged file has cost, by the end of its name.
+_LOSSES = {
+    "db": "A corrupt database was replaced by an empty one.",
+    "db-wal": "A database's log was corrupt, so the last changes before the restart are lost.",
+    "token": "The token's file was corrupt, so a new token was made.",
+    "ingest-token": "The ingest token's file was corrupt, so a new token was made, which every agent needs.",
+}
 
 
 @dataclass(frozen=True)
@@ -34,10 +43,7 @@ class DaemonStatus:
             found.append(f"History is paused until it can be written: {history.problem}.")
         if self.cards.storage_error and not history.problem:
             found.append(f"The cards' records cannot be stored: {self.cards.storage_error}.")
-        for path in (*self.alerts.set_aside(), *history.set_aside, *self.cards.database.set_aside):
-            if path.exists():
-                found.append(
-                    f"A corrupt database was replaced by an empty one. Move {path.name} out of the data folder "
-                    "to end this notice."
-                )
+        for name in set_aside_files(self.history.database.path.parent):
+            loss = _LOSSES.get(name.partition(".corrupt-")[0].rpartition(".")[2], "A corrupt file was set aside.")
+            found.append(f"{loss} Move {name} out of the data folder to end this notice.")
         return found

@@ -11,6 +11,7 @@ from gpuwatch.alerts.record import AlertRecord
 from gpuwatch.alerts.search import Search, searchable_text
 from gpuwatch.alerts.silences import Silence
 from gpuwatch.alerts.store import Saved, Stored
+from gpuwatch.store import retention_clock
 from gpuwatch.store.database import Connection, Database, Migrations, decode_bodies
 from gpuwatch.text import printable
 
@@ -21,8 +22,13 @@ _ROWS_AT_ONCE = 500
 # An announcement's key must outlast whatever might ask for it again, however short the retention.
 _MIN_ANNOUNCEMENT_RETENTION_SECONDS = 400 * 86400
 _LATEST_MESSAGES = "select rowid from messages order by rowid desc limit ?"
-# The first mailbox creates its table. A migration would make release 0.1.0 refuse the file after a rollback.
-_CREATE_MAILBOXES = "create table if not exists mailboxes (id text primary key, empty integer, body blob not null)"
+_ADDITIONS = f"""
+create table if not exists mailboxes (id text primary key, empty integer, body blob not null);
+{retention_clock.CREATE_MARKS}
+"""
+_OLDEST_ROW = "select min(time) from ({})".format(
+    " union ".join(f"select min(time) time from {table}" for table in ("cases", "silences", "messages"))
+)
 
 migrations = Migrations("alerts")
 
@@ -63,7 +69,7 @@ class AlertDatabase:
     """Every method may raise StorageError."""
 
     def __init__(self, data_dir: Path) -> None:
-        self.database = Database(data_dir / "alerts.db", migrations, durable=True)
+        self.database = Database(data_dir / "alerts.db", migrations, additions=_ADDITIONS, durable=True)
 
     def load(self, max_messages: int) -> Saved:
         """Each receiver's last sent message is among the messages, however many failed attempts came after it."""
@@ -81,8 +87,6 @@ class AlertDatabase:
     def write(self, rows: Iterable[tuple[str, Row]]) -> None:
         with self.database.transaction() as db:
             for table, row in rows:
-                if table == "mailboxes":
-                    db.execute(_CREATE_MAILBOXES)
                 db.execute(f"insert or replace into {table} values ({_marks(row)})", row)
 
     def records(self, ids: Sequence[str]) -> dict[str, AlertRecord]:
@@ -105,8 +109,10 @@ class AlertDatabase:
                 return
             latest, last_id, _ = rows[-1]
 
-    def prune(self, now: float, retention: float, max_messages: int) -> None:
+    def prune(self, now: float, retention: float, max_messages: int) -> float:
+        """Returns the time that retention counted back from, which lags `now` after a jump of the clock."""
         with self.database.transaction() as db:
+            now = min(now, retention_clock.advance(db, now, retention, _OLDEST_ROW))
             db.execute("delete from cases where resolved and not open and time < ?", [now - retention])
             db.execute("delete from silences where time < ?", [now - retention])
             db.execute("delete from messages where time < ?", [now - retention])
@@ -115,8 +121,10 @@ class AlertDatabase:
             db.execute(f"delete from messages where {failed}", [max_messages])
             announcement_retention = max(retention, _MIN_ANNOUNCEMENT_RETENTION_SECONDS)
             db.execute("delete from announcements where time < ?", [now - announcement_retention])
+        return now
 
     def _has_mailboxes(self) -> bool:
+        """Release 0.1.0's file lacks the table, which cannot be added on a full disk."""
         return bool(self._rows("select 1 from sqlite_master where name = 'mailboxes'", ()))
 
     def _select(self, kind: type[T], source: str, values: Sequence[object] = ()) -> list[T]:

@@ -7,9 +7,19 @@ import msgspec
 
 from gpuwatch.model.cards import Card, CardFault, XidEvent
 from gpuwatch.model.finding import Severity
+from gpuwatch.store import retention_clock
 from gpuwatch.store.database import Connection, Migrations, decode_bodies
 
 T = TypeVar("T")
+
+ADDITIONS = retention_clock.CREATE_MARKS
+_OLDEST_ROW = """
+select min(time) from (
+    select min(started_at) time from faults union select min(first_at) from xids
+    union select json_extract(cast(body as text), '$.locations[0].first_seen') from cards
+    where json_valid(cast(body as text))
+)
+"""
 
 migrations = Migrations("cards")
 
@@ -94,6 +104,11 @@ def fault_counts(db: Connection, uuid: str | None) -> list[FaultCount]:
 def xid_counts(db: Connection, uuid: str | None) -> list[XidCount]:
     sql = "select uuid, code, sum(count), min(first_at), max(last_at) from xids {} group by 1, 2"
     return [XidCount(*row) for row in db.execute(sql.format(_only(uuid)), {"uuid": uuid})]
+
+
+def advance_clock(db: Connection, now: float, retention: float) -> float:
+    """The time that retention counts back from."""
+    return min(now, retention_clock.advance(db, now, retention, _OLDEST_ROW))
 
 
 def prune(db: Connection, before: float, gone: Collection[str]) -> None:

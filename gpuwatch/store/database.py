@@ -15,13 +15,11 @@ Both blocks raise StorageError when the file fails them, and try afresh the next
 """
 
 import errno
-import itertools
 import logging
 import os
 import shutil
 import threading
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -29,7 +27,8 @@ from typing import TypeVar
 import msgspec
 
 from gpuwatch.errors import UserError, reason_of
-from gpuwatch.store.folder import is_on_network
+from gpuwatch.store import damage
+from gpuwatch.store.folder import is_on_network, set_aside_name
 from gpuwatch.store.sqlite import Connection, Migrations, sqlite3
 
 __all__ = ["Connection", "Database", "Migrations", "StorageError", "decode_bodies"]
@@ -42,7 +41,9 @@ _BUSY_TIMEOUT_SECONDS = 2
 # The write-ahead log is checkpointed at this size. A page that changed many times meanwhile is written there once.
 _MAX_WAL_BYTES = 24 << 20
 _JOURNAL_SUFFIXES = ("-wal", "-shm", "-journal")
-_CORRUPTION_MESSAGES = ("malformed", "not a database", "unsupported file format")
+# A file up to this size is checked whole at the start, in about a second. Damage in a larger one is met as it is read.
+_MAX_VERIFIED_BYTES = 64 << 20
+_HEADER_BYTES = 100
 
 
 class StorageError(Exception):
@@ -51,12 +52,21 @@ class StorageError(Exception):
 
 class Database:
     def __init__(
-        self, path: Path, migrations: Migrations, *, additions: str = "", durable: bool = False, page_size: int = 4096
+        self,
+        path: Path,
+        migrations: Migrations,
+        *,
+        additions: str = "",
+        durable: bool = False,
+        page_size: int = 4096,
+        repair_json: Callable[[Connection], None] = lambda _: None,
     ) -> None:
         """With `durable`, a commit outlasts a power cut, and not only a crash. `page_size` is for a new file.
 
         `additions` is a script of `create table if not exists`, for tables that older releases can ignore. They refuse
         a file with a migration that they do not know, so a migration would make a rollback lose data.
+
+        `repair_json` is run after a block has met stored JSON that it could not decode, so that the next try works.
 
         Raises UserError for a newer release's file. On a full disk it opens later, when it can.
         """
@@ -66,6 +76,7 @@ class Database:
         self.losses = 0  # rises when written rows are gone again: at a rollback, and when the file is set aside
         self._migrations = migrations
         self._additions = additions
+        self._repair_json = repair_json
         self._durable = durable
         self._page_size = page_size
         self._write_lock = threading.RLock()
@@ -121,6 +132,13 @@ class Database:
             with self._reader.atomic():
                 yield self._reader
 
+    def verify(self) -> None:
+        """Sets the file aside if any page or index is damaged, which could otherwise give wrong answers unnoticed."""
+        if self._writer and self.size() <= _MAX_VERIFIED_BYTES:
+            with suppress(StorageError), self.reading() as db:
+                damage.check_pages(db)
+                db.execute("pragma shrink_memory")
+
     def size(self) -> int:
         """Bytes on disk, the log included."""
         total = 0
@@ -150,15 +168,26 @@ class Database:
             yield
         except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
             raise
-        except (sqlite3.DatabaseError, OSError) as error:
+        except (sqlite3.DatabaseError, OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
             with self._write_lock:
-                # Another thread may have met the same damage first.
-                if _is_corruption(error) and replaced == len(self.set_aside):
-                    try:
-                        self._set_aside_corrupt(error)
-                    except OSError as failure:
-                        log.error("%s is corrupt, and cannot be set aside: %s", self.path, reason_of(failure))
+                if replaced == len(self.set_aside):  # another thread may have met the same damage first
+                    self._recover_from(error)
             raise StorageError(f"{self.path.name}: {reason_of(error)}") from error
+
+    def _recover_from(self, error: Exception) -> None:
+        """Damage to the file's structure costs the file. Damage to one value, which SQLite cannot see, does not."""
+        if damage.is_corruption(error):
+            try:
+                self._set_aside_corrupt(error)
+            except OSError as failure:
+                log.error("%s is corrupt, and cannot be set aside: %s", self.path, reason_of(failure))
+        elif self._writer and damage.is_bad_value(error):
+            log.warning("%s has a damaged value: %s", self.path, error)
+            # Lenient decoding is slower, so it starts only now.
+            for db in filter(None, (self._reader, self._writer)):
+                db.conn.text_factory = lambda text: text.decode(errors="replace")
+            with suppress(sqlite3.DatabaseError), self._writer.atomic():
+                self._repair_json(self._writer)
 
     def _opened(self) -> Connection:
         if self._closed:
@@ -180,7 +209,7 @@ class Database:
             logs = [Path(f"{self.path}{suffix}") for suffix in ("-wal", "-journal")]
             if any(part.exists() and part.stat().st_size for part in logs):
                 raise
-            db = self._connect("ro&immutable=1")
+            db = connect(self.path, "ro&immutable=1")
             if self._migrations.pending(db):
                 db.close()
                 raise
@@ -190,18 +219,20 @@ class Database:
     def _open(self) -> Connection:
         try:
             return self._open_and_migrate()
-        except sqlite3.DatabaseError as error:
-            if not _is_corruption(error):
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+            if not damage.is_corruption(error):
                 raise
             self._set_aside_corrupt(error)
             return self._open_and_migrate()
 
     def _open_and_migrate(self) -> Connection:
         # SQLite gives the log and the journal the mode of the file.
-        os.close(os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600))
+        with os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "rb") as file:
+            damage.check_header(file.read(_HEADER_BYTES))
         applied = self._applied_migrations()
-        writer = self._connect()
+        writer = connect(self.path)
         try:
+            self._keep_damaged_log(writer)
             if not applied:
                 writer.execute(f"pragma page_size = {self._page_size}")
                 writer.execute("pragma auto_vacuum = incremental")
@@ -209,40 +240,43 @@ class Database:
             writer.execute(f"pragma synchronous = {'full' if self._durable or self.on_network else 'normal'}")
             writer.execute(f"pragma journal_size_limit = {_MAX_WAL_BYTES}")
             writer.execute(f"pragma wal_autocheckpoint = {_MAX_WAL_BYTES // self._page_size}")
-            if applied and self._migrations.pending(writer):
-                self._back_up(writer, version=len(applied))
-            self._migrations.apply(writer)
+            if self._migrations.pending(writer):
+                if applied:
+                    self._back_up(writer, version=len(applied))
+                self._migrations.apply(writer)
             writer.conn.executescript(self._additions)
-            self._reader = None if self.on_network else self._connect()
+            self._reader = None if self.on_network else connect(self.path)
         except BaseException:
             writer.close()
             raise
         self._writer = writer
         return writer
 
-    def _applied_migrations(self) -> set[str]:
-        """Looks without writing, so that a newer release's file stays exactly as it was."""
-        has_log = any(Path(f"{self.path}{suffix}").exists() for suffix in ("-wal", "-journal"))
-        # A crash's log must be read; after a crash in rollback mode it must even be played back.
-        needs_playback = Path(f"{self.path}-journal").exists()
-        mode = "rw" if needs_playback else "ro" if has_log else "ro&immutable=1"
-        with closing(self._connect(mode)) as db:
-            applied = {migration.name for migration in self._migrations.applied(db)}
-        with closing(Connection(memory=True, execute_plugins=False)) as empty:
-            known = {migration.name for migration in self._migrations.pending(empty)}
-        if applied - known:
-            raise UserError(
-                f"{self.path} was written by a newer release of gpuwatch; "
-                f"upgrade, or put its backup {self._backup_path(len(known)).name} in its place"
-            )
+    def _applied_migrations(self) -> list[str]:
+        """Looks without writing, so that a newer release's file and a damaged one stay exactly as they were."""
+        known = damage.migration_names(self._migrations)
+        with closing(connect(self.path, reading_mode(self.path))) as db:
+            applied = damage.applied_migrations(db, self._migrations)
+            if len(applied) > len(known):
+                raise UserError(
+                    f"{self.path} was written by a newer release of gpuwatch; "
+                    f"upgrade, or put its backup {self._backup_path(len(known)).name} in its place"
+                )
+            damage.check_schema(db, self._migrations, len(applied), self._additions)
         return applied
 
-    def _connect(self, mode: str = "rw") -> Connection:
-        address = f"{self.path.absolute().as_uri()}?mode={mode}"
-        connection = sqlite3.connect(address, uri=True, timeout=_BUSY_TIMEOUT_SECONDS, check_same_thread=False)
-        # Large sorts must not depend on a temporary folder, which a container may lack.
-        connection.execute("pragma temp_store = memory")
-        return Connection(connection, execute_plugins=False)
+    def _keep_damaged_log(self, writer: Connection) -> None:
+        """The database is whole without the commits that a damaged log has lost, so only the log is set aside."""
+        wal = Path(f"{self.path}-wal")
+        with suppress(OSError, sqlite3.OperationalError):  # there is no log, or no room
+            if not wal.stat().st_size:
+                return
+            _, valid_frames, _ = writer.execute("pragma wal_checkpoint(passive)").fetchone()
+            (page_size,) = writer.execute("pragma page_size").fetchone()
+            if valid_frames >= 0 and damage.has_lost_commits(wal, page_size, valid_frames):
+                kept = Path(shutil.copy(wal, set_aside_name(wal)))
+                writer.execute("pragma wal_checkpoint(truncate)")
+                log.error("%s is corrupt, so the latest changes are lost: it is kept as %s", wal, kept.name)
 
     def _backup_path(self, version: int) -> Path:
         return self.path.with_name(f"{self.path.name}.v{version}.bak")
@@ -266,9 +300,7 @@ class Database:
         log.warning("upgrading %s; the old one is kept as %s", self.path, self._backup_path(version).name)
 
     def _set_aside_corrupt(self, error: Exception) -> None:
-        stem = f"{self.path}.corrupt-{time.strftime('%Y%m%dT%H%M%S')}"
-        names = (Path(f"{stem}-{count}" if count else stem) for count in itertools.count())
-        target = next(name for name in names if not name.exists())
+        target = set_aside_name(self.path)
         with self._read_lock:
             # Moved before closing, since closing would play the log into the damaged file and delete it.
             for suffix in (*_JOURNAL_SUFFIXES, ""):
@@ -280,6 +312,21 @@ class Database:
         log.error("%s is corrupt (%s): it is kept as %s, and a new one is started", self.path, error, target.name)
 
 
+def connect(path: Path, mode: str = "rw") -> Connection:
+    address = f"{path.absolute().as_uri()}?mode={mode}"
+    connection = sqlite3.connect(address, uri=True, timeout=_BUSY_TIMEOUT_SECONDS, check_same_thread=False)
+    # Large sorts must not depend on a temporary folder, which a container may lack.
+    connection.execute("pragma temp_store = memory")
+    return Connection(connection, execute_plugins=False)
+
+
+def reading_mode(path: Path) -> str:
+    """The mode for `connect` that sees every commit and writes least. A file that was closed cleanly needs no locks."""
+    if Path(f"{path}-journal").exists():  # after a crash, a rollback journal must be played back
+        return "rw"
+    return "ro" if Path(f"{path}-wal").exists() else "ro&immutable=1"
+
+
 def decode_bodies(file_name: str, kind: type[T], bodies: Iterable[bytes]) -> Iterator[T]:
     """Decodes structs that were stored as JSON. A damaged one is logged and skipped, so that it costs no others."""
     for body in bodies:
@@ -287,7 +334,3 @@ def decode_bodies(file_name: str, kind: type[T], bodies: Iterable[bytes]) -> Ite
             yield msgspec.json.decode(body, type=kind)
         except (msgspec.DecodeError, TypeError, UnicodeDecodeError) as error:
             log.warning("%s: passing over one %s that cannot be read: %s", file_name, kind.__name__, error)
-
-
-def _is_corruption(error: Exception) -> bool:
-    return any(sign in str(error) and "JSON" not in str(error) for sign in _CORRUPTION_MESSAGES)

@@ -2,18 +2,21 @@
 
 import errno
 import fcntl
+import itertools
 import os
 import pwd
 import re
 import socket
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gpuwatch.errors import UserError
 
-_LOCK_FILE = "daemon.lock"
+LOCK_FILE = "daemon.lock"
+_SET_ASIDE = re.compile(r"\.corrupt-[0-9T-]+$")
 _NETWORK_FILESYSTEMS = {
     *("nfs", "nfs4", "cifs", "smb3", "afs", "9p", "lustre", "gpfs", "beegfs", "ceph", "glusterfs", "panfs", "wekafs"),
     *("fuse.sshfs", "fuse.glusterfs", "fuse.ceph", "fuse.ceph-fuse", "fuse.juicefs", "virtiofs"),
@@ -61,12 +64,26 @@ def is_on_network(path: Path, mounts: Path = Path("/proc/self/mounts")) -> bool:
     return kind in _NETWORK_FILESYSTEMS
 
 
+def set_aside_name(path: Path) -> Path:
+    """An unused name under which a damaged file is kept."""
+    stem = f"{path}.corrupt-{time.strftime('%Y%m%dT%H%M%S')}"
+    names = (Path(f"{stem}-{count}" if count else stem) for count in itertools.count())
+    return next(name for name in names if not name.exists())
+
+
+def set_aside_files(folder: Path) -> list[str]:
+    """The names of the damaged files that are kept in the folder, without the logs that went with them."""
+    with suppress(OSError):
+        return sorted(path.name for path in folder.iterdir() if _SET_ASIDE.search(path.name))
+    return []
+
+
 @contextmanager
 def claim_data_dir(path: Path) -> Iterator[Path]:
     """Makes the folder private and holds its lock, which the kernel drops however the process ends."""
     try:
         _make_private(path)
-        lock = os.open(path / _LOCK_FILE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        lock = os.open(path / LOCK_FILE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     except OSError as error:
         reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise UserError(f"cannot write to the data folder {path}: {reason}; choose another with --data-dir") from None

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -16,6 +16,7 @@ from gpuwatch.model.postmortem import PostMortemRecord
 from gpuwatch.store import postmortems, retention, tiers
 from gpuwatch.store.checks import check_rollup
 from gpuwatch.store.database import Connection, Database, StorageError
+from gpuwatch.store.repair import repair_json
 from gpuwatch.store.schema import ADDITIONS, migrations
 from gpuwatch.store.usage_tables import UsageWriter
 
@@ -33,7 +34,6 @@ _PAGE_SIZE = 1024
 class HistoryHealth(Struct, frozen=True, kw_only=True):
     problem: str | None  # why the latest write failed; None while history is being written
     size_bytes: int
-    set_aside: list[Path]  # as corrupt
 
 
 class History:
@@ -47,6 +47,10 @@ class History:
         self._losses = 0
         self._problem: str | None = None
         self._closing = False
+        database.verify()
+        # The retention clock is read before any row is written, and even in a run too short for a `maintain`.
+        with suppress(StorageError), self._transaction() as db:
+            retention.advance_clock(db, self.settings, clock())
 
     def add(self, rollups: Sequence[Rollup]) -> bool:
         """True once all are committed; a repeat is skipped. False if the disk failed: try them again later.
@@ -81,16 +85,12 @@ class History:
             for fine, coarse in pairwise(tiers.TIERS):
                 self._repeat(partial(tiers.roll_up, fine=fine, coarse=coarse, before=now - _MERGE_DELAY_SECONDS))
             self._repeat(lambda db: retention.expire(db, self._usage_writer, self.settings, retention_now))
-            self._repeat(lambda db: retention.shrink(db, self._usage_writer, cap, now))
+            self._repeat(lambda db: retention.shrink(db, self._usage_writer, cap, retention_now))
         except StorageError as error:
             self._note_failure(error)
 
     def health(self) -> HistoryHealth:
-        return HistoryHealth(
-            problem=self._problem,
-            size_bytes=self.database.size(),
-            set_aside=list(self.database.set_aside),
-        )
+        return HistoryHealth(problem=self._problem, size_bytes=self.database.size())
 
     def reconfigure(self, settings: Settings) -> None:
         self.settings = settings.history
@@ -136,5 +136,7 @@ class History:
 
 def open_history(settings: Settings, data_dir: Path, clock: Callable[[], float] = time.time) -> History:
     """Raises UserError if a newer release wrote the file."""
-    database = Database(data_dir / "history.db", migrations, additions=ADDITIONS, page_size=_PAGE_SIZE)
+    database = Database(
+        data_dir / "history.db", migrations, additions=ADDITIONS, page_size=_PAGE_SIZE, repair_json=repair_json
+    )
     return History(settings, database, clock)

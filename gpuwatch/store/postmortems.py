@@ -11,7 +11,7 @@ from gpuwatch.errors import BadCursor
 from gpuwatch.model.postmortem import PostMortem, PostMortemRecord
 from gpuwatch.model.usage import PostMortemList
 from gpuwatch.store.checks import MAX_FUTURE_SECONDS
-from gpuwatch.store.database import Connection
+from gpuwatch.store.database import Connection, decode_bodies
 from gpuwatch.store.tiers import EACH
 
 MAX_RECORDING_BYTES = 4 << 20
@@ -93,12 +93,13 @@ def search(
     }
     given = {condition: value for condition, value in filters.items() if value is not None}
     rows = db.execute(
-        f"select postmortem from postmortems where {' and '.join([*given, '(time, id) < (?, ?)'])}"
+        f"select postmortem, time, id from postmortems where {' and '.join([*given, '(time, id) < (?, ?)'])}"
         " order by time desc, id desc limit ?",
         (*given.values(), *_position(cursor), limit + 1),
     ).fetchall()
-    page = [_decoder.decode(text) for (text,) in rows[:limit]]
-    return PostMortemList(postmortems=page, next=f"{page[-1].time!r}_{page[-1].id}" if len(rows) > limit else None)
+    page = list(decode_bodies("history.db", PostMortem, (text for text, _, _ in rows[:limit])))
+    last = rows[limit - 1] if len(rows) > limit else None
+    return PostMortemList(postmortems=page, next=f"{last[1]!r}_{last[2]}" if last else None)
 
 
 def of_jobs(db: Connection, job_ids: Sequence[str]) -> list[PostMortem]:
@@ -144,4 +145,5 @@ def _position(cursor: str | None) -> tuple[float, str]:
 
 def find(db: Connection, postmortem_id: str) -> PostMortemRecord | None:
     row = db.execute("select postmortem, recording from postmortems where id = ?", (postmortem_id,)).fetchone()
-    return PostMortemRecord(_decoder.decode(row[0]), row[1]) if row else None
+    postmortem = next(decode_bodies("history.db", PostMortem, row[:1]), None) if row else None
+    return PostMortemRecord(postmortem, row[1]) if postmortem else None

@@ -3,6 +3,7 @@
 import math
 
 from gpuwatch.config.history import HistorySettings
+from gpuwatch.store import retention_clock
 from gpuwatch.store.database import Connection
 from gpuwatch.store.tiers import EACH, TIERS, Tier
 from gpuwatch.store.usage_tables import DAY, HOUR, PEAK_SECONDS, UsageWriter
@@ -15,18 +16,16 @@ _LARGE_ROW_BYTES = 4096
 # This much of the cap is kept free. Without it, each minute's rows would go to the end of the file, and be written
 # a second time when it is cut back.
 _FREE_FRACTION_OF_CAP = 0.01
-# A clock that is wrongly set years ahead must not expire everything. So retention follows a forward jump, or downtime,
-# only after the daemon has run this long without the clock going back.
-_TRUST_CLOCK_JUMP_AFTER_SECONDS = 7 * DAY
 # At the cap, a crash loop's post-mortems must not push out the charts, and neither must the usage of many short jobs.
 _MAX_POSTMORTEM_FRACTION = 0.2
 _MIN_CHART_FRACTION = 0.4
 # Usage this recent is deleted only after all charts, so that last week's report still works.
 _PROTECTED_USAGE_SECONDS = 9 * DAY
+_OLDEST_ROW = "select min(time) from (select min(start) time from received union select min(time) from postmortems)"
 
 
 def read_marks(db: Connection) -> dict[str, float]:
-    """For each table that has lost rows, the time from which it is still complete. Also `advance_clock`'s state."""
+    """For each table that has lost rows, the time from which it is still complete. Also the retention clock."""
     return dict(db.conn.execute("select name, value from marks"))
 
 
@@ -38,24 +37,11 @@ def _raise_mark(db: Connection, name: str, value: float) -> None:
 
 
 def advance_clock(db: Connection, settings: HistorySettings, now: float) -> float:
-    """The time that retention counts back from. It follows the wall clock, but not its jumps forward.
-
-    The mark `aged` is that time, and advances only while the daemon runs. The mark `on_trial` is a reading of the wall
-    clock from `tried_for` seconds of running ago, advanced in the same way. Once that reading is old enough, and the
-    clock has not gone back meanwhile, it replaces `aged`. So a real jump is followed in the end.
-    """
-    marks = read_marks(db)
-    passed = min(max(now - marks.get("clock", now), 0), HOUR, settings.retention / 10)
-    aged = min(now, marks.get("aged", now) + passed)
-    on_trial = min(now, marks.get("on_trial", now) + passed)
-    tried_for = marks.get("tried_for", 0) + passed
-    if tried_for >= _TRUST_CLOCK_JUMP_AFTER_SECONDS:
-        aged, on_trial, tried_for = on_trial, now, 0
-    marks = {"clock": now, "aged": aged, "on_trial": on_trial, "tried_for": tried_for}
-    # A mark left in the future by a wrong clock would put its table out of use.
-    db.conn.execute("update marks set value = ?1 where value > ?1", (now,))
-    db.conn.executemany("insert or replace into marks values (?, ?)", marks.items())
-    return aged
+    """The time that retention counts back from."""
+    trusted = retention_clock.advance(db, now, settings.retention, _OLDEST_ROW)
+    # A mark that a wrong clock left in the future would put its table out of use. A clock that is set back lowers none.
+    db.conn.execute("update marks set value = ?1 where value > ?1", (max(now, trusted),))
+    return min(now, trusted)
 
 
 def expire(db: Connection, usage_writer: UsageWriter, settings: HistorySettings, now: float) -> bool:
@@ -133,7 +119,8 @@ def _evict(db: Connection, usage_writer: UsageWriter, cap: int, now: float, rows
         return any(_drop_usage(db, usage_writer, span, now - older_than) for span in (HOUR, DAY))
 
     def buckets_kept(tier: Tier) -> float:
-        return (now - _number(db, f"select min(bucket) from {tier.table}")) / tier.seconds
+        first, last = (_number(db, f"select {end}(bucket) from {tier.table}") for end in ("min", "max"))
+        return (last - first) / tier.seconds
 
     if _number(db, "select total(length(recording)) from postmortems") > cap * _MAX_POSTMORTEM_FRACTION:
         db.conn.execute("delete from postmortems where id = (select id from postmortems order by time limit 1)")

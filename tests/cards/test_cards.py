@@ -177,9 +177,11 @@ def test_faults_and_removed_cards_are_kept_as_long_as_usage(hub, agent):
     retention = Settings().history.usage_retention
     agent.play(card(xids=(48,)), gpu(index=1, uuid="GPU-old"), boot_id="a")
     agent.play(card(), gpu(index=1, uuid="GPU-new"), samples=10, boot_id="b")
-    for days, total, with_faults in ((399, 3, 1), (2, 2, 0)):
+    for days, total, with_faults in ((384, 3, 1), (2, 2, 0)):
         agent.play(card(), gpu(index=1, uuid="GPU-new"), after=days * DAY)
-        hub.state.cards.maintain(hub.now, retention)
+        for _ in range(15 * 24):  # retention follows a jump only after two weeks of running
+            hub.now += HOUR
+            hub.state.cards.maintain(hub.now, retention)
         assert (listing(hub)["total"], listing(hub)["total_with_faults"]) == (total, with_faults)
 
 

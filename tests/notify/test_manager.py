@@ -208,8 +208,11 @@ def test_what_is_older_than_the_retention_is_pruned_unless_it_still_fires(open_m
     manager.put_silence(silence(node="node2"))
     wait_for(lambda: len(manager.messages()) == 2)
     manager.stop()
-    manager = open_manager(clock=lambda: time.time() + 31 * DAY)
-    wait_for(lambda: set(everything(manager)) == {lasting.id})
+    hours = 0
+    manager = open_manager(clock=lambda: time.time() + 31 * DAY + hours * 3600)
+    for hours in range(15 * 24):  # noqa: B007  # retention follows a downtime only after two weeks of running
+        manager._maintain()
+    assert set(everything(manager)) == {lasting.id}
     manager.stop()
     manager = open_manager()
     assert (manager.silences(), manager.messages()) == ([], [])

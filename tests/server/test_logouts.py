@@ -32,3 +32,11 @@ def test_no_cookie_comes_back_when_the_list_overflows_or_is_damaged(monkeypatch)
     restored = Logouts(saved[-1])
     assert [restored.has(f"cookie-{age}", now - age) for age in (30, 20, 10, 5)] == [True, True, True, False]
     assert Logouts(b"{damaged").has("any", now - 5)
+
+
+def test_a_logout_with_the_clock_ahead_brings_no_cookie_back(monkeypatch):
+    now, ended = time.time(), Logouts()
+    ended.add("earlier", now)
+    monkeypatch.setattr(time, "time", lambda: now + 60 * 86400)
+    ended.add("later", time.time())
+    assert ended.has("earlier", now)

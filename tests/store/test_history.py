@@ -284,7 +284,7 @@ def test_history_starts_afresh_beside_a_file_that_was_damaged_while_open(history
     rollups = steady(MIDNIGHT + HOUR, 360)
     assert not history.add(rollups)
     assert history.add(rollups)
-    assert len(history.health().set_aside) == 1
+    assert len(history.database.set_aside) == 1
     assert [(row.name, row.held_hours) for row in usage(history).rows] == [("user1", 0.1)]
 
 
