@@ -31,6 +31,10 @@ _NEXT_TIME = {
     "idle_allocation": "Next time, ask only for the GPUs that the program uses, and only for as long as it uses them.",
     "stalled_job": "Next time, set a timeout on collectives and data loading, so that a hang ends the job.",
     "oom_risk": "If its memory was still growing, find what each step keeps before you run it for longer.",
+    "memory_leak": (
+        "Before the next run, look for tensors that are kept from step to step, such as a loss that is logged without "
+        ".item()."
+    ),
 }
 _NEXT_TIME_AFTER_STRAGGLER = {
     "idle_rank": "Before the next run, look at the slow rank's data loader, its share of the data and its CPUs.",

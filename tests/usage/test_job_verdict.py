@@ -78,6 +78,12 @@ def test_no_kinds_fix_tells_the_owner_of_an_ended_job_to_end_it(history):
     assert fix_of(alert("stray_context", 1, fix=fix), report) == "Set the device first."
 
 
+@pytest.mark.parametrize("kind", ["memory_leak", "oom_risk"])
+def test_an_ended_job_is_not_told_to_save_a_checkpoint(history, kind):
+    advice = fix_of(alert(kind, 1, fix="Save a checkpoint while there is time."), judged(history, 90))
+    assert "step" in advice and "checkpoint" not in advice
+
+
 def test_a_job_too_large_to_draw_keeps_the_rank_that_differs(history):
     judged(history, *[95] * 39, 35, seconds=120)
     chart = job_history(history, "1", Window(MIDNIGHT, MIDNIGHT + 120))
