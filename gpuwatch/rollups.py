@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from msgspec import Struct, structs
@@ -37,6 +37,8 @@ _MAX_CLOCK_DRIFT_SECONDS = 1
 _MIN_WEIGHT_SECONDS = 0.001
 # A burst of short processes ends a rollup early, which bounds its memory and keeps its usage within MAX_ROWS.
 _MAX_ENDED_PROCESSES = 500
+# Each process can be a job of its own. Beyond this many at once, a user's usage is kept without its jobs.
+_MAX_JOBS_PER_USER = 128
 _UNLISTED = UNKNOWN_USER_JOB, "a process"
 
 
@@ -140,6 +142,8 @@ class RollupBuilder:
 
     def _gather(self, report: NodeReport, firing: Sequence[Alert], elapsed: float) -> None:
         named = self._named = {process.pid: self._identify(process) for process in report.processes}
+        if len(named) > _MAX_JOBS_PER_USER:
+            named = _with_limited_jobs(named)
         user_jobs = {pid: user_job for pid, (user_job, _) in named.items()}
         self._share_tracker.start_sample(report, user_jobs, firing)
         weight = max(elapsed, _MIN_WEIGHT_SECONDS)
@@ -167,6 +171,15 @@ class RollupBuilder:
                 usage.joules += share.energy_fraction * joules
                 if share.user_job in memory:
                     usage.peak = max(usage.peak or 0, memory[share.user_job])
+
+
+def _with_limited_jobs(named: dict[int, tuple[UserJob, str]]) -> dict[int, tuple[UserJob, str]]:
+    counts: Counter[str | None] = Counter()
+    kept: dict[UserJob, UserJob] = {}
+    for user_job in dict.fromkeys(user_job for user_job, _ in named.values()):
+        counts[user_job.user] += 1
+        kept[user_job] = user_job if counts[user_job.user] <= _MAX_JOBS_PER_USER else UserJob(user_job.user, None)
+    return {pid: (kept[user_job], name) for pid, (user_job, name) in named.items()}
 
 
 def _add_processes(

@@ -1,16 +1,21 @@
 """Pending, firing, resolved: turns the conditions of each moment into alerts and their changes."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 from msgspec import Struct, structs
 
 from gpuwatch.model.attributed import Moment
-from gpuwatch.model.bystanders import merged_bystanders
+from gpuwatch.model.bystanders import limited_bystanders, merged_bystanders
 from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import SEVERITY_RANK, Alert, Finding, Source
 from gpuwatch.model.kinds import traits_of
 from gpuwatch.model.snapshot import Snapshot
+
+# One user can cause any number of findings, as with a lease or a process each. A node has at most 56 MIG instances, so
+# this many of one kind leaves room for one on each. Critical findings have as much room again.
+MAX_ALERTS_PER_OWNER_AND_KIND = 64
 
 
 class Timers(Struct):
@@ -41,6 +46,8 @@ class Lifecycle:
             for key, alert in self._alerts.items()
         }
         self.timers |= timers or {}
+        self.omitted = 0  # the findings of the latest step that did not fire, because their owners have too many
+        self._counts: Counter[tuple[tuple[str, ...], str]] | None = None  # by owner and kind, once a step needs them
 
     @property
     def firing(self) -> list[Alert]:
@@ -58,7 +65,7 @@ class Lifecycle:
 
         An alert resolves only if its absence is known: its kind was judged, and its GPUs `were_observed`.
         """
-        seconds = moment.observed
+        seconds, self.omitted, self._counts = moment.observed, 0, None
         by_severity = sorted(evaluation.conditions, key=lambda condition: SEVERITY_RANK[condition.finding.severity])
         holding = {self._key(condition.finding, self._nodes(condition)[0]): condition for condition in by_severity}
         changes = [self._holds(key, condition, seconds, time) for key, condition in holding.items()]
@@ -82,12 +89,14 @@ class Lifecycle:
 
     def _holds(self, key: str, condition: Condition, seconds: float, time: float) -> Alert | None:
         finding, nodes = condition.finding, self._nodes(condition)
+        if (at_risk := limited_bystanders(finding.at_risk)) is not finding.at_risk:
+            finding = structs.replace(finding, at_risk=at_risk)
         timers = self.timers.setdefault(key, Timers(finding.gpu_uuids, node=nodes[0]))
         timers.clear_after, timers.missed = float(condition.clear_after), None
         before = self._alerts.get(key)
         if before is None:
             timers.held = _count(timers.held, seconds)
-            if timers.held < condition.pending_for:
+            if timers.held < condition.pending_for or not self._admit(finding):
                 return None
             timers.held = None
             self._alerts[key] = open_alert(finding, nodes[0], time, "hub" if self._node is None else "agent", nodes)
@@ -106,6 +115,19 @@ class Lifecycle:
             fields |= {"time": time, "revision": before.revision + 1}
         self._alerts[key] = structs.replace(before, **fields)
         return self._alerts[key] if changed else None
+
+    def _admit(self, finding: Finding) -> bool:
+        """Counts a new alert against its owner's limit. A fault of the machine has none, nor have the hub's alerts."""
+        if self._node is None or traits_of(finding.kind).about_machine:
+            return True
+        if self._counts is None:
+            self._counts = Counter((alert.owner, alert.kind) for alert in self._alerts.values())
+        limit = MAX_ALERTS_PER_OWNER_AND_KIND * (2 if finding.severity == "critical" else 1)
+        if self._counts[finding.owner, finding.kind] >= limit:
+            self.omitted += 1
+            return False
+        self._counts[finding.owner, finding.kind] += 1
+        return True
 
     def _does_not_hold(self, key: str, seconds: float, time: float) -> Alert | None:
         timers = self.timers[key]

@@ -9,8 +9,9 @@ import fcntl
 import itertools
 import os
 import stat
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -19,11 +20,16 @@ import msgspec
 from gpuwatch.collect import procfs
 from gpuwatch.collect.accounts import user_name
 from gpuwatch.config.settings import Settings
+from gpuwatch.model.fair_share import round_robin
 from gpuwatch.model.lease import Lease
 
 PREFIX = "gpuwatch-lease-"
 _MAX_FILE_BYTES = 16 * 1024  # a lease on 56 MIG instances takes under 3 KiB
-_MAX_ENTRIES_PER_SAMPLE = 4096  # so that a flooded folder cannot stall the agent
+# These bound the agent's work on a flooded folder. Users take turns, so one user's files do not hide another's.
+_MAX_ENTRIES_LISTED = 100_000
+_MAX_FILES_READ = 1024
+# A user who leases each of a node's 56 MIG instances, and hands each on to a nested run, names 112.
+MAX_GPUS_NAMED_PER_USER = 128
 
 _Pid = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
 _Uuid = Annotated[str, msgspec.Meta(pattern=r"\A[\w/.:-]{1,100}\Z")]
@@ -63,18 +69,33 @@ def lease_folder(settings: Settings) -> Path:
 def read_leases(settings: Settings) -> tuple[Lease, ...]:
     """The leases that count as assignments now. Never raises, and never blocks."""
     try:
-        held = list(held_leases(lease_folder(settings), _MAX_ENTRIES_PER_SAMPLE))
+        names = _names_in_turns(folder := lease_folder(settings))
     except OSError:
         return ()
-    valid = filter(_matches_its_process, held)
-    leases = [Lease(pid=each.record.pid, gpu_uuids=each.record.uuids, user=each.user) for each in valid]
+    leases: list[Lease] = []
+    named: Counter[int] = Counter()  # by uid
+    for name, uid in names[:_MAX_FILES_READ]:
+        if named[uid] < MAX_GPUS_NAMED_PER_USER and (held := _read_held(folder / name)) and _matches_its_process(held):
+            named[held.uid] += len(held.record.uuids) or 1
+            if named[held.uid] <= MAX_GPUS_NAMED_PER_USER:
+                leases.append(Lease(pid=held.record.pid, gpu_uuids=held.record.uuids, user=held.user))
     return tuple(sorted(leases, key=lambda lease: lease.pid))
 
 
-def held_leases(folder: Path, max_entries: int | None = None) -> Iterator[HeldLease]:
+def _names_in_turns(folder: Path) -> list[tuple[str, int]]:
+    """The lease files' names and owners. Each user's newest come first, since dead leases' files may lie about."""
+    files = []
     with os.scandir(folder) as entries:
-        names = [entry.name for entry in itertools.islice(entries, max_entries) if entry.name.startswith(PREFIX)]
-    return filter(None, (_read_held(folder / name) for name in names))
+        for entry in itertools.islice(entries, _MAX_ENTRIES_LISTED):
+            if entry.name.startswith(PREFIX):
+                with suppress(OSError):
+                    status = entry.stat(follow_symlinks=False)
+                    files.append((-status.st_mtime, entry.name, status.st_uid))
+    return round_robin(((name, uid) for _, name, uid in sorted(files)), lambda file: file[1])
+
+
+def held_leases(folder: Path) -> Iterator[HeldLease]:
+    return filter(None, [_read_held(path) for path in folder.iterdir() if path.name.startswith(PREFIX)])
 
 
 def _read_held(path: Path) -> HeldLease | None:

@@ -21,6 +21,7 @@ _MAX_COMMAND_CHARS = 4096
 _MAX_ARGUMENTS = 256
 _MAX_VALUE_CHARS = 4096
 _MAX_VARIABLES = 128
+_MAX_ALL_VALUES_CHARS = 8192  # two lists of 56 MIG instances take under 5,000
 _MAX_LIBRARIES = 64
 _MAX_ENVIRONMENT_READ_BYTES = 2 << 20
 _MAX_MAPS_READ_BYTES = 16 << 20
@@ -129,6 +130,8 @@ def parse_environment(raw: bytes, allowed: re.Pattern[bytes]) -> dict[str, str] 
             redacted = redact_variable(_text(name), _text(value[:_MAX_COMMAND_READ_BYTES]))
             # Of two variables with one name, getenv returns the first.
             kept.setdefault(shortened(_text(name), 200), shortened(redacted, _MAX_VALUE_CHARS))
+    if sum(map(len, kept.values())) > _MAX_ALL_VALUES_CHARS:
+        return {name: shortened(value, _MAX_ALL_VALUES_CHARS // len(kept)) for name, value in kept.items()}
     return kept
 
 

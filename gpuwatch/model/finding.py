@@ -65,6 +65,11 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return f"{self.kind}|{self.mig_uuid or ','.join(sorted(self.gpu_uuids))}|{job}"
 
     @property
+    def owner(self) -> tuple[str, ...]:
+        """Whose share of a limit it counts against. A pod may name no user, and then its namespace stands for one."""
+        return self.users or ((self.job.namespace,) if self.job and self.job.namespace else ())
+
+    @property
     def is_notice(self) -> bool:
         return self.severity == "info" and traits_of(self.kind).notice_at_info
 

@@ -54,6 +54,8 @@ class NodeReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     fabric_manager_running: bool | None = None
     hidden_by: Visibility = Visibility()
     scheduler_drain: SchedulerDrain | None = None
+    trimmed: bool = False  # some processes and reservations were left out so that the report fits a push to the hub
+    omitted_alerts: int = 0  # findings that hold and are no alerts, because their owner has too many of that kind
 
     @property
     def is_released(self) -> bool:

@@ -25,10 +25,17 @@ from gpuwatch.ownership.leases import lease_assignments
 from gpuwatch.ownership.policy import Policy, is_system
 from gpuwatch.ownership.process_trees import find_trees
 from gpuwatch.ownership.slurm import Slurm
+from gpuwatch.text import shortened
 
 log = logging.getLogger(__name__)
 
 _MAX_KNOWN_PROCESSES = 4096  # ended processes are not forgotten while a GPU is unreadable, so this bounds them
+# Users choose these texts, as with SLURM_JOB_NAME, and a copy goes with every process and alert of the job.
+_MAX_JOB_FIELD_CHARS = {
+    **dict.fromkeys(("name", "group", "program", "container"), 256),
+    **dict.fromkeys(("account", "partition", "array_id"), 100),
+}
+_MAX_GRANT_EVIDENCE_CHARS = 400
 
 
 class _KnownJobs(msgspec.Struct):
@@ -98,7 +105,11 @@ class Ownership:
         self._owners = {
             each.pid: _owner(each, trees[each.key], sources, policy, snapshot.gpus) for each in gpu_processes
         }
-        self._reservations = tuple(reservation for source in sources for reservation in source.reservations)
+        self._reservations = tuple(
+            msgspec.structs.replace(held, job=_with_short_texts(held.job))
+            for source in sources
+            for held in source.reservations
+        )
         if has_numbering_shifted(snapshot.gpus):  # the numbers in grants would then name the wrong GPUs
             self._owners = {pid: _without_numbers(owner) for pid, owner in self._owners.items()}
             self._reservations = tuple(each for each in self._reservations if each.job.kind != "slurm")
@@ -137,17 +148,28 @@ def _owner(
     intent = read_intent(gpu_process, gpus, _exposed_sets(gpu_process, job, given, gpus))
     ignored = policy.ignores(gpu_process.process, job, gpu_process.pod_owner)
     grant = policy.refusal(gpu_process, job) or given or policy.reserved_for(gpu_process) or intent.grant
+    if grant and len(grant.evidence) > _MAX_GRANT_EVIDENCE_CHARS:
+        grant = msgspec.structs.replace(grant, evidence=shortened(grant.evidence, _MAX_GRANT_EVIDENCE_CHARS))
     return Owner(
         user=gpu_process.pod_owner if job.kind == "kubernetes" else gpu_process.user,
-        job=job,
+        job=_with_short_texts(job),
         grant=None if ignored else grant,
         ignored=ignored,
         system=is_system(gpu_process),
-        tree=tree,
+        tree=_with_short_texts(tree),
         local_rank=local_rank(gpu_process.process),
         visible_gpus=intent.visible,
         flagged_gpus=intent.flagged,
     )
+
+
+def _with_short_texts(job: Job) -> Job:
+    short = {
+        name: shortened(text, limit)
+        for name, limit in _MAX_JOB_FIELD_CHARS.items()
+        if (text := getattr(job, name)) and len(text) > limit
+    }
+    return msgspec.structs.replace(job, **short) if short else job
 
 
 def _without_numbers(owner: Owner) -> Owner:

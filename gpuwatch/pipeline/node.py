@@ -108,6 +108,8 @@ class Pipeline:
         changes = self._lifecycle.step(
             evaluation, attributed.moment, snapshot.time, lambda uuids: gpus_observed(uuids, evaluation, snapshot)
         )
+        if self._lifecycle.omitted:
+            report = msgspec.structs.replace(report, omitted_alerts=self._lifecycle.omitted)
         return Step(report, changes, self._lifecycle.firing, postmortems)
 
     def checkpoint(self) -> bytes:

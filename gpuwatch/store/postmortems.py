@@ -66,9 +66,10 @@ def insert(db: Connection, record: PostMortemRecord, text: str) -> None:
             recording,
         ),
     )
+    # The oldest of the user who has the most goes first, so that one user's crash loop costs nobody else's.
     db.execute(
-        "delete from postmortems where id in"
-        " (select id from postmortems where node = ? order by time desc limit -1 offset ?)",
+        "delete from postmortems where id in (select id from postmortems where node = ?"
+        " order by row_number() over (partition by user order by time desc), time desc limit -1 offset ?)",
         (postmortem.node, MAX_PER_NODE),
     )
 

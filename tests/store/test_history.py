@@ -4,6 +4,7 @@ import random
 import tracemalloc
 from contextlib import closing
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -11,6 +12,7 @@ from gpuwatch.charts.queries import Window, gpu_history, job_history
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.history import HostRollup
 from gpuwatch.model.host_use import JobHostUse
+from gpuwatch.model.postmortem import PostMortemRecord
 from gpuwatch.store import postmortems
 from gpuwatch.store.history import open_history
 from gpuwatch.store.tiers import TIERS
@@ -307,6 +309,15 @@ def test_postmortems_are_kept_once_and_a_crash_loop_pushes_out_only_its_own(hist
     for number in [*range(postmortems.MAX_PER_NODE + 5), 204, 0]:
         assert history.add_postmortem(postmortem(str(number), MIDNIGHT + number))
     assert listed(history) == [*map(str, range(204, 4, -1)), "elsewhere"]
+
+
+def test_one_users_crash_loop_leaves_another_users_postmortem_on_the_same_node(history):
+    old = postmortem("another user's").postmortem
+    old = msgspec.structs.replace(old, victim=msgspec.structs.replace(old.victim, user="user2"))
+    history.add_postmortem(PostMortemRecord(old, b""))
+    for number in range(1, postmortems.MAX_PER_NODE + 5):
+        history.add_postmortem(postmortem(str(number), MIDNIGHT + number))
+    assert listed(history) == [*map(str, range(204, 5, -1)), "another user's"]
 
 
 def test_recordings_cannot_push_the_charts_out_of_the_cap(history):

@@ -4,6 +4,8 @@ import functools
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from msgspec import structs
+
 from gpuwatch.detect.lookups import with_last_known
 from gpuwatch.detect.memory.pools import Pool, pools_of
 from gpuwatch.detect.postmortem.departure import Departure, departure_of, postmortem_of
@@ -12,6 +14,7 @@ from gpuwatch.detect.postmortem.rate_limit import RateLimiter
 from gpuwatch.detect.postmortem.ring_buffer import RingBuffer
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.exits import OomKill
+from gpuwatch.model.fair_share import round_robin
 from gpuwatch.model.gpu import XidDetail
 from gpuwatch.model.postmortem import PostMortem, PostMortemRecord
 
@@ -20,6 +23,8 @@ _DEPARTURE_KEPT_SECONDS = 900
 _MAX_DEPARTURES = _MAX_KERNEL_EVENTS = 256
 # A process notices an Xid at its next synchronisation, and a large one takes many seconds to free its memory.
 _KERNEL_EVENT_WITHIN_SECONDS = 30
+# History refuses a post-mortem above 256 KiB, which a neighbour's hundreds of processes or alerts could bring about.
+_MAX_HOLDERS = _MAX_EVIDENCE_LINES = 32
 # The fix for these alerts is to end the process, so its end is no surprise.
 _ASKED_TO_END_KINDS = ("stray_context", "unassigned_gpu", "idle_holder", "stalled_job")
 
@@ -65,7 +70,7 @@ class PostMortemRecorder:
         }
         self._previous, self._pools = attributed, pools
         recording = self._ring_buffer.recording(attributed.node) if postmortems else b""
-        return [PostMortemRecord(postmortem, recording) for postmortem in postmortems.values()]
+        return [PostMortemRecord(_bounded(postmortem), recording) for postmortem in postmortems.values()]
 
     def _note_kernel_events(self, attributed: AttributedSnapshot) -> None:
         now = attributed.moment.now
@@ -159,6 +164,14 @@ class PostMortemRecorder:
             if is_near and (known is None or (detail.pid and known.pid != departure.draft.victim.pid)):
                 by_code[detail.code] = detail
         return list(by_code.values())
+
+
+def _bounded(postmortem: PostMortem) -> PostMortem:
+    """Keeps the victim and each user's largest processes."""
+    largest = round_robin(postmortem.holders, lambda holder: holder.user)[: _MAX_HOLDERS - 1]
+    pids = {holder.pid for holder in (postmortem.victim, *largest)}
+    holders = tuple(holder for holder in postmortem.holders if holder.pid in pids)
+    return structs.replace(postmortem, holders=holders, evidence=postmortem.evidence[:_MAX_EVIDENCE_LINES])
 
 
 def _is_back(attributed: AttributedSnapshot, pid: int, departure: Departure) -> bool:

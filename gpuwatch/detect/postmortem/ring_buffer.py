@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import itertools
 from collections import deque
 from collections.abc import Iterator
 
@@ -17,6 +18,9 @@ _KEPT_SECONDS = 300
 _MIN_FRAMES = 30  # at long intervals, enough to show a trend
 _MAX_BYTES = 3 * MIB
 _PROCESS_BYTES = 1000  # about what a process takes in memory, with its command and variables
+# Each line of a recording repeats every process's command and variables, and sampling waits while it is compressed.
+# The first limit keeps that wait under a second, and the second lets the recording fit a push.
+_MAX_RECORDING_BYTES, _MAX_COMPRESSED_BYTES = 16 * MIB, MIB
 _NO_SCHEDULERS = SchedulerFacts()
 
 
@@ -76,15 +80,29 @@ class RingBuffer:
         return ((frame.now, _DECODER.decode(frame.packed).snapshot) for frame in reversed(self._frames))
 
     def recording(self, node: str) -> bytes:
-        """The buffer as a gzipped recording. It has every GPU, since a grant cannot be worked out from one card."""
-        out = io.BytesIO()
-        with gzip.GzipFile(fileobj=out, mode="wb", compresslevel=6, mtime=0) as file:
-            for number, frame in enumerate(self._frames):
-                packed = _DECODER.decode(frame.packed)
-                processes = tuple(
-                    structs.replace(process, state=state, cpu_seconds=cpu_seconds, resident_bytes=resident)
-                    for process, (state, cpu_seconds, resident) in zip(frame.processes, packed.states, strict=True)
-                )
-                snapshot = structs.replace(packed.snapshot, processes=processes, schedulers=frame.schedulers)
-                file.write(encode_lines([snapshot] if number else [header_for(node, snapshot), snapshot]))
-        return out.getvalue()
+        """The buffer as a gzipped recording. It has every GPU, since a grant cannot be worked out from one card.
+
+        It starts later if it would be too large, and is empty if not even the last snapshot fits.
+        """
+        sizes = itertools.accumulate(len(encode_lines([_snapshot_of(frame)])) for frame in reversed(self._frames))
+        count = sum(1 for _ in itertools.takewhile(lambda size: size <= _MAX_RECORDING_BYTES, sizes))
+        while count:
+            out = io.BytesIO()
+            with gzip.GzipFile(fileobj=out, mode="wb", compresslevel=6, mtime=0) as file:
+                for number, snapshot in enumerate(map(_snapshot_of, list(self._frames)[-count:])):
+                    file.write(encode_lines([snapshot] if number else [header_for(node, snapshot), snapshot]))
+                    if out.tell() > _MAX_COMPRESSED_BYTES:
+                        break
+            if out.tell() <= _MAX_COMPRESSED_BYTES:
+                return out.getvalue()
+            count = number * 9 // 10  # this many fitted, less a margin since the later ones may be larger
+        return b""
+
+
+def _snapshot_of(frame: _Frame) -> Snapshot:
+    packed = _DECODER.decode(frame.packed)
+    processes = tuple(
+        structs.replace(process, state=state, cpu_seconds=cpu_seconds, resident_bytes=resident)
+        for process, (state, cpu_seconds, resident) in zip(frame.processes, packed.states, strict=True)
+    )
+    return structs.replace(packed.snapshot, processes=processes, schedulers=frame.schedulers)
