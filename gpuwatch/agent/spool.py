@@ -27,7 +27,11 @@ class SpoolEntry(NamedTuple):
 
 
 class Spool:
-    """Urgent spool records, which hold alerts, leave first and are dropped last. Thread-safe."""
+    """Urgent spool records, which hold alerts, leave first and are dropped last. Thread-safe.
+
+    The newest urgent records leave before older ones. A hub therefore hears that an alert has ended no later than it
+    hears that it began, and a hub that can acknowledge nothing still gets each new change.
+    """
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self.max_bytes = max_bytes
@@ -36,18 +40,23 @@ class Spool:
         self._lock = threading.Lock()
         self._sizes: dict[bool, dict[int, int]] = {True: {}, False: {}}  # by urgency, then number, oldest first
         self._unwritten: dict[SpoolEntry, bytes] = {}
+        self._deferred: dict[SpoolEntry, None] = {}  # in the order in which they are offered again
         with contextlib.suppress(OSError):
             for path in sorted(folder.iterdir()):
                 if path.stem.isdecimal() and path.suffix in (".alerts", ".history"):
                     self._count(SpoolEntry(path.suffix == ".alerts", int(path.stem)), path.stat().st_size)
-        self._numbers = itertools.count(max([0, *self._sizes[True], *self._sizes[False]]) + 1)
+        self._first_number = max([0, *self._sizes[True], *self._sizes[False]]) + 1
+        self._numbers = itertools.count(self._first_number)
 
     def __len__(self) -> int:
         return sum(map(len, self._sizes.values()))
 
     @property
-    def urgent_count(self) -> int:
-        return len(self._sizes[True])
+    def deferred_count(self) -> int:
+        return len(self._deferred)
+
+    def is_from_earlier_run(self, entry: SpoolEntry) -> bool:
+        return entry.number < self._first_number
 
     def add(self, content: bytes, urgent: bool) -> None:
         with self._lock:
@@ -68,7 +77,10 @@ class Spool:
         """Returns the next records to send, at least one if there is any. They stay until they are removed."""
         found: dict[SpoolEntry, bytes] = {}
         with self._lock:
-            entries = (SpoolEntry(urgent, number) for urgent in (True, False) for number in self._sizes[urgent])
+            urgent = (SpoolEntry(True, number) for number in reversed(self._sizes[True]))
+            history = (SpoolEntry(False, number) for number in self._sizes[False])
+            waiting = (entry for entry in itertools.chain(urgent, history) if entry not in self._deferred)
+            entries = itertools.chain(waiting, itertools.islice(self._deferred, 1))
             for entry in list(itertools.islice(entries, max_entries)):
                 try:
                     content = self._unwritten.get(entry) or (self._folder / entry.file_name).read_bytes()
@@ -81,10 +93,22 @@ class Spool:
                 if found and max_bytes < 0:
                     break
                 found[entry] = content
-        return found
+        return dict(sorted(found.items(), key=lambda item: (not item[0].urgent, item[0].number)))
+
+    def defer(self, entry: SpoolEntry) -> None:
+        """Keeps a record that the hub cannot take yet, without holding up the others.
+
+        Each `peek` ends with one deferred record, in turn. Once the hub takes one, all are offered again.
+        """
+        with self._lock:
+            if entry.number in self._sizes[entry.urgent]:
+                self._deferred.pop(entry, None)
+                self._deferred[entry] = None
 
     def remove(self, entry: SpoolEntry, *, delivered: bool = True) -> None:
         with self._lock:
+            if delivered and entry in self._deferred:
+                self._deferred.clear()
             self._forget(entry)
             self.dropped += not delivered
 
@@ -101,5 +125,6 @@ class Spool:
     def _forget(self, entry: SpoolEntry) -> None:
         self.size -= self._sizes[entry.urgent].pop(entry.number, 0)
         self._unwritten.pop(entry, None)
+        self._deferred.pop(entry, None)
         with contextlib.suppress(OSError):
             (self._folder / entry.file_name).unlink()

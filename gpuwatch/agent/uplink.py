@@ -1,6 +1,5 @@
 """Pushes this node to the hub, and catches up after the hub was away."""
 
-import gzip
 import logging
 import random
 import threading
@@ -12,12 +11,14 @@ from pathlib import Path
 import msgspec
 from msgspec import structs
 
+from gpuwatch.agent.batches import SIZE_LIMITS, BatchBuilder, CurrentState
 from gpuwatch.agent.hub_client import HubClient, HubError
 from gpuwatch.agent.hub_overrides import HubOverrides
 from gpuwatch.agent.latest import LatestSample
 from gpuwatch.agent.spool import Spool, SpoolEntry
+from gpuwatch.agent.spool_records import divided, refused_for_their_date, renamed, smaller_records
 from gpuwatch.config.settings import CurrentSettings, Settings
-from gpuwatch.model.batch import MAX_BATCH_BYTES, MAX_SPOOL_RECORDS, Batch, Sender, SpoolRecord
+from gpuwatch.model.batch import MAX_BATCH_BYTES, MAX_SPOOL_RECORDS, Receipt, Sender, SpoolRecord
 from gpuwatch.model.maintenance import Maintenance
 from gpuwatch.server.status import Notices
 
@@ -27,8 +28,20 @@ _MAX_RECORD_BYTES_PER_BATCH = MAX_BATCH_BYTES // 8
 _MAX_RECORDS_PER_BATCH = MAX_SPOOL_RECORDS // 4  # one agent's backlog must not hold up the others
 _CATCH_UP_PAUSE_SECONDS = (0.2, 1.5)
 _MAX_RETRY_AFTER_SECONDS = 60
-_BAD_BATCH_STATUSES = (400, 413, 500)  # a record in the batch may be the cause of these
+_TOO_LARGE = 413
+_BAD_BATCH_STATUSES = (400, _TOO_LARGE, 500)  # something in the batch may be the cause of these
+# A proxy may hang up on a large body before its 413 can be read, and on a slow link such a body times out.
+_MIN_LARGE_BATCH_BYTES = 64 << 10
+_PUSHES_BEFORE_RETRYING_FULL_SIZE = 30  # since the proxy's limit may have been raised, or the node become less busy
 _MAX_ATTEMPTS_PER_RECORD = 3  # a refusal may be a passing fault of the hub or of a proxy
+_TRIMMED_NOTICE = (
+    "This node's pushes are too large for the hub or a proxy before it, so the hub is not shown every process and"
+    " detail. Its GPUs and its most important alerts still get through."
+)
+_CLOCK_NOTICE = (
+    "The hub's clock differs by days from the dates of some of this node's history, which waits in the spool until the"
+    " hub can take it. Check both clocks with `timedatectl`."
+)
 
 
 class Uplink:
@@ -54,6 +67,9 @@ class Uplink:
         self._logged_status: int | None = None
         self._refusals: Counter[SpoolEntry] = Counter()
         self._one_at_a_time = 0  # for this many batches, to find a spool record that the hub cannot take
+        self._batches = BatchBuilder(latest, clock)
+        self._size_level = 0  # a position in SIZE_LIMITS
+        self._pushes_at_size_level = 0
         self._urgent, self._stopping = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="uplink", daemon=True)
 
@@ -71,12 +87,9 @@ class Uplink:
         self.spool.max_bytes = settings.agent.spool_size
 
     def send(self, spool_record: SpoolRecord) -> None:
-        for part, urgent in (
-            (SpoolRecord(changes=spool_record.changes), True),
-            (structs.replace(spool_record, changes=()), False),
-        ):
-            if part != SpoolRecord():
-                self.spool.add(msgspec.msgpack.encode(part), urgent)
+        self._batches.note_changes(spool_record.changes)
+        for part in divided(spool_record):
+            self._add_to_spool(part)
         # A spool record with a post-mortem is what a Slurm epilog is about to ask the hub for.
         if spool_record.changes or spool_record.postmortems or spool_record.requests:
             self.wake()
@@ -98,58 +111,111 @@ class Uplink:
             return max(back_off, min(error.retry_after, _MAX_RETRY_AFTER_SECONDS) * self._jitter(1, 1.5))
         self._failures = 0
         self._set_problem(None if stored else "it cannot write to its disk, so this node keeps its history", 200)
-        if stored and len(self.spool) > 1:
+        self._set_notice("hub_clock", _CLOCK_NOTICE if self.spool.deferred_count else None)
+        if stored and len(self.spool) - self.spool.deferred_count > 1:
             return min(self._jitter(*_CATCH_UP_PAUSE_SECONDS), interval)
         return interval * self._jitter(0.9, 1)
 
     def _offer(self, entries: dict[SpoolEntry, bytes]) -> bool:
         """Returns whether the hub has dealt with the entries."""
         self._one_at_a_time = max(self._one_at_a_time - 1, 0)
+        self._pushes_at_size_level += 1
+        if self._pushes_at_size_level > _PUSHES_BEFORE_RETRYING_FULL_SIZE:
+            self._set_size_level(0)
+        node, is_old = self._sender.node, self.spool.is_from_earlier_run
+        contents = [renamed(content, node) if is_old(entry) else content for entry, content in entries.items()]
+        state = self._batches.current_state(SIZE_LIMITS[self._size_level])
+        body = self._encode(state, contents)
         try:
-            receipt = self._client.post(self._encode(entries))
+            receipt = self._post(state, body)
         except HubError as error:
-            if error.status not in _BAD_BATCH_STATUSES or not entries:
+            if not _may_be_caused_by(body, error):
                 raise
-            # The records are at fault only if the hub takes a batch without them. Otherwise this raises again.
-            self._client.post(self._encode({}))
-            if len(entries) > 1:
-                self._one_at_a_time = len(entries)
+            return self._recover(entries, state, error)
+        if not receipt.stored and not receipt.deferred:
+            return False
+        deferred = set(receipt.deferred) or refused_for_their_date(contents, receipt.refused)
+        self._refusals.clear()
+        for reason in receipt.refused if receipt.deferred or not deferred else ():
+            log.warning("the hub refused a spool record: %s", reason)
+            self.spool.dropped += 1
+        for position, entry in enumerate(entries):
+            if position in deferred:
+                self.spool.defer(entry)
             else:
-                self._count_refusal(next(iter(entries)), error)
-            return True
-        self._on_maintenance(receipt.maintenance)
-        self.overrides.take(receipt.overrides)
-        self._latest.cluster_gpu_sizes = receipt.gpu_sizes
-        if receipt.stored:
-            self._refusals.clear()
-            for reason in receipt.refused:
-                log.warning("the hub refused a spool record: %s", reason)
-            self.spool.dropped += len(receipt.refused)
-            for entry in entries:
                 self.spool.remove(entry)
+        return True
+
+    def _recover(self, entries: dict[SpoolEntry, bytes], state: CurrentState, error: HubError) -> bool:
+        """After a refused batch, gets the alerts and the report through alone, and then deals with the cause."""
+        level, receipt = self._post_alone(None if entries else state, error)
+        if level != self._size_level:  # the report or the alerts were at fault, and not the records
+            if error.status in (_TOO_LARGE, None):
+                self._set_size_level(level)
+        elif len(entries) > 1:
+            self._one_at_a_time = len(entries)
+        elif entries:
+            ((entry, content),) = entries.items()
+            self._handle_refused_record(entry, content, error)
         return receipt.stored
 
-    def _count_refusal(self, entry: SpoolEntry, error: HubError) -> None:
+    def _post_alone(self, refused: CurrentState | None, error: HubError) -> tuple[int, Receipt]:
+        """Tries ever smaller batches with no records. Returns the size level and the receipt of the one taken."""
+        for level in range(self._size_level, len(SIZE_LIMITS)):
+            state = self._batches.current_state(SIZE_LIMITS[level])
+            if state == refused:
+                continue
+            body = self._encode(state)
+            try:
+                return level, self._post(state, body)
+            except HubError as again:
+                if not _may_be_caused_by(body, again):
+                    raise
+                refused, error = state, again
+        raise error
+
+    def _handle_refused_record(self, entry: SpoolEntry, content: bytes, error: HubError) -> None:
         self._refusals[entry] += 1
         if self._refusals[entry] < _MAX_ATTEMPTS_PER_RECORD:
             self._one_at_a_time += 1
             return
-        log.warning("dropped a spool record that the hub cannot take: %s", error)
         del self._refusals[entry]
-        self.spool.remove(entry, delivered=False)
+        if error.status in (_TOO_LARGE, None) and (smaller := smaller_records(renamed(content, self._sender.node))):
+            for part in smaller:
+                self._add_to_spool(part)
+            self.spool.remove(entry)
+        elif error.status == _TOO_LARGE and self._size_level + 1 < len(SIZE_LIMITS):
+            self._set_size_level(self._size_level + 1)  # the record may fit beside a smaller report
+        elif error.status is not None:  # with no answer, nobody has said that the record is bad
+            log.warning("dropped a spool record that the hub cannot take: %s", error)
+            self.spool.remove(entry, delivered=False)
+            self._set_size_level(0)
 
-    def _encode(self, entries: dict[SpoolEntry, bytes]) -> bytes:
-        live = self._latest.get()
-        # With changes still in the spool, the hub would make up for them with the wrong times.
-        is_complete = live and self.spool.urgent_count <= sum(entry.urgent for entry in entries)
-        batch = Batch(
-            sender=structs.replace(self._sender, push_interval=float(self._settings.value.agent.push_interval)),
-            sent_at=self._clock(),
-            report=live.report if live and not self._latest.is_stale() else None,
-            firing=tuple(live.firing) if live and is_complete else None,
-            spool_records=tuple(map(msgspec.Raw, entries.values())),
-        )
-        return gzip.compress(msgspec.msgpack.encode(batch), compresslevel=3, mtime=0)
+    def _add_to_spool(self, record: SpoolRecord) -> None:
+        self.spool.add(msgspec.msgpack.encode(record), urgent=bool(record.changes))
+
+    def _set_size_level(self, level: int) -> None:
+        self._size_level, self._pushes_at_size_level = level, 0
+
+    def _encode(self, state: CurrentState, contents: Sequence[bytes] = ()) -> bytes:
+        sender = structs.replace(self._sender, push_interval=float(self._settings.value.agent.push_interval))
+        return self._batches.encode(sender, state, contents)
+
+    def _post(self, state: CurrentState, body: bytes) -> Receipt:
+        receipt = self._client.post(body)
+        self._batches.note_received(state)
+        self._set_notice("hub_size", _TRIMMED_NOTICE if state.is_trimmed else None)
+        self._on_maintenance(receipt.maintenance)
+        self.overrides.take(receipt.overrides)
+        self._latest.cluster_gpu_sizes = receipt.gpu_sizes
+        return receipt
+
+    def _set_notice(self, key: str, notice: str | None) -> None:
+        if not notice:
+            self._notices.pop(key, None)
+        elif key not in self._notices:
+            log.warning("%s", notice)
+            self._notices[key] = notice
 
     def _set_problem(self, problem: str | None, status: int | None) -> None:
         """Logs a problem when it begins or its status changes, as when a hub comes back and refuses the token."""
@@ -176,3 +242,7 @@ class Uplink:
                 return
             # An alert cuts the wait short, unless the hub is away or has asked for a pause.
             (self._stopping if self._failures else self._urgent).wait(pause)
+
+
+def _may_be_caused_by(body: bytes, error: HubError) -> bool:
+    return error.status in _BAD_BATCH_STATUSES or (error.status is None and len(body) >= _MIN_LARGE_BATCH_BYTES)

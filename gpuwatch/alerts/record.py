@@ -1,8 +1,9 @@
 """An alert record: the alert, its changes, and what is pending for each receiver and was last sent to it."""
 
+from itertools import groupby
 from typing import Literal, NamedTuple
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from gpuwatch.model.finding import SEVERITY_RANK, Alert, Severity
 
@@ -14,6 +15,8 @@ SendReason = Literal[
     "first_notification", "severity_raised", "resolved", "fired_and_resolved", "repeat_interval", "daily_digest"
 ]
 SkipReason = Literal["unchanged", "abandoned", "inhibited", "silenced", "info", "no_route", "too_brief"]
+
+_MAX_CHANGES = 50  # a job whose helpers come and go changes its pids without end
 
 _PENDING_EVENTS: dict[SendReason | SkipReason, Event] = {
     "first_notification": "firing",
@@ -84,6 +87,18 @@ class AlertRecord(Struct, kw_only=True, omit_defaults=True, eq=False):
     @property
     def is_open(self) -> bool:
         return self.alert.state == "firing" or any(delivery.pending for delivery in self.deliveries.values())
+
+    def add_step(self, alert: Alert, is_late: bool = False) -> bool:
+        """Adds a revision to the timeline, and returns whether that changed. A late one comes from an agent's spool."""
+        step, before = Change(alert.time, alert.state, alert.severity, alert.pids), self.changes
+        steps = [*before, step]
+        if is_late and before:
+            steps = [*sorted([*before[:-1], step], key=lambda each: each.time), before[-1]]
+        # A fault that gains a symptom or hits another job has a new revision, which is no step of its timeline.
+        self.changes = [next(alike) for _, alike in groupby(steps, lambda each: structs.replace(each, time=0))]
+        if len(self.changes) > _MAX_CHANGES:
+            del self.changes[1]
+        return self.changes != before
 
     def is_stale(self, down_nodes: frozenset[str]) -> bool:
         """An agent's alert is not updated while its node is down. The hub's alerts about that node still are."""

@@ -12,7 +12,7 @@ from gpuwatch.alerts.inhibition import INHIBITS_AFTER_RESOLVING_SECONDS, can_inh
 from gpuwatch.alerts.mailbox import Mailbox, Mailboxes
 from gpuwatch.alerts.messages import Announcement, Message
 from gpuwatch.alerts.owners import owners_of
-from gpuwatch.alerts.record import AlertRecord, Change, Delivery, Now, pending_event, send_reason, split_delivery_name
+from gpuwatch.alerts.record import AlertRecord, Delivery, Now, pending_event, send_reason, split_delivery_name
 from gpuwatch.alerts.routing import RouteTarget, route
 from gpuwatch.alerts.silences import Silence
 from gpuwatch.config.alerting import NotifySettings
@@ -20,7 +20,6 @@ from gpuwatch.model.finding import Alert
 from gpuwatch.model.kinds import traits_of
 
 MAX_MESSAGES = 200
-_MAX_CHANGES = 50  # a job whose helpers come and go changes its pids without end
 _MAX_RECENTLY_CLOSED = 1000  # these stay in memory, so that a batch that is sent again needs no read from the disk
 # Resolved records take about 2 kB each. This bounds them while the disk is full or a receiver is out of reach.
 _MAX_BACKLOG = 20_000
@@ -267,6 +266,8 @@ class AlertStore:
             return self._change(record, alert)
         if is_confirmed and alert.state == known.state == "firing":
             record.alert = alert
+        elif alert.revision < known.revision and record.add_step(alert, is_late=True):
+            self._mark_unsaved(record)
         self._index(record)
         return None if _has_same_owner(record.alert, known) else record
 
@@ -285,12 +286,7 @@ class AlertStore:
         if record.changes and record.alert.state == alert.state == "resolved":
             record.changes.pop()  # the source's own resolution replaces the presumed one
         record.alert = alert
-        # A fault that gains a symptom or hits another job has a new revision, which is no step of its timeline.
-        change = Change(alert.time, alert.state, alert.severity, alert.pids)
-        if not record.changes or structs.replace(record.changes[-1], time=alert.time) != change:
-            record.changes.append(change)
-        if len(record.changes) > _MAX_CHANGES:
-            del record.changes[1]
+        record.add_step(alert)
         self._mark_unsaved(record)
         self._index(record)
         return record

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec import Raw, structs
+from msgspec import structs
 
 from gpuwatch import __version__
 from gpuwatch.cards.registry import CardRegistry
@@ -16,7 +16,7 @@ from gpuwatch.config.settings import CurrentSettings, Settings
 from gpuwatch.errors import UserError
 from gpuwatch.hub.inventory import Member, load_inventory, save_inventory
 from gpuwatch.hub.overload import Overload
-from gpuwatch.hub.wire import open_spool_record
+from gpuwatch.hub.spool_records import open_spool_records
 from gpuwatch.model.batch import Batch, Receipt, Sender, SpoolRecord
 from gpuwatch.model.cluster import ClusterNode
 from gpuwatch.model.gpu_sizes import GpuSize, gpu_sizes
@@ -103,7 +103,7 @@ class Hub:
         with self._lock:
             node = self._admit(batch.sender, address)
             node.has_pushed = True
-            records, refused = _open_spool_records(batch.spool_records, name)
+            records, refused, deferred = open_spool_records(batch, now, self._settings.value.history.retention)
             changes = [change for record in records for change in record.changes]
             overrides = self._settings.value.overrides
             if overrides.rules:
@@ -130,8 +130,9 @@ class Hub:
         maintenance = tuple(self._cluster.maintenance_of(name))
         return Receipt(
             version=__version__,
-            stored=stored,
+            stored=stored and not deferred,
             refused=tuple(refused),
+            deferred=tuple(deferred) if stored else (),
             maintenance=maintenance,
             gpu_sizes=self._gpu_sizes,
             overrides=overrides.as_tables(),
@@ -273,14 +274,3 @@ def _note_push(node: ClusterNode, batch: Batch, skew: float, now: float) -> None
         node.last_sample_at, node.report = now, batch.report
     if batch.firing is not None:
         node.firing = batch.firing
-
-
-def _open_spool_records(encoded: Sequence[Raw], node: str) -> tuple[list[SpoolRecord], list[str]]:
-    """Returns the records that are sound, and why each of the others is not."""
-    records, refused = [], []
-    for raw in encoded:
-        try:
-            records.append(open_spool_record(raw, node))
-        except ValueError as error:
-            refused.append(str(error))
-    return records, refused

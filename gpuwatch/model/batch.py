@@ -48,7 +48,9 @@ class Batch(Struct, frozen=True, kw_only=True):
     sender: Sender
     sent_at: float  # by the agent's clock
     report: NodeReport | None = None  # None while the agent has no fresh sample
-    firing: tuple[Alert, ...] | None = None  # all of them; None while older changes are still in the spool
+    # All of them. It is None before the first sample, if they do not all fit, and from an agent of release 0.1.0 while
+    # older changes are still in its spool.
+    firing: tuple[Alert, ...] | None = None
     # Each is encoded separately, so that a bad one spoils only itself. Batch format 1 calls them `parcels`.
     spool_records: Annotated[tuple[Raw, ...], Meta(max_length=MAX_SPOOL_RECORDS)] = field(default=(), name="parcels")
 
@@ -57,6 +59,9 @@ class Receipt(Struct, frozen=True, kw_only=True):
     version: str  # of the hub
     stored: bool  # False: the hub could not write, so the agent keeps the spool records and offers them again
     refused: tuple[str, ...] = ()  # why spool records were thrown away
+    # The positions of the spool records that must wait until a clock is put right. All the others have been stored,
+    # but `stored` is False so that an agent of release 0.1.0, which does not know this field, deletes none.
+    deferred: tuple[int, ...] = ()
     maintenance: tuple[Maintenance, ...] = ()  # all that is in force or planned for the sender's node
     gpu_sizes: tuple[GpuSize, ...] = ()  # that the cluster offers
     overrides: tuple[dict[str, Any], ...] = ()  # the hub's `overrides.rules`, in seconds and bytes

@@ -6,15 +6,13 @@ import gzip
 import msgspec
 import pytest
 
-from gpuwatch.agent.hub_client import HubClient, HubError
+from gpuwatch.agent.hub_client import HubClient
 from gpuwatch.agent.spool import Spool
 from gpuwatch.collect.recordings import read_recording
 from gpuwatch.config.daemon import AgentSettings
 from gpuwatch.config.settings import Settings
 from gpuwatch.errors import UserError
-from gpuwatch.model.batch import INGEST_PATH, Receipt, Sender
-from gpuwatch.pipeline.node import Pipeline
-from tests.support.app import AS_AGENT, local_app
+from tests.agent.link import fail, linked
 from tests.support.system import RECORDINGS
 
 
@@ -59,25 +57,9 @@ def test_running_out_of_file_descriptors_costs_no_spool_record(tmp_path, monkeyp
 @pytest.fixture
 def link(tmp_path, monkeypatch):
     """An agent that has spooled the whole darknet story, and a hub that has heard none of it."""
-    settings = Settings(agent=AgentSettings(hub="http://127.0.0.1:9"))
-    with local_app(tmp_path / "agent", settings) as agent, local_app(tmp_path / "hub", role="hub") as hub:
-
-        def post(_, batch):
-            hub.meddle(batch)
-            response = hub.client.post(INGEST_PATH, data=batch, headers=AS_AGENT)
-            if response.status_code != 200:
-                raise HubError(response.json["error"], response.status_code)
-            hub.meddle_after()
-            return msgspec.json.decode(response.data, type=Receipt)
-
-        monkeypatch.setattr(HubClient, "post", post)
-        hub.meddle, hub.meddle_after = lambda batch: None, lambda: None
-        uplink = agent.new_uplink(Sender(node="node-01", agent_id="a", version="0"), jitter=max)
-        feed, pipeline = agent.new_feed(uplink.send), Pipeline("node-01", settings)
-        for snapshot in read_recording(RECORDINGS / "placement/darknet.jsonl.gz")[1]:
-            agent.now = hub.now = snapshot.time
-            feed.publish(pipeline.step(snapshot))
-        yield agent, uplink, hub
+    with linked(tmp_path, monkeypatch) as link:
+        link.play(read_recording(RECORDINGS / "placement/darknet.jsonl.gz")[1])
+        yield link.agent, link.uplink, link.hub
 
 
 def test_a_proxy_variable_that_is_no_http_proxy_is_one_line(monkeypatch):
@@ -85,10 +67,6 @@ def test_a_proxy_variable_that_is_no_http_proxy_is_one_line(monkeypatch):
     monkeypatch.setenv("http_proxy", "socks5://user1:s3cret@127.0.0.1:9")
     with pytest.raises(UserError, match=r"does not name an HTTP proxy$"):
         HubClient(Settings(agent=AgentSettings(hub="http://127.0.0.1:9", hub_use_proxy=True)))
-
-
-def fail(status, retry_after=0):
-    raise HubError("no", status, retry_after)
 
 
 def assert_the_hub_has_it_all(agent, uplink, hub):

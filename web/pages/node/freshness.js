@@ -1,4 +1,4 @@
-import { dateTime, duration } from "../../lib/format.js";
+import { counted, dateTime, duration } from "../../lib/format.js";
 import { html } from "../../lib/ui.js";
 import { Fix } from "../../components/finding.js";
 import { Notice } from "../../components/states.js";
@@ -18,5 +18,17 @@ export function Freshness({ node }) {
   }
   if (node.problem) return html`<${Notice} level="warning"><strong>No GPU can be read.</strong> ${node.problem}<//>`;
   if (!node.report) return html`<${Notice}>Waiting for this node's next report.<//>`;
-  return (node.blind_spots ?? []).map((spot) => html`<${Notice}>${spot.summary}<${Fix} text=${spot.fix} /><//>`);
+  const { trimmed, omitted_alerts: omitted } = node.report;
+  return [
+    ...(node.blind_spots ?? []).map((spot) => html`<${Notice}>${spot.summary}<${Fix} text=${spot.fix} /><//>`),
+    trimmed &&
+      html`<${Notice}>
+        This node's report was trimmed to fit its push to the hub, so some processes are not listed here. Its agent's
+        own page lists them all.
+      <//>`,
+    Boolean(omitted) &&
+      html`<${Notice}>
+        Not listed: ${counted(omitted ?? 0, "more finding")} for users who already have many alerts of the same kind.
+      <//>`,
+  ];
 }
