@@ -76,6 +76,32 @@ def test_a_pid_in_several_lists_appears_once_and_is_not_summed(stub, new_sampler
     )
 
 
+@pytest.mark.parametrize("kind", ["graphics", "mps"])
+def test_a_process_of_another_kind_is_seen_at_once_on_a_gpu_that_had_settled(stub, new_sampler, kind):
+    node, sampler = stub(frame(gpu(0, held(PIDS[0])))), new_sampler()
+    for _ in range(3):
+        sampler.sample()
+    node.show(frame(gpu(0, held(PIDS[0]), held(PIDS[1], kind=kind), memory_used=10 * GIB, memory_free=69 * GIB)))
+    for _ in range(4):
+        assert [allocation.kind for allocation in sampler.sample().gpus[0].allocations] == ["compute", kind]
+
+
+def test_only_the_compute_list_is_read_while_nothing_changes(stub):
+    stub(frame(gpu(0, held(PIDS[0]))))
+    script = """
+from gpuwatch.collect.nvml import device, library, processes
+library.start()
+handle, calls = device.open_device(0).handle, []
+call, handle.call = handle.call, lambda *arguments: calls.append(1) or call(*arguments)
+lists = processes.ProcessLists(handle)
+for now, used in [(0, 5), (2, 5), (4, 5), (16, 5), (18, 5), (20, 5), (22, 6), (24, None), (26, None), (28, None)]:
+    calls.clear()
+    assert len(lists.read(used, now)) == 1
+    print(len(calls), end="")
+"""
+    assert run_python(script).strip() == "3311313333"
+
+
 def test_more_processes_than_the_first_buffer_holds(stub, new_sampler):
     stub(frame(gpu(0, *map(held, PIDS))))
     assert [allocation.pid for allocation in new_sampler().sample().gpus[0].allocations] == list(PIDS)

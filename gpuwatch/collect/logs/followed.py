@@ -73,7 +73,7 @@ class FollowedProcess:
                 has_grown |= log.has_grown()
         self._find_logs()
         written, self._written = self._written, bytes_written(self.pid) if self._logs() else None
-        if self.is_alive():  # otherwise the counts may already include its own kill
+        if oom_kills != self._oom_kills and self.is_alive():  # otherwise the counts may already include its own kill
             self._oom_kills = oom_kills
         # Others may share the log: a notebook's server, a rank that still works, or `nvidia-smi -l` in a batch script.
         return has_grown and (written is None or written != self._written)

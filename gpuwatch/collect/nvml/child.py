@@ -13,6 +13,7 @@ from gpuwatch.collect.python_child import start_python
 _EXIT_WAIT_SECONDS = 0.2  # a killed child that has not exited after this time counts as stuck
 # Starting NVML may take this many deadlines: without persistence mode, it wakes every GPU in turn.
 _START_DEADLINE_FACTOR = 6
+_MAX_PAUSE_SECONDS = 0.05  # after a request; a healthy node with 8 GPUs takes under half of this
 _PROGRAM = (
     "from gpuwatch.deferred_imports import UNUSED_BY_NVML_CHILD, defer_imports; defer_imports(UNUSED_BY_NVML_CHILD); "
     "from gpuwatch.collect.nvml.worker import main; main()"
@@ -39,12 +40,15 @@ class Child:
         self.busy = False
         self.target: int | str | None = None  # what the child last said that it would query
         self.cpu_seconds = 0.0
+        self._last_answer_cpu_seconds = 0.0
 
     def request(self, **arguments: object) -> None:
         self.busy = True
         self._last_activity_at = time.monotonic()
         with contextlib.suppress(BrokenPipeError):  # `messages` reports the crash
             self._requests.write(protocol.pack(arguments))
+        # The child writes before each GPU. Waiting for about as long as it needs saves waking up for every one.
+        time.sleep(min(self._last_answer_cpu_seconds, _MAX_PAUSE_SECONDS))
 
     def messages(self, deadline: float, until: float) -> Iterator[Message]:
         """Yields messages up to DONE, FAILED or BROKE, or those that come by `until`. Each is due within `deadline`."""
@@ -61,6 +65,7 @@ class Child:
                 case (protocol.STARTED, *_):
                     self.started = True
                 case (protocol.DONE, cpu_seconds):
+                    self._last_answer_cpu_seconds = cpu_seconds - self.cpu_seconds
                     self.has_answered, self.cpu_seconds = True, cpu_seconds
             self.busy = message[0] not in (protocol.DONE, protocol.FAILED, BROKE)
             yield message

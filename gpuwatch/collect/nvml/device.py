@@ -10,7 +10,7 @@ from gpuwatch.collect.nvml.links import read_links
 from gpuwatch.collect.nvml.memory import read_memory
 from gpuwatch.collect.nvml.memory_health import read_memory_errors
 from gpuwatch.collect.nvml.mig import InstanceActivity, read_instances
-from gpuwatch.collect.nvml.processes import ProcessUtilization, read_allocations
+from gpuwatch.collect.nvml.processes import ProcessLists, ProcessUtilization
 from gpuwatch.collect.nvml.protocol import Fields
 
 # This is just under 30 s, so that jitter does not put the readings off until the sample after.
@@ -49,6 +49,7 @@ class NvmlDevice:
         self._slow_due = 0.0
         self._gpm = GpmReader(handle)
         self._instance_activity = InstanceActivity(handle)
+        self._processes = ProcessLists(handle)
         self._utilization = ProcessUtilization(handle)
 
     def check_health_next(self) -> None:
@@ -68,7 +69,7 @@ class NvmlDevice:
         partitioned = self._slow["mig_enabled"]
         instances, allocations = read_instances(self.handle) if partitioned else ([], None)
         if not instances:
-            allocations = read_allocations(self.handle)
+            allocations = self._processes.read(fields.get("memory_used"), now)
         if code == codes.UNKNOWN and allocations is None:  # how some drivers say that the GPU is gone
             raise GpuFault("error")
         if partitioned:

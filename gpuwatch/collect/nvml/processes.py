@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Iterable
 from ctypes import byref, c_uint, c_ulonglong, create_string_buffer, memset
 from typing import Any
 
@@ -11,6 +12,7 @@ from gpuwatch.collect.nvml.protocol import Fields
 
 # A pid in several lists takes the kind of the last.
 _LISTS = {"graphics": "Graphics", "compute": "Compute", "mps": "MPSCompute"}
+_ALL_LISTS_INTERVAL_SECONDS = 15  # the longest that ProcessLists goes without reading all three
 _VALUE_NOT_AVAILABLE = (1 << 64) - 1
 # A sample is a pid and microseconds, then SM, memory, encoder and decoder utilization. A process is a pid and bytes.
 _SAMPLE = Layout("nvmlProcessUtilizationSample_t", "IQIIII")
@@ -71,10 +73,10 @@ def merge(allocations: dict[int, Fields], pid: int, **fields: Any) -> None:
     allocations[pid] = {**fields, "pid": pid}
 
 
-def read_allocations(handle: Handle) -> dict[int, Fields] | None:
+def read_allocations(handle: Handle, kinds: Iterable[str] = _LISTS) -> dict[int, Fields] | None:
     """Returns the allocations by pid, or None if any list failed, since a partial result would look complete."""
     allocations: dict[int, Fields] = {}
-    for kind in _LISTS:
+    for kind in kinds:
         code, records = _records.fetch(handle, *_list_call(kind))
         if code and (kind == "compute" or code not in codes.ABSENT):
             return None
@@ -82,6 +84,43 @@ def read_allocations(handle: Handle) -> dict[int, Fields] | None:
             if pid:
                 merge(allocations, pid, kind=kind, memory_used=None if memory == _VALUE_NOT_AVAILABLE else memory)
     return allocations
+
+
+class ProcessLists:
+    """One GPU's allocations. Most GPUs only ever have compute processes, and the other two lists cost as much again.
+
+    A process that joins either list takes memory. So while both are empty, they are read again only when the GPU's
+    used memory or its compute processes change, and now and then in case a driver's figures hide such a change.
+    """
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        self._compute_only: tuple[int, dict[int, int | None]] | None = None  # the used memory, and each pid's
+        self._was_unchanged = False
+        self._all_due = 0.0
+
+    def read(self, memory_used: int | None, now: float) -> dict[int, Fields] | None:
+        earlier, self._compute_only = self._compute_only, None
+        if earlier and self._was_unchanged and earlier[0] == memory_used and now < self._all_due:
+            allocations = read_allocations(self._handle, ["compute"])
+            if allocations is not None and _memory_by_pid(allocations) == earlier[1]:
+                self._compute_only = earlier
+                return allocations
+        allocations = read_allocations(self._handle)
+        self._all_due = now + _ALL_LISTS_INTERVAL_SECONDS
+        if allocations is not None and memory_used is not None and all(map(_is_compute, allocations.values())):
+            self._compute_only = memory_used, _memory_by_pid(allocations)
+        # A GPU whose memory keeps changing would otherwise often have its compute list read twice.
+        self._was_unchanged = self._compute_only == earlier
+        return allocations
+
+
+def _is_compute(allocation: Fields) -> bool:
+    return bool(allocation["kind"] == "compute")
+
+
+def _memory_by_pid(allocations: dict[int, Fields]) -> dict[int, int | None]:
+    return {pid: allocation["memory_used"] for pid, allocation in allocations.items()}
 
 
 class ProcessUtilization:
