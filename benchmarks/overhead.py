@@ -1,10 +1,12 @@
 """The whole agent beside nvitop-exporter, in one run, on the NVML stub with a real card's call costs.
 
-python -m benchmarks.overhead [peer|scale|churn]
+python -m benchmarks.overhead [peer|hub|scale|churn]
 
-All three take about 12 minutes. The peer is installed into .venv-peer, since it pins its own NVML binding.
+`peer` measures a lone agent, and `hub` one that pushes to a hub. Each takes 3 minutes, and all four about 15.
+The peer is installed into .venv-peer, since it pins its own NVML binding.
 """
 
+import compileall
 import gzip
 import http.client
 import os
@@ -14,17 +16,20 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.collection import GPUS, busy_node
 from benchmarks.measuring import cpu_seconds, family_of, memory_mib, misses, show
+from tests.collect import sysfs
 from tests.collect.support import HEADER, frame, gpu, held
 from tests.nvml_stub import build
 from tests.nvml_stub.node import StubNode
 from tests.support.daemons import Daemon
+from tests.support.mail import MailServer
+from tests.support.receivers import MockWebhook
 from tests.support.system import ROOT, free_port, wait_for
 
 PEER = "nvitop-exporter==1.7.2"
@@ -33,6 +38,7 @@ PROCESSES, SCRAPE_SECONDS = 32, 5
 WARM_UP_SCRAPES, SCRAPES = 9, 24
 SHORT_LIVED, BATCH = 100_000, 200
 GPUWATCH = Path(sys.executable).with_name("gpuwatch")
+MAX_CPU_RATIO, MAX_PSS_MIB = 0.45, 52
 
 
 class Cost(NamedTuple):
@@ -41,6 +47,7 @@ class Cost(NamedTuple):
     scrape: float  # milliseconds, the median
     pss: float
     rss: float
+    anonymous: float  # unlike PSS, this does not fall when other programs run the same Python
     series: int
 
 
@@ -72,16 +79,16 @@ def costs_of(servers: list[tuple[int, int]]) -> list[Cost]:
     for (pid, _), taken, page in zip(servers, times, pages, strict=True):
         members = family_of(pid)
         shares = [(cpu_seconds(member) - before[member]) / (time.monotonic() - began) * 100 for member in members]
-        pss, rss = (sum(memory_mib(member, kind) for member in members) for kind in ("Pss", "Rss"))
+        sizes = (sum(memory_mib(member, kind) for member in members) for kind in ("Pss", "Rss", "Anonymous"))
         series = sum(not line.startswith(b"#") for line in page.splitlines())
-        costs.append(Cost(sum(shares), sum(shares[1:]), statistics.median(taken[WARM_UP_SCRAPES:]), pss, rss, series))
+        costs.append(Cost(sum(shares), sum(shares[1:]), statistics.median(taken[WARM_UP_SCRAPES:]), *sizes, series))
     return costs
 
 
 @contextmanager
-def running_agent(node: StubNode, *arguments: str) -> Iterator[Daemon]:
-    """With detectors, storage and a Slack receiver on."""
-    env = node.env | {"GPUWATCH_SLACK_WEBHOOK": "http://127.0.0.1:9/"}
+def running_agent(node: StubNode, *arguments: str, env: dict[str, str] | None = None) -> Iterator[Daemon]:
+    """With what is on by default: detectors, storage, jobs' logs and their use of the host."""
+    env = node.env | (env or {})
     with tempfile.TemporaryDirectory() as folder, Daemon("agent", Path(folder), *arguments, env=env) as agent:
         yield agent.wait_ready()
         assert agent.metric("gpuwatch_detector_failures_total") == []
@@ -122,21 +129,73 @@ def command_milliseconds(*arguments: str) -> float:
     return statistics.median(times)
 
 
+def linked_gpus(**first_gpu: object) -> dict[str, Any]:
+    shown = busy_node(PROCESSES)
+    for card in shown["gpus"]:
+        card |= {"nvlinks_up": 18, "fabric_state": 3, "serial": f"165{card['index']:010}"}
+    shown["gpus"][0] |= first_gpu
+    return shown
+
+
+@contextmanager
+def full_node() -> Iterator[tuple[StubNode, dict[str, str]]]:
+    """A busy node whose jobs have logs, with NVLinks and InfiniBand ports. Also gives the agent's settings for it."""
+    with StubNode(HEADER, [linked_gpus()], costs=True, logs=True) as node:
+        for index in range(GPUS):
+            sysfs.port(node.folder / "sys", f"mlx5_{index}")
+        yield node, {"GPUWATCH_COLLECT_SYSFS": str(node.folder / "sys")}
+
+
+@contextmanager
+def receivers(node: StubNode) -> Iterator[tuple[dict[str, str], Callable[[], None]]]:
+    """The settings for Slack and e-mail, and a function that has both used, since their code is loaded only then."""
+    with MockWebhook() as slack, MailServer() as mail:
+
+        def raise_an_alert() -> None:
+            node.show(linked_gpus(xids=[48]))
+            wait_for(lambda: slack.requests and mail.mails, 120, "a Slack message and a mail")
+
+        variables = mail.variables | {"GPUWATCH_EMAIL_SKIP_USERS": "nobody", "GPUWATCH_SLACK_WEBHOOK": slack.url}
+        yield variables, raise_an_alert
+
+
+def compare(agent: Daemon, peer: tuple[int, int], name: str) -> None:
+    ours, theirs = costs_of([(agent.process.pid, agent.port), peer])
+    for each, cost in (("nvitop-exporter", theirs), (name, ours)):
+        show(f"{each}: CPU", cost.cpu, "% of a core")
+        show(f"{each}: median scrape, of {cost.series} series", cost.scrape, "ms")
+        show(f"{each}: PSS, all its processes", cost.pss, "MiB", MAX_PSS_MIB if cost is ours else None)
+        show(f"{each}: RSS, all its processes", cost.rss, "MiB")
+        show(f"{each}: anonymous memory, all its processes", cost.anonymous, "MiB")
+    show(f"{name}: its CPU in the NVML child", 100 * ours.cpu_of_children / ours.cpu, "%")
+    show("CPU against the peer's", ours.cpu / theirs.cpu, "x", MAX_CPU_RATIO)
+    show("scrape time against the peer's", ours.scrape / theirs.scrape, "x", 0.3)
+
+
+def measure_with_hub() -> None:
+    """The hub sends the notifications, as in a cluster. Its own cost is not counted."""
+    with (
+        full_node() as (node, settings),
+        receivers(node) as (outputs, raise_an_alert),
+        tempfile.TemporaryDirectory() as folder,
+        Daemon("hub", Path(folder), env=outputs) as hub,
+        running_peer(node) as peer,
+        running_agent(node, "--hub", hub.url, env=settings | {"GPUWATCH_INGEST_TOKEN": hub.ingest_token}) as agent,
+    ):
+        raise_an_alert()
+        compare(agent, peer, "gpuwatch with a hub")
+        assert agent.metric("gpuwatch_hub_connected") == [1]
+
+
 def measure_beside_peer() -> None:
     with (
-        StubNode(HEADER, [busy_node(PROCESSES)], costs=True) as node,
+        full_node() as (node, settings),
+        receivers(node) as (outputs, raise_an_alert),
         running_peer(node) as peer,
-        running_agent(node) as agent,
+        running_agent(node, env=settings | outputs) as agent,
     ):
-        ours, theirs = costs_of([(agent.process.pid, agent.port), peer])
-        for name, cost in (("nvitop-exporter", theirs), ("gpuwatch", ours)):
-            show(f"{name}: CPU", cost.cpu, "% of a core")
-            show(f"{name}: median scrape, of {cost.series} series", cost.scrape, "ms")
-            show(f"{name}: PSS, all its processes", cost.pss, "MiB", 70 if cost is ours else None)
-            show(f"{name}: RSS, all its processes", cost.rss, "MiB")
-        show("gpuwatch: the share of its CPU in the NVML child", 100 * ours.cpu_of_children / ours.cpu, "%")
-        show("CPU against the peer's", ours.cpu / theirs.cpu, "x", 0.6)
-        show("scrape time against the peer's", ours.scrape / theirs.scrape, "x", 0.3)
+        raise_an_alert()
+        compare(agent, peer, "gpuwatch")
         show("gpuwatch status", command_milliseconds("status"), "ms", 300)
         show("gpuwatch check", command_milliseconds("check"), "ms", 300)
         show("gpuwatch --help", command_milliseconds("--help"), "ms", 300)
@@ -179,11 +238,12 @@ def measure_churn() -> None:
         show("its growth since process 30,000", late - early, "MiB", 2)
 
 
-PARTS = {"peer": measure_beside_peer, "scale": measure_scale, "churn": measure_churn}
+PARTS = {"peer": measure_beside_peer, "hub": measure_with_hub, "scale": measure_scale, "churn": measure_churn}
 
 if __name__ == "__main__":
     if set(sys.argv[1:]) - PARTS.keys():
         sys.exit(__doc__)
+    compileall.compile_dir(ROOT / "gpuwatch", quiet=1)  # as pip does; compiling at the start would add to the heap
     for part in sys.argv[1:] or PARTS:
         PARTS[part]()
     sys.exit(1 if misses else 0)

@@ -39,11 +39,11 @@ class StubNode:
     makes it a unified-memory card; `mig_instances` partitions it.
     `stub_events` raises other events, each a type and its data. `stub_sleeping_nvlinks` are among those that are up.
     An allocation's pid that no frame lists under `processes` is passed on as it is, so it may be a real one.
-    `users` runs the processes under their recorded uids. `without` names NVML functions to leave out,
-    and `early_535` gives that driver's longer process records.
+    `users` runs the processes under their recorded uids, and `logs` gives each a file for its output.
+    `without` names NVML functions to leave out, and `early_535` gives that driver's longer process records.
     """
 
-    def __init__(self, header, frames, costs=False, *, users=False, without=(), early_535=False):
+    def __init__(self, header, frames, costs=False, *, users=False, logs=False, without=(), early_535=False):
         self._scratch = tempfile.TemporaryDirectory(prefix="nvml-stub-")
         self.folder = Path(self._scratch.name)
         self.folder.chmod(0o755)  # clients and sleepers may run as other users
@@ -59,7 +59,9 @@ class StubNode:
         self.install_library(header["driver_version"])
         shutil.copy(build.compiled("sleeper.c"), self.folder / "sleeper")
         processes = {process["pid"]: process for frame in frames for process in frame.get("processes", [])}
-        self._sleepers = Sleepers(self.folder / "sleeper", list(processes.values()), users)
+        self._sleepers = Sleepers(
+            self.folder / "sleeper", list(processes.values()), users, self.folder if logs else None
+        )
         self.pids = self._sleepers.pids  # recorded pid -> real pid
         self.show(frames[0])
 

@@ -9,7 +9,8 @@ from collections import defaultdict
 class Sleepers:
     """`pids` maps each recorded pid to its real one. A recorded parent that was not itself recorded is a `launcher`."""
 
-    def __init__(self, program, processes, users):
+    def __init__(self, program, processes, users, log_folder=None):
+        self._log_folder = log_folder
         self._program = program
         self._users = users
         self._children = defaultdict(list)
@@ -34,6 +35,10 @@ class Sleepers:
             os.write(report, b"%d %d\n" % (process["pid"], os.getpid()))
             for child in self._children.get(process["pid"], []):
                 self._spawn(child, report)
+            if self._log_folder:
+                log = os.open(self._log_folder / f"{process['pid']}.log", os.O_WRONLY | os.O_CREAT)
+                os.dup2(log, 1)
+                os.dup2(log, 2)
             if self._users and process.get("uid"):
                 os.setgroups([])
                 os.setgid(process["uid"])
