@@ -12,15 +12,19 @@ from unittest.mock import patch
 
 from gpuwatch import __version__
 from gpuwatch.agent.hub_client import HubClient
+from gpuwatch.agent.hub_overrides import HubOverrides
 from gpuwatch.collect.recordings import read_recording
 from gpuwatch.hub.wire import open_batch
 from gpuwatch.model.batch import Sender
 from gpuwatch.pipeline.node import Pipeline
+from gpuwatch.server.logouts import Logouts
 from tests.released.surface import public_surface
 from tests.support.alerts import settings_from
-from tests.support.app import AS_ADMIN, local_app
+from tests.support.app import AS_ADMIN, Local, local_app
+from tests.support.mail import MailServer
 from tests.support.receivers import MockWebhook, Reply
 from tests.support.system import RECORDINGS, wait_for
+from tests.support.used_folder import FILLED_AT, fill
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/history.sql"))
 
@@ -63,6 +67,30 @@ def dump_cluster(folder, target):
         shutil.copy(hub.state.data_dir / "nodes.json", target)
 
 
+def dump_extras(folder, target):
+    """What release 0.1.0 did not store: cards, maintenance, mail while its server is down, logouts and overrides."""
+    target.mkdir()
+    with patch.object(Local, "now", FILLED_AT), local_app(folder, settings_from(folder, **MailServer().flags)) as local:
+        fill(local)
+        wait_for(local.state.alerts.messages)
+    dump_databases(folder / "data", target)
+    Logouts(save=(target / "logouts.json").write_bytes).add("ended", FILLED_AT)
+    HubOverrides(target).take(({"accounts": ["vision"], "off": ["idle_holder"]},))
+
+
+def dump_databases(data_dir, target):
+    for path in data_dir.glob("*.db"):
+        with closing(sqlite3.connect(path)) as db:
+            (target / f"{path.stem}.sql").write_text("".join(f"{line}\n" for line in db.iterdump()))
+
+
+def load_databases(dumps, data_dir):
+    data_dir.mkdir(0o700)
+    for path in dumps.glob("*.sql"):
+        with closing(sqlite3.connect(data_dir / f"{path.stem}.db")) as db:
+            db.executescript(path.read_text())
+
+
 def main():
     target = Path(__file__).parent / __version__
     target.mkdir()  # a released folder is never made again
@@ -70,9 +98,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         dump_cluster(Path(folder), target)
         live(Path(folder))
-        for name in ("alerts", "history"):
-            with closing(sqlite3.connect(f"{folder}/data/{name}.db")) as db:
-                (target / f"{name}.sql").write_text("".join(f"{line}\n" for line in db.iterdump()))
+        dump_databases(Path(folder) / "data", target)
+    with tempfile.TemporaryDirectory() as folder:
+        dump_extras(Path(folder), target / "extras")
 
 
 if __name__ == "__main__":

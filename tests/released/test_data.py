@@ -1,14 +1,11 @@
 """Every release's data folder must go on being read. If this fails, add a migration: never make a dump again."""
 
-import sqlite3
-from contextlib import closing
-
 import pytest
 
 from gpuwatch.collect.recordings import read_recording
 from gpuwatch.store.tiers import TIERS
 from gpuwatch.text import MIB
-from tests.released.dump import RELEASES
+from tests.released.dump import RELEASES, load_databases
 from tests.support.alerts import settings_from
 from tests.support.app import Local, local_app
 from tests.support.receivers import MockWebhook
@@ -19,10 +16,7 @@ START, STOPPED = 1_798_160_000, 1_798_164_056
 
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)
 def local(request, tmp_path, monkeypatch):
-    (tmp_path / "data").mkdir(0o700)
-    for name in ("alerts", "history"):
-        with closing(sqlite3.connect(tmp_path / f"data/{name}.db")) as db:
-            db.executescript((request.param / f"{name}.sql").read_text())
+    load_databases(request.param, tmp_path / "data")
     monkeypatch.setattr(Local, "now", STOPPED + 60)
     with MockWebhook() as slack:
         settings = settings_from(tmp_path, slack__webhook=slack.url, notify__group_wait="0.1s")

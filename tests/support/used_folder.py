@@ -26,21 +26,21 @@ PATHS = {
 
 
 def fill(local):
-    """The clock must be at FILLED_AT."""
-    state = local.state
-    state.history.add(steady(MIDNIGHT, HOUR, every=300))
-    state.history.add_postmortem(postmortem("died"))
+    """The data is of the hour that ends now. `responses` asks for the hour that ends at FILLED_AT."""
+    state, now, start = local.state, local.now, local.now - HOUR
+    state.history.add(steady(start, HOUR, every=300))
+    state.history.add_postmortem(postmortem("died", start))
     card = gpu(uuid="GPU-node1-0", serial="1650923001234")
-    fault = make_alert("hardware_fault", job=None, started_at=MIDNIGHT, symptoms=("xid_48",))
-    past, firing = make_alert(job="42", started_at=MIDNIGHT), make_alert(started_at=MIDNIGHT)
+    fault = make_alert("hardware_fault", job=None, started_at=start, symptoms=("xid_48",))
+    past, firing = make_alert(job="42", started_at=start), make_alert(started_at=start)
     changes = [fault, resolved(fault), past, resolved(past), firing]
-    state.cards.observe(report(FILLED_AT, [card]))
-    state.cards.update("node1", FILLED_AT, changes, xids=[XidEvent(uuid=card.uuid, code=48, time=MIDNIGHT, count=1)])
+    state.cards.observe(report(now, [card]))
+    state.cards.update("node1", now, changes, xids=[XidEvent(uuid=card.uuid, code=48, time=start, count=1)])
     state.alerts.update("node1", changes)
-    made = {"author": "admin", "created_at": FILLED_AT, "expires_at": FILLED_AT + 7 * DAY, "host_lists": True}
+    made = {"author": "admin", "created_at": now, "expires_at": now + 7 * DAY, "host_lists": True}
     state.alerts.put_silence(Silence(id="quiet", node="node[1-4]", kind="stray_context", reason="Known", **made))
     state.alerts.put_silence(Silence(id="works", node="rack3-*", reason="New switch", maintenance=True, **made))
-    state.alerts.take_request(UserRequest(node="node1", user="user2", time=FILLED_AT, wants_mail=False))
+    state.alerts.take_request(UserRequest(node="node1", user="user2", time=now, wants_mail=False))
     state.alerts.queue_notice("user1", Notice(key="ended", event="run", topic="run", title="It ended", lines=()))
     state.history.maintain()
 
