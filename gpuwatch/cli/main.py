@@ -31,6 +31,7 @@ COMMANDS = {
     "notify": "Send a test message, or see what was sent.",
     "release": "Have the agent close the GPUs for a while, as for a reset.",
     "retire": "Remove a node from the hub.",
+    "backup": "Copy a data folder, even while its daemon runs.",
     "config": "Check the settings, and print those in effect.",
 }
 

@@ -13,13 +13,12 @@ from urllib.parse import urlsplit
 
 from gpuwatch.config.values import Secret
 from gpuwatch.daemon.files import replace_file, set_aside
-from gpuwatch.store.folder import default_data_dir
+from gpuwatch.store.folder import ADDRESS_FILE, default_data_dir
 
 log = logging.getLogger(__name__)
 
 TOKEN_FILE, INGEST_TOKEN_FILE = "token", "ingest-token"
-_ADDRESS_FILE = "daemon.json"
-_SERVICE_FOLDERS = (Path("/var/lib/gpuwatch-agent"), Path("/var/lib/gpuwatch-hub"))  # of the systemd units
+SERVICE_FOLDERS = (Path("/var/lib/gpuwatch-agent"), Path("/var/lib/gpuwatch-hub"))  # of the systemd units
 _LOOPBACK = {"localhost", "127.0.0.1", "::1"}
 
 
@@ -78,7 +77,7 @@ class AddressFile:
         """Writes the file. Call it periodically in case the disk was full; it does nothing once it has succeeded."""
         if self._is_written:
             return
-        daemon, file = self._daemon, self._daemon.data_dir / _ADDRESS_FILE
+        daemon, file = self._daemon, self._daemon.data_dir / ADDRESS_FILE
         link = _links() / f"{daemon.role}-{urlsplit(daemon.url).port}"
         with suppress(OSError):
             token = daemon.local_token and daemon.local_token.reveal()
@@ -102,11 +101,11 @@ def running_daemons(data_dirs: Iterable[Path] = ()) -> list[RunningDaemon]:
     with suppress(OSError):
         if _links().lstat().st_uid == os.geteuid():
             folders += sorted(_links().iterdir())
-    return [daemon for folder in [*folders, *_SERVICE_FOLDERS] if (daemon := _running_in(folder))]
+    return [daemon for folder in [*folders, *SERVICE_FOLDERS] if (daemon := _running_in(folder))]
 
 
 def _running_in(folder: Path) -> RunningDaemon | None:
-    with suppress(OSError, ValueError, KeyError), (folder / _ADDRESS_FILE).open() as file:
+    with suppress(OSError, ValueError, KeyError), (folder / ADDRESS_FILE).open() as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -21,11 +21,11 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import Secret
 from gpuwatch.daemon.address import fit_to_listener, local_url
 from gpuwatch.daemon.discovery import INGEST_TOKEN_FILE, TOKEN_FILE, AddressFile, RunningDaemon, own_token
-from gpuwatch.daemon.files import replace_file
+from gpuwatch.daemon.files import replace_file, set_aside
 from gpuwatch.daemon.schedule import PeriodicJob, Schedule
 from gpuwatch.daemon.state import AppState, shared_periodic_jobs
 from gpuwatch.daemon.systemd import notify_ready
-from gpuwatch.errors import UserError
+from gpuwatch.errors import UserError, reason_of
 from gpuwatch.server.app import create_app
 from gpuwatch.server.auth import Guard
 from gpuwatch.server.limiter import RequestLimiter
@@ -130,7 +130,16 @@ def serve(state: AppState, listener: socket.socket, hooks: Hooks) -> None:
 
 
 def _open_logouts(path: Path) -> Logouts:
-    return Logouts(path.read_bytes() if path.exists() else b"", partial(replace_file, path, durable=True))
+    save = partial(replace_file, path, durable=True)
+    try:
+        return Logouts(path.read_bytes(), save)
+    except FileNotFoundError:
+        return Logouts(save=save)
+    except (OSError, ValueError) as error:
+        set_aside(path, reason_of(error), "everyone must log in again")
+    logouts = Logouts(save=save)
+    logouts.add_all()
+    return logouts
 
 
 def _tokens(state: AppState) -> tuple[Secret, Secret | None]:

@@ -1,14 +1,11 @@
 """The login cookies that were logged out. A cookie is signed and not stored, so it would otherwise stay valid."""
 
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Callable
 
 import msgspec
-
-log = logging.getLogger(__name__)
 
 SESSION_SECONDS = 30 * 86400
 _MAX_LOGOUTS = 10_000
@@ -21,13 +18,13 @@ class _Saved(msgspec.Struct):
 
 
 class Logouts:
-    def __init__(self, saved: bytes = b"", save: Callable[[bytes], None] = lambda _: None) -> None:
-        self._saved, self._save, self._lock = _Saved(), save, threading.Lock()
+    def __init__(self, saved: bytes = b"{}", save: Callable[[bytes], None] = lambda _: None) -> None:
+        """Raises ValueError if `saved` is damaged."""
         try:
-            self._saved = msgspec.json.decode(saved or b"{}", type=_Saved)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            log.warning("the list of logouts cannot be read, so everyone must log in again")
-            self._saved.all_until = time.time() - 1
+            self._saved = msgspec.json.decode(saved, type=_Saved)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ValueError(str(error)) from None
+        self._save, self._lock = save, threading.Lock()
 
     def has(self, signed_text: str, issued_at: float) -> bool:
         return signed_text in self._saved.issued_at or issued_at <= self._saved.all_until
@@ -39,5 +36,14 @@ class Logouts:
             if len(kept) > _MAX_LOGOUTS:
                 self._saved.all_until = max(self._saved.all_until, kept.pop(next(iter(kept))))
             self._saved.issued_at = kept
-            with contextlib.suppress(OSError):  # on a full disk, the logout holds until the daemon restarts
-                self._save(msgspec.json.encode(self._saved))
+            self._write()
+
+    def add_all(self) -> None:
+        """Logs out every cookie so far. A cookie's time is in whole seconds, so this second's are spared."""
+        with self._lock:
+            self._saved.all_until = time.time() - 1
+            self._write()
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):  # on a full disk, the logout holds until the daemon restarts
+            self._save(msgspec.json.encode(self._saved))

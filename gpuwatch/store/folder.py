@@ -15,7 +15,7 @@ from pathlib import Path
 
 from gpuwatch.errors import UserError
 
-LOCK_FILE = "daemon.lock"
+LOCK_FILE, ADDRESS_FILE = "daemon.lock", "daemon.json"
 _SET_ASIDE = re.compile(r"\.corrupt-[0-9T-]+$")
 _NETWORK_FILESYSTEMS = {
     *("nfs", "nfs4", "cifs", "smb3", "afs", "9p", "lustre", "gpfs", "beegfs", "ceph", "glusterfs", "panfs", "wekafs"),

@@ -71,7 +71,7 @@ def test_on_a_full_disk_live_data_and_slack_go_on_and_history_resumes(tmp_path, 
         held = agent.json("/api/v1/usage", by="node")["total"]["held_hours"]
 
         filler.unlink()
-        wait_for(lambda: agent.metric("gpuwatch_storage_ok") == [1, 1])
+        wait_for(lambda: agent.metric("gpuwatch_storage_ok") == [1, 1, 1])
         wait_for(lambda: agent.json("/api/v1/usage", by="node")["total"]["held_hours"] > held)
     assert len(slack.requests) == 1
     assert "Traceback" not in agent.log

@@ -192,6 +192,7 @@ def test_a_fault_waits_in_memory_while_the_file_cannot_be_written(hub, agent):
     with closing(sqlite3.connect(hub.state.data_dir / "cards.db")) as other:
         other.execute("begin immediate")
         agent.play(card(xids=(48,))).play(card())
+        assert 'gpuwatch_storage_ok{database="cards"} 0' in hub.client.get("/metrics").text
         assert "records cannot be stored" in json.dumps(hub.client.get("/api/v1/session").json)
     assert patterns(record(hub)) == {"Xid 48": 1}
     assert hub.state.cards.storage_error is None

@@ -1,7 +1,10 @@
 import time
 
+import pytest
+
 from gpuwatch.config.daemon import ServerSettings
 from gpuwatch.config.settings import Settings
+from gpuwatch.daemon.serve import _open_logouts
 from gpuwatch.server import logouts
 from gpuwatch.server.logouts import Logouts
 from tests.support.app import TOKEN, local_app
@@ -23,7 +26,7 @@ def test_logging_out_ends_every_cookie_that_came_along_and_no_other_login(tmp_pa
     assert [(each["is_admin"], each["logged_in"]) for each in sessions] == [(False, False)] * 2 + [(True, True)]
 
 
-def test_no_cookie_comes_back_when_the_list_overflows_or_is_damaged(monkeypatch):
+def test_no_cookie_comes_back_when_the_list_overflows(monkeypatch):
     monkeypatch.setattr(logouts, "_MAX_LOGOUTS", 2)
     now, saved = time.time(), []
     ended = Logouts(save=saved.append)
@@ -31,7 +34,14 @@ def test_no_cookie_comes_back_when_the_list_overflows_or_is_damaged(monkeypatch)
         ended.add(f"cookie-{age}", now - age)
     restored = Logouts(saved[-1])
     assert [restored.has(f"cookie-{age}", now - age) for age in (30, 20, 10, 5)] == [True, True, True, False]
-    assert Logouts(b"{damaged").has("any", now - 5)
+
+
+@pytest.mark.parametrize("content", [b"{damaged", b"", b'{"issued_at": {"\xff": 1}}'])
+def test_a_damaged_list_is_set_aside_and_logs_everyone_out_for_good(tmp_path, content):
+    (tmp_path / "logouts.json").write_bytes(content)
+    for _ in range(2):
+        assert _open_logouts(tmp_path / "logouts.json").has("any", time.time() - 60)
+    assert [path.read_bytes() for path in tmp_path.glob("logouts.json.corrupt-*")] == [content]
 
 
 def test_a_logout_with_the_clock_ahead_brings_no_cookie_back(monkeypatch):

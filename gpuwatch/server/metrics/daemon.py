@@ -37,7 +37,11 @@ def daemon_families(status: DaemonStatus, alerts: AlertManager, history: History
     yield family(
         "gpuwatch_storage_ok",
         "0 while a database cannot be written.",
-        [({"database": "alerts"}, delivery.storage_ok), ({"database": "history"}, not storage.problem)],
+        [
+            ({"database": "alerts"}, delivery.storage_ok),
+            ({"database": "history"}, not storage.problem),
+            ({"database": "cards"}, not status.cards.storage_error),
+        ],
     )
     yield family("gpuwatch_history_size_bytes", "The size of history on disk.", [({}, storage.size_bytes)])
     yield from _PROCESS.collect()
