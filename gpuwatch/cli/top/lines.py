@@ -18,7 +18,7 @@ Subject = Problem | GpuSummary | NodeSummary | Job | Context
 
 _SPARKS = "▁▂▃▄▅▆▇"  # with a full block, the sparklines of neighbouring GPUs would merge
 _BAR_WARNING_FRACTION = 0.9
-_NODE_MARKS = {"free": ("·", "green"), "in_use": ("█", "blue"), "reserved": ("r", ""), "faulty": ("X", "bold red")}
+_NODE_MARKS = {"free": ("·", "green"), "in_use": ("■", "blue"), "reserved": ("r", ""), "faulty": ("X", "bold red")}
 _COLUMNS = {"GPU": 4, "PID": 8, "USER": -10, "GPU-MEM": 8, "SM%": 4, "CPU%": 5, "RAM": 7, "AGE": 5}  # negative: left
 
 
