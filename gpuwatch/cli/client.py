@@ -34,6 +34,7 @@ Page = TypeVar("Page", bound=_Paged)
 _TIMEOUT_SECONDS = 30
 _PAGE_SIZE = 1000
 _MEDIA_TYPES = ("application/json", "text/csv")  # anything else is a proxy's page, or another program's
+_PLAIN_TEXT_PATHS = ("/healthz",)  # the image's health check asks for this
 
 AGENT_FIRST = ("agent", "hub")
 HUB_FIRST = ("hub", "agent")  # for silences and notifications, since a hub notifies on behalf of its agents
@@ -118,7 +119,7 @@ class Client:
             if status == 401 and len(self._tokens) > 1:  # a `token` file is stale once the config sets a token
                 del self._tokens[0]
                 return self._request(method, path, query, body)
-            if status == 200 and media_type in _MEDIA_TYPES:
+            if status == 200 and (media_type in _MEDIA_TYPES or path in _PLAIN_TEXT_PATHS):
                 return answer
             raise Refused(_refusal(url, status, answer), status)
         raise Unreachable(f"no agent or hub answers at {' or '.join(causes)}; start one, or pass --url")

@@ -69,7 +69,7 @@ function why({ postmortem }) {
 const ENDED = [
   { title: "Job", class: "job-name", cell: nameAndId },
   { title: "Why", class: "wide wrap", cell: why },
-  { title: "Where", class: "name minor", cell: (row) => nodeList(row.nodes) },
+  { title: "Where", class: "minor", cell: (row) => html`<span class="place">${nodeList(row.nodes)}</span>` },
   { title: "Ran for", class: "minor", numeric: true, cell: (row) => duration(row.last_seen - row.first_seen) },
   { title: "Ended", numeric: true, cell: (row) => dateTime(row.last_seen) },
 ];
