@@ -20,7 +20,7 @@ from gpuwatch.config.values import Size
 from gpuwatch.rollups import RollupBuilder
 from gpuwatch.store.history import History, open_history
 from gpuwatch.store.usage_tables import DAY, HOUR
-from gpuwatch.usage.report import usage_report
+from gpuwatch.usage.report import SortedReport
 
 START = 20_000 * DAY
 MB = 1e6
@@ -101,8 +101,9 @@ def measure_hub(folder: Path, count: int) -> float:
         show(f"{label}: written for a node-day, with the log", written, "MB", 250)
         show_chart(f"{label}: a node's chart of 1 day", node_history, history, nodes[-1], seconds=DAY)
         show_chart(f"{label}: 1 hour of a user on every node", user_history, history, "user1", seconds=HOUR)
-        with history.database.reading() as db:
-            reporting = cpu_milliseconds(lambda: usage_report(db, "user", (now - DAY, now), now))
+        reporting = cpu_milliseconds(
+            lambda: SortedReport(history.database, "user", (now - DAY, now), now).page(range(100))
+        )
         show(f"{label}: usage of 1 day", reporting, "ms")
     return cost
 

@@ -4,7 +4,7 @@ import contextlib
 import http.client
 import ssl
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -30,9 +30,11 @@ class _Paged(Protocol):
 
 Answer = TypeVar("Answer")
 Page = TypeVar("Page", bound=_Paged)
+_Read = Callable[[int | None], bytes]  # takes the most bytes to return, or None for all
 
 _TIMEOUT_SECONDS = 30
-_PAGE_SIZE = 1000
+PAGE_SIZE = 1000
+_CHUNK_BYTES = 1 << 16
 _MEDIA_TYPES = ("application/json", "text/csv")  # anything else is a proxy's page, or another program's
 _PLAIN_TEXT_PATHS = ("/healthz",)  # the image's health check asks for this
 
@@ -74,10 +76,16 @@ class Client:
         return self.decode(self.get(path, **query), kind)
 
     def get_pages(self, path: str, kind: type[Page], /, **query: object) -> list[Page]:
-        pages = [self.get_as(path, kind, limit=_PAGE_SIZE, **query)]
+        pages = [self.get_as(path, kind, limit=PAGE_SIZE, **query)]
         while pages[-1].next:
-            pages.append(self.get_as(path, kind, limit=_PAGE_SIZE, cursor=pages[-1].next, **query))
+            pages.append(self.get_as(path, kind, limit=PAGE_SIZE, cursor=pages[-1].next, **query))
         return pages
+
+    def download(self, path: str, write: Callable[[bytes], object], /, **query: object) -> None:
+        """As `get`, for an answer that may be too large to hold."""
+        with self._open("GET", path, _query_string(query)) as read:
+            while chunk := read(_CHUNK_BYTES):
+                write(chunk)
 
     def post(self, path: str, body: object) -> bytes:
         return self._request("POST", path, body=msgspec.json.encode(body))
@@ -102,11 +110,37 @@ class Client:
         return Refused(f"what answers at {self.url} is not gpuwatch, or is a release that differs: {cause}", 200)
 
     def _request(self, method: str, path: str, query: str = "", body: bytes | None = None) -> bytes:
+        with self._open(method, path, query, body) as read:
+            return read(None)
+
+    @contextlib.contextmanager
+    def _open(self, method: str, path: str, query: str, body: bytes | None = None) -> Iterator[_Read]:
+        """Yields the function that reads a successful answer."""
+        with contextlib.ExitStack() as connections:
+            response = self._answer(connections, method, path, query, body)
+
+            def read(size: int | None) -> bytes:
+                try:
+                    chunk = response.read(size)
+                    if not chunk and response.length:
+                        raise http.client.IncompleteRead(b"", response.length)
+                except (OSError, http.client.HTTPException) as error:
+                    raise Unreachable(f"the answer from {self.url} was cut short ({_cause(self.url, error)})") from None
+                return chunk
+
+            yield read
+
+    def _answer(
+        self, connections: contextlib.ExitStack, method: str, path: str, query: str, body: bytes | None
+    ) -> http.client.HTTPResponse:
         target = quote(path, safe="/%", errors="replace") + (f"?{query}" if query else "")
         causes = []
         for url in self._urls:
             try:
-                status, media_type, answer = self._exchange(url, method, target, body)
+                response = self._exchange(connections, url, method, target, body)
+                is_ours = response.headers.get_content_type() in _MEDIA_TYPES or path in _PLAIN_TEXT_PATHS
+                is_success = response.status == 200 and is_ours
+                refusal = b"" if is_success else response.read()
             except ssl.SSLCertVerificationError as error:
                 is_misnamed = "mismatch" in error.verify_message
                 advice = "use a name that is on it" if is_misnamed else "for a private CA, set GPUWATCH_AGENT_HUB_CA"
@@ -116,15 +150,17 @@ class Client:
                 causes.append(f"{url} ({_cause(url, error)})")
                 continue
             self._urls = [url]
-            if status == 401 and len(self._tokens) > 1:  # a `token` file is stale once the config sets a token
+            if response.status == 401 and len(self._tokens) > 1:  # a `token` file is stale once the config sets a token
                 del self._tokens[0]
-                return self._request(method, path, query, body)
-            if status == 200 and (media_type in _MEDIA_TYPES or path in _PLAIN_TEXT_PATHS):
-                return answer
-            raise Refused(_refusal(url, status, answer), status)
+                return self._answer(connections, method, path, query, body)
+            if is_success:
+                return response
+            raise Refused(_refusal(url, response.status, refusal), response.status)
         raise Unreachable(f"no agent or hub answers at {' or '.join(causes)}; start one, or pass --url")
 
-    def _exchange(self, url: str, method: str, target: str, body: bytes | None) -> tuple[int, str, bytes]:
+    def _exchange(
+        self, connections: contextlib.ExitStack, url: str, method: str, target: str, body: bytes | None
+    ) -> http.client.HTTPResponse:
         parts = urlsplit(url)
         host = parts.hostname or ""
         connection = http.client.HTTPConnection(host, parts.port or 80, self.timeout)
@@ -133,10 +169,9 @@ class Client:
         headers = {"Content-Type": "application/json", "X-Requested-With": "gpuwatch"}
         if self._tokens:
             headers["Authorization"] = f"Bearer {self._tokens[0].reveal()}"
-        with contextlib.closing(connection):
-            connection.request(method, parts.path.rstrip("/") + target, body, headers)
-            response = connection.getresponse()
-            return response.status, response.headers.get_content_type(), response.read()
+        connections.callback(connection.close)
+        connection.request(method, parts.path.rstrip("/") + target, body, headers)
+        return connections.enter_context(connection.getresponse())
 
     def _tls(self) -> ssl.SSLContext:
         context = hub_tls(self._ca_file)

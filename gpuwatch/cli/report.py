@@ -3,12 +3,15 @@
 import os
 import sys
 import time
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 from typing import get_args
 
 import click
 import msgspec
 
-from gpuwatch.cli.client import AGENT_FIRST, Client, NewClient, client_options
+from gpuwatch.cli.client import AGENT_FIRST, PAGE_SIZE, Client, NewClient, Refused, client_options
 from gpuwatch.cli.options import json_option
 from gpuwatch.cli.report_text import job_lines, usage_lines
 from gpuwatch.errors import UserError
@@ -19,6 +22,8 @@ from gpuwatch.usage.periods import parse_period
 # An epilog starts before the agent's next sample, which sees the job gone, and before its log has been explained.
 _MAX_EPILOG_WAIT_SECONDS = 10
 _POLL_SECONDS = 0.25
+# A hub sorts all of a report before it answers, and may first have to finish other people's.
+_USAGE_TIMEOUT_SECONDS = 300
 
 
 class _Session(msgspec.Struct):
@@ -61,11 +66,15 @@ def command(job: str | None, as_csv: bool, as_json: bool, new_client: NewClient,
     # Read here, so that a date is in the time zone of the person who typed it.
     since, until = parse_period(query.get("since", "7d"), query.get("until", "now"), _now(client))
     query |= {"since": f"{since:.0f}", "until": f"{until:.0f}" if "until" in query else "now"}
+    client.timeout = _USAGE_TIMEOUT_SECONDS
     if as_csv:
-        sys.stdout.buffer.write(client.get("/api/v1/usage", format="csv", **query))
-        return
-    usage = _usage_report(client, query)
-    click.echo(msgspec.json.encode(usage) if as_json else "\n".join(usage_lines(usage)))
+        client.download("/api/v1/usage", sys.stdout.buffer.write, format="csv", **query)
+    elif as_json:
+        sys.stdout.buffer.writelines(_as_json(_usage_pages(client, query)))
+    else:
+        lines = usage_lines(_usage_pages(client, query))
+        while some := list(islice(lines, PAGE_SIZE)):
+            click.echo("\n".join(some))
 
 
 def _now(client: Client) -> float:
@@ -74,9 +83,28 @@ def _now(client: Client) -> float:
     return session.now if session.mode == "replay" else time.time()
 
 
-def _usage_report(client: Client, query: dict[str, str]) -> UsageReport:
-    pages = client.get_pages("/api/v1/usage", UsageReport, **query)
-    return msgspec.structs.replace(pages[0], rows=[row for page in pages for row in page.rows], next=None)
+def _usage_pages(client: Client, query: dict[str, str]) -> Iterator[UsageReport]:
+    """Each page is fetched when the one before has been printed, so a million rows need little memory."""
+    fetch = partial(client.get_as, "/api/v1/usage", UsageReport, limit=PAGE_SIZE, **query)
+    try:
+        page = fetch(snapshot=True)
+    except Refused as error:
+        if "'snapshot'" not in str(error):  # release 0.1.0's servers refuse the parameter
+            raise
+        page = fetch()
+    yield page
+    while page.next:
+        yield (page := fetch(cursor=page.next))
+
+
+def _as_json(pages: Iterator[UsageReport]) -> Iterator[bytes]:
+    """One report with the rows of all pages."""
+    first = next(pages)
+    # No text can pass for the empty list, since the quotes inside a text are escaped.
+    head, _, tail = msgspec.json.encode(msgspec.structs.replace(first, rows=[], next=None)).partition(b'"rows":[]')
+    yield head + b'"rows":[' + msgspec.json.encode(first.rows)[1:-1]
+    yield from (b"," + msgspec.json.encode(page.rows)[1:-1] for page in pages if page.rows)
+    yield b"]" + tail + b"\n"
 
 
 def _job_report(client: Client, job: str) -> JobReport:

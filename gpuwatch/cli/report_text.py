@@ -1,7 +1,8 @@
 """Reports as plain text, which reads the same in a terminal, a mail and a job's output file."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.kinds import title_of, traits_of
@@ -12,6 +13,8 @@ from gpuwatch.usage.job_verdict import facts, fix_of, is_own
 
 _UNKNOWN = "-"
 _MAX_CELL_WIDTH = 48
+# The columns of a longer table are as wide as these first rows and the total need.
+_MAX_ROWS_MEASURED = 10_000
 _MAX_GPUS = 16
 _MAX_FINDINGS = 10
 _MAX_POSTMORTEMS = 3
@@ -21,13 +24,14 @@ _MIN_MISSING_SECONDS = 60
 _MIN_MENTIONED_UNKNOWN_FRACTION = 0.005
 
 
-def usage_lines(report: UsageReport) -> Iterator[str]:
+def usage_lines(pages: Iterator[UsageReport]) -> Iterator[str]:
+    report = next(pages)
     by = f"UTC {report.by}" if report.by in CALENDAR_GROUPINGS else report.by
     filters = "".join(f", {name} {printable(value)}" for name, value in report.filters.items())
     yield f"GPU-hours by {by}{filters}, {_when(report.since)} to {_when(report.until, zone=True)}"
     yield ""
     if report.rows:
-        yield from _usage_table(report)
+        yield from _usage_table(report, pages)
     else:
         nothing = "Nothing that matches held a GPU." if report.filters else "No GPU was held."
         yield nothing if report.observed_hours else "Nothing was recorded in this period."
@@ -53,7 +57,7 @@ def usage_lines(report: UsageReport) -> Iterator[str]:
         yield f"Records begin at {_when(report.recorded_since)}."
 
 
-def _usage_table(report: UsageReport) -> Iterator[str]:
+def _usage_table(report: UsageReport, later_pages: Iterator[UsageReport]) -> Iterator[str]:
     names = [report.by, "name", "user"] if report.by == "job" else [report.by]
     # These columns' titles, and the field that both a row and the whole report have for each.
     extra: dict[str, str] = {}
@@ -69,13 +73,17 @@ def _usage_table(report: UsageReport) -> Iterator[str]:
         return [*map(format_amount, (*hours, *waste)), _percent(usage.mean_utilization), *map(format_amount, rest)]
 
     cost = [report.currency] if report.currency is not None else []
-    rows = [[*names, "held", "used", "weighted", "wasted", "idle", "stalled", "stray", "util", "kWh", *cost, *extra]]
-    for row in report.rows:
+
+    def row_cells(row: UsageRow) -> list[str]:
         label = row.name or ("(unknown)" if report.by in ("user", "job", "model") else "(none)")
         texts = [row.job.array_id or label, row.job.name, row.user] if row.job else [label, None, row.user]
-        rows.append([*(text or _UNKNOWN for text in texts[: len(names)]), *cells(row, row)])
-    rows.append(["total", *[""] * (len(names) - 1), *cells(report.total, report)])
-    return _aligned(rows, texts=len(names))
+        return [*(text or _UNKNOWN for text in texts[: len(names)]), *cells(row, row)]
+
+    head = [*names, "held", "used", "weighted", "wasted", "idle", "stalled", "stray", "util", "kWh", *cost, *extra]
+    total = ["total", *[""] * (len(names) - 1), *cells(report.total, report)]
+    rows = map(row_cells, chain(report.rows, (row for page in later_pages for row in page.rows)))
+    first_rows = [head, *islice(rows, _MAX_ROWS_MEASURED)]
+    return _aligned(chain(first_rows, rows, [total]), texts=len(names), measured=[*first_rows, total])
 
 
 def job_lines(report: JobReport) -> Iterator[str]:
@@ -120,7 +128,7 @@ def _gpu_table(report: JobReport) -> Iterator[str]:
     for gpu in report.gpus[:_MAX_GPUS]:
         peak = _UNKNOWN if gpu.peak_memory is None else format_size(gpu.peak_memory)
         rows.append([gpu.node, str(gpu.gpu), peak, _percent(gpu.mean_utilization), format_amount(gpu.held_hours)])
-    yield from _aligned(rows, texts=1)
+    yield from _aligned(rows, texts=1, measured=rows)
     yield from _more(len(report.gpus) - _MAX_GPUS, "GPU")
 
 
@@ -162,11 +170,14 @@ def _more(count: int, noun: str) -> list[str]:
     return [f"And {counted(count, f'more {noun}')}: --json has all."] if count > 0 else []
 
 
-def _aligned(rows: Sequence[Sequence[str]], texts: int) -> Iterator[str]:
+def _aligned(rows: Iterable[Sequence[str]], texts: int, measured: Iterable[Sequence[str]]) -> Iterator[str]:
     """Aligns the first `texts` columns left and the numbers right. The first column is an id, and is never cut."""
-    cells = [[printable(row[0]), *(shortened(printable(cell), _MAX_CELL_WIDTH) for cell in row[1:])] for row in rows]
-    widths = [min(_MAX_CELL_WIDTH, max(map(len, column))) for column in zip(*cells, strict=True)]
-    for row in cells:
+
+    def shown(row: Sequence[str]) -> list[str]:
+        return [printable(row[0]), *(shortened(printable(cell), _MAX_CELL_WIDTH) for cell in row[1:])]
+
+    widths = [min(_MAX_CELL_WIDTH, max(map(len, column))) for column in zip(*map(shown, measured), strict=True)]
+    for row in map(shown, rows):
         padded = ((cell.ljust if at < texts else cell.rjust)(widths[at]) for at, cell in enumerate(row))
         yield "  ".join(padded).rstrip()
 

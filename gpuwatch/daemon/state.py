@@ -20,6 +20,7 @@ from gpuwatch.server.status import Mode, Notices, Role
 from gpuwatch.store.folder import claim_data_dir, default_data_dir
 from gpuwatch.store.history import History, open_history
 from gpuwatch.usage.digest import weekly_digest
+from gpuwatch.usage.snapshots import Snapshots
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class AppState:
     cluster: Cluster = field(default_factory=Cluster)
     metrics: Exposition = field(default_factory=Exposition)
     notices: Notices = field(default_factory=dict)
+    snapshots: Snapshots = field(default_factory=Snapshots)
 
 
 def data_dir_for(role: Role, settings: Settings) -> Path:
@@ -71,6 +73,7 @@ def open_state(
 
 def shared_periodic_jobs(state: AppState) -> list[PeriodicJob]:
     def maintain_history() -> None:
+        state.snapshots.expire()
         state.history.maintain()
         state.cards.maintain(state.clock(), state.settings.value.history.usage_retention)
         release_free_memory()

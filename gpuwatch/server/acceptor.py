@@ -16,7 +16,7 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from gpuwatch.server.limiter import ON_INGEST_TOKEN
+from gpuwatch.server.limiter import ON_INGEST_TOKEN, ON_PROGRESS
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,8 @@ _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 class _Connection(H11Protocol):
     def __init__(self, server: uvicorn.Server, group: "_Group", agents: "_Group") -> None:
-        super().__init__(server.config, server.server_state, {ON_INGEST_TOKEN: self._join_agents})
+        state = {ON_INGEST_TOKEN: self._join_agents, ON_PROGRESS: lambda: self._group.note_progress(self)}
+        super().__init__(server.config, server.server_state, state)
         self._group, self._agents = group, agents
         self._opening: asyncio.Task[Any] | None = None
 

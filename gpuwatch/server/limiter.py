@@ -3,15 +3,17 @@
 import asyncio
 import io
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from contextlib import closing
+from typing import Any, NamedTuple
 
 from a2wsgi.wsgi import build_environ
 from flask import Flask
 from werkzeug.exceptions import BadRequest, HTTPException, RequestEntityTooLarge, RequestTimeout, TooManyRequests
 from werkzeug.test import run_wsgi_app
 from werkzeug.wrappers import Request
+from werkzeug.wsgi import ClosingIterator
 
 from gpuwatch.model.batch import INGEST_PATH, MAX_BATCH_BYTES
 from gpuwatch.server.app import check_headers, error_response
@@ -26,6 +28,8 @@ Environ = dict[str, Any]
 
 # The key, in a request's ASGI state, of a function to call once the request has shown the ingest token.
 ON_INGEST_TOKEN = "on_ingest_token"
+# Likewise, of a function to call when a client has taken another part of a streamed response.
+ON_PROGRESS = "on_progress"
 
 _BODY_TIMEOUT_SECONDS = 30
 _MAX_BODY_BYTES = MAX_BATCH_BYTES  # no route takes more than an agent's batch
@@ -42,6 +46,16 @@ _MAX_REQUESTS_PER_POOL = 256  # running and queued
 # This is well within an agent's timeout. With a longer queue, the hub would work on batches that agents gave up on.
 _MAX_QUEUE_SECONDS = 8
 _PROBE_PATHS = ("/metrics", "/healthz", "/readyz")
+# A year's report takes seconds, and a browser waits 20 s for it. Commands wait longer.
+_MAX_HISTORY_QUEUE_SECONDS = 25
+_REPORT_PATH = "/api/v1/usage"
+_HISTORY_PREFIXES = (
+    "/api/v1/history/",
+    "/api/v1/usage/",
+    "/api/v1/search",
+    "/api/v1/ended-jobs",
+    "/api/v1/postmortems",
+)
 
 
 class _Overloaded(TooManyRequests):
@@ -49,16 +63,22 @@ class _Overloaded(TooManyRequests):
         super().__init__("The server is overloaded. Try again shortly.", retry_after=5)
 
 
+class _Response(NamedTuple):
+    start: Message
+    body: bytes
+    stream: Iterator[bytes] | None = None  # in place of a body whose length is not known beforehand
+
+
 class _WorkerPool:
     """Threads for one class of request, with a queue that is bounded in length and in time."""
 
-    def __init__(self, app: Flask, threads: int) -> None:
-        self._app = app
+    def __init__(self, app: Flask, threads: int, max_queue_seconds: float) -> None:
+        self._app, self._max_queue_seconds = app, max_queue_seconds
         self._executor = ThreadPoolExecutor(threads, thread_name_prefix="WSGI")
         self._free_threads = asyncio.Semaphore(threads)
         self._requests = 0
 
-    async def run(self, environ: Environ) -> list[Message]:
+    async def run(self, environ: Environ) -> _Response:
         if self._requests >= _MAX_REQUESTS_PER_POOL:
             raise _Overloaded
         self._requests += 1
@@ -71,9 +91,14 @@ class _WorkerPool:
         finally:
             self._requests -= 1
 
+    async def next_chunk(self, stream: Iterator[bytes]) -> bytes | None:
+        """A response that has begun cannot be refused, so this waits for as long as it must."""
+        async with self._free_threads:
+            return await asyncio.wrap_future(self._executor.submit(next, stream, None))
+
     async def _wait_for_thread(self) -> None:
         try:
-            async with asyncio.timeout(_MAX_QUEUE_SECONDS):
+            async with asyncio.timeout(self._max_queue_seconds):
                 await self._free_threads.acquire()
         except TimeoutError:
             raise _Overloaded from None
@@ -89,9 +114,13 @@ class RequestLimiter:
         """`on_ingest_overload` is given the address of an agent whose push is refused for lack of room."""
         self._app, self._guard, self._on_ingest_overload = app, guard, on_ingest_overload
         # Probes and batches have pools of their own, so that neither waits behind a slow chart.
-        self._probe_pool = _WorkerPool(app, threads=2)
-        self._ingest_pool = _WorkerPool(app, threads=1)
-        self._default_pool = _WorkerPool(app, threads=6)
+        self._probe_pool = _WorkerPool(app, 2, _MAX_QUEUE_SECONDS)
+        self._ingest_pool = _WorkerPool(app, 1, _MAX_QUEUE_SECONDS)
+        self._default_pool = _WorkerPool(app, 6, _MAX_QUEUE_SECONDS)
+        # So have reports and charts, so that the live pages answer however many of those are asked for. Their threads
+        # are few, because each one that computes takes its share of the interpreter from all the others.
+        self._report_pool = _WorkerPool(app, 3, _MAX_HISTORY_QUEUE_SECONDS)
+        self._history_pool = _WorkerPool(app, 3, _MAX_HISTORY_QUEUE_SECONDS)
         self._buffered_bytes: Counter[Access] = Counter()
 
     async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
@@ -109,20 +138,41 @@ class RequestLimiter:
             if declared_size or b"transfer-encoding" in headers or scope["path"] == INGEST_PATH:
                 access = self._authorize(scope, declared_size)
                 await self._read_body(scope, receive, access, body)
-            messages = await self._pool_for(scope["path"], access).run(_environ(scope, len(body), bytes(body)))
+            response = await self._pool_for(scope["path"], access).run(_environ(scope, len(body), bytes(body)))
         except HTTPException as error:
             if isinstance(error, _Overloaded) and access == "ingest":
                 self._on_ingest_overload(self._guard.client_address(Request(_environ(scope, 0))))
-            messages = _call_wsgi(error_response(error), {"REQUEST_METHOD": scope["method"]})
+            response = _call_wsgi(error_response(error), {"REQUEST_METHOD": scope["method"]})
         finally:
             self._buffered_bytes[access] -= len(body)
             body.clear()
-        for message in messages:
-            await send(message)
+        await send(response.start)
+        if response.stream:
+            await self._send_stream(scope, receive, send, response.stream)
+        await send({"type": "http.response.body", "body": response.body})
+
+    async def _send_stream(self, scope: Any, receive: Receive, send: Send, stream: Iterator[bytes]) -> None:
+        """An error here closes the connection before the last chunk, so the client knows that its file is cut short."""
+
+        async def until_disconnected() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                await asyncio.sleep(0)
+
+        disconnected = asyncio.create_task(until_disconnected())
+        try:
+            while not disconnected.done() and (chunk := await self._report_pool.next_chunk(stream)) is not None:
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                scope["state"][ON_PROGRESS]()
+        finally:
+            disconnected.cancel()
 
     def _pool_for(self, path: str, access: Access) -> _WorkerPool:
         if access == "ingest":
             return self._ingest_pool
+        if path == _REPORT_PATH:
+            return self._report_pool
+        if path.startswith(_HISTORY_PREFIXES):
+            return self._history_pool
         return self._probe_pool if path in _PROBE_PATHS else self._default_pool
 
     def _authorize(self, scope: Any, size: int) -> Access:
@@ -171,11 +221,12 @@ def _environ(scope: Any, content_length: int, body: bytes = b"") -> Environ:
     return dict(build_environ(scope | {"headers": headers}, stream))
 
 
-def _call_wsgi(app: Any, environ: Environ) -> list[Message]:
-    """Returns the whole response as ASGI messages, so that a client that reads slowly holds no thread."""
-    chunks, status, headers = run_wsgi_app(app, environ, buffered=True)
+def _call_wsgi(app: Any, environ: Environ) -> _Response:
+    """Returns the response without sending it, so that a client that reads slowly holds no thread."""
+    chunks, status, headers = run_wsgi_app(app, environ)
     fields = [(name.lower().encode("latin-1"), value.encode("latin-1")) for name, value in headers]
-    return [
-        {"type": "http.response.start", "status": int(status[:3]), "headers": fields},
-        {"type": "http.response.body", "body": b"".join(chunks)},
-    ]
+    start = {"type": "http.response.start", "status": int(status[:3]), "headers": fields}
+    if status.startswith("200") and "Content-Length" not in headers:
+        return _Response(start, b"", iter(chunks))
+    with closing(ClosingIterator(chunks)):
+        return _Response(start, b"".join(chunks))

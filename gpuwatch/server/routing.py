@@ -7,13 +7,14 @@
         '''One line for the API reference.'''
 
 A handler takes what it needs, by name. The daemon's parts are `alerts`, `history`, `cluster`, `clock`, `metrics`,
-`status` and `guard`, and `settings` are those in force. From the request come `caller`, the path's parts, `query` (a
-struct, read from the query string) and `body` (a struct, read from JSON, or bytes). A handler returns a struct or a
-Download. To refuse, it raises UserError (400) or one of werkzeug's HTTP exceptions, with a sentence as the description.
+`snapshots`, `status` and `guard`, and `settings` are those in force. From the request come `caller`, the path's parts,
+`query` (a struct, read from the query string) and `body` (a struct, read from JSON, or bytes). A handler returns a
+struct or a Download. To refuse, it raises UserError (400) or one of werkzeug's HTTP exceptions, with a sentence as the
+description.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from msgspec import Meta, Struct
@@ -45,7 +46,7 @@ class Caller(NamedTuple):
 class Download(NamedTuple):
     """A response that is not JSON."""
 
-    content: bytes
+    content: bytes | Iterator[bytes]  # an iterator is streamed, outside the request's context
     media_type: str
     filename: str | None = None
     status: int = 200

@@ -20,7 +20,7 @@ import os
 import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -40,6 +40,8 @@ T = TypeVar("T")
 _BUSY_TIMEOUT_SECONDS = 2
 # The write-ahead log is checkpointed at this size. A page that changed many times meanwhile is written there once.
 _MAX_WAL_BYTES = 24 << 20
+# A temporary table or a sort stays in memory up to this size, so all but the longest reports work on a full disk.
+_TEMPORARY_CACHE_KIB = 16 << 10
 _JOURNAL_SUFFIXES = ("-wal", "-shm", "-journal")
 # A file up to this size is checked whole at the start, in about a second. Damage in a larger one is met as it is read.
 _MAX_VERIFIED_BYTES = 64 << 20
@@ -84,6 +86,7 @@ class Database:
         self._read_lock = self._write_lock if self.on_network else threading.RLock()
         self._writer: Connection | None = None
         self._reader: Connection | None = None
+        self._readers_apart: set[Connection] = set()
         self._writing_thread: int | None = None
         self._backed_up: int | None = None
         self._closed = False
@@ -132,6 +135,41 @@ class Database:
             with self._reader.atomic():
                 yield self._reader
 
+    @contextmanager
+    def reading_apart(self) -> Iterator[Connection]:
+        """As `reading`, on a new connection, so that a long query holds up no other.
+
+        After the block, the connection has only the temporary tables that were made in it. The caller closes it.
+        Large ones spill to nameless files in the data folder, since a container may have no other to write to.
+        """
+        with self._failures_handled(), ExitStack() as locks:
+            mode = "ro"
+            if self.on_network or not self._writer:
+                locks.enter_context(self._write_lock)
+                if unwritable := self._open_for_reading():
+                    unwritable.close()
+                    mode = "ro&immutable=1"
+            connection = sqlite3.connect(":memory:", uri=True, timeout=_BUSY_TIMEOUT_SECONDS, check_same_thread=False)
+            connection.text_factory = lambda text: text.decode(errors="replace")  # a stored name may be damaged
+            db = Connection(connection, execute_plugins=False)
+            self._readers_apart.add(db)
+            try:
+                # The setting is the whole process's, and a daemon has one data folder.
+                with suppress(sqlite3.OperationalError):  # the folder cannot be written
+                    if not db.execute("pragma temp_store_directory").fetchone():
+                        db.execute(f"pragma temp_store_directory = {db.quote(str(self.path.parent.absolute()))}")
+                db.execute(f"pragma temp.cache_size = -{_TEMPORARY_CACHE_KIB}")
+                db.execute(f"pragma cache_size = -{_TEMPORARY_CACHE_KIB}")  # sorts take their limit from this one
+                db.execute("attach ? as file", [f"{self.path.absolute().as_uri()}?mode={mode}"])
+                with db.atomic():
+                    yield db
+                db.execute("detach file")
+            except BaseException:
+                db.close()
+                raise
+            finally:
+                self._readers_apart.discard(db)
+
     def verify(self) -> None:
         """Sets the file aside if any page or index is damaged, which could otherwise give wrong answers unnoticed."""
         if self._writer and self.size() <= _MAX_VERIFIED_BYTES:
@@ -149,7 +187,7 @@ class Database:
 
     def close(self) -> None:
         self._closed = True
-        if reader := self._reader:
+        for reader in filter(None, (self._reader, *self._readers_apart.copy())):
             # A long query must not hold up shutdown.
             with suppress(sqlite3.ProgrammingError):
                 reader.conn.interrupt()

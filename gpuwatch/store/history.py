@@ -19,6 +19,7 @@ from gpuwatch.store.database import Connection, Database, StorageError
 from gpuwatch.store.repair import repair_json
 from gpuwatch.store.schema import ADDITIONS, migrations
 from gpuwatch.store.usage_tables import UsageWriter
+from gpuwatch.store.usage_totals import TOTALS_SCHEMA, sum_ended_jobs, sum_past_day
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +87,9 @@ class History:
                 self._repeat(partial(tiers.roll_up, fine=fine, coarse=coarse, before=now - _MERGE_DELAY_SECONDS))
             self._repeat(lambda db: retention.expire(db, self._usage_writer, self.settings, retention_now))
             self._repeat(lambda db: retention.shrink(db, self._usage_writer, cap, retention_now))
+            # These come last, since they write much, and on a full disk the steps above must first make room.
+            self._repeat(partial(sum_past_day, now=now))
+            self._repeat(partial(sum_ended_jobs, now=now))
         except StorageError as error:
             self._note_failure(error)
 
@@ -137,6 +141,10 @@ class History:
 def open_history(settings: Settings, data_dir: Path, clock: Callable[[], float] = time.time) -> History:
     """Raises UserError if a newer release wrote the file."""
     database = Database(
-        data_dir / "history.db", migrations, additions=ADDITIONS, page_size=_PAGE_SIZE, repair_json=repair_json
+        data_dir / "history.db",
+        migrations,
+        additions=ADDITIONS + TOTALS_SCHEMA,
+        page_size=_PAGE_SIZE,
+        repair_json=repair_json,
     )
     return History(settings, database, clock)

@@ -10,7 +10,7 @@ from gpuwatch.store.database import StorageError
 from gpuwatch.store.history import History
 from gpuwatch.text import shortened
 from gpuwatch.usage.periods import WEEKDAYS
-from gpuwatch.usage.report import usage_report
+from gpuwatch.usage.report import SortedReport
 
 _SENT_AT = time(9)
 _MAX_NAMED_USERS = 5
@@ -41,8 +41,7 @@ def weekly_digest(history: History, settings: Settings, now: float) -> Digest | 
 def _digest_before(history: History, day: date) -> Digest | None:
     first, last = day - timedelta(7), day - timedelta(1)
     since, until = (datetime.combine(each, time()).timestamp() for each in (first, day))
-    with history.database.reading() as db:
-        report = usage_report(db, "user", (since, until), history.clock(), page=range(_MAX_USERS))
+    report = SortedReport(history.database, "user", (since, until), history.clock()).page(range(_MAX_USERS))
     if not report.total.held_hours:
         return None
     title = f"GPU usage, {first.day} {first:%b} to {last.day} {last:%b}"

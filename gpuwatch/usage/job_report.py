@@ -11,8 +11,9 @@ from gpuwatch.store import postmortems, user_jobs
 from gpuwatch.store.database import Connection
 from gpuwatch.store.tiers import EACH
 from gpuwatch.store.usage_tables import DAILY_USAGE_BY_USER_JOB
+from gpuwatch.store.usage_totals import MODEL
 from gpuwatch.text import MIB
-from gpuwatch.usage.sums import MODEL, Sums, hours, sums_sql
+from gpuwatch.usage.sums import Sums, hours, sums_sql
 
 _MAX_POSTMORTEMS = 100
 
@@ -28,7 +29,7 @@ def stored_report(
     prices = settings.prices
     rows = db.conn.execute(
         f"select name, position, uuid, {MODEL}, min(first_seen), max(last_seen), max(peak_memory_mib),"
-        f" memory_total_mib, {sums_sql(db, prices)}"
+        f" memory_total_mib, {sums_sql(db, prices, MODEL)}"
         f" from {DAILY_USAGE_BY_USER_JOB} join gpus on gpus.id = u.gpu join nodes on nodes.id = u.node"
         f" where tenant in {EACH} group by u.gpu order by name, position",
         (json.dumps([owner.id for owner in owners]),),
@@ -41,7 +42,7 @@ def stored_report(
                 node=node,
                 gpu=index,
                 uuid=uuid,
-                model=model,
+                model=model or None,
                 first_seen=first,
                 last_seen=last,
                 peak_memory=peak and peak * MIB,

@@ -3,7 +3,9 @@
 import csv
 import io
 import re
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 
 from msgspec import structs
@@ -22,26 +24,30 @@ _MAX_FILENAME_VALUE_CHARS = 40
 NO_DATA = "(no data)"
 
 
-def usage_csv(report: UsageReport) -> bytes:
+def usage_csv(pages: Iterable[UsageReport]) -> Iterator[bytes]:
     """One row for each group. Time without data is a column for nodes and calendars, and otherwise a last row."""
-    details = _DETAILS.get(report.by, ())
-    filters = " ".join(f"{name}={value}" for name, value in report.filters.items())
-    about = text_cell(report.currency), text_cell(filters)
-    out = io.StringIO()
-    writer = csv.writer(out)
-    writer.writerow([report.by, *details, *_FIRST_COLUMNS, "since", "until", *_LATER_COLUMNS, "currency", "filter"])
+    for number, page in enumerate(pages):
+        out = io.StringIO()
+        csv.writer(out).writerows(_rows(page, is_first=not number))
+        yield out.getvalue().encode()
 
-    def write(texts: list[str | None], values: dict[str, Any]) -> None:
+
+def _rows(page: UsageReport, is_first: bool) -> Iterator[list[str]]:
+    details = _DETAILS.get(page.by, ())
+    filters = " ".join(f"{name}={value}" for name, value in page.filters.items())
+    about = text_cell(page.currency), text_cell(filters)
+
+    def cells(texts: list[str | None], values: dict[str, Any]) -> list[str]:
         first, later = ([_number_cell(values.get(name)) for name in each] for each in (_FIRST_COLUMNS, _LATER_COLUMNS))
-        moments = values.get("since") or report.since, values.get("until") or report.until
-        period = [f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%dT%H:%M:%SZ}" for moment in moments]
-        writer.writerow([*map(text_cell, texts), *first, *period, *later, *about])
+        moments = values.get("since") or page.since, values.get("until") or page.until
+        return [*map(text_cell, texts), *first, *map(_time_cell, moments), *later, *about]
 
-    for row in report.rows:
-        write([row.name, *(_job_details(row) if details else ())], structs.asdict(row))
-    if report.by not in ("node", *CALENDAR_GROUPINGS) and report.no_data_hours:
-        write([NO_DATA, *[None] * len(details)], {"no_data_hours": report.no_data_hours})
-    return out.getvalue().encode()
+    if is_first:
+        yield [page.by, *details, *_FIRST_COLUMNS, "since", "until", *_LATER_COLUMNS, "currency", "filter"]
+    for row in page.rows:
+        yield cells([row.name, *(_job_details(row) if details else ())], structs.asdict(row))
+    if not page.next and page.by not in ("node", *CALENDAR_GROUPINGS) and page.no_data_hours:
+        yield cells([NO_DATA, *[None] * len(details)], {"no_data_hours": page.no_data_hours})
 
 
 def csv_filename(report: UsageReport) -> str:
@@ -63,6 +69,11 @@ def text_cell(text: str | None) -> str:
     # Where the list separator is a semicolon, one starts a new cell, quoted or not.
     parts = printable(text or "").split(";")
     return ";".join(f"'{part}" if part.lstrip(' "').startswith(_FORMULA_STARTS) else part for part in parts)
+
+
+@lru_cache(maxsize=2)  # most reports have the same two times in every row
+def _time_cell(moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def _number_cell(number: float | None) -> str:

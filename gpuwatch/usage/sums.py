@@ -5,12 +5,10 @@ from typing import Any, NamedTuple
 
 from gpuwatch.config.prices import PriceSettings
 from gpuwatch.store.database import Connection
+from gpuwatch.store.usage_totals import SUMMED_COLUMNS
 
 MILLISECONDS_PER_HOUR = 3_600_000
 _JOULES_PER_KWH = 3_600_000
-_STORED_COLUMNS = ("held", "used", "idle", "stalled", "stray", "unknown", "busy", "joules")
-# In these queries, `u` is a row of usage.
-MODEL = "(select model from gpu_models where gpu = u.gpu)"
 
 
 class Sums(NamedTuple):
@@ -61,21 +59,39 @@ class Sums(NamedTuple):
         }
 
 
-def sums_sql(db: Connection, prices: PriceSettings) -> str:
-    """The columns of `Sums`, for a query that groups rows of usage."""
-    stored = ", ".join(f"total({column})" for column in _STORED_COLUMNS)
+def values_sql(db: Connection, prices: PriceSettings, model: str) -> list[str]:
+    """The SQL of each field of `Sums` for one row of usage. `model` is the SQL of that row's GPU model."""
     if not prices.gpu_hour:
-        return f"{stored}, 0, 0"
+        return [*SUMMED_COLUMNS, "0", "0"]
 
-    def price_of(model: str | None) -> str:
-        price = prices.gpu_hour_price(model)
+    def price_of(name: str | None) -> str:
+        price = prices.gpu_hour_price(name)
         return "null" if price is None else repr(float(price))
 
     # Agents choose the models' names, so SQLite quotes them.
     quoted = db.conn.execute("select distinct model, quote(model) from gpu_models")
-    cases = " ".join(f"when {literal} then {price_of(model)}" for model, literal in quoted)
-    price = f"(case {MODEL} {cases} else {price_of(None)} end)" if cases else price_of(None)
-    return f"{stored}, total(held * ({price} is not null)), total(held * {price})"
+    cases = " ".join(f"when {literal} then {price_of(name)}" for name, literal in quoted)
+    price = f"(case {model} {cases} else {price_of(None)} end)" if cases else price_of(None)
+    return [*SUMMED_COLUMNS, f"held * ({price} is not null)", f"held * coalesce({price}, 0)"]
+
+
+def sums_sql(db: Connection, prices: PriceSettings, model: str) -> str:
+    """The columns of `Sums`, for a query that groups rows of usage."""
+    return ", ".join(f"total({value})" for value in values_sql(db, prices, model))
+
+
+def sort_value_sql(column: str, prices: PriceSettings) -> str:
+    """What one of SORT_COLUMNS sorts by, from columns that are named as in `Sums`. It is null where `Sums` has None."""
+    has_price = "not held or priced" + ("" if prices.kwh is None else " or joules")
+    cost = f"price / {MILLISECONDS_PER_HOUR}.0 + joules * {(prices.kwh or 0) / _JOULES_PER_KWH!r}"
+    return {
+        "name": "name_order",
+        "weighted": "case when held > unknown then busy end",
+        "wasted": "idle + stalled + stray",
+        "utilization": "case when held > unknown then 1.0 * busy / (held - unknown) end",
+        "kwh": "nullif(joules, 0)",
+        "cost": f"case when {has_price} then {cost} end" if prices.any_set else "null",
+    }.get(column, column)
 
 
 def hours(milliseconds: float) -> float:

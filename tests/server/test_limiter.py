@@ -181,3 +181,19 @@ def test_a_wrong_token_counts_once_towards_the_lockout_whatever_the_size_of_the_
 def test_a_cached_metrics_body_is_only_for_readers(hub, headers, status):
     hub.state.metrics.scrape()
     assert asyncio.run(exchange(limiter_of(hub), "GET", "/metrics", headers))[0] == status
+
+
+def test_reports_and_charts_that_take_long_hold_up_no_live_page(hub):
+    released, as_reader = threading.Event(), {"authorization": "Bearer reader"}
+    slow_paths = ("/api/v1/usage", "/api/v1/history/node", "/api/v1/search")
+
+    async def crowd(limiter):
+        slow = [asyncio.create_task(exchange(limiter, "GET", path, as_reader)) for path in slow_paths * 8]
+        await asyncio.sleep(0)
+        live = [await exchange(limiter, "GET", f"/api/v1/{name}", as_reader) for name in ("overview", "alerts")]
+        released.set()
+        return {status for status, _, _ in (*live, *await asyncio.gather(*slow))}
+
+    for path in slow_paths:
+        hub.app.view_functions[f"GET {path}"] = lambda: str(released.wait(60))
+    assert asyncio.run(crowd(limiter_of(hub))) == {200}

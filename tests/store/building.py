@@ -9,7 +9,7 @@ from gpuwatch.model.postmortem import Holder, PostMortem, PostMortemRecord
 from gpuwatch.model.report import NodeReport, ProcessReport
 from gpuwatch.rollups import RollupBuilder
 from gpuwatch.text import GIB
-from gpuwatch.usage.report import usage_report
+from gpuwatch.usage.report import SortedReport
 
 HOUR, DAY = 3600, 86400
 MIDNIGHT = 20_000 * DAY  # a Friday, in UTC
@@ -119,7 +119,6 @@ class Clock:
         return self.now
 
 
-def usage(history, by="user", since=MIDNIGHT - DAY, until=None, **options):
+def usage(history, by="user", since=MIDNIGHT - DAY, until=None, page=range(100), **options):
     now = history.clock()
-    with history.database.reading() as db:
-        return usage_report(db, by, (since, until or now), now, **options)
+    return SortedReport(history.database, by, (since, until or now), now, max_rows=page.stop, **options).page(page)

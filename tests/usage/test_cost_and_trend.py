@@ -7,7 +7,7 @@ import pytest
 
 from gpuwatch.config.prices import PriceSettings
 from gpuwatch.model.usage import SORT_COLUMNS
-from gpuwatch.usage.report import Filters
+from gpuwatch.usage.groups import Filters
 from gpuwatch.usage.spreadsheet import csv_filename, usage_csv
 from tests.store.building import DAY, HOUR, MIDNIGHT, gpu, holds, job, process, steady, usage
 
@@ -115,7 +115,7 @@ def test_the_trend_has_every_day_and_its_peak_outlives_the_hourly_rows(history, 
 
 def test_an_export_names_its_filter_and_its_currency(mixed):
     counted = usage(mixed, "day", MIDNIGHT, filters=Filters(model='H100"\n'), prices=PriceSettings(gpu_hour={"*": 2}))
-    (row,) = csv.DictReader(io.StringIO(usage_csv(counted).decode()))
+    (row,) = csv.DictReader(io.StringIO(b"".join(usage_csv([counted])).decode()))
     assert (row["cost"], row["currency"], row["peak_gpus_held"], row["filter"]) == ("4", "USD", "2", 'model=H100"\\n')
     assert csv_filename(counted).startswith("gpu-usage-by-day-model-H100-2024-10-")
 

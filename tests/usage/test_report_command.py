@@ -58,7 +58,7 @@ def test_the_table_shows_waste_and_time_without_data(local):
 
 @pytest.mark.parametrize("by", ["user", "job", "account", "partition", "node", "model", "day", "week", "month"])
 def test_json_and_csv_agree_and_hold_every_page(local, monkeypatch, by):
-    monkeypatch.setattr("gpuwatch.cli.client._PAGE_SIZE", 1)
+    monkeypatch.setattr("gpuwatch.cli.report.PAGE_SIZE", 1)
     period = "--by", by, "--since", "2024-10-04", "--until", "2024-10-04 01:00"
     rows = json.loads(run(*period, "--json"))["rows"]
     cells = list(csv.DictReader(io.StringIO(run(*period, "--csv"))))

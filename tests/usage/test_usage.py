@@ -7,7 +7,7 @@ from gpuwatch.model.gpu import MigInstance
 from gpuwatch.model.job import Reservation
 from gpuwatch.store.user_jobs import find_job
 from gpuwatch.text import GIB
-from gpuwatch.usage.report import Filters
+from gpuwatch.usage.groups import Filters
 from gpuwatch.usage.spreadsheet import text_cell, usage_csv
 from tests.store.building import DAY, HOUR, MIDNIGHT, alert, gpu, holds, job, process, report, rolled_up, steady, usage
 
@@ -189,7 +189,7 @@ def test_no_cell_starts_a_formula(text):
 
 def test_csv_reads_back_with_odd_names_and_a_row_for_missing_time(history):
     an_hour_of(history, None, processes=[process(1, "üser", job(1, name='=a,"b"'))])
-    text = usage_csv(usage(history, "job", MIDNIGHT, MIDNIGHT + 10 * HOUR)).decode()
+    text = b"".join(usage_csv([usage(history, "job", MIDNIGHT, MIDNIGHT + 10 * HOUR)])).decode()
     row, missing = csv.DictReader(io.StringIO(text))
     assert (row["job"], row["job_name"], row["user"], row["held_hours"]) == ("1", '\'=a,"b"', "üser", "1")
     assert list(row).index("until") == 17  # where release 0.1.0 has it

@@ -1,11 +1,12 @@
 """Reports: GPU-hours by owner, and what became of one job."""
 
-from collections.abc import Container, Sequence
+import re
+from collections.abc import Container, Hashable, Sequence
 from contextlib import suppress
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, structs
-from werkzeug.exceptions import NotFound
+from werkzeug.exceptions import NotFound, TooManyRequests
 
 from gpuwatch.alerts.search import Search
 from gpuwatch.charts.grid import MAX_RANGE_DAYS
@@ -20,17 +21,26 @@ from gpuwatch.server.cluster import Cluster
 from gpuwatch.server.routes.history import Name, Since, Until
 from gpuwatch.server.routes.postmortems import shown_to
 from gpuwatch.server.routing import Caller, Clock, Download, PageQuery, Routes
+from gpuwatch.store.database import StorageError
 from gpuwatch.store.history import History
 from gpuwatch.text import shortened
+from gpuwatch.usage.groups import Filters
 from gpuwatch.usage.job_report import nodes_last_seen_with, stored_report
 from gpuwatch.usage.job_verdict import with_verdict
 from gpuwatch.usage.periods import parse_period
-from gpuwatch.usage.report import Filters, usage_report
+from gpuwatch.usage.report import SortedReport
+from gpuwatch.usage.snapshots import MAX_SNAPSHOTS, Snapshots
 from gpuwatch.usage.spreadsheet import csv_filename, usage_csv
 
 routes = Routes()
 
-_MAX_CSV_ROWS = 50_000
+_CURSOR = re.compile(r"(?P<row>[0-9]{1,9})(-(?P<snapshot>[0-9a-f]{16}))?")
+# Somebody who clicks through the first pages should not wait for a million rows to be sorted. A program that reads
+# on gets a snapshot, or it would have the report summed again for every page.
+_MAX_ROWS_WITHOUT_SNAPSHOT = 3000
+_CSV_ROWS_PER_CHUNK = 500
+# A longer file is streamed, which takes one of the few snapshots.
+_MAX_BUFFERED_CSV_ROWS = 50_000
 # Each job costs one search of the alerts, so a Slurm array with more tasks shows the findings of its latest ones.
 _MAX_JOBS_SEARCHED = 50
 _MAX_FINDINGS = 200
@@ -51,7 +61,8 @@ class UsageQuery(PageQuery, kw_only=True):
     partition: Name | None = None
     model: Annotated[Name, Meta(description="A GPU model's name, or words of it such as H100.")] | None = None
     sort: Annotated[Name, Meta(description=_SORT_HELP)] | None = None
-    format: Annotated[Literal["json", "csv"], Meta(description="CSV has all rows, up to 50,000.")] = "json"
+    format: Annotated[Literal["json", "csv"], Meta(description="CSV has all rows.")] = "json"
+    snapshot: Annotated[bool, Meta(description="Take all pages from the moment of the first, which is slower.")] = False
 
 
 class JobReportQuery(Struct, kw_only=True):
@@ -60,34 +71,60 @@ class JobReportQuery(Struct, kw_only=True):
 
 @routes.get("/api/v1/usage", media_types=("text/csv",))
 def get_usage(
-    history: History, cluster: Cluster, settings: Settings, clock: Clock, query: UsageQuery
+    history: History, snapshots: Snapshots, cluster: Cluster, settings: Settings, clock: Clock, query: UsageQuery
 ) -> UsageReport | Download:
     """GPU-hours held, used and wasted, with energy and cost, by owner, place, GPU model or calendar."""
-    now, cursor = clock(), query.cursor or "0"
-    if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 10):
+    now, cursor = clock(), _CURSOR.fullmatch(query.cursor or "0")
+    if not cursor:
         raise BadCursor()
     if query.sort and query.sort.removeprefix("-") not in SORT_COLUMNS:
         raise UserError(f"sort: {shortened(query.sort, 40)!r} is not a column. {_SORT_HELP}")
     period = parse_period(query.since, query.until, now)
     if period[0] > now:
         raise UserError("since is in the future")
-    with history.database.reading() as db:
-        report = usage_report(
-            db,
-            query.by,
-            period,
-            now,
-            filters=Filters(*(getattr(query, name) for name in Filters._fields)),
-            sort=query.sort,
-            prices=settings.prices,
-            expected_nodes={node.name for node in cluster.nodes()},
-            page=range(_MAX_CSV_ROWS) if query.format == "csv" else range(int(cursor), int(cursor) + query.limit),
-        )
-    if query.format == "json":
-        return report
-    if report.next:
-        raise UserError(f"that is more than {_MAX_CSV_ROWS:,} rows; choose a shorter period, or one user or account")
-    return Download(usage_csv(report), "text/csv; charset=utf-8", csv_filename(report))
+    filters = Filters(*(getattr(query, name) for name in Filters._fields))
+    question = query.by, query.since, query.until, filters, query.sort
+    rows, name = range(int(cursor["row"]), int(cursor["row"]) + query.limit), cursor["snapshot"]
+    if query.format == "json" and name and (page := snapshots.read(name, question, rows)):
+        return _continued_in(name, page)
+    wants_all = query.format == "csv" or query.snapshot or rows.start >= _MAX_ROWS_WITHOUT_SNAPSHOT
+    report = SortedReport(
+        history.database,
+        query.by,
+        period,
+        now,
+        filters=filters,
+        sort=query.sort,
+        prices=settings.prices,
+        expected_nodes={node.name for node in cluster.nodes()},
+        max_rows=None if wants_all else rows.stop,
+    )
+    if query.format == "csv":
+        return _as_csv(report, snapshots, question)
+    page = report.page(rows)
+    name = snapshots.keep(report, question) if wants_all and page.next else None
+    return _continued_in(name, page) if name else page
+
+
+def _continued_in(snapshot: str, page: UsageReport) -> UsageReport:
+    return structs.replace(page, next=page.next and f"{page.next}-{snapshot}")
+
+
+def _as_csv(report: SortedReport, snapshots: Snapshots, question: Hashable) -> Download:
+    ranges = [range(at, at + _CSV_ROWS_PER_CHUNK) for at in range(0, report.row_count or 1, _CSV_ROWS_PER_CHUNK)]
+    media_type, filename = "text/csv; charset=utf-8", csv_filename(report.page(range(0)))
+    if report.row_count <= _MAX_BUFFERED_CSV_ROWS:
+        return Download(b"".join(usage_csv(map(report.page, ranges))), media_type, filename)
+    name = snapshots.keep(report, question)
+    if not name:
+        raise TooManyRequests(f"{MAX_SNAPSHOTS} long reports are being read. Try again shortly.", retry_after=30)
+
+    def read(rows: range) -> UsageReport:
+        if page := snapshots.read(name, question, rows):
+            return page
+        raise StorageError("the download stalled, and its report has been dropped")
+
+    return Download(usage_csv(map(read, ranges)), media_type, filename)
 
 
 @routes.get("/api/v1/usage/job")
