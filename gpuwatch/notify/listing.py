@@ -3,15 +3,19 @@
 import heapq
 import itertools
 import math
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
+from operator import itemgetter
 from typing import Literal
 
 from msgspec import Struct
 
 from gpuwatch.alerts.record import AlertRecord
-from gpuwatch.alerts.search import Search, harm
+from gpuwatch.alerts.search import Search, harm, searchable_text
 from gpuwatch.errors import BadCursor
+from gpuwatch.model.finding import Alert
 from gpuwatch.notify.views import AlertView, alert_view
 from gpuwatch.store.alerts import AlertDatabase
 from gpuwatch.store.database import StorageError
@@ -29,11 +33,56 @@ class AlertPage(Struct, frozen=True):
     firing_total: int  # how many of the alerts that the filters find are firing, on all pages together
 
 
+class FiringList:
+    """The firing alerts at one moment, in their order. In a storm, many requests share one, and what it works out."""
+
+    def __init__(self, records: Iterable[AlertRecord], stale: frozenset[str]) -> None:
+        """The records must not change any more. `stale` are the nodes that are down."""
+        placed = [(_position(record), record) for record in records if record.alert.state == "firing"]
+        placed.sort(key=itemgetter(0))
+        self._positions, self._records = [position for position, _ in placed], [record for _, record in placed]
+        self.stale = stale
+        self._views: dict[int, AlertView] = {}
+        self._found: dict[Search, Sequence[int]] = {Search(): range(len(placed))}
+
+    @cached_property
+    def ids(self) -> set[str]:
+        return {record.alert.id for record in self._records}
+
+    def find(self, search: Search, after: Position, limit: int) -> tuple[list[tuple[Position, AlertView]], int]:
+        """The first `limit` alerts after that position that the search finds, and how many it finds in all."""
+        if search not in self._found:
+            self._found[search] = [at for at in self._candidates(search) if search.finds(self._records[at].alert)]
+        found = self._found[search]
+        start = bisect_right(found, after, key=self._positions.__getitem__)
+        return [(self._positions[at], self._view(at)) for at in found[start : start + limit]], len(found)
+
+    def _candidates(self, search: Search) -> Sequence[int]:
+        """Looking for a word is far quicker than `finds`, and rules out most alerts."""
+        candidates: Sequence[int] = range(len(self._records))
+        for word in [*search.required_words, *([search.concerns.lower()] if search.concerns else [])]:
+            texts = self._texts
+            candidates = [at for at in candidates if word in texts[at]]
+        return candidates
+
+    @cached_property
+    def _texts(self) -> list[str]:
+        return [searchable_text(record.alert) + _names_at_risk(record.alert) for record in self._records]
+
+    def _view(self, at: int) -> AlertView:
+        if at not in self._views:
+            self._views[at] = alert_view(self._records[at], self.stale)
+        return self._views[at]
+
+
+def _names_at_risk(alert: Alert) -> str:
+    return "".join(f" {other.user} {other.job and other.job.id}" for other in alert.at_risk).lower()
+
+
 def page_of_alerts(
-    firing: list[AlertRecord],
+    firing: FiringList,
     unsaved: list[AlertRecord],
     disk: AlertDatabase,
-    stale: frozenset[str],
     search: Search,
     state: State,
     limit: int,
@@ -41,13 +90,13 @@ def page_of_alerts(
 ) -> AlertPage:
     """`unsaved` are the records of which the disk has an older version, or none."""
     after = _read_cursor(cursor) if cursor else ((), "")
-    found = [record for record in firing if record.alert.state == "firing" and search.finds(record.alert)]
-    placed = [(position, record) for record in found if (position := _position(record)) > after]
-    page = heapq.nsmallest(limit + 1, placed, key=lambda item: item[0])
+    page, firing_total = firing.find(search, after, limit + 1)
     if state != "firing":
-        page += itertools.islice(_past(unsaved, disk, search, after), limit + 1 - len(page))
-    views = [alert_view(record, stale) for _, record in page[:limit]]
-    return AlertPage(views, _write_cursor(page[limit - 1][0]) if len(page) > limit else None, len(found))
+        # An alert may have resolved since the list was made, and must not be shown twice.
+        past = (item for item in _past(unsaved, disk, search, after) if item[1].alert.id not in firing.ids)
+        page += [(at, alert_view(record, firing.stale)) for at, record in itertools.islice(past, limit + 1 - len(page))]
+    following = _write_cursor(page[limit - 1][0]) if len(page) > limit else None
+    return AlertPage([view for _, view in page[:limit]], following, firing_total)
 
 
 def _position(record: AlertRecord) -> Position:

@@ -3,8 +3,9 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from copy import copy
 from functools import partial
 from pathlib import Path
 
@@ -16,12 +17,13 @@ from gpuwatch.alerts.record import AlertRecord, Now, delivery_name, split_delive
 from gpuwatch.alerts.search import Search
 from gpuwatch.alerts.silences import Silence, copies_to_update
 from gpuwatch.alerts.store import MAX_MESSAGES, AlertStore, Saved
+from gpuwatch.caching import RecentResults
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.maintenance import Maintenance
 from gpuwatch.model.notice import Notice, UserRequest
 from gpuwatch.model.postmortem import PostMortem
-from gpuwatch.notify.listing import AlertPage, State, page_of_alerts
+from gpuwatch.notify.listing import AlertPage, FiringList, State, page_of_alerts
 from gpuwatch.notify.notices import failure_notice, owner_to_notify, same_failure_since
 from gpuwatch.notify.notifier import Attempt, Notifier
 from gpuwatch.notify.owner_notifier import OwnerNotifier
@@ -42,6 +44,8 @@ from gpuwatch.store.database import StorageError
 
 _MAX_STOP_SECONDS = 1.5  # for a send that is under way; one that takes longer is made again after the restart
 _MAX_WAIT_FOR_DISK_SECONDS = 1  # a hung disk must not hide alerts
+# Listing this many takes 2 ms, and 50 open dashboards ask 17 times a second. With more, they share a list.
+_MIN_ALERTS_IN_STORM = 500
 _DISK_RETRY_SECONDS = 5
 _PRUNE_INTERVAL_SECONDS = 1800
 
@@ -66,6 +70,8 @@ class AlertManager:
         self._store = AlertStore(settings.notify)
         self._disk = AlertDatabase(data_dir)
         self._saver = Saver(self._disk, self._store, self._lock, self._restore)
+        self._firing_lists = RecentResults[FiringList](max_size=1)
+        self._is_storm = False
         self._running = False
         self._pruned_at = -math.inf
         self._notifiers: dict[str, Notifier] = {}
@@ -137,6 +143,7 @@ class AlertManager:
         """Resolves the node's alerts without a message."""
         with self._lock:
             self._store.retire(node, self._now())
+            self._firing_lists.clear()
         self._commit()
 
     def announce(self, key: str, title: str, lines: Sequence[str]) -> None:
@@ -191,6 +198,7 @@ class AlertManager:
         """Adds or replaces it. Returns whether it is safely on disk; it is in force either way."""
         with self._lock:
             self._store.put_silence(silence, self._now())
+            self._firing_lists.clear()
             self._publish_maintenance()
         return self._commit()
 
@@ -222,17 +230,21 @@ class AlertManager:
         return self._store.stale
 
     def search(self, search: Search, state: State = "firing", limit: int = 100, cursor: str | None = None) -> AlertPage:
-        """The firing ones by harm, then the resolved ones from the latest back."""
-        # Wait for a write that is under way, so that nobody is shown an id that a crash could still take back.
-        has_disk_lock = self._saver.lock.acquire(timeout=_MAX_WAIT_FOR_DISK_SECONDS)
-        try:
-            with self._lock:
-                firing = list(self._store.firing()) if state != "resolved" else []
+        """The firing ones by harm, then the resolved ones from the latest back.
+
+        In a storm, what agents have changed shows up to 2 s late. What people change shows at once.
+        """
+        if state == "resolved":
+            firing = FiringList((), self._store.stale)
+        elif self._is_storm:
+            firing = self._firing_lists.get(None, self._list_firing)
+        else:
+            firing = self._list_firing()
+        unsaved = []
+        if state != "firing":
+            with self._settled():
                 unsaved = [item for item in self._store.unsaved.values() if isinstance(item, AlertRecord)]
-        finally:
-            if has_disk_lock:
-                self._saver.lock.release()
-        return page_of_alerts(firing, unsaved, self._disk, self._store.stale, search, state, limit, cursor)
+        return page_of_alerts(firing, unsaved, self._disk, search, state, limit, cursor)
 
     def detail(self, alert_id: str) -> AlertDetail | None:
         with self._lock:
@@ -260,6 +272,23 @@ class AlertManager:
     def storage_error(self) -> str | None:
         """Why memory is ahead of the disk. It is cheaper than `health`, which counts every receiver's queue."""
         return self._saver.error
+
+    def _list_firing(self) -> FiringList:
+        with self._settled():
+            records, stale = list(map(copy, self._store.firing())), self._store.stale
+        self._is_storm = len(records) >= _MIN_ALERTS_IN_STORM
+        return FiringList(records, stale)
+
+    @contextmanager
+    def _settled(self) -> Iterator[None]:
+        """Holds the lock, once no write is under way, so that nobody is shown an id that a crash could take back."""
+        has_disk_lock = self._saver.lock.acquire(timeout=_MAX_WAIT_FOR_DISK_SECONDS)
+        try:
+            with self._lock:
+                yield
+        finally:
+            if has_disk_lock:
+                self._saver.lock.release()
 
     def _restore(self, saved: Saved) -> None:
         with self._lock:

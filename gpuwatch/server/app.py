@@ -151,6 +151,9 @@ def _read_body(body_type: type) -> object:
 def _response(result: object) -> Response:
     if isinstance(result, Download):
         response = Response(result.content, result.status, content_type=result.media_type)
+        if result.gzipped and request.accept_encodings["gzip"]:
+            response.set_data(result.gzipped)
+            response.headers.update({"Content-Encoding": "gzip", "Vary": "Accept-Encoding"})
         if result.filename:
             response.headers.set("Content-Disposition", "attachment", filename=result.filename)
         return response
@@ -183,7 +186,7 @@ def _finish(response: Response) -> Response:
     is_text = (response.mimetype or "").startswith(("text/", "application/json", "image/svg"))
     if is_text and (response.content_length or 0) > _COMPRESS_ABOVE_BYTES and response.status_code == 200:
         response.headers["Vary"] = "Accept-Encoding"
-        if request.accept_encodings["gzip"]:
+        if request.accept_encodings["gzip"] and not response.content_encoding:
             response.set_data(gzip.compress(response.get_data(), compresslevel=1, mtime=0))
             response.content_encoding = "gzip"
     return response

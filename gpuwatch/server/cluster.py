@@ -7,14 +7,17 @@ from functools import cached_property
 
 from msgspec import Raw, json, structs
 
+from gpuwatch.caching import RecentResults
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.job import Job
 from gpuwatch.model.maintenance import Maintenance
+from gpuwatch.model.overview import Overview
 from gpuwatch.model.report import NodeReport
 from gpuwatch.model.running import JobFilter, RunningJob, jobs_on, stale_jobs
 from gpuwatch.model.summary import NodeSummary, summarize, without_readings, worst_severity
 from gpuwatch.model.verdict import HEALTHY, node_verdict
 from gpuwatch.patterns import node_matches
+from gpuwatch.server.routing import Download
 from gpuwatch.text import natural_order
 
 
@@ -108,6 +111,8 @@ class Cluster:
         self._order: list[str] | None = []
         self._maintenance: list[Maintenance] = []
         self._lock = threading.Lock()
+        # A large cluster's overviews, by their filters. What people change clears them, and what agents report waits.
+        self.overviews = RecentResults[Overview | Download](max_size=16)
 
     def put(self, node: LiveNode) -> None:
         with self._lock:
@@ -125,6 +130,7 @@ class Cluster:
             if ordered != self._maintenance:
                 self._maintenance = ordered
                 self._nodes = {name: self._with_maintenance(node) for name, node in self._nodes.items()}
+                self.overviews.clear()
 
     def maintenance_of(self, name: str) -> Iterator[Maintenance]:
         """Those in force, the last to end first, and then those that are planned, the first to start first."""
@@ -137,6 +143,7 @@ class Cluster:
     def remove(self, name: str) -> None:
         with self._lock:
             self._nodes.pop(name, None)
+            self.overviews.clear()
             self._order = None
 
     def is_retired(self, name: str) -> bool:

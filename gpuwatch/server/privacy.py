@@ -5,15 +5,21 @@ to whoever owns the struct around it.
 """
 
 import gzip
+from collections.abc import Hashable
 from typing import Any
 
 import msgspec
 from msgspec import Struct, structs
 
+from gpuwatch.caching import RecentResults
 from gpuwatch.config.settings import Settings
+from gpuwatch.model.finding import Alert
 from gpuwatch.ownership.hints import without_quoted_flags
 from gpuwatch.server.routing import Caller
 from gpuwatch.text import program_name
+
+# The key holds all of an alert's text, so no entry is ever out of date. The age only bounds the memory.
+_shown_alerts = RecentResults[dict[Hashable, Struct]](max_size=1, max_age=10)
 
 
 def sees_all_commands(caller: Caller, settings: Settings) -> bool:
@@ -31,6 +37,20 @@ def without_others_commands(value: Any, user: str | None, is_own: bool = False) 
         return {key: without_others_commands(item, user, is_own) for key, item in value.items()}
     if not isinstance(value, Struct):
         return value
+    return _alert_shown_to(value, user) if isinstance(value, Alert) else _struct_shown_to(value, user, is_own)
+
+
+def _alert_shown_to(alert: Alert, user: str | None) -> Struct:
+    """In a storm every dashboard asks for the same hundreds of alerts, and all who have no part in one see the same."""
+    text = msgspec.json.encode(alert)
+    reader = user if msgspec.json.encode(user) in text else None
+    shown, key = _shown_alerts.get(None, dict), (type(alert), text, reader)
+    if key not in shown:
+        shown[key] = _struct_shown_to(alert, reader, is_own=False)
+    return shown[key]
+
+
+def _struct_shown_to(value: Struct, user: str | None, is_own: bool) -> Struct:
     fields = structs.asdict(value)
     if "user" in fields or "users" in fields:
         is_own = user is not None and (fields.get("user") == user or fields.get("users") in ((user,), [user]))

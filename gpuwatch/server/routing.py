@@ -13,11 +13,12 @@ struct or a Download. To refuse, it raises UserError (400) or one of werkzeug's 
 description.
 """
 
+import gzip
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 
 from gpuwatch.errors import BadCursor
 
@@ -44,12 +45,19 @@ class Caller(NamedTuple):
 
 
 class Download(NamedTuple):
-    """A response that is not JSON."""
+    """A response that is not JSON, or is already encoded."""
 
     content: bytes | Iterator[bytes]  # an iterator is streamed, outside the request's context
     media_type: str
     filename: str | None = None
     status: int = 200
+    gzipped: bytes | None = None  # the same content, for a response that is sent many times
+
+    @classmethod
+    def shared_json(cls, answer: Struct) -> "Download":
+        """`server.private_commands` does not look inside, so it must be fit for every reader."""
+        content = json.encode(answer)
+        return cls(content, "application/json", gzipped=gzip.compress(content, compresslevel=1, mtime=0))
 
 
 Limit = Annotated[int, Meta(ge=1, le=1000, description="The most items to return.")]

@@ -15,13 +15,15 @@ _WRITE_VERSION_OFFSET, _MAX_WRITE_VERSION = 18, 2
 _WAL_HEADER_BYTES, _FRAME_HEADER_BYTES = 32, 24
 _WAL_MAGIC = b"\x37\x7f\x06"
 
-# A table or an index, and one thing that is true of it.
+# A table, an index or a trigger, and one thing that is true of it.
 _Fact = tuple[object, ...]
 _FACTS = (
     'select m.name, c.cid, c.name, lower(c.type), c."notnull", c.pk from sqlite_master m, pragma_table_info(m.name) c'
     " where m.type = 'table'",
     'select i.name, m.name, i."unique", i.partial, c.seqno, c.name'
     " from sqlite_master m, pragma_index_list(m.name) i, pragma_index_info(i.name) c where m.type = 'table'",
+    # A trigger is compared letter by letter, so a release that changes one must give it a new name.
+    "select name, sql from sqlite_master where type = 'trigger'",
 )
 
 

@@ -15,13 +15,15 @@ from gpuwatch.model.report import NodeReport
 from gpuwatch.model.summary import NodeSummary
 from gpuwatch.notify.manager import AlertManager
 from gpuwatch.server.cluster import Cluster, LiveNode
-from gpuwatch.server.routing import Clock, Cursor, Limit, PageQuery, Routes, page_of
+from gpuwatch.server.routing import Clock, Cursor, Download, Limit, PageQuery, Routes, page_of
 from gpuwatch.text import natural_order
 
 routes = Routes()
 
 # Beyond this many GPUs the dashboard draws a heat map, which has no room for processes.
 _MAX_GPUS_IN_DETAIL = 256
+# An overview of this many takes some milliseconds. With more, the dashboards that are open share one.
+_MIN_NODES_TO_SHARE_OVERVIEW = 100
 
 
 class NodeFilter(Struct, kw_only=True):
@@ -84,8 +86,23 @@ def _free_models(node: LiveNode) -> list[str]:
 
 
 @routes.get("/api/v1/overview")
-def get_overview(cluster: Cluster, clock: Clock, query: NodeFilter) -> Overview:
-    """Totals, and every matching node's GPUs, in one answer."""
+def get_overview(cluster: Cluster, clock: Clock, query: NodeFilter) -> Overview | Download:
+    """Totals, and every matching node's GPUs, in one answer.
+
+    With 100 nodes or more, its readings may be 2 s older than the hub's.
+    """
+
+    def shared() -> Overview | Download:
+        overview = _overview(cluster, clock, query)
+        # A compact one names no process, so it is the same for every reader and can be encoded once.
+        return Download.shared_json(overview) if overview.compact else overview
+
+    if len(cluster.nodes()) < _MIN_NODES_TO_SHARE_OVERVIEW:
+        return _overview(cluster, clock, query)
+    return cluster.overviews.get(structs.astuple(query), shared)
+
+
+def _overview(cluster: Cluster, clock: Clock, query: NodeFilter) -> Overview:
     all_nodes = cluster.nodes()
     any_model = structs.replace(query, free_model="")
     candidates = [node for node in all_nodes if _matches(node, any_model)]
