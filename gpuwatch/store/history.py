@@ -86,10 +86,10 @@ class History:
             for fine, coarse in pairwise(tiers.TIERS):
                 self._repeat(partial(tiers.roll_up, fine=fine, coarse=coarse, before=now - _MERGE_DELAY_SECONDS))
             self._repeat(lambda db: retention.expire(db, self._usage_writer, self.settings, retention_now))
-            self._repeat(lambda db: retention.shrink(db, self._usage_writer, cap, retention_now))
-            # These come last, since they write much, and on a full disk the steps above must first make room.
-            self._repeat(partial(sum_past_day, now=now))
-            self._repeat(partial(sum_ended_jobs, now=now))
+            shrink = partial(retention.shrink, usage_writer=self._usage_writer, cap=cap, now=retention_now)
+            # On a full disk, shrinking must make room for the totals. They may then exceed the cap in turn.
+            for step in (shrink, partial(sum_past_day, now=now), partial(sum_ended_jobs, now=now), shrink):
+                self._repeat(step)
         except StorageError as error:
             self._note_failure(error)
 

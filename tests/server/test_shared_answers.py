@@ -29,8 +29,8 @@ def storm(tmp_path, monkeypatch):
             for node in NODES
             for at in range(GPUS)
         ]
-        local.state.alerts.update(None, local.firing)
         for node in NODES:
+            local.state.alerts.update(node, [alert for alert in local.firing if alert.node == node])
             local.state.cluster.put(LiveNode(node, report(local.now, [gpu(index=at) for at in range(GPUS)], node=node)))
         for _ in range(2):
             assert get(local, "alerts")["firing_total"] == get(local, "overview")["totals"]["gpus"] == 600
@@ -44,7 +44,7 @@ def get(local, path, **query):
 
 def test_what_agents_change_shows_within_two_seconds_and_never_twice(storm):
     gone = storm.firing[0]
-    storm.state.alerts.update(None, [resolved(gone)])
+    storm.state.alerts.update(gone.node, [resolved(gone)])
     storm.state.cluster.put(LiveNode("new", report(storm.now, node="new")))
     assert (get(storm, "alerts")["firing_total"], get(storm, "overview")["totals"]["nodes"]) == (600, 100)
     assert [each["id"] for each in get(storm, "alerts", state="all", limit=1000)["alerts"]].count(gone.id) == 1
