@@ -1,9 +1,9 @@
 """gpuwatch run"""
 
-import contextlib
 import difflib
 import logging
 import os
+import sys
 from pathlib import Path
 
 import click
@@ -16,9 +16,10 @@ from gpuwatch.config.load import load_settings
 from gpuwatch.config.values import Size
 from gpuwatch.errors import UserError, user_input
 from gpuwatch.launch.acquire import NoneFree
+from gpuwatch.launch.own_stderr import OwnStderr
 from gpuwatch.launch.run import Launch, RunResult, run
 from gpuwatch.launch.selection import GpuRequest
-from gpuwatch.launch.signals import die_like_the_command
+from gpuwatch.launch.signals import exit_like_the_command
 from gpuwatch.launch.supervise import CannotStart
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.kinds import LIVE_KINDS
@@ -56,6 +57,10 @@ def command(
     """
     logging.getLogger().setLevel(logging.ERROR)  # warnings about other people's jobs do not belong in this one's log
     request, kinds = GpuRequest(gpus, _size(memory)), _kinds(fail_on)
+    sys.stderr = OwnStderr()  # the tracebacks of other threads go there too
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, logging.StreamHandler):
+            handler.setStream(sys.stderr)
     launch = Launch(command=arguments, request=request, wait=wait, fail_on=kinds, capture=not no_capture)
     try:
         result = run(
@@ -68,9 +73,7 @@ def command(
     status = result.status
     if notify:
         notify_of_run(result.ending, result.lines, status != 0, config, _print_line)
-    if status < 0:
-        die_like_the_command(-status)  # this returns only in a container's first process
-    raise SystemExit(128 - status if status < 0 else status)
+    exit_like_the_command(status)
 
 
 def _print_line(line: str) -> None:
@@ -83,9 +86,7 @@ def _print_finding(finding: Finding) -> None:
 
 
 def _write(text: str) -> None:
-    """Bypasses sys.stderr, because a buffer that cannot be flushed at exit would change the exit status."""
-    with contextlib.suppress(OSError):
-        os.write(2, f"{text}\n".encode())
+    sys.stderr.write(f"{text}\n")
 
 
 def _size(text: str | None) -> int | None:

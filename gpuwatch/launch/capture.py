@@ -8,12 +8,18 @@ import socket
 import subprocess
 import sys
 import termios
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from gpuwatch.launch import stderr_relay
+from gpuwatch.launch.own_stderr import STDERR, enlarge_full_pipe
 from gpuwatch.launch.signals import signals_blocked
 
-STDIN, STDOUT, STDERR = 0, 1, 2
+STDIN, STDOUT = 0, 1
+_RESTART_DELAY_SECONDS = 0.2  # so that a relay which cannot start is not tried in a busy loop
+# The relay has at most 128 KiB left to pass on when the command ends. If its reader takes longer, it goes on alone.
+_MAX_FINISH_SECONDS = 30
 # These programs drive the terminal through their error stream, or mix prompts into it.
 _SHELL_OR_PROMPT = re.compile(r"(ba|da|z|k|c|tc|fi)?sh|i?python[\d.]*|julia|R")
 _FULL_SCREEN = {"tmux", "screen", "gdb", "cuda-gdb"}
@@ -26,8 +32,14 @@ def is_interactive(command: Sequence[str]) -> bool:
 
 
 class Capture:
+    """It keeps a copy of the channel's read end, so that the relay's death sends the command no SIGPIPE."""
+
     def __init__(self, lease_descriptor: int, enabled: bool) -> None:
         source, self._sink = _open_channel()
+        self._source = os.fdopen(source, "rb", buffering=0)
+        self._lease = os.fdopen(os.dup(lease_descriptor), "rb", buffering=0)
+        self._command_pid = b""
+        self.relay_pids: list[int] = []
         self._terminal = os.ttyname(self._sink) if os.isatty(self._sink) else None
         # Where both streams go to one file or pipe they share the channel, which keeps their lines in order.
         # A terminal keeps its standard output, through which full-screen programs set its modes.
@@ -35,24 +47,50 @@ class Capture:
         streams = ([STDOUT, STDERR] if shared else [STDERR]) if enabled else []
         self.redirections = dict.fromkeys(streams, self._sink)
         self.follow_window_size()
-        self._control, theirs = socket.socketpair()
+        self._start_relay()
+
+    def _start_relay(self) -> None:
+        """If it cannot start, `control` is at its end of file, as it is when the relay has died."""
+        self.control, theirs = socket.socketpair()
+        self.control.sendall(self._command_pid)
+        script, descriptors = Path(stderr_relay.__file__), (theirs.fileno(), self._lease.fileno())
         # The relay blocks signals and leaves the shell's job, so it runs while the command handles one or is stopped.
-        with theirs, signals_blocked():
-            script = Path(__file__).with_name("stderr_relay.py")
+        # Its command line avoids our folders, so that `pkill -f gpuwatch` does not end it together with us.
+        with theirs, signals_blocked(), contextlib.suppress(OSError):
             self._relay = subprocess.Popen(
-                [sys.executable, "-I", "-S", script, str(theirs.fileno()), str(lease_descriptor)],
-                stdin=source,
+                [Path(sys.executable).resolve(), "-I", "-S", script.name, *map(str, descriptors)],
+                cwd=script.parent,
+                stdin=self._source,
                 stdout=STDERR,
                 stderr=subprocess.DEVNULL,
-                pass_fds=(theirs.fileno(), lease_descriptor),
+                pass_fds=descriptors,
                 start_new_session=True,
             )
-        os.close(source)
+            self.relay_pids.append(self._relay.pid)
 
     def started(self, pid: int) -> None:
         os.close(self._sink)
+        self._command_pid = b"%d\n" % pid
         with contextlib.suppress(OSError):
-            self._control.sendall(b"%d\n" % pid)
+            self.control.sendall(self._command_pid)
+
+    def check_relay(self) -> None:
+        """Call it when `control` is readable. It replaces a relay that has died."""
+        if self.control.fileno() < 0 and self._source.closed:
+            return
+        try:
+            notice = self.control.recv(1, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return
+        except OSError:
+            notice = b""
+        if notice:
+            self._source.close()
+            return
+        self.control.close()
+        if not self._source.closed:
+            time.sleep(_RESTART_DELAY_SECONDS)
+            self._start_relay()
 
     def follow_window_size(self) -> None:
         if self._terminal:
@@ -66,11 +104,17 @@ class Capture:
     def finish(self) -> str:
         """The start and the end of the output. All that the command wrote has been passed on when this returns."""
         try:
-            with self._control, self._control.makefile("rb") as answer:
-                self._control.sendall(b"?")
-                return answer.read().decode(errors="replace")
+            self.check_relay()
+            enlarge_full_pipe()
+            self.control.settimeout(_MAX_FINISH_SECONDS)
+            with self.control, self.control.makefile("rb") as answer:
+                self.control.sendall(b"?")
+                return answer.read().removeprefix(stderr_relay.CLOSED_NOTICE).decode(errors="replace")
         except OSError:
             return ""
+        finally:
+            self._source.close()
+            self._lease.close()
 
 
 def _open_channel() -> tuple[int, int]:

@@ -1,10 +1,12 @@
 """One `gpuwatch run`, from choosing the GPUs to the final report."""
 
 import contextlib
+import logging
 import os
 import signal
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -16,14 +18,17 @@ from gpuwatch.launch.acquire import AskAgent, acquire
 from gpuwatch.launch.capture import Capture, is_interactive
 from gpuwatch.launch.confinement import confine_to
 from gpuwatch.launch.failure import explain_failure, host_oom_kills
+from gpuwatch.launch.grants import Slot
 from gpuwatch.launch.leasing import LEASE_VARIABLE
-from gpuwatch.launch.leftovers import descendants, find_leftovers
+from gpuwatch.launch.leftovers import Leftover, descendants, find_leftovers
 from gpuwatch.launch.selection import GpuRequest, name_slots
-from gpuwatch.launch.supervise import check_runnable, supervise
+from gpuwatch.launch.supervise import Ending, check_runnable, supervise
 from gpuwatch.launch.watch import Observations, Watch
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.kinds import title_of
 from gpuwatch.text import listed, program_name
+
+log = logging.getLogger(__name__)
 
 GUARD_FAILED = 1
 Say = Callable[[str], None]
@@ -43,36 +48,63 @@ class RunResult(Struct, frozen=True, kw_only=True):
     lines: list[str]  # the rest of the summary, without any text from the command's output
 
 
+class _Outcome(NamedTuple):
+    ending: Ending
+    ended: str  # the ending in words
+    seen: Observations
+    leftovers: list[Leftover]
+    output: str
+    kills_before: int | None
+
+
 def run(
     launch: Launch, settings: Settings, ask_agent: AskAgent, say: Say, show: Callable[[Finding], None]
 ) -> RunResult:
     _behave_like_a_plain_process()
     check_runnable(launch.command[0])
-    with Sampler(settings, one_shot=True, follow_logs=False) as sampler:
+    with contextlib.ExitStack() as resources:
+        sampler = resources.enter_context(Sampler(settings, one_shot=True, follow_logs=False))
         acquired = acquire(sampler, settings, os.environ, launch.request, ask_agent, say if launch.wait else None)
-        with contextlib.closing(acquired.lease):
-            confinement = confine_to(acquired.slots, acquired.snapshot.gpus, os.environ)
-            environment = {**os.environ, **confinement, LEASE_VARIABLE: str(os.getpid())}
-            watch = Watch(sampler, settings, acquired.slots, acquired.snapshot, guarding=bool(launch.fail_on))
-            capture = Capture(acquired.lease.descriptor, launch.capture and not is_interactive(launch.command))
-            own_helpers = descendants()
-            say(f"running on {name_slots(acquired.slots)}, as {summary.describe_numbers(acquired.slots)}")
-            started, kills_before = time.monotonic(), host_oom_kills()
-            ending = supervise(launch.command, environment, acquired.lease.descriptor, capture, watch.start)
-            seconds = time.monotonic() - started
-        seen = watch.finish()
-    leftovers = find_leftovers(own_helpers)
-    output = capture.finish()
+        lease_until_end = resources.enter_context(contextlib.ExitStack())
+        lease_until_end.callback(acquired.lease.close)
+        confinement = confine_to(acquired.slots, acquired.snapshot.gpus, os.environ)
+        environment = {**os.environ, **confinement, LEASE_VARIABLE: str(os.getpid())}
+        watch = Watch(sampler, settings, acquired.slots, acquired.snapshot, guarding=bool(launch.fail_on))
+        capture = Capture(acquired.lease.descriptor, launch.capture and not is_interactive(launch.command))
+        own_helpers = descendants()
+        say(f"running on {name_slots(acquired.slots)}, as {summary.describe_numbers(acquired.slots)}")
+        started, kills_before = time.monotonic(), host_oom_kills()
+        ending = supervise(launch.command, environment, acquired.lease.descriptor, capture, watch.start)
+        seconds = time.monotonic() - started
+        still_open = resources.pop_all()
+    try:
+        with still_open:
+            lease_until_end.close()  # the GPUs are free before the last sample is taken
+            seen = watch.finish()
+        leftovers = find_leftovers([*own_helpers, *capture.relay_pids])
+        ended = summary.describe_ending(program_name(launch.command), ending.status, seconds)
+        outcome = _Outcome(ending, ended, seen, leftovers, capture.finish(), kills_before)
+        return _report(launch, acquired.slots, outcome, say, show)
+    except Exception:  # the command has run, so its status must get through
+        capture.finish()
+        log.exception("the run could not be summed up")
+        lines = ["The check of --fail-on did not pass."] if launch.fail_on else []
+        status = ending.status or (GUARD_FAILED if launch.fail_on else 0)
+        return RunResult(status=status, ending=f"{program_name(launch.command)} ended", lines=lines)
 
+
+def _report(
+    launch: Launch, slots: Sequence[Slot], outcome: _Outcome, say: Say, show: Callable[[Finding], None]
+) -> RunResult:
+    ending, ended, seen, leftovers, output, kills_before = outcome
     if output and not output.endswith("\n"):
         say("")  # a progress bar leaves its line open
-    ended = summary.describe_ending(program_name(launch.command), ending.status, seconds)
-    usage_lines = [summary.describe_peaks(acquired.slots, seen)]
-    usage_lines += filter(None, [summary.describe_utilization(acquired.slots, seen)])
+    usage_lines = [summary.describe_peaks(slots, seen)]
+    usage_lines += filter(None, [summary.describe_utilization(slots, seen)])
     for line in [ended, *usage_lines, *summary.describe_leftovers(leftovers, seen)]:
         say(line)
     failed = ending.status != 0 and not ending.interrupted
-    causes = explain_failure(ending.status, output, acquired.slots, seen, kills_before) if failed else []
+    causes = explain_failure(ending.status, output, slots, seen, kills_before) if failed else []
     watched = summary.findings_to_report(seen.findings.values(), launch.fail_on)
     findings = _merged(causes, watched, launch.fail_on)
     for finding in findings:

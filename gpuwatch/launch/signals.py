@@ -19,13 +19,17 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from signal import Signals
+from typing import NoReturn
 
 STOPS = (Signals.SIGTSTP, Signals.SIGTTIN, Signals.SIGTTOU)
 _PASSED_ON = (
     *(Signals.SIGHUP, Signals.SIGINT, Signals.SIGQUIT, Signals.SIGTERM, Signals.SIGUSR1, Signals.SIGUSR2),
     *(Signals.SIGALRM, Signals.SIGABRT, Signals.SIGXCPU, Signals.SIGURG, Signals.SIGWINCH, Signals.SIGCONT),
+    *(Signals.SIGVTALRM, Signals.SIGPROF, Signals.SIGIO, Signals.SIGPWR),
+    *range(Signals.SIGRTMIN, Signals.SIGRTMAX + 1),
     *STOPS,
 )
+_FROM_KEYBOARD = (Signals.SIGINT, Signals.SIGQUIT, *STOPS)
 # systemd, Slurm and `timeout` signal processes one after another, so the sentinel may be a moment behind us.
 _GROUP_DELIVERY_SECONDS = 0.03
 
@@ -58,9 +62,14 @@ class SignalForwarder:
         except BlockingIOError:
             return []
 
-    def wait(self) -> dict[int, bool]:
-        """Waits for a signal or a child's change. Maps each signal that came to whether the group got it too."""
+    def wait(self, descriptor: int) -> dict[int, bool]:
+        """Waits for a signal, a child's change, or input on `descriptor` unless that is -1.
+
+        Maps each signal that came to whether the group got it too.
+        """
         poller = select.poll()
+        if descriptor >= 0:
+            poller.register(descriptor, select.POLLIN)
         poller.register(self._arrivals, select.POLLIN)
         poller.poll()
         numbers = self.arrived()
@@ -74,8 +83,10 @@ class SignalForwarder:
         return answer
 
     def close(self) -> None:
+        """Signals stay without effect, except the keyboard's, since they are for a command that has its status."""
         for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+            if number in (*_FROM_KEYBOARD, Signals.SIGCHLD):
+                signal.signal(number, handler)
         signal.set_wakeup_fd(-1)
         os.close(self._arrivals)
         os.close(self._wakeup)
@@ -103,13 +114,18 @@ def stop_like_the_command(number: int) -> None:
     signal.signal(number, handler)
 
 
-def die_like_the_command(number: int) -> None:
-    """A shell script ends on Ctrl-C only if its child died of it; an exit status of 130 is not the same."""
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core would overwrite the command's
-    if number != Signals.SIGKILL:
-        signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-    signal.raise_signal(number)
+def exit_like_the_command(status: int) -> NoReturn:
+    """A negative status is a signal. A shell script ends on Ctrl-C only if its child died of it, not on status 130.
+
+    Python's own shutdown is skipped, because it waits for stuck threads and can change the status.
+    """
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core would overwrite the command's
+        with contextlib.suppress(OSError, ValueError):  # SIGKILL and the C library's own signals cannot be changed
+            signal.signal(-status, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        os.kill(os.getpid(), -status)  # only a container's first process survives this
+    os._exit(128 - status if status < 0 else status)
 
 
 def _only_wake(number: int, frame: object) -> None:

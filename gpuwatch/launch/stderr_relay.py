@@ -5,15 +5,18 @@ It copies the command's error output from standard input to standard output, and
 command closed the descriptors that it inherited.
 
 Over the control socket it is sent the command's pid on one line. Any later byte asks for what it captured.
+It sends CLOSED_NOTICE there when it has closed its input, so that the launcher closes its copy too.
 """
 
-import errno
 import os
 import select
 import sys
 
 KEPT_START_BYTES = 64 * 1024  # where programs print their versions and cards
 KEPT_END_BYTES = 512 * 1024  # room for the tracebacks of every rank
+CLOSED_NOTICE = b"\0"
+# While the log cannot be written, as on a full disk, this much of the latest output is held back for later.
+_MAX_UNWRITTEN_BYTES = 1024 * 1024
 _CHUNK_BYTES = 64 * 1024
 # This empties any pipe or terminal, and still ends if a process that was left behind writes for ever.
 _MAX_FINAL_CHUNKS = 256
@@ -22,8 +25,10 @@ _SOURCE, _TARGET = 0, 1
 
 
 class _Relay:
-    def __init__(self) -> None:
+    def __init__(self, control: int) -> None:
         self.is_open = True
+        self.unwritten = bytearray()
+        self._control: int | None = control
         self._start, self._end = bytearray(), bytearray()
         self._has_gap = False
         os.set_blocking(_SOURCE, False)
@@ -33,16 +38,37 @@ class _Relay:
         try:
             data = os.read(_SOURCE, _CHUNK_BYTES)
         except BlockingIOError:
+            self._pass_on()
             return False
         except OSError:  # a terminal raises EIO, instead of giving end of file, once its last writer is gone
             data = b""
         self._capture(data)
-        if not data or not _write_all(_TARGET, data):
-            # Both ends are closed, so that the command's next write fails as it would have without us.
+        self.unwritten += data
+        self._pass_on()
+        if not data:
+            self._close()
+        return self.is_open
+
+    def close_control(self) -> None:
+        if self._control is not None:
+            os.close(self._control)
+            self._control = None
+
+    def _pass_on(self) -> None:
+        try:
+            _write_all(_TARGET, self.unwritten)
+        except BrokenPipeError:  # the reader is gone, so the command's next write must fail as it would without us
+            self._close()
+        except OSError:  # a full disk or a terminal that hung up sends no signal to a command that runs without us
+            del self.unwritten[:-_MAX_UNWRITTEN_BYTES]
+
+    def _close(self) -> None:
+        if self.is_open:
+            self.is_open = False
             os.close(_SOURCE)
             os.close(_TARGET)
-            self.is_open = False
-        return self.is_open
+            if self._control is not None:
+                _send(self._control, CLOSED_NOTICE)
 
     def captured(self) -> bytes:
         for _ in range(_MAX_FINAL_CHUNKS):
@@ -59,16 +85,20 @@ class _Relay:
             self._has_gap = True
 
 
-def _write_all(descriptor: int, data: bytes) -> bool:
-    rest = memoryview(data)
-    while rest:
+def _write_all(descriptor: int, data: bytearray) -> None:
+    """Removes from `data` what it has written."""
+    while data:
         try:
-            rest = rest[os.write(descriptor, rest) :]
+            del data[: os.write(descriptor, data)]
         except BlockingIOError:
             select.select([], [descriptor], [])
-        except OSError as error:
-            return error.errno == errno.EIO  # a terminal that hung up is no reason to stop a job that survived it
-    return True
+
+
+def _send(control: int, data: bytes) -> None:
+    try:
+        _write_all(control, bytearray(data))
+    except OSError:  # the launcher is gone
+        return
 
 
 def _receive(control: int) -> bytes:
@@ -94,10 +124,11 @@ def _ready(descriptors: list[int], seconds: float | None = None) -> list[int]:
 
 
 def main(control: int, lease: int) -> None:
-    relay, received = _Relay(), b""
+    relay, received = _Relay(control), b""
     while not received.partition(b"\n")[2]:
-        ready = _ready([control, _SOURCE] if relay.is_open else [control])
-        if _SOURCE in ready:
+        retries = relay.is_open and bool(relay.unwritten)
+        ready = _ready([control, _SOURCE] if relay.is_open else [control], _POLL_SECONDS if retries else None)
+        if _SOURCE in ready or retries:
             relay.copy()
         if control in ready:
             if not (more := _receive(control)):
@@ -105,8 +136,8 @@ def main(control: int, lease: int) -> None:
             received += more
     pid, _, wants_output = received.partition(b"\n")
     if wants_output:
-        _write_all(control, relay.captured())
-    os.close(control)
+        _send(control, relay.captured())
+    relay.close_control()
     while pid and not wants_output and _is_alive(int(pid)):
         if _ready([_SOURCE] if relay.is_open else [], _POLL_SECONDS):
             relay.copy()

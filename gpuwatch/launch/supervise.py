@@ -3,9 +3,12 @@
 import contextlib
 import ctypes
 import errno
+import logging
 import os
+import resource
 import shutil
 import signal
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -14,6 +17,9 @@ from msgspec import Struct
 from gpuwatch.launch.capture import Capture
 from gpuwatch.launch.signals import STOPS, SignalForwarder, stop_like_the_command
 
+log = logging.getLogger(__name__)
+
+_POLL_AFTER_ERROR_SECONDS = 0.2
 _PR_SET_CHILD_SUBREAPER = 36
 _WNOTHREAD = 0x20000000  # leaves alone the children of other threads, such as the sampler's
 
@@ -52,16 +58,40 @@ def supervise(
     with contextlib.closing(SignalForwarder()) as forwarder:
         early = forwarder.arrived()
         pid = _spawn(command, environment, lease_descriptor, capture.redirections)
-        capture.started(pid)
-        on_start(pid)
+        errors = _ErrorLog()
+        with errors:
+            capture.started(pid)
+            # SIGXCPU for our own CPU time would be passed on to the command. The command has its own copy of the limit.
+            hard_limit = resource.getrlimit(resource.RLIMIT_CPU)[1]
+            resource.setrlimit(resource.RLIMIT_CPU, (hard_limit, hard_limit))
+            on_start(pid)
         arrived = dict.fromkeys(early, False)
         interrupted = False
         while True:
             interrupted |= bool(arrived.keys() & {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
-            _pass_on(arrived, pid, capture)
+            with errors:
+                _pass_on(arrived, pid, capture)
+            arrived = {}
             if (status := _reap(pid)) is not None:
                 return Ending(status, interrupted or signal.SIGINT in forwarder.arrived())
-            arrived = forwarder.wait()
+            with errors:
+                arrived = forwarder.wait(capture.control.fileno())
+                capture.check_relay()
+
+
+class _ErrorLog(contextlib.AbstractContextManager[None]):
+    """While the command runs, no error may end the launcher, whose exit a scheduler takes for the end of the job."""
+
+    _has_logged = False
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        if not self._has_logged:
+            self._has_logged = True
+            log.error("supervising the command failed; the command goes on", exc_info=error)
+        time.sleep(_POLL_AFTER_ERROR_SECONDS)
+        return True
 
 
 def _spawn(command: Sequence[str], environment: Mapping[str, str], lease: int, redirections: dict[int, int]) -> int:

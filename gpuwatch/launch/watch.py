@@ -70,8 +70,11 @@ class Watch:
     def finish(self) -> Observations:
         """Takes one more sample first, which shows any Xid that killed the command, and what it left on the card."""
         self._stopping.set()
-        self._thread.join(_LAST_SAMPLE_TIMEOUT_SECONDS)
-        self._lock.acquire()  # never released, so that a late sample cannot change what is returned
+        if self._thread.ident is not None:  # it cannot start if the command has used up the user's threads
+            self._thread.join(_LAST_SAMPLE_TIMEOUT_SECONDS)
+        # The lock is never released, so that a late sample cannot change what is returned.
+        if not self._lock.acquire(timeout=_LAST_SAMPLE_TIMEOUT_SECONDS):
+            raise TimeoutError("the thread that watches the GPUs is stuck")
         for finding in self._short_lived.findings():
             self._record_finding(finding)
         return self._seen
