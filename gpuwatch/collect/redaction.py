@@ -1,54 +1,55 @@
-"""Takes secrets out of command lines and variables, before anything stores or sends them.
+"""Takes secrets out of command lines, variables and logs, before anything stores or sends them.
 
-A secret is known by its name (`--password X`, `HF_TOKEN=X`, `"api_key": "X"`), by its place (a URL's credentials,
+A secret is known by its name (`--password X`, `HF_TOKEN=X`, `"api_keys": [X]`), by its place (a URL's credentials,
 `curl -u`), or by its shape (`hf_...`). Any local user writes this text, so every pattern runs in linear time.
 """
 
-# ruff: noqa: SIM905 - these word lists read better as text
-
-import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+from gpuwatch.collect.secret_names import Secrecy, secrecy_of
+from gpuwatch.collect.secret_values import Span, Values
 
 REDACTED = "<redacted>"
 
-_ALWAYS_SECRET = tuple(
-    "password passwd passphrase passcode secret apikey accesskey secretkey privatekey authkey".split()
+_VALUE_END = r"""(?![^\s"'\\;&|,)\]}])"""
+_HARMLESS = r"(?i:-?\d{1,4}(?:\.\d{1,4})?(?:e-?\d\d?)?|true|false|none|null|yes|no|on|off)"
+_IS_HARMLESS = re.compile(_HARMLESS)
+_HARMLESS_VALUE = re.compile(rf"""{_HARMLESS}(?=[,;)\]}}"']*+(?:\s|$)|,"|&\w+=)|(\\?["']){_HARMLESS}\1""")
+_GENERATED = (
+    r"(?=[\w-]{0,64}?[A-Za-z0-9]{16})(?=[A-Za-z_-]{0,64}+\d)(?![\d-]{1,512}+(?![\w-]))"
+    rf"\w(?:[\w+/=-]{{512,}}+|[\w+/=-]*+{_VALUE_END})"
 )
-_SECRET_WORDS = {"authorization", "cookie", "credential", "credentials", "creds", "webhook", "bearer", "jwt"}
-# These also name ordinary things (`--pass 2`, `--auth none`), so a small number or a switch is left as it is.
-_DOUBTFUL_WORDS = {"pass", "pw", "pwd", "auth", "pat", "sig", "signature"}
-_HARMLESS_VALUE = re.compile(r"-?\d{1,4}(\.\d{1,4})?(e-?\d\d?)?|true|false|none|null|yes|no|on|off", re.IGNORECASE)
-# Under any other name with one of these words, a value is redacted only if it looks randomly generated.
-_HINTS = ("key", "keys", "token", "tokens", "login", "ngrok")
-_GENERATED = r"(?=[\w-]{0,64}?[A-Za-z0-9]{16})(?=[A-Za-z_-]{0,64}+\d)(?![\d-]++(?![\w-]))\w[\w+/=-]*+(?![^\s\"';&|])"
 _IS_GENERATED = re.compile(_GENERATED)
+_GENERATED_VALUE = re.compile(rf"""(?:b?\\?["'])?{_GENERATED}""")
+_GENERATED_ITEM = re.compile(rf"(?<![\w+/=.-]){_GENERATED}")
 _FURTHER_VALUE = re.compile(rf"[ ]({_GENERATED})")  # `--api-key A B`
-# A name that ends in one of these says where a secret is, or how long.
-_ABOUT_A_SECRET = set("file files path dir name id env var stdin length len size type mode manager".split())
-# After one of these words, `token` means a language model's token, as in `--eos-token` or `--max-token`.
-_MODEL_TOKENS = set(
-    "eos bos eot eod pad padding unk sep cls mask start end stop special placeholder initializer instance class image"
-    " video audio blank max min num n per first last next new single multi add append prepend think patch by"
-    " unique trigger modifier prefix suffix batch chunk total target".split()
-)
-# `--label-key` and `--cache-key` are ordinary, so a key is a secret only beside one of these, or alone.
-_SECRET_KEYS = set(
-    "api access private auth account license licence encryption signing master admin client app service session"
-    " subscription storage sas ssh wandb openai anthropic hf aws azure ngc comet".split()
-)
 
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_NAME = re.compile(r"""(?<![\w.-])([\w.-]{2,100}+)(?:\\?["']\]?)?(?:[ \t]{0,4}[=:][ \t]{0,4}|(?P<space>[ \t]++))""")
-_VALUE = re.compile(
-    r"""(?:(?i:bearer|basic|token)[ ]+)?(?:\\?"(?P<double>[^"]*?)(?:\\?"|$)|'(?P<single>[^']*)|"""
-    r"""(?P<bare>(?:\\[ ]|[^\s"';&|])++))"""
+_NAME = re.compile(
+    r"""
+    (?<![\w.-]) (?P<name>[\w.-]{2,100}+) (?:\[\w{0,20}\])?
+    (?: (?P<listed> \\{0,7}["']?,?\s{1,200}+\\{0,7}["']?value\\{0,7}["']?[ ]?[=:][ ]?   # name: HF_TOKEN, value: X
+                  | \\{0,7}["'],\\{0,7}["']value\\{0,7}["']: )
+      | (?P<pair> \\{0,7}["'],\s{0,200}+(?=b?\\{0,7}["'](?!-)(?![\w.-]{1,100}+\\{0,7}["']:)) )   # ("Cookie", "X")
+      | (?:\\{0,7}["']\]?)? [ \t]*+ (?P<sign>=>|:=|[=:]) [ \t]*+
+      | (?P<dots> [ ]\.{3,}+[ ] )   # Megatron's table of arguments
+      | (?P<space> [ \t]++(?:\\\n[ \t]*+)? )
+      | (?P<call> (?=\() )
+      | (?P<tag> >(?=[^<\n]{1,512}+</) )
+    )
+    """,
+    re.VERBOSE,
 )
+_HEADER = re.compile(r"(?i)(?:authorization|cookies?|x-auth)$")
+# A first word that is not known to be a scheme may be the secret itself.
+_SCHEME = re.compile(r"(?i)(?:bearer|basic|token|digest|negotiate|ntlm|api-?key|oauth|aws4-hmac-sha256)[ ]++(?=\S)")
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]{0,100}")
 _BARE_NAME = re.compile(r"[\w.-]{2,100}")  # `aws configure set aws_secret_access_key X`
-_NEXT_FLAG = re.compile(r"--[A-Za-z]|-[A-Za-z]$")
+_NEXT_FLAG = re.compile(r"--[A-Za-z]|-[A-Za-z](?!\S)")
 _ASSIGNMENT = re.compile(r"[+-]{0,2}([\w.-]{2,100})=(.+)", re.DOTALL)
 _SCRIPT_FLAG = re.compile(r"-[a-z]*c|--wrap|--command")
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]{0,40}m")
+_LINE = re.compile(r"[^\r\n]+")
 
 # In each of these, the last group that matched is the secret.
 _PLACES = re.compile(
@@ -59,7 +60,9 @@ _PLACES = re.compile(
     | hooks\.slack\.com/\w{1,20}/([\w/-]+) | /api/webhooks/([\w/-]+) | webhook\.office\.com/([\w/@-]+)
     | api\.telegram\.org/bot([\w:-]+)
     | \b[Bb]earer[ ]([\w.~+/=-]{16,})
-    | (-----BEGIN[ A-Z]{0,20}PRIVATE[ ]KEY-----[\w\s+/=\\-]*)
+    | (-----BEGIN[ A-Z]{0,20}PRIVATE[ ]KEY[ A-Z]{0,6}-----
+       (?: (?:[^-]|-(?!----)){0,16384}+-----END[ A-Z]{0,40}----- | (?:[\w+/=\\ \r]|\n(?=[\w+/=]{16}))*+ ))
+    | <(?:\w{0,20}Cookie|Morsel):?[ ]([^>\n]++)
     | (?<![\w-])(
         hf_[A-Za-z0-9]{30,} | sk-(?=[\w-]{0,40}?[A-Za-z0-9]{16})[\w-]{20,} | gh[pousr]_[A-Za-z0-9]{30,}
       | github_pat_\w{20,} | glpat-[\w-]{20,} | xox[abeprs]-[\w-]{10,} | A[KS]IA[A-Z0-9]{16}\b | AIza[\w-]{35}
@@ -68,79 +71,143 @@ _PLACES = re.compile(
     """,
     re.VERBOSE,
 )
-# Programs that take a secret by position or behind a short flag. The words are set apart by spaces or NULs.
-_PROGRAMS = re.compile(
-    r"""
-    \b(?: (?:sshpass|(?:docker|podman|helm[ \0]registry)[ \0]login)[ \0](?:[^;&|\n]{0,200}?[ \0])??-p[ \0]?
-        | (?:mysql|mysqldump|mariadb)[ \0](?:[^;&|\n]{0,200}?[ \0])??-p
-        | redis-cli[ \0](?:[^;&|\n]{0,200}?[ \0])??-a[ \0]
-        | curl[ \0](?:[^;&|\n]{0,200}?[ \0])??(?:-u[ \0]?|--user[ \0=])["']?[^\s\0:]{0,100}:
-        | wandb[ \0]login[ \0](?:--\w+[ \0]){0,3}(?!-)
-    )("[^"\0]*"|'[^'\0]*'|[^\s\0;&|"']+)
-    """,
-    re.VERBOSE,
+# Programs that take a secret by position or behind a short flag. The words are set apart by spaces or NULs, and the
+# secret starts where a match ends.
+_CURL = r"\bcurl[ \0](?:(?:(?!curl[ \0]).)*?[ \0])??"
+_PROGRAMS = (
+    re.compile(
+        r"""
+        \b(?: (?:sshpass|(?:docker|podman|helm[ \0]registry)[ \0]login)[ \0](?:[^;&|\n]{0,200}?[ \0])??-p[ \0]?
+            | (?:mysql|mysqldump|mariadb)[ \0](?:[^;&|\n]{0,200}?[ \0])??-p
+            | redis-cli[ \0](?:[^;&|\n]{0,200}?[ \0])??-a[ \0]
+            | wandb[ \0]login[ \0](?:--\w+[ \0]){0,3}(?!-)
+        )(?![\s\0])
+        """,
+        re.VERBOSE,
+    ),
+    re.compile(_CURL + r"""(?:-[A-Za-z]{0,5}[uU][ \0]?|--(?:proxy-)?user[ \0=])(?P<quote>["']?)[^\s\0:]{0,100}:"""),
+    re.compile(_CURL + r"""-[A-Za-z]{0,5}b[ \0]?(?=["']?[\w.-]{1,100}=)"""),
 )
 
 
-@functools.lru_cache(maxsize=512)
-def _secrecy(name: str) -> str | None:
-    """How strongly a name suggests that its value is a secret: `certain`, `doubtful`, `possible` or None."""
-    *others, last = [word.lower() for word in _WORD.findall(name)] or [""]
-    before = others[-1] if others else ""
-    if last in _ABOUT_A_SECRET or others[:1] == ["no"] or name in ("PWD", "OLDPWD"):
-        return None
-    if any(word.endswith(_ALWAYS_SECRET) for word in (*others, last)) or last in _SECRET_WORDS:
-        return "certain"
-    if last in ("key", "keys") and (before in _SECRET_KEYS or (name.isupper() and last == "key")):
-        return "certain"
-    if last.endswith("token") and before not in _MODEL_TOKENS and last.removesuffix("token") not in _MODEL_TOKENS:
-        return "doubtful"
-    if last in _DOUBTFUL_WORDS or (last, before) in (("key", ""), ("url", "webhook")):
-        return "doubtful"
-    return "possible" if any(word.endswith(_HINTS) for word in (*others, last)) else None
-
-
 def _is_secret(name: str, value: str) -> bool:
-    secrecy = _secrecy(name)
+    secrecy = secrecy_of(name)
     if secrecy == "possible":
         return bool(_IS_GENERATED.fullmatch(value))
     if secrecy == "doubtful":
-        return bool(value) and not _HARMLESS_VALUE.fullmatch(value)
+        return bool(value) and not _IS_HARMLESS.fullmatch(value)
     return bool(value) and secrecy == "certain"
 
 
-def _blank_last_group(match: re.Match[str]) -> str:
-    start, end = match.span(match.lastindex or 0)
-    return match.string[match.start() : start] + REDACTED + match.string[end : match.end()]
-
-
-def _redact_named(text: str) -> str:
+def _blanked(text: str, spans: Iterable[Span]) -> str:
+    """The lines keep their numbers."""
     pieces, done = [], 0
-    for name in _NAME.finditer(text):
-        if name.start() < done or not _secrecy(name[1]):
-            continue
-        value = _VALUE.match(text, name.end())
-        if value is None or (name["space"] and _NEXT_FLAG.match(value[0])):
-            continue
-        group = value.lastgroup or 0
-        is_prose = name["space"] and not name[1].startswith("-") and not _IS_GENERATED.fullmatch(value[group])
-        if not is_prose and _is_secret(name[1], value[group]):
-            pieces += [text[done : value.start(group)], REDACTED]
-            done = value.end(group)
-            while name["space"] and (more := _FURTHER_VALUE.match(text, done)):
-                pieces += [" ", REDACTED]
-                done = more.end()
+    for start, end in sorted(spans):
+        if start < done:  # it overlaps the one before, whose marker stands for both
+            pieces.append("\n" * text.count("\n", done, end))
+        else:
+            pieces += [text[done:start], _LINE.sub(REDACTED, text[start:end])]
+        done = max(done, end)
     return "".join(pieces) + text[done:]
+
+
+def _named_secrets(values: Values) -> Iterator[Span]:
+    text, done, searched = values.text, 0, 0
+    while name := _NAME.search(text, done):
+        # The name after `name:` or before `value:` may itself be followed by a secret, so matches may overlap.
+        done, secrecy = name.end("name"), _secrecy_in_place(name)
+        if secrecy == "possible" and name["sign"] and name.end() >= searched:
+            collection = values.block(name.end(), name.start())
+            if not collection and text.startswith(("[", "{", "("), name.end()):
+                collection = values.word(name.end(), name.start())
+            if collection:
+                yield from (item.span() for item in _GENERATED_ITEM.finditer(text, *collection))
+                searched = collection[1]
+        if secrecy and (span := _secret_after(name, secrecy, values)):
+            yield span
+            done = span[1]
+            while name["space"] and (more := _FURTHER_VALUE.match(text, done)):
+                yield more.span(1)
+                done = more.end()
+
+
+def _secrecy_in_place(name: re.Match[str]) -> Secrecy | None:
+    word = name["name"]
+    secrecy = secrecy_of(word)
+    if secrecy != "certain" and word[0] in "nrt" and name.string.endswith("\\", 0, name.start()):
+        secrecy = secrecy_of(word[1:]) or secrecy  # the name follows `\n` in a repr
+    if name["call"] is not None:  # Credentials(...) holds values, and get_password(...) is code
+        return secrecy if secrecy != "possible" and word[0].isupper() else None
+    is_prose = name["space"] and not word.startswith("-")
+    is_list_of_words = name["pair"] and secrecy == "doubtful" and word.isalpha() and word.islower()
+    return secrecy and ("possible" if is_prose or is_list_of_words else secrecy)
+
+
+def _secret_after(name: re.Match[str], secrecy: Secrecy, values: Values) -> Span | None:
+    text, key, start = values.text, name.start(), name.end()
+    if secrecy == "possible":
+        return values.word(start, key) if _GENERATED_VALUE.match(text, start) else None
+    if (name["space"] and _NEXT_FLAG.match(text, start)) or (
+        secrecy == "doubtful" and _HARMLESS_VALUE.match(text, start)
+    ):
+        return None
+    if name["listed"]:
+        key = text.rindex("value", key, start)
+    if name["tag"]:
+        return start, text.index("<", start)
+    if (name["sign"] == ":" or name["listed"]) and (block := values.block(start, key)):
+        return block
+    if scheme := _SCHEME.match(text, start):
+        start = scheme.end()
+    is_setting = bool(name["sign"] == ":" or name["listed"] or (name["sign"] and text[name.end() - 1] in " \t"))
+    if _HEADER.search(name["name"]) and not values.is_quoted(start) and text[start : start + 1] not in "[{(":
+        first, end = values.header(start, key)
+    elif (secrecy == "certain" and is_setting) or (name["space"] and _takes_several(name["name"])):
+        first, end = values.phrase(start, key)
+    else:
+        first, end = values.word(start, key)
+    return first, values.nested_lines(end, key) if is_setting and secrecy == "certain" else end
+
+
+def _takes_several(flag: str) -> bool:
+    """Such as `--api-keys A B`."""
+    return flag.endswith(("keys", "tokens", "secrets", "passwords", "cookies")) and secrecy_of(flag) != "possible"
+
+
+def _redact_programs(text: str, quotes_span_lines: bool) -> str:
+    for program in _PROGRAMS:
+        text = _blanked(text, _program_secrets(program, Values(text, quotes_span_lines)))
+    return text
+
+
+def _program_secrets(program: re.Pattern[str], values: Values) -> Iterator[Span]:
+    text, done = values.text, 0
+    while match := program.search(text, done):
+        start = match.end()
+        if "\0" in match[0]:  # the secret is the rest of its argument
+            span = start, end if (end := text.find("\0", start)) >= 0 else len(text)
+        elif quote := match.groupdict().get("quote"):
+            span = start, values.closing_quote(start, "", quote)[0]
+        else:
+            span = values.word(start, match.start())
+        yield span
+        done = span[1]
+
+
+def _redact(text: str, quotes_span_lines: bool) -> str:
+    by_place = (match.span(match.lastindex or 0) for match in _PLACES.finditer(text))
+    return _blanked(text, [*by_place, *_named_secrets(Values(text, quotes_span_lines))])
 
 
 def redact_text(text: str) -> str:
     """For text that may hold several words: a shell script, JSON, a URL or a process's title."""
-    return _redact_named(_PLACES.sub(_blank_last_group, text))
+    return _redact(text, quotes_span_lines=True)
 
 
 def redact_log(text: str) -> str:
-    """Works a line at a time, so that an unclosed quote hides no more than its line. A shell may echo commands."""
-    return "\n".join(redact_text(_PROGRAMS.sub(_blank_last_group, line)) for line in text.split("\n"))
+    """An unclosed quote hides no more than its line. A shell may echo commands, and a colour may split a setting."""
+    text = _redact_programs(_COLOUR_CODE.sub("", text).replace("\0", ""), quotes_span_lines=False)
+    return _redact(text, quotes_span_lines=False)
 
 
 def redact_variable(name: str, value: str) -> str:
@@ -149,10 +216,14 @@ def redact_variable(name: str, value: str) -> str:
 
 def redact_command(command: Sequence[str]) -> tuple[str, ...]:
     """Returns as many arguments as it was given, in the same order."""
-    arguments = _PROGRAMS.sub(_blank_last_group, "\0".join(command)).split("\0") if command else []
+    arguments = _redact_programs("\0".join(command), quotes_span_lines=True).split("\0") if command else []
     redacted: list[str] = []
+    flag = ""
     for argument in arguments:
-        redacted.append(_redact_argument(redacted[-1] if redacted else None, argument))
+        if _NEXT_FLAG.match(argument):
+            flag = argument if _FLAG.fullmatch(argument) else ""
+        is_listed = _takes_several(flag) and argument != flag and _is_secret(flag, argument)
+        redacted.append(REDACTED if is_listed else _redact_argument(redacted[-1] if redacted else None, argument))
     return tuple(redacted)
 
 
@@ -161,7 +232,7 @@ def _redact_argument(previous: str | None, argument: str) -> str:
     if previous is not None and not _SCRIPT_FLAG.fullmatch(previous):
         if _FLAG.fullmatch(previous) and not _NEXT_FLAG.match(argument) and _is_secret(previous, argument):
             return REDACTED
-        expects_secret = previous == REDACTED or (_BARE_NAME.fullmatch(previous) and _secrecy(previous))
+        expects_secret = previous == REDACTED or (_BARE_NAME.fullmatch(previous) and secrecy_of(previous))
         if expects_secret and _IS_GENERATED.fullmatch(argument):
             return REDACTED
         if (assignment := _ASSIGNMENT.fullmatch(argument)) and _is_secret(*assignment.groups()):

@@ -1,9 +1,13 @@
+import json
+import pprint
 import shlex
+import time
 
 import pytest
+import yaml
 from hypothesis import given, strategies
 
-from gpuwatch.collect.redaction import REDACTED, redact_command
+from gpuwatch.collect.redaction import REDACTED, redact_command, redact_log, redact_text
 
 SECRET = "s3cr3tV4lue"
 # Put together here, so that no scanner takes this file for a leak.
@@ -111,3 +115,107 @@ PIECES = ["--token", "=", ":", " ", '"', "'", "\\", "x", "curl", "-u", "mysql", 
 @given(strategies.lists(strategies.lists(strategies.sampled_from(PIECES)).map("".join)))
 def test_the_number_of_arguments_never_changes(command):
     assert len(redact_command(command)) == len(command)
+
+
+# Each § is a made-up secret or a part of one, and each ¶ is text that must stay.
+LEAKS = [
+    '{"api_keys": ["§"], "¶": 1}',
+    '{"credentials": {"prod": {"id": "§", "more": ["§]", "§"]}}, "¶": 1}',
+    '{"password": "§\\"§ §", "¶": 1}',
+    '{"body": "{\\"secrets\\": [\\"§\\", \\"§\\"], \\"¶\\": 1}"}',
+    '[{"name": "HF_TOKEN", "value": "§"}, {"name": "¶"}]',
+    '{"access_tokens": ["§", "§"], "max_tokens": "¶"}',
+    "Namespace(api_keys=('§', '§'), auth=('§', '§'), ¶=1)",
+    "Settings(password=SecretStr('§ §'), token=b'§', ¶=1)",
+    "HTTPBasicAuth('§', '§') ¶",
+    "[(b'authorization', b'Custom § §'), (b'host', b'¶')]",
+    "Command '['train', '--password', '§ §', '--lr', '¶']' failed",
+    "<RequestsCookieJar[<Cookie session=§ for example.org/>, <Cookie b=§ for example.org/>]> ¶",
+    "send: b'GET /¶ HTTP/1.1\\r\\ncookie: a=§; b=§\\r\\n'",
+    "Authorization: ApiKey §\n¶",
+    "Proxy-Authorization: Unheard-Of § §\n¶",
+    'Authorization: Digest username="§", response="§"\n¶',
+    "Authorization: AWS4-HMAC-SHA256 Credential=§/s3, SignedHeaders=host;§, Signature=§\n¶",
+    "Cookie: a=§; session=§\n¶",
+    'Set-Cookie: id="§"; other=§; Path=/\n¶',
+    "curl -H 'Cookie: a=§; session=§' -u 'me:§ §' -b 'c=§; d=§' ¶",
+    'curl -H "Authorization: Digest a=\\"§\\", b=\\"§\\"" ¶',
+    "wget --header='Authorization: Key §' ¶",
+    "serve --api-keys § § --port ¶",
+    "sshpass -p '§ §' ssh ¶",
+    "train api_keys.mistral=§ api_keys[0]=§ ¶",
+    "PASSWORD='§'\\''§ §' ¶",
+    "password=§&§;§(§)§'§ ¶",
+    "password: § § §\nlr: ¶",
+    "password        = § §\nlr = ¶",
+    'api_key: str = "§"\n¶',
+    "api_keys:\n- §\n- §\nlr: ¶",
+    "db:\n  secrets:  # all of them\n    one: §\n\n    two:\n      - §\n  lr: ¶",
+    "private_key: |\r\n  §\r\n  §\r\nlr: ¶",
+    "env:\n- name: API_KEY\n  value: §\n- name: ¶",
+    '[rank0]: 10:00:01   "api_keys": [\n[rank0]: 10:00:02     "§"\n[rank0]: 10:00:02   ],\n[rank0]: 10:00:02   ¶',
+    "[rank0]: passwords:\n[rank0]:   - §\n[rank0]: ¶",
+    "  wandb_api_key ........ §\n  lr ........ ¶",
+    "<password>§ §</password><lr>¶</lr>",
+    "-----BEGIN RSA PRIVATE KEY-----\nProc-Type: 4,§\n§\n-----END RSA PRIVATE KEY-----\n¶",
+    '{"api_keys": ["§", "§\nRuntimeError: ¶',
+]
+
+
+@pytest.mark.parametrize("template", LEAKS)
+def test_no_part_of_a_secret_is_left(template):
+    text = template.replace("§", "hush").replace("¶", "plain")
+    log, script = redact_log(text), redact_command(["sh", "-c", text])[2]
+    assert "hush" not in log + script
+    assert log.count("plain") == template.count("¶")
+    assert log.count("\n") == text.count("\n")
+    if template.startswith(("curl", "wget", "serve", "sshpass", "train")):
+        arguments = " ".join(redact_command(shlex.split(text)))
+        assert "hush" not in arguments and "plain" in arguments
+
+
+def test_a_secret_in_colours_is_redacted():
+    assert redact_log("\x1b[32m'api_key'\x1b[0m: \x1b[32m'hush'\x1b[0m") == f"'api_key': '{REDACTED}'"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"max_tokens": 512, "stop_tokens": ["</s>"], "keys": ["a", "b"], "token": null, "auth": false}',
+        "Namespace(max_tokens=512, token=None, tokenizer='gpt2', columns=['token', 'label'])",
+        "tokens:\n  - the\n  - cat\nkeys: [image, label]",
+        '  File "/lib/auth/credentials.py", line 3, in get_password\n    return get_password(user)\nKeyError: 3',
+        "RuntimeError: Missing key(s) in state_dict: 'a.weight'. CUDA out of memory. Tried to allocate 2.00 GiB",
+    ],
+)
+def test_ordinary_logs_are_left_alone(text):
+    assert redact_log(text) == text
+
+
+_parts = strategies.lists(strategies.sampled_from([*" \"'\\[]{}(),:;&|#=-\n", "hush"]), max_size=5)
+_secrets = _parts.map(lambda parts: "".join(["hush", *parts, "hush"]))
+_nested = strategies.recursive(
+    _secrets, lambda inner: strategies.lists(inner, max_size=3) | strategies.dictionaries(_secrets, inner, max_size=3)
+)
+
+
+@given(strategies.sampled_from(["api_keys", "password", "Cookie", "Authorization", "credentials"]), _nested)
+def test_any_value_under_a_secret_key_is_redacted_in_every_notation(key, value):
+    settings = {"model": {key: value, "size": "plain"}}
+    compact = json.dumps(settings)
+    texts = [compact, json.dumps(compact), json.dumps(settings, indent=2), repr(settings), yaml.safe_dump(settings)]
+    for text in [*texts, pprint.pformat(settings, width=30)]:
+        assert "hush" not in redact_log(text), text
+    assert "plain" in redact_log(compact)
+
+
+@pytest.mark.parametrize(
+    "piece", ["key=", "key=[", "keys:\n ", "token=1,", "password: a ", "\\", "curl -x ", "key=a1a1"]
+)
+def test_the_time_is_linear(piece):
+    def seconds(count):
+        started = time.process_time()
+        redact_log(piece * count), redact_text(piece * count)
+        return time.process_time() - started
+
+    assert seconds(4000) < 64 * seconds(250) + 0.05  # 16 times as long if linear, and 256 times if quadratic
