@@ -17,8 +17,11 @@ def _same_gpu(cause: Alert, symptom: Alert) -> bool:
 
 
 def _same_job(cause: Alert, symptom: Alert) -> bool:
-    """Two alerts without a job have nothing in common."""
-    return bool(cause.job and symptom.job and cause.job.run == symptom.job.run)
+    """Two alerts without a job have nothing in common. A group may come from variables, so it needs a common user."""
+    if not cause.job or not symptom.job or cause.job.run != symptom.job.run:
+        return False
+    are_strangers = cause.users and symptom.users and set(cause.users).isdisjoint(symptom.users)
+    return cause.job.id == symptom.job.id or not are_strangers
 
 
 def _same_gpu_and_job(cause: Alert, symptom: Alert) -> bool:

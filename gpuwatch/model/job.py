@@ -30,7 +30,9 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def names(self) -> list[str]:
         """Everything by which people know the job. `3` stands for every task of the Slurm array `3_7`."""
         array = self.array_id and self.array_id.partition("_")[0]
-        names = self.id, self.array_id, array, self.group, self.pod, self.name, self.program
+        # A job chooses its own name, so one that is a number must not pass for the id of another job.
+        chosen = [name for name in (self.name, self.program) if name and not name.replace("_", "").isdigit()]
+        names = self.id, self.array_id, array, self.group, self.pod, *chosen
         return [name for name in (*names, self.workload, self.workload_id) if name]
 
     @property

@@ -11,6 +11,8 @@ from gpuwatch.ownership.log_once import warn_once
 _SLURM_JOB = re.compile(r"/job_([0-9]{1,12})(?=/|$)")
 _SLURM_SLUID = re.compile(r"/(s[0-9A-HJKMNP-TV-Z]{13})(?=/|$)")
 _SLURM_MARK = re.compile(r"slurm|/step_|/uid_[0-9]")
+# systemd lets a user make cgroups of any name below this one, and Slurm makes none there.
+_USER_SERVICE = re.compile(r"/user@[0-9]+\.service/")
 _POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{32})(?![0-9a-f])")
 _CONTAINER = re.compile(r"(?<![0-9a-zA-Z])([0-9a-f]{64})(?![0-9a-zA-Z])")
 _RUNTIME = re.compile(r"docker|libpod|crio|cri-containerd|kubepods")
@@ -36,8 +38,9 @@ def read_cgroup(path: str | None) -> Cgroup | None:
     """Returns None for a path that names no job, pod or container."""
     if not path:
         return None
-    in_slurm = _SLURM_MARK.search(path)
-    job, sluid = (pattern.search(path) if in_slurm else None for pattern in (_SLURM_JOB, _SLURM_SLUID))
+    made_by_root = _USER_SERVICE.split(path)[0]
+    in_slurm = _SLURM_MARK.search(made_by_root)
+    job, sluid = (pattern.search(made_by_root) if in_slurm else None for pattern in (_SLURM_JOB, _SLURM_SLUID))
     pod = _POD.search(path)
     # Podman's monitor has the container's id in its path, but runs outside the container.
     ids = () if "libpod-conmon-" in path else tuple(dict.fromkeys(_CONTAINER.findall(path)))

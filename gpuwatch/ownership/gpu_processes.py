@@ -21,6 +21,7 @@ class GpuProcess(Struct):
     kinds: set[str]  # the kinds of those contexts
     beside_collector: bool = False  # whether it is in the same container or job as the collector
     pod_owner: str | None = None
+    awaits_scheduler: bool = False  # it claims a job that the scheduler has yet to confirm or deny
 
     @property
     def pid(self) -> int:

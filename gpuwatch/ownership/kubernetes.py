@@ -36,7 +36,7 @@ def kubernetes_assignments(snapshot: Snapshot, gpu_processes: Sequence[GpuProces
         if cgroup.runtime != "kubernetes":
             continue
         pod = by_uid.get(cgroup.pod_uid or "") or by_container.get(cgroup.container_id or "")
-        pod = pod or _named_by_host(gpu_process, pods) or Pod(uid=cgroup.pod_uid or cgroup.container_id)
+        pod = pod or _named_by_host(gpu_process, snapshot) or Pod(uid=cgroup.pod_uid or cgroup.container_id)
         assignments.jobs[gpu_process.pid] = job = _job(pod, gpu_process)
         assignments.users[gpu_process.pid] = _user(pod)
         uuids = _gpus_of(pod, snapshot, placeholders)
@@ -100,10 +100,15 @@ def _user(pod: Pod) -> str | None:
     return pod.owner or pod.namespace
 
 
-def _named_by_host(gpu_process: GpuProcess, pods: Sequence[Pod]) -> Pod | None:
-    """The pod-resources API gives no UID. Without the log folders, a pod's host name is the only link to it."""
-    matches = [pod for pod in pods if pod.uid is None and pod.name and pod.name == gpu_process.env.get("HOSTNAME")]
-    return matches[0] if len(matches) == 1 else None
+def _named_by_host(gpu_process: GpuProcess, snapshot: Snapshot) -> Pod | None:
+    """The pod-resources API gives no UID. Without the log folders, a pod's host name is the only link to it.
+
+    A process can set any host name, so the name counts only if the process is on a GPU that the kubelet gave that pod.
+    """
+    name = gpu_process.env.get("HOSTNAME")
+    matches = [pod for pod in snapshot.schedulers.pods if pod.uid is None and pod.name and pod.name == name]
+    is_confirmed = len(matches) == 1 and set(gpu_process.gpu_uuids).intersection(_gpus_of(matches[0], snapshot) or ())
+    return matches[0] if is_confirmed else None
 
 
 def _job(pod: Pod, gpu_process: GpuProcess | None = None) -> Job:

@@ -33,6 +33,7 @@ _SESSION_HOST = re.compile(
     r"|supervisord|runsv|s6-supervise|cron|crond|CRON|atd|conmon|containerd-shim\S*|jupyter\S*|code|code-server"
     r"|gnome-\S+|konsole|xterm|xargs|parallel|make|nohup)(:.*| .*)?"
 )
+_LIKE_SCHEDULERS_ID = re.compile(r"^[0-9_]+$|/")
 _STEP_DAEMON = re.compile(r"slurmstepd: \[([0-9]{1,12})\.")
 
 
@@ -106,5 +107,7 @@ def run_across_nodes(process: Process) -> str | None:
     if port and reachable and env.get("WORLD_SIZE", "1") not in ("1", env.get("LOCAL_WORLD_SIZE")):
         return f"{address}:{port}"
     if env.get("OMPI_COMM_WORLD_SIZE") not in (None, env.get("OMPI_COMM_WORLD_LOCAL_SIZE")):
-        return env.get("PMIX_NAMESPACE")
+        # Open MPI 4 gives a bare number, and a process can set anything. Neither may pass for a job's or a pod's id.
+        namespace = env.get("PMIX_NAMESPACE")
+        return f"pmix:{namespace}" if namespace and _LIKE_SCHEDULERS_ID.search(namespace) else namespace
     return None

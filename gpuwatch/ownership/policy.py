@@ -82,6 +82,7 @@ class Policy:
             and job.kind not in SCHEDULERS
             and seen
             and not gpu_process.beside_collector
+            and not gpu_process.awaits_scheduler
         ):
             evidence = "The site's policy is that GPU work comes through the scheduler"
             own = self.reserved_for(gpu_process)

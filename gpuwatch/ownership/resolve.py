@@ -24,11 +24,12 @@ from gpuwatch.ownership.launchers import local_rank
 from gpuwatch.ownership.leases import lease_assignments
 from gpuwatch.ownership.policy import Policy, is_system
 from gpuwatch.ownership.process_trees import find_trees
-from gpuwatch.ownership.slurm import Slurm
+from gpuwatch.ownership.slurm import CLAIMED, Slurm
 from gpuwatch.text import shortened
 
 log = logging.getLogger(__name__)
 
+_SLURM_KINDS = ("slurm", CLAIMED)
 _MAX_KNOWN_PROCESSES = 4096  # ended processes are not forgotten while a GPU is unreadable, so this bounds them
 # Users choose these texts, as with SLURM_JOB_NAME, and a copy goes with every process and alert of the job.
 _MAX_JOB_FIELD_CHARS = {
@@ -112,7 +113,7 @@ class Ownership:
         )
         if has_numbering_shifted(snapshot.gpus):  # the numbers in grants would then name the wrong GPUs
             self._owners = {pid: _without_numbers(owner) for pid, owner in self._owners.items()}
-            self._reservations = tuple(each for each in self._reservations if each.job.kind != "slurm")
+            self._reservations = tuple(each for each in self._reservations if each.job.kind not in _SLURM_KINDS)
 
         seen = _KnownJobs(trees, pod_jobs, pod_owners)
         # The processes of an unreadable GPU may still be running, so their jobs are kept.
@@ -183,5 +184,5 @@ def _exposed_sets(gpu_process: GpuProcess, job: Job, given: Grant | None, gpus: 
     uuids = given.gpu_uuids if given else injected_gpus(gpu_process, gpus)
     if uuids:
         return [[gpu for gpu in gpus if gpu.uuid in uuids], gpus]
-    confined = job.kind == "slurm" or gpu_process.cgroup.runtime or "NVIDIA_VISIBLE_DEVICES" in gpu_process.env
+    confined = job.kind in _SLURM_KINDS or gpu_process.cgroup.runtime or "NVIDIA_VISIBLE_DEVICES" in gpu_process.env
     return [gpus] if not confined or sees_whole_node(gpu_process) or gpu_process.beside_collector else []

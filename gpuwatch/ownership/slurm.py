@@ -1,7 +1,15 @@
-"""Slurm's jobs, from cgroups, variables and scontrol's answers, and the GPUs that each was given."""
+"""Slurm's jobs, from cgroups, variables and scontrol's answers, and the GPUs that each was given.
 
+Any process can set SLURM_JOB_ID, so the variable alone is a claim. A claim that nothing confirms makes a job of its own
+kind, whose id holds the user's name. That user's ranks then still form one job across nodes, and no command, silence
+or report for Slurm's job of that number applies to it.
+"""
+
+import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+
+from msgspec import structs
 
 from gpuwatch.config.placement import SlurmSettings
 from gpuwatch.model.gpu import Gpu
@@ -15,6 +23,7 @@ from gpuwatch.ownership.gres import read_gres, read_positions
 from gpuwatch.ownership.launchers import program_of, step_daemon_job
 from gpuwatch.ownership.log_once import warn_once
 
+CLAIMED = "slurm_claim"  # the kind of a job that only a variable names
 _STEP_GPUS, _JOB_GPUS = "SLURM_STEP_GPUS", "SLURM_JOB_GPUS"
 
 
@@ -28,11 +37,8 @@ class Slurm:
         self, snapshot: Snapshot, gpu_processes: Sequence[GpuProcess], processes: Mapping[int, Process]
     ) -> Assignments:
         answers = {answer.id: answer for answer in snapshot.schedulers.slurm_jobs}
-        by_sluid = {answer.sluid: answer.id for answer in answers.values() if answer.sluid}
-        members: dict[str, list[GpuProcess]] = defaultdict(list)
-        for gpu_process in gpu_processes:
-            if job_id := _job_id(gpu_process, by_sluid, processes):
-                members[job_id].append(gpu_process)
+        members, claims = _members_and_claims(gpu_processes, answers, processes)
+        is_awaited = "slurm" in snapshot.schedulers.unknown
         for answer in answers.values():
             if answer.gres and (given := read_gres(answer.gres)) and given.positions:
                 self._manages_gpus = True
@@ -41,18 +47,37 @@ class Slurm:
         # Jobs with processes come first, since they show which numbering Slurm uses.
         for job_id in dict.fromkeys([*members, *answers]):
             answer = answers.get(job_id) or SlurmJob(id=job_id)
-            self._assign(assignments, answer, members[job_id], snapshot.gpus, numberings)
+            job = _job(answer, members[job_id], is_awaited)
+            self._assign(assignments, job, answer, members[job_id], snapshot.gpus, numberings)
+        for (job_id, user), claimants in claims.items():
+            name = claimants[0].env.get("SLURM_JOB_NAME") or _program(claimants)
+            self._assign_claim(
+                assignments, Job(kind=CLAIMED, id=f"slurm-{job_id}@{user}", name=name), claimants, snapshot
+            )
+            for claimant in claimants:
+                claimant.awaits_scheduler = is_awaited
         return assignments
+
+    def _assign_claim(self, assignments: Assignments, job: Job, members: list[GpuProcess], snapshot: Snapshot) -> None:
+        """A claim teaches us nothing about the site, and holds no GPU that another job holds."""
+        own, reader = Assignments(), copy.copy(self)
+        reader._assign(own, job, SlurmJob(id=job.id), members, snapshot.gpus, self._numberings(snapshot.gpus))
+        taken = {uuid for each in assignments.reservations for uuid in each.gpu_uuids}
+        assignments.jobs |= own.jobs
+        for pid, grant in own.grants.items():
+            evidence = f"Its variables say that Slurm gave it {name_gpus(grant.gpu_uuids, snapshot.gpus)}"
+            assignments.grants[pid] = structs.replace(grant, evidence=evidence)
+        assignments.reservations += [each for each in own.reservations if taken.isdisjoint(each.gpu_uuids)]
 
     def _assign(
         self,
         assignments: Assignments,
+        job: Job,
         answer: SlurmJob,
         members: list[GpuProcess],
         gpus: Sequence[Gpu],
         numberings: list[Uuids],
     ) -> None:
-        job = _job(answer, members)
         assignments.jobs |= {member.pid: job for member in members}
         if any(member.beside_collector for member in members):
             return  # NVML may be showing the collector only this job's GPUs, renumbered
@@ -135,14 +160,35 @@ class Slurm:
         return self._to_uuids(positions, numberings, in_use)
 
 
-def _job_id(gpu_process: GpuProcess, by_sluid: Mapping[str, str], processes: Mapping[int, Process]) -> str | None:
-    """The cgroup comes first, since a process can set any variable."""
+def _members_and_claims(
+    gpu_processes: Sequence[GpuProcess], answers: Mapping[str, SlurmJob], processes: Mapping[int, Process]
+) -> tuple[dict[str, list[GpuProcess]], dict[tuple[str, str], list[GpuProcess]]]:
+    """Each job's processes by its id, and those that only claim a job by that id and their user."""
+    by_sluid = {answer.sluid: answer.id for answer in answers.values() if answer.sluid}
+    proven = {each.pid: job_id for each in gpu_processes if (job_id := _proven_job(each, by_sluid, processes))}
+    owners = {proven[each.pid]: each.user for each in gpu_processes if each.pid in proven}
+    owners |= {answer.id: answer.user for answer in answers.values() if answer.user}
+    members: dict[str, list[GpuProcess]] = defaultdict(list)
+    claims: dict[tuple[str, str], list[GpuProcess]] = defaultdict(list)
+    for each in gpu_processes:
+        claim = job_in_variable(each.process)
+        owner = owners.get(claim or "")
+        # A pod chooses the uid of its processes, so that uid confirms nothing.
+        confirmed = claim if owner and owner == each.user and each.cgroup.runtime != "kubernetes" else None
+        if job_id := proven.get(each.pid) or confirmed or each.cgroup.sluid:
+            members[job_id].append(each)
+        elif claim and not owner and not each.cgroup.runtime:
+            claims[claim, each.user or "unknown"].append(each)
+    return members, claims
+
+
+def _proven_job(gpu_process: GpuProcess, by_sluid: Mapping[str, str], processes: Mapping[int, Process]) -> str | None:
+    """The job that its cgroup names, or else a step daemon above it. Any user can give a process the daemon's title."""
     cgroup = gpu_process.cgroup
     if job_id := cgroup.slurm_job or by_sluid.get(cgroup.sluid or ""):
         return job_id
-    titles = (" ".join(ancestor.command or ()) for ancestor in ancestors_of(gpu_process.process, processes))
-    from_ancestor = next(filter(None, map(step_daemon_job, titles)), None)
-    return from_ancestor or job_in_variable(gpu_process.process) or cgroup.sluid
+    as_root = (each for each in ancestors_of(gpu_process.process, processes) if each.uid == 0 or each.user == "root")
+    return next(filter(None, (step_daemon_job(" ".join(each.command or ())) for each in as_root)), None)
 
 
 def job_in_variable(process: Process) -> str | None:
@@ -150,15 +196,23 @@ def job_in_variable(process: Process) -> str | None:
     return value if value.isascii() and value.isdigit() and len(value) <= 12 else None
 
 
-def _job(answer: SlurmJob, members: list[GpuProcess]) -> Job:
-    env = next((member.env for member in members if member.env.get("SLURM_JOB_ID") == answer.id), {})
-    array = [env.get("SLURM_ARRAY_JOB_ID"), env.get("SLURM_ARRAY_TASK_ID")]
-    program = next((program_of(member.process.command) for member in members if member.process.command), None)
+def _program(members: list[GpuProcess]) -> str | None:
+    return next((program_of(member.process.command) for member in members if member.process.command), None)
+
+
+def _job(answer: SlurmJob, members: list[GpuProcess], is_awaited: bool) -> Job:
+    """Variables fill in only for a controller that has not described the job.
+
+    An array's id is another job's number, so it is taken from them only on a node that has no controller to ask.
+    """
+    described = (member.env for member in members if member.env.get("SLURM_JOB_ID") == answer.id)
+    env = {} if answer.user else next(described, {})
+    array = [] if is_awaited else [env.get("SLURM_ARRAY_JOB_ID"), env.get("SLURM_ARRAY_TASK_ID")]
     return Job(
         kind="slurm",
         id=answer.id,
-        name=answer.name or env.get("SLURM_JOB_NAME") or program,
+        name=answer.name or env.get("SLURM_JOB_NAME") or _program(members),
         account=answer.account or env.get("SLURM_JOB_ACCOUNT"),
         partition=answer.partition or env.get("SLURM_JOB_PARTITION"),
-        array_id=answer.array_id or ("{}_{}".format(*array) if all(array) else None),
+        array_id=answer.array_id or ("{}_{}".format(*array) if array and all(array) else None),
     )

@@ -9,15 +9,19 @@ from gpuwatch.text import GIB
 from tests.nvml_stub.node import StubNode
 from tests.support.daemons import Daemon
 from tests.support.promql_servers import has_results, promql_server
-from tests.support.system import wait_for
+from tests.support.system import need_root, wait_for
 
 ODD_NODE = 'rack "1"} or \\d.*|é'
 HEADER = {"driver_version": "580.178.04", "cuda_version": "13.0"}
 AGENT_CONFIG = '[agent]\npush_interval = "1s"\n[collect]\nhost_interval = "1s"\n[slurm]\nscontrol = "/nonexistent"'
 TOKEN = {"GPUWATCH_INGEST_TOKEN": "ingest-token-of-this-test"}
 PROCESSES = [
-    {"pid": pid, "ppid": pid + 10, "command": ["python", script], "env": {"SLURM_JOB_ID": job_id}}
+    process
     for pid, script, job_id in [(1, "train.py", "77"), (2, "eval.py", "770")]
+    for process in (
+        {"pid": pid + 10, "command": [f"slurmstepd: [{job_id}.0]"]},
+        {"pid": pid, "ppid": pid + 10, "command": ["python", script]},
+    )
 ]
 STEP = 10
 
@@ -48,6 +52,7 @@ def frame(node, gib_by_pid, **readings):
 
 def act_out_the_story(stack, folder):
     """Job 77 runs on two nodes. On one, job 770 comes and goes with a burst of heat. The other node then stops."""
+    need_root()  # only a step daemon of root's shows a job
     hub = stack.enter_context(Daemon("hub", folder / "hub", env=TOKEN))
     servers = {
         program: stack.enter_context(promql_server(program, folder / program, hub.url))

@@ -103,7 +103,7 @@ def two_jobs():
         frame = distributed.frame(0, ["trains", "trains", "idles"], seconds)
         for process in frame["processes"][:2]:
             process |= {"cpu_seconds": seconds, "resident_bytes": GIB}
-        frame["processes"][2] |= {"env": {"SLURM_JOB_ID": "78"}, "user": "user2", "cpu_seconds": 5, "ppid": 51}
+        frame["processes"][2] |= {"cgroup": "/slurm/job_78", "user": "user2", "cpu_seconds": 5, "ppid": 51}
         frame["gpus"][2]["allocations"][0]["memory_used"] = 40 * GIB
         report = pipeline.step(msgspec.convert(frame, Snapshot)).report
     return contexts_of(report, [])

@@ -148,7 +148,7 @@ def test_only_a_run_that_spans_nodes_has_a_group(env, group):
 def test_a_slurm_job_is_known_from_its_variables_and_better_from_scontrol():
     env = {"SLURM_JOB_ID": "9", "SLURM_JOB_NAME": "sweep", "SLURM_ARRAY_JOB_ID": "3", "SLURM_ARRAY_TASK_ID": "7"}
     node = Node()
-    pid = node.run("python a.py", {0: busy(900)}, env=env)
+    pid = node.run("python a.py", {0: busy(900)}, env=env, cgroup=slurm_cgroup(9))
     assert jobs(node)[pid] == Job(kind="slurm", id="9", name="sweep", array_id="3_7")
     node.fields["schedulers"] = SchedulerFacts(slurm_jobs=(SlurmJob(id="9", name="renamed", account="vision"),))
     assert jobs(node)[pid] == Job(kind="slurm", id="9", name="renamed", account="vision", array_id="3_7")
@@ -165,6 +165,7 @@ def test_the_cgroup_beats_a_variable_that_says_another_job():
 @pytest.mark.parametrize("known_from", ["daemon's cgroup", "ancestor", "variable", "nowhere"])
 def test_a_sluid_is_turned_into_the_job_id(known_from):
     answers = (SlurmJob(id="42", sluid="sEKNKTV3WPV500"),) if known_from == "daemon's cgroup" else ()
+    answers += (SlurmJob(id="42", user="user1"),) if known_from == "variable" else ()
     node = Node(schedulers=SchedulerFacts(slurm_jobs=answers))
     parent = node.run("'slurmstepd: [42.0]'", user="root") if known_from == "ancestor" else None
     env = {"SLURM_JOB_ID": "42"} if known_from == "variable" else None

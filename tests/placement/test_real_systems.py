@@ -154,6 +154,6 @@ def test_a_scontrol_that_hangs_delays_no_sample(tmp_path):
             wait_for(started.exists)
             [alert] = wait_for(lambda: agent.alerts("unassigned_gpu"))
             assert started.exists()
-            assert alert["job"]["id"] == "7"
+            assert alert["job"]["id"] == f"slurm-7@{alert['users'][0]}"
         finally:
             release.touch()

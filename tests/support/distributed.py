@@ -37,6 +37,8 @@ def frame(number, behaviours, seconds=0, job=SLURM, user="user1"):
         gpus.append(card | memory | readings | {"power_limit_watts": 700, "allocations": [allocation]})
         env = job | {"RANK": str(rank), "LOCAL_RANK": str(index)}
         identity = {"pid": 100 + rank, "ppid": 50, "start_time": START - 1, "user": user}
+        if "SLURM_JOB_ID" in job:
+            identity["cgroup"] = f"/system.slice/slurmstepd.scope/job_{job['SLURM_JOB_ID']}/step_0/user/task_{index}"
         processes.append(identity | {"state": state, "command": ["python", "train.py"], "env": env})
     return {"time": START + seconds, "gpus": gpus, "processes": processes}
 
