@@ -14,6 +14,12 @@ MAX_EXPANDED_NAMES = 10_000
 # Enough for row[1-2]rack[1-8]chassis[1-4]n[1-4]. Each further bracket can multiply the time that a match takes.
 _MAX_RANGES_IN_A_NAME = 4
 
+_MAX_CHARS = 256 * 1024  # room for MAX_EXPANDED_NAMES names of 25 characters
+# Terms with wildcards or brackets become one regular expression, which is slow to compile. Slurm's list of every
+# second node among 5,000 has 12,500 characters.
+_MAX_WILDCARD_CHARS = 16 * 1024
+_MAX_BRACKETS = 2000  # each one that is not closed is searched to the end of the text
+
 _WILDCARD = re.compile(r"[*?\[]")
 _BRACKETS = re.compile(r"(\[[^\]]+\])")
 # Digits, commas and dashes, other than a shell's set of digits such as [0-35-7].
@@ -34,12 +40,29 @@ class Pattern(NamedTuple):
 
 @lru_cache(maxsize=8192)
 def compile_pattern(text: str, spaces_separate: bool = False) -> Pattern:
-    """Any text is accepted, and matches at least itself. Ranges are not expanded, so they may be of any size."""
+    """Any text is accepted, and matches at least itself. Ranges are not expanded, so they may be of any size.
+
+    Text that `check_size` refuses matches only itself.
+    """
+    try:
+        check_size(text, spaces_separate)
+    except ValueError:
+        return Pattern(frozenset([text.lower()]), None, "")
     terms = split_terms(text.lower(), spaces_separate)
     wild = [term for term in terms if _WILDCARD.search(term)]
     regex = re.compile("|".join(map(_term_regex, wild)), re.DOTALL) if wild else None
     prefix = _WILDCARD.split(commonprefix(wild))[0]  # noqa: RUF071 (these are names, not paths)
     return Pattern(frozenset([text.lower(), *terms]), regex, prefix)
+
+
+def check_size(text: str, spaces_separate: bool = False) -> None:
+    """Raises ValueError for a pattern that would take too long to read."""
+    if len(text) > _MAX_CHARS:
+        raise ValueError(f"the list is longer than {_MAX_CHARS:,} characters; use a wildcard such as gpu*")
+    if text.count("[") > _MAX_BRACKETS:
+        raise ValueError(f"the list has more than {_MAX_BRACKETS:,} brackets")
+    if sum(len(term) for term in split_terms(text, spaces_separate) if _WILDCARD.search(term)) > _MAX_WILDCARD_CHARS:
+        raise ValueError(f"the list's ranges and wildcards are longer than {_MAX_WILDCARD_CHARS:,} characters")
 
 
 def node_matches(node: str, pattern: str) -> bool:
@@ -59,6 +82,7 @@ def escape(name: str, spaces_separate: bool = False) -> str:
 
 def expand_hostlist(hostlist: str) -> list[str]:
     """The hosts that `scontrol show hostnames` prints, with wildcards left in. A bad list is a ValueError."""
+    check_size(hostlist, spaces_separate=True)
     hosts: list[str] = []
     for term in split_terms(hostlist, spaces_separate=True):
         choices: list[Iterable[str]] = []

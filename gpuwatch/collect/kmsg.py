@@ -38,6 +38,7 @@ _SAME_EVENT_WITHIN_MICROSECONDS = 1_000_000  # the driver writes several lines w
 _MAX_READS_PER_SAMPLE = 4096  # so that a flooded log cannot delay a sample
 _MAX_READS_OF_THE_PAST = 500_000  # each read gives one record, and a buffer of 32 MiB holds about this many
 _MAX_RECORD_BYTES = 8192
+_MAX_BYTES_AT_ONCE = 64 << 20  # twice that buffer, for when the path names an endless file
 _DRIVER_LOADED = "NVRM: loading NVIDIA"
 
 
@@ -147,19 +148,21 @@ class KernelLog:
         return events
 
     def _drain(self, max_reads: int) -> bytes:
-        chunks = []
+        data = bytearray()
         for _ in range(max_reads):
+            if len(data) >= _MAX_BYTES_AT_ONCE:
+                break
             try:
                 if self._descriptor is None or not (chunk := os.read(self._descriptor, _MAX_RECORD_BYTES)):
                     break
-                chunks.append(chunk)
+                data += chunk
             except BrokenPipeError:  # unread records were overwritten, and the next read continues after them
                 continue
             except BlockingIOError:
                 break
             except OSError:
                 self.close()
-        return b"".join(chunks)
+        return bytes(data)
 
     def close(self) -> None:
         if self._descriptor is not None:

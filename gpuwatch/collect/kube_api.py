@@ -19,6 +19,7 @@ from msgspec import Struct
 from gpuwatch.collect.kube_objects import ApiPod
 from gpuwatch.collect.pod_resources import DRA_DRIVER
 from gpuwatch.config.daemon import join_address
+from gpuwatch.config.limits import MAX_SECRET_BYTES, check_json_size, read_limited, size_in_words
 from gpuwatch.config.placement import IN_CLUSTER, KubernetesSettings
 from gpuwatch.connections import cause_of, open_pool
 from gpuwatch.ownership.log_once import warn_once
@@ -27,6 +28,7 @@ Reply = TypeVar("Reply")
 
 _TIMEOUT_SECONDS = 5
 _MAX_REPLY_BYTES = 32 << 20  # a node runs at most a few hundred pods, of some 20 kB each
+_MAX_REPLY_OBJECTS = 1_000_000  # a pod has several hundred, most of them in its managedFields
 # Labels and cordons seldom change, and every node asks. A new pod is asked about at once, unless the last try failed.
 _REFRESH_SECONDS = 30
 _DRA_VERSIONS = ("v1", "v1beta2", "v1beta1")  # from Kubernetes 1.34, 1.33 and 1.32
@@ -115,7 +117,7 @@ class ApiServer:
             problem = "it was not found" + ("" if selector else "; set kubernetes.node to the node's name there")
         except _Refused as error:
             problem = str(error)
-        except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
+        except (OSError, ValueError, RecursionError, msgspec.DecodeError, urllib3.exceptions.HTTPError) as error:
             self._failed, self._pool = True, None
             is_transport = isinstance(error, urllib3.exceptions.HTTPError)
             problem = cause_of(error, "kubernetes.credentials_dir") if is_transport else str(error)
@@ -124,7 +126,7 @@ class ApiServer:
 
     def _get(self, path: str, selector: str) -> bytes | None:
         folder = Path(self._settings.credentials_dir)
-        token = (folder / "token").read_text().strip()  # the kubelet replaces it about once an hour
+        token = read_limited(folder / "token", MAX_SECRET_BYTES).decode().strip()  # it is replaced about once an hour
         if not token.isprintable():
             raise ValueError(f"{folder / 'token'} must hold one line")
         if self._pool is None:
@@ -137,8 +139,9 @@ class ApiServer:
         body = response.read(_MAX_REPLY_BYTES + 1)
         if len(body) > _MAX_REPLY_BYTES:
             response.close()
-            raise ValueError("its answer is too large")
+            raise ValueError(f"its answer is too large: over {size_in_words(_MAX_REPLY_BYTES)}")
         response.release_conn()
+        check_json_size(body, _MAX_REPLY_OBJECTS)
         if response.status in (200, 404):
             return body if response.status == 200 else None
         reasons = {401: "it does not accept the token", 403: "the agent's role does not allow that"}

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from gpuwatch.collect.lenient import convert_leniently
+from gpuwatch.config.limits import check_json_size
 from gpuwatch.errors import UserError, reason_of
 from gpuwatch.model.recording import FORMAT, VERSION, Header
 from gpuwatch.model.snapshot import Snapshot
@@ -22,7 +23,12 @@ from gpuwatch.text import listed
 log = logging.getLogger(__name__)
 
 _GZIP_MAGIC = b"\x1f\x8b"
-_MAX_LINE_BYTES = 64 << 20  # a snapshot of a thousand processes takes under 5 MiB
+# A snapshot of a thousand processes takes under 5 MiB, and has under 10,000 objects and lists.
+_MAX_LINE_BYTES = 32 << 20
+_MAX_OBJECTS_IN_A_LINE = 100_000
+_MAX_PROCESSES = 10_000  # and as many allocations
+_MAX_GPUS = 256
+_MAX_BLANK_LINES_IN_A_ROW = 10_000  # a few KiB of compressed data can hold millions
 _MAX_UNIX_SECONDS = 1e11  # the year 5138; anything later is in milliseconds or finer
 _ALLOCATION_KINDS = ("compute", "graphics", "mps")
 _decoder = msgspec.json.Decoder(Snapshot)
@@ -37,6 +43,7 @@ def read_recording(path: Path) -> tuple[Header, Iterator[Snapshot]]:
     if not first:
         raise UserError(f"{path} is empty")
     try:
+        check_json_size(first, _MAX_OBJECTS_IN_A_LINE)
         header = _to_header(_parse(first))
     except ValueError as error:
         raise UserError(f"{path}, line {number}: {_describe_error(error)}{_hint(first)}") from None
@@ -45,7 +52,7 @@ def read_recording(path: Path) -> tuple[Header, Iterator[Snapshot]]:
 
 def _read_lines(path: Path) -> _Lines:
     """The lines that are not blank, with their numbers."""
-    number = 0
+    number = blank_lines = blank_bytes = 0
     try:
         with path.open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MAGIC else file
@@ -56,7 +63,13 @@ def _read_lines(path: Path) -> _Lines:
                     raise UserError(f"{path}, line {number}: longer than {_MAX_LINE_BYTES >> 20} MiB")
                 # A crash of the machine can leave NULs where the last writes were to go.
                 if (line := line.removeprefix(codecs.BOM_UTF8)).strip(b" \t\r\n\0"):
+                    blank_lines = blank_bytes = 0
                     yield number, line
+                    continue
+                blank_lines, blank_bytes = blank_lines + 1, blank_bytes + len(line)
+                if blank_lines > _MAX_BLANK_LINES_IN_A_ROW or blank_bytes > _MAX_LINE_BYTES:
+                    limits = f"{_MAX_BLANK_LINES_IN_A_ROW:,} lines or {_MAX_LINE_BYTES >> 20} MiB"
+                    raise UserError(f"{path}, line {number}: more than {limits} in a row are blank")
     except EOFError:
         if number <= 1:
             raise UserError(f"{path}, line 1: the compressed data is cut off") from None
@@ -98,6 +111,7 @@ def _warn_of_unknown_kinds(path: Path, snapshot: Snapshot) -> None:
 
 
 def _decode(line: bytes) -> Snapshot | Header:
+    check_json_size(line, _MAX_OBJECTS_IN_A_LINE)
     try:
         snapshot = _decoder.decode(line)
         msgspec.msgpack.encode(snapshot)  # fails on an integer that JSON allows but storage does not
@@ -108,6 +122,14 @@ def _decode(line: bytes) -> Snapshot | Header:
         snapshot = convert_leniently(_with_defaults(fields), Snapshot)
     if not 0 <= snapshot.time < _MAX_UNIX_SECONDS:
         raise ValueError(f"the time {snapshot.time:g} is not in Unix seconds")
+    allocations = sum(len(gpu.allocations or ()) for gpu in snapshot.gpus)
+    for count, limit, what in (
+        (len(snapshot.gpus), _MAX_GPUS, "GPUs"),
+        (len(snapshot.processes), _MAX_PROCESSES, "processes"),
+        (allocations, _MAX_PROCESSES, "allocations"),
+    ):
+        if count > limit:
+            raise ValueError(f"it has {count:,} {what}, and a sample may have {limit:,}")
     return snapshot
 
 
@@ -148,6 +170,8 @@ def _is_cut_off(line: bytes, error: ValueError) -> bool:
         return False
     try:
         msgspec.json.decode(line.rstrip(b"\r\n\0"), type=msgspec.Raw)
+    except (RecursionError, UnicodeDecodeError):
+        return False
     except msgspec.DecodeError as reason:
         return "truncated" in str(reason) or not line.endswith(b"\n")
     return False

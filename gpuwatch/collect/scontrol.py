@@ -8,7 +8,7 @@ from gpuwatch.patterns import node_matches
 from gpuwatch.text import MIB, shortened
 
 _JOB_START = re.compile(r"^(?=JobId=[0-9])", re.MULTILINE)
-_NODE_LINE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=(\S*) (?:Mem=([0-9]+) )?.*?\bGRES(?:_IDX)?=(\S*)", re.MULTILINE)
+_NODE_LINE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=(\S*) (?:Mem=([0-9]{1,12}) )?.*?\bGRES(?:_IDX)?=(\S*)", re.MULTILINE)
 _HOLDS_ITS_NODES = ("RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "SIGNALING")
 # The parts of a node's state with which Slurm starts no ordinary job there. The first that applies is shown.
 _OUT_OF_SERVICE = {
@@ -18,7 +18,7 @@ _OUT_OF_SERVICE = {
     "MAINT": "reserved for maintenance",
     "MAINTENANCE": "reserved for maintenance",
 }
-_REASON = re.compile(r"^ +Reason=(.*?)(?: \[[^\[\]]*@[^\[\]]*\])?\r?$", re.MULTILINE)
+_REASON = re.compile(r"^ +Reason=(.*?)(?: \[[^\[\]@]{0,100}@[^\[\]]{0,100}\])?\r?$", re.MULTILINE)
 _MAX_REASON_CHARS = 300
 
 
@@ -66,7 +66,9 @@ def read_node_drain(reply: str) -> SchedulerDrain | None:
 
 def _count_cpus(ids: str) -> int:
     """6 for `0-3,8-9`."""
-    return sum(int(last or first) - int(first) + 1 for first, last in re.findall(r"([0-9]+)(?:-([0-9]+))?", ids))
+    return sum(
+        int(last or first) - int(first) + 1 for first, last in re.findall(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", ids)
+    )
 
 
 def _field(text: str, name: str) -> str | None:

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import socket
-import subprocess
 import time
 from collections.abc import Sequence
 
@@ -13,6 +12,7 @@ from msgspec import structs
 from gpuwatch.collect import procfs
 from gpuwatch.collect.accounts import user_name
 from gpuwatch.collect.process_scan import ProcessScan
+from gpuwatch.collect.programs import run_limited
 from gpuwatch.collect.scontrol import read_job, read_node_drain
 from gpuwatch.config.placement import SlurmSettings
 from gpuwatch.errors import reason_of
@@ -23,8 +23,10 @@ from gpuwatch.ownership.cgroups import read_cgroup
 from gpuwatch.ownership.launchers import step_daemon_job
 from gpuwatch.ownership.log_once import warn_once
 from gpuwatch.ownership.slurm import job_in_variable
+from gpuwatch.text import shortened
 
 _DEADLINE_SECONDS = 20
+_MAX_REPLY_BYTES = 32 << 20  # asked for the first task of an array, scontrol describes every task
 _RETRY_SECONDS = 60  # a controller that is struggling must not be asked by every node at every sample
 _NODE_POLL_SECONDS = 30  # 1,000 nodes then ask the controller 33 times a second
 _PRIVATE_JOBS = re.compile(r"^PrivateData\s*=.*\bjobs\b", re.MULTILINE)
@@ -114,21 +116,13 @@ class SlurmSource:
             name: value for name, value in os.environ.items() if not name.startswith(("SCONTROL_", "SLURM_CLUSTERS"))
         }
         try:
-            done = subprocess.run(
-                [self._settings.scontrol, *arguments],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                timeout=_DEADLINE_SECONDS,
-                env=env,
+            status, reply, errors = run_limited(
+                [self._settings.scontrol, *arguments], env, _DEADLINE_SECONDS, _MAX_REPLY_BYTES
             )
-        except subprocess.TimeoutExpired:
-            return "", f"no answer in {_DEADLINE_SECONDS} s"
-        except OSError as error:
+        except (OSError, ValueError) as error:
             return "", reason_of(error)
-        last_error_line = done.stderr.strip().rpartition("\n")[2]
-        return done.stdout, (last_error_line or f"exit {done.returncode}") if done.returncode else None
+        last_error_line = shortened(errors.strip().rpartition("\n")[2], 300)
+        return reply, (last_error_line or f"exit {status}") if status else None
 
 
 def _is_anothers(job: SlurmJob) -> bool:

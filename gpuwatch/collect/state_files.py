@@ -8,10 +8,12 @@ from typing import TypeVar
 
 import msgspec
 
+from gpuwatch.config.limits import check_json_size, size_in_words
 from gpuwatch.decode_errors import describe_error
 
 Shape = TypeVar("Shape")
 _MAX_FILE_BYTES = 16 << 20
+_MAX_OBJECTS = 200_000
 
 
 def read_state_file(path: Path, shape: type[Shape]) -> Shape:
@@ -21,7 +23,8 @@ def read_state_file(path: Path, shape: type[Shape]) -> Shape:
     with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
         data = file.read(_MAX_FILE_BYTES + 1) or b""
     if len(data) > _MAX_FILE_BYTES:
-        raise ValueError("it is too large")
+        raise ValueError(f"it is too large: over {size_in_words(_MAX_FILE_BYTES)}")
+    check_json_size(data, _MAX_OBJECTS)
     try:
         return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=shape)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -12,11 +12,13 @@ from typing import Any, get_origin
 
 import msgspec
 
+from gpuwatch.config.limits import MAX_SECRET_BYTES, read_limited
 from gpuwatch.config.schema import Key, keys_of
 from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import UNREADABLE, AgentSection, Duration, Secret, Size
 from gpuwatch.decode_errors import describe_mismatch
-from gpuwatch.errors import UserError
+from gpuwatch.errors import UserError, reason_of
+from gpuwatch.text import shortened
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,16 @@ _SERVICE_LINK = re.compile(r"_(PORT|SERVICE)(_|$)")
 # An empty variable counts as unset, except for these lists, which could otherwise not be emptied by a variable.
 _CLEARED_BY_EMPTY_VARIABLE = ("email.skip_users",)
 
+_MAX_FILE_BYTES = 1 << 20  # room for thousands of routes and reservations
+# The deepest setting has 4 levels. tomllib recurses on brackets, and takes quadratic memory on dotted keys.
+_MAX_NESTING = 16
+_MAX_MESSAGE_CHARS = 600  # a message quotes the bad value, which may be of any length
+_MAX_NAME_CHARS = 100
+_STRING_OR_COMMENT = re.compile(
+    r"""\#[^\n]*+|"{3}(?:\\.|[^"]|"(?!""))*+"{0,5}|'{3}(?:[^']|'(?!''))*+'{0,5}|"(?:\\.|[^"\n])*+"?|'[^'\n]*+'?""",
+    re.DOTALL,
+)
+
 Table = dict[str, Any]
 
 
@@ -69,7 +81,7 @@ def warn_of_misspelt_variables(environ: Mapping[str, str] = os.environ) -> None:
             meant[variable] = meant[_long_variable(setting) + suffix] = variable
     for name in sorted(environ.keys() - meant.values()):
         if name.startswith("GPUWATCH_") and not _SERVICE_LINK.search(name):
-            for close in difflib.get_close_matches(name, meant, n=1, cutoff=0.85):
+            for close in difflib.get_close_matches(name[:_MAX_NAME_CHARS], meant, n=1, cutoff=0.85):
                 log.warning("%s is not a setting, and is ignored; did you mean %s?", name, meant[close])
 
 
@@ -136,14 +148,17 @@ def load_settings(
     except (ValueError, msgspec.ValidationError) as error:
         setting, problem = _locate(describe_mismatch(error, Settings) or str(error))
         origin = origins.get(setting, path)
+        if len(problem) > _MAX_MESSAGE_CHARS:  # the cause comes after the value
+            problem = f"{shortened(problem, _MAX_MESSAGE_CHARS // 2)}{problem[-_MAX_MESSAGE_CHARS // 2 :]}"
         raise UserError(f"{origin}: {problem}" if origin else problem) from None
 
 
 def _read_toml(path: Path) -> Table:
     try:
-        data = path.read_bytes()
+        data = read_limited(path, _MAX_FILE_BYTES)
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = re.sub("\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+        _check_nesting(text)
         return tomllib.loads(text)
     except OSError as error:
         raise UserError(f"cannot read the config file {path}: {error.strerror}") from None
@@ -152,6 +167,20 @@ def _read_toml(path: Path) -> Table:
         raise UserError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path}: not valid TOML: {error}{_syntax_hint(str(error), text)}") from None
+    except ValueError as error:
+        cause = "a number in it has too many digits" if "integer string conversion" in str(error) else error
+        raise UserError(f"cannot read the config file {path}: {cause}") from None
+
+
+def _check_nesting(text: str) -> None:
+    structure = _STRING_OR_COMMENT.sub(lambda match: "\n" * match[0].count("\n"), text)
+    brackets, dots, line = 0, 0, 1
+    for mark in re.findall(r"[\[\]{}.=,\n]", structure):
+        brackets = max(0, brackets + (mark in "[{") - (mark in "]}"))
+        dots = dots + 1 if mark == "." else 0
+        line += mark == "\n"
+        if max(brackets, dots) > _MAX_NESTING:
+            raise ValueError(f"line {line} is nested more than {_MAX_NESTING} levels deep")
 
 
 def _syntax_hint(error: str, text: str) -> str:
@@ -178,6 +207,7 @@ def _check_keys(table: Table, section: type[msgspec.Struct], prefix: str = "") -
     known = _names_in(section)
     for name in table:
         if name not in known:
+            name = shortened(name, _MAX_NAME_CHARS)
             raise ValueError(f"unknown setting {prefix + name!r}; did you mean {_nearest(name, known, prefix)}?")
     for key in keys_of(section).values():
         for subtable in _subtables(table, key):
@@ -230,10 +260,10 @@ def _read_secret_files(
             if key.name in table:
                 raise ValueError(f"{setting}: {key.name} is set too; keep one")
             try:
-                table[key.name] = (folder / str(name)).read_text(encoding="utf-8-sig")
+                table[key.name] = read_limited(folder / str(name), MAX_SECRET_BYTES).decode("utf-8-sig")
             except (OSError, ValueError) as error:
                 if required:
-                    cause = getattr(error, "strerror", None) or "it is not text"
+                    cause = "it is not text" if isinstance(error, UnicodeError) else reason_of(error)
                     raise ValueError(f"{setting}: cannot read {name}: {cause}") from None
                 table[key.name] = UNREADABLE + setting
 

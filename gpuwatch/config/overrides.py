@@ -14,7 +14,7 @@ from gpuwatch.config.values import Duration, Section, Size, about
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.job import Job
 from gpuwatch.model.kinds import LIVE_KINDS
-from gpuwatch.patterns import compile_pattern
+from gpuwatch.patterns import check_size, compile_pattern
 
 Thresholds = dict[str, dict[str, Any]]  # by section, then by that section's key
 
@@ -56,6 +56,8 @@ class Override(Section, frozen=True, kw_only=True, omit_defaults=True, forbid_un
                 raise ValueError(f"off: {kind} is about a machine, not a job; use a silence or a route for it")
         if any(not name.strip() for key in _SELECTORS for name in getattr(self, key)):
             raise ValueError("accounts, namespaces and partitions must not hold an empty name")
+        for key in _SELECTORS:
+            check_size(",".join(getattr(self, key)))
         thresholds = self.thresholds()
         if not self.off and not thresholds:
             raise ValueError("a rule must turn a kind off or set a threshold")

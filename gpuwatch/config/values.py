@@ -17,6 +17,7 @@ _SECONDS = {
     **dict.fromkeys(["d", "day", "days"], 86400),
     **dict.fromkeys(["w", "week", "weeks"], 7 * 86400),
 }
+_MAX_CHARS = 100  # of a duration or a size; their patterns take quadratic time on a long run of digits
 _NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"
 _DURATION_PART = re.compile(rf"{_NUMBER}\s*([a-z]+)\s*")
 _SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])(i?b?)|b|bytes?)?")
@@ -37,12 +38,19 @@ def about(description: str) -> msgspec.Meta:
     return msgspec.Meta(description=description)
 
 
+def _short_text(value: object, what: str) -> str:
+    text = str(value).strip().lower()
+    if len(text) > _MAX_CHARS:
+        raise ValueError(f"a {what} has at most {_MAX_CHARS} characters, and this one has {len(text):,}")
+    return text
+
+
 class Duration(float):
     """Seconds. A bare number is seconds too."""
 
     @classmethod
     def parse(cls, value: object) -> "Duration":
-        text = str(value).strip().lower()
+        text = _short_text(value, "duration")
         parts = _DURATION_PART.findall(text)
         if re.fullmatch(_NUMBER, text):
             parts = [(text, "s")]
@@ -65,7 +73,7 @@ class Size(int):
 
     @classmethod
     def parse(cls, value: object) -> "Size":
-        match = _SIZE.fullmatch(str(value).strip().lower())
+        match = _SIZE.fullmatch(_short_text(value, "size"))
         if not match or float(match[1]) > 2**63:
             raise ValueError(f"{value!r} is not a size; write it like 512M, 20G or 20 GiB")
         number, prefix, suffix = match.groups()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from gpuwatch.config.limits import MAX_SECRET_BYTES, read_limited
 from gpuwatch.config.values import Secret
 from gpuwatch.daemon.files import replace_file, set_aside
 from gpuwatch.store.folder import ADDRESS_FILE, default_data_dir
@@ -39,7 +40,7 @@ class RunningDaemon(NamedTuple):
 
 def read_token(path: Path) -> Secret | None:
     try:
-        token = path.read_text().strip()
+        token = read_limited(path, MAX_SECRET_BYTES).decode().strip()
     except (OSError, ValueError):
         return None
     return Secret(token) if token and token.isprintable() else None

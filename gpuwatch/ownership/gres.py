@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from gpuwatch.ownership.log_once import warn_once
 
+_MAX_GRES_CHARS = 4096  # shards of 56 MIG instances take under 1,000; the pattern is quadratic on one long word
 _RESOURCE = re.compile(r"(?:gres[:/])?([\w-]+)((?::[^,()]*)?)(?:\(([^()]*)\))?(?:,|$)")
 _RANGE = re.compile(r"([0-9]{1,3})(?:-([0-9]{1,3}))?")
 _SHARE = re.compile(r"([0-9]{1,12})/[0-9]{1,12}")
@@ -25,6 +26,9 @@ def read_positions(text: str) -> frozenset[int] | None:
 
 def read_gres(text: str) -> SlurmGpus | None:
     """Finds `gpu:h100:3(IDX:0-1,3)` or `shard:2(0/4,2/4)` among a job's resources. None means unknown GPUs."""
+    if len(text) > _MAX_GRES_CHARS:
+        warn_once(f"cannot read a GRES of Slurm's that is longer than {_MAX_GRES_CHARS:,} characters")
+        return None
     if _RESOURCE.sub("", text) and text != "(null)":
         warn_once(f"cannot read Slurm's GRES={text}")
         return None

@@ -1,7 +1,9 @@
 """Reads text in whatever encoding it was saved, and refuses what is not text."""
 
 import codecs
+import os
 import re
+import stat
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
@@ -10,6 +12,10 @@ from typing import IO
 from gpuwatch.errors import UserError
 
 BLOCK = 64 * 1024
+_BLOCK_OF_NULS = bytes(BLOCK)
+# A log that was truncated while it was open starts with a hole of its former size. A file has an end, but a device or
+# a pipe may not, so these are refused after this many NULs.
+_MAX_LEADING_NULS = 1 << 30
 
 # UTF-32's marks begin like UTF-16's, so they come first.
 _BYTE_ORDER_MARKS = (
@@ -43,14 +49,23 @@ def utf8_blocks(stream: IO[bytes]) -> Iterator[bytes]:
     blocks: Iterator[bytes] = chain([first], iter(partial(stream.read, BLOCK), b""))
     if encoding := _wide_encoding(first):
         blocks = (text.encode(errors="replace") for text in codecs.iterdecode(blocks, encoding, errors="replace"))
-    for block in blocks:
-        if block.strip(b"\0"):
+    for count, block in enumerate(blocks):
+        if count == _MAX_LEADING_NULS // BLOCK and not _is_file(stream):
+            raise UserError(f"the input is binary, not text: its first {_MAX_LEADING_NULS >> 30} GiB are NUL bytes")
+        if block != _BLOCK_OF_NULS and block.strip(b"\0"):
             _check_is_text(block)
             yield block
             yield from blocks
             return
     if first.startswith(b"\0"):
         raise UserError("the input is binary, not text: it holds nothing but NUL bytes")
+
+
+def _is_file(stream: IO[bytes]) -> bool:
+    try:
+        return stat.S_ISREG(os.fstat(stream.fileno()).st_mode)
+    except OSError:
+        return False
 
 
 def _wide_encoding(start: bytes) -> str | None:
