@@ -158,7 +158,7 @@ def gpu_pattern(text: str) -> str:
 def matcher_for(alert: Alert) -> Matcher:
     """Matches the alert's problem, also after it has cleared and fired again, or its program has been restarted."""
     job, user, job_name = alert.job, None, None
-    if job and job.kind not in _SCHEDULERS and job.name:
+    if job and job.kind not in _SCHEDULERS and job.name and job.name in job.names:
         user = next(iter(alert.users), None)
         job_name = job.program if job.program and _GENERATED_CONTAINER_NAME.fullmatch(job.name) else job.name
     elif job:

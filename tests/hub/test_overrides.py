@@ -20,7 +20,7 @@ from tests.nvml_stub.node import StubNode
 from tests.support.app import AS_AGENT, local_app
 from tests.support.daemons import HURRIED, Daemon
 from tests.support.distributed import SLURM, frame, frames, header
-from tests.support.system import RECORDINGS, wait_for
+from tests.support.system import RECORDINGS, need_root, wait_for
 
 JOB = SLURM | {"SLURM_JOB_ACCOUNT": "vision"}
 
@@ -126,10 +126,13 @@ def test_an_agent_keeps_the_hubs_rules_and_leaves_out_what_it_does_not_know(with
 def test_a_reload_of_the_hub_changes_what_a_running_agent_raises(tmp_path):
     env = HURRIED | {"GPUWATCH_INGEST_TOKEN": "the-ingest-token-of-this-test"}
     rule = '[[overrides.rules]]\naccounts = ["vision"]\nstall_after = 1\n'
+    need_root()  # only a step daemon of root's shows a job
+    spinning = frame(0, ["spins"], job=JOB)
+    spinning["processes"].append({"pid": 50, "command": ["slurmstepd: [77.0]"]})
     with (
         Daemon("hub", tmp_path / "hub", env=env) as hub,
-        StubNode(header(0), [frame(0, ["spins"], job=JOB)]) as node,
-        Daemon("agent", tmp_path / "agent", "--hub", hub.url, env=node.env | env),
+        StubNode(header(0), [spinning]) as node,
+        Daemon("agent", tmp_path / "agent", "--hub", hub.url, env=node.env | env | {"GPUWATCH_SLURM_SCONTROL": "none"}),
     ):
         hub.reload(rule)
         wait_for(lambda: hub.alerts("stalled_job"), what="the stall, ten minutes early")

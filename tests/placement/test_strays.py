@@ -43,7 +43,7 @@ def test_it_fires_and_clears_at_any_interval(interval, fires, clears):
         ({"variables": None}, "siblings", "set_device(rank)"),
         ({"parent": lambda rank: 900 + rank}, "torchrun", "set_device"),
         ({"parent": lambda rank: 900 + rank, "variables": "mpi"}, "mpi", "set_device"),
-        ({"parent": lambda rank: 900 + rank, "variables": "srun"}, "slurm", "SLURM_LOCALID"),
+        ({"parent": lambda rank: 900 + rank, "variables": "srun"}, "slurm_claim", "SLURM_LOCALID"),
         ({"variables": None, "command": lambda rank: f"'trainer: worker {rank}'"}, "siblings", "cudaSetDevice"),
         ({"libraries": ("/site/jax_plugins/xla_cuda_plugin.so",)}, "torchrun", "local_device_ids"),
         ({"cgroup": slurm_cgroup(7), "env": {"SLURM_JOB_GPUS": "0,1,2,3"}}, "slurm", "set_device"),
