@@ -18,6 +18,8 @@ _SECONDS = {
     **dict.fromkeys(["w", "week", "weeks"], 7 * 86400),
 }
 _MAX_CHARS = 100  # of a duration or a size; their patterns take quadratic time on a long run of digits
+_DURATION_EXAMPLES = "90s, 30m, 1h30m or 7d"
+_SIZE_EXAMPLES = "512M, 20G or 20 GiB"
 _NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"
 _DURATION_PART = re.compile(rf"{_NUMBER}\s*([a-z]+)\s*")
 _SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])(i?b?)|b|bytes?)?")
@@ -38,10 +40,10 @@ def about(description: str) -> msgspec.Meta:
     return msgspec.Meta(description=description)
 
 
-def _short_text(value: object, what: str) -> str:
+def _short_text(value: object, what: str, examples: str) -> str:
     text = str(value).strip().lower()
     if len(text) > _MAX_CHARS:
-        raise ValueError(f"a {what} has at most {_MAX_CHARS} characters, and this one has {len(text):,}")
+        raise ValueError(f"a {what} has at most {_MAX_CHARS} characters, not {len(text):,}; write it like {examples}")
     return text
 
 
@@ -50,7 +52,7 @@ class Duration(float):
 
     @classmethod
     def parse(cls, value: object) -> "Duration":
-        text = _short_text(value, "duration")
+        text = _short_text(value, "duration", _DURATION_EXAMPLES)
         parts = _DURATION_PART.findall(text)
         if re.fullmatch(_NUMBER, text):
             parts = [(text, "s")]
@@ -58,7 +60,7 @@ class Duration(float):
             parts = []
         seconds = sum(float(number) * _SECONDS[unit] for number, unit in parts)
         if not parts or not math.isfinite(seconds):
-            raise ValueError(f"{value!r} is not a duration; write it like 90s, 30m, 1h30m or 7d")
+            raise ValueError(f"{value!r} is not a duration; write it like {_DURATION_EXAMPLES}")
         return cls(seconds)
 
     def text(self) -> str:
@@ -73,9 +75,9 @@ class Size(int):
 
     @classmethod
     def parse(cls, value: object) -> "Size":
-        match = _SIZE.fullmatch(_short_text(value, "size"))
+        match = _SIZE.fullmatch(_short_text(value, "size", _SIZE_EXAMPLES))
         if not match or float(match[1]) > 2**63:
-            raise ValueError(f"{value!r} is not a size; write it like 512M, 20G or 20 GiB")
+            raise ValueError(f"{value!r} is not a size; write it like {_SIZE_EXAMPLES}")
         number, prefix, suffix = match.groups()
         power = "kmgt".index(prefix) + 1 if prefix else 0
         return cls(float(number) * (1000 if suffix == "b" else 1024) ** power)

@@ -112,7 +112,7 @@ def test_a_cut_gzip_stream_is_read_up_to_the_cut(read, caplog):
         (WHOLE + b'{"gpus": []}', "line 5: time is missing; it must be a number"),
         (WHOLE + b'{"time": 1798160000000}', "line 5: .*Unix seconds"),
         (WHOLE + b'{"time": 4, "gpus": [{"uuid": "a", "memory_used": "lots"}]}', r"line 5: .*gpus\[0\].memory_used"),
-        (WHOLE + b'{"time": ' + b"[" * 100_000, "line 5: nested too deeply"),
+        (WHOLE + b'{"time": ' + b"[" * 50_000, "line 5: nested too deeply"),
         (WHOLE + HEADER.replace(b"n1", b"n2"), "line 5: .*another node"),
         (gzip.compress(WHOLE)[:-8] + b"\0" * 8, "damaged"),
         (gzip.compress(WHOLE)[:12], "cut off"),

@@ -86,6 +86,7 @@ export function costOf(alert) {
 /** @type {Record<string, string>} */
 const JOB_KINDS = {
   slurm: "Slurm job",
+  slurm_claim: "Unconfirmed Slurm job",
   kubernetes: "Pod",
   docker: "Docker container",
   podman: "Podman container",
