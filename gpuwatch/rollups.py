@@ -38,7 +38,7 @@ _MIN_WEIGHT_SECONDS = 0.001
 # A burst of short processes ends a rollup early, which bounds its memory and keeps its usage within MAX_ROWS.
 _MAX_ENDED_PROCESSES = 500
 # Each process can be a job of its own. Beyond this many at once, a user's usage is kept without its jobs.
-_MAX_JOBS_PER_USER = 128
+_MAX_JOBS_PER_USER = 512
 _UNLISTED = UNKNOWN_USER_JOB, "a process"
 
 

@@ -8,6 +8,7 @@ from msgspec import msgpack, structs
 from gpuwatch.model.fair_share import round_robin
 from gpuwatch.model.finding import SEVERITY_RANK, Alert
 from gpuwatch.model.gpu import Gpu
+from gpuwatch.model.job import Reservation
 from gpuwatch.model.kinds import traits_of
 from gpuwatch.model.report import NodeReport
 from gpuwatch.text import shortened
@@ -16,7 +17,10 @@ _MAX_SHORT_TEXT_CHARS = 400
 _MAX_SHORT_PIDS = 16
 _SHORTENED_NOTE = "This alert was shortened on its way to the hub. The node's own page has all of it."
 # These say which card it is, and whether it is broken or in use.
-_ESSENTIAL_GPU_FIELDS = ("index", "uuid", "name", "fault", "memory_total", "memory_used", "memory_free", "utilization")
+_ESSENTIAL_GPU_FIELDS = (
+    *("index", "uuid", "name", "fault", "compute_mode", "mig_enabled", "unified_memory"),
+    *("memory_total", "memory_used", "memory_free", "utilization", "allocations"),
+)
 
 
 def _size(item: object) -> int:
@@ -36,9 +40,10 @@ def trimmed_report(report: NodeReport, max_bytes: int) -> NodeReport:
 
     def with_first(count: int) -> NodeReport:
         pids, job_ids = {each.pid for each in processes[:count]}, {each.job.id for each in processes[:count]}
+        unlisted = _reserved_gpus(reservations) - _reserved_gpus(reservations[:count])
         return structs.replace(
             report,
-            gpus=tuple(_with_processes(gpu, pids) for gpu in report.gpus),
+            gpus=tuple(_with_processes(gpu, pids, gpu.uuid in unlisted) for gpu in report.gpus),
             processes=tuple(process for process in report.processes if process.pid in pids),
             reservations=tuple(reservations[:count]),
             host_use=tuple(use for use in report.host_use if use.job_id in job_ids),
@@ -52,18 +57,18 @@ def trimmed_report(report: NodeReport, max_bytes: int) -> NodeReport:
         if _size(smaller := with_first(count)) <= max_bytes:
             return smaller
     bare = with_first(0)
-    # With the reservations gone, an empty card may well be taken, so its processes are given as unknown.
-    gpus = (
-        Gpu(**{name: getattr(gpu, name) for name in _ESSENTIAL_GPU_FIELDS}, allocations=gpu.allocations or None)
-        for gpu in bare.gpus
-    )
+    gpus = (Gpu(**{name: getattr(gpu, name) for name in _ESSENTIAL_GPU_FIELDS}) for gpu in bare.gpus)
     return structs.replace(bare, gpus=tuple(gpus), ports=())
 
 
-def _with_processes(gpu: Gpu, pids: set[int]) -> Gpu:
-    """The largest allocation always stays, so that a card that is in use never looks free."""
+def _reserved_gpus(reservations: Sequence[Reservation]) -> set[str]:
+    return {uuid for held in reservations for uuid in held.gpu_uuids}
+
+
+def _with_processes(gpu: Gpu, pids: set[int], lost_its_reservations: bool) -> Gpu:
+    """A card that is taken must never look free, so its largest allocation stays, or else its use becomes unknown."""
     if not gpu.allocations:
-        return gpu
+        return structs.replace(gpu, allocations=None) if lost_its_reservations else gpu
     largest = max(gpu.allocations, key=lambda allocation: allocation.memory_used or 0)
     kept = tuple(allocation for allocation in gpu.allocations if allocation.pid in pids or allocation is largest)
     return structs.replace(gpu, allocations=kept, xid_details=())

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from benchmarks.synthetic import START
 from gpuwatch.collect.recordings import read_recording
 from gpuwatch.model.batch import SpoolRecord
-from gpuwatch.model.postmortem import Holder, PostMortem, PostMortemRecord
 from gpuwatch.pipeline.node import Step
 from tests.agent.link import fail, linked
 from tests.detect.rig import gpu, holding, node
+from tests.store import building
 from tests.support.alerts import make_alert, resolved, revised, settings_from
 from tests.support.disks import fill_disk, small_disk  # noqa: F401
 from tests.support.system import RECORDINGS
@@ -123,18 +123,14 @@ def test_what_is_firing_gets_through_when_the_spool_has_lost_it(link, loss):
 def test_a_report_that_the_hub_fails_on_does_not_hold_back_alerts(link, status):
     link.play(busy(START))
     lost = lose_gpu(link)
-    link.hub.meddle = lambda body: b"cpu_percent" in gzip.decompress(body) and fail(status)
+    link.hub.meddle = lambda body: b"command" in gzip.decompress(body) and fail(status)
     link.push(10)
     assert link.hub.state.alerts.firing() == [lost]
-    assert link.uplink.spool.dropped == 0
+    assert link.hub.state.cluster.get("node-01").report.trimmed and link.uplink.spool.dropped == 0
 
 
 def postmortem(time, recording=b""):
-    victim = Holder(pid=100, name="train.py", user="user1", job=None, memory_used=1)
-    text = {"likely_cause": "unknown", "summary": "It ended.", "evidence": (), "alert_ids": ()}
-    card = {"gpu": 0, "gpu_uuid": "GPU-0", "memory_total": 1, "memory_free": 0}
-    found = PostMortem(id="one", node="node-01", time=time, victim=victim, holders=(victim,), **text, **card)
-    return SpoolRecord(postmortems=(PostMortemRecord(found, recording),))
+    return SpoolRecord(postmortems=(building.postmortem("one", time, "node-01", recording=recording),))
 
 
 def stored_by(side):
@@ -207,6 +203,16 @@ def test_a_renamed_node_delivers_its_spool_under_its_new_name(link):
     assert (len(link.uplink.spool), link.uplink.spool.dropped) == (0, 0)
     assert stored_by(link.hub) == (stored_by(link.agent)[0], 1)
     assert [(a["id"], a["node"]) for a in alerts_on(link.hub)] == [(a["id"], "node-02") for a in alerts_on(link.agent)]
+
+
+def test_a_burst_of_alerts_drains_whole_through_a_proxy_that_takes_little_more_than_a_report(link):
+    link.play(busy(START))
+    burst = [make_alert(node="node-01", job=str(number), started_at=START) for number in range(40)]
+    link.uplink.send(SpoolRecord(changes=tuple(map(resolved, burst))))
+    link.hub.meddle = lambda body: len(gzip.decompress(body)) > 3000 and fail(413)
+    link.push(80)
+    assert (len(link.uplink.spool), link.uplink.spool.dropped) == (0, 0)
+    assert (len(alerts_on(link.hub)), stored_by(link.hub)) == (40, (20_000, 0))
 
 
 def test_a_postmortem_that_a_proxy_finds_too_large_arrives_without_its_recording(link):

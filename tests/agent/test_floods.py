@@ -13,18 +13,23 @@ from msgspec.structs import replace
 
 from benchmarks.synthetic import START, process
 from gpuwatch.agent.latest import LatestSample
+from gpuwatch.agent.trimming import trimmed_report
 from gpuwatch.collect.accounts import user_name
 from gpuwatch.collect.leases import PREFIX, LeaseRecord
 from gpuwatch.collect.procfs import parse_environment
 from gpuwatch.collect.variables import allow_list
 from gpuwatch.config.placement import PlacementSettings
 from gpuwatch.config.values import Duration
+from gpuwatch.detect.postmortem.rate_limit import RateLimiter
 from gpuwatch.detect.postmortem.ring_buffer import RingBuffer
+from gpuwatch.model.exits import ProcessExit
 from gpuwatch.model.lease import Lease
+from gpuwatch.model.summary import summarize
 from gpuwatch.pipeline.node import Step
 from tests.agent.link import fail, linked
 from tests.detect.rig import Rig, gpu, holding, node
 from tests.launch.rig import leases_in
+from tests.store.building import postmortem
 from tests.support.alerts import make_alert
 from tests.support.system import need_root
 
@@ -121,7 +126,16 @@ def test_a_report_of_too_many_processes_is_trimmed_at_their_owners_cost(link):
     assert {process.pid for process in report.processes} == {each.pid for each in report.gpus[0].allocations} > {9000}
     assert "too large" in "".join(link.agent.state.notices.values())
     rows = link.hub.client.get("/api/v1/usage?by=job&limit=1000").json["rows"]
-    assert 128 <= len(rows) <= 130
+    assert 512 <= len(rows) <= 514
+
+
+@pytest.mark.parametrize("max_bytes", [4000, 0])
+def test_trimming_makes_no_card_look_free_that_is_not(link, max_bytes):
+    cards = [gpu(index=index) for index in range(3)]
+    leases = [Lease(pid=NO_SUCH_PID + n, gpu_uuids=(cards[n == 99].uuid,), user="user1") for n in range(100)]
+    play(link, node(*cards, leases=tuple(leases)), samples=1)
+    report = trimmed_report(link.step.report, max_bytes)
+    assert report.trimmed and [card.state == "free" for card in summarize(report, []).gpus] == [False, False, True]
 
 
 def test_a_fault_names_every_user_that_it_hit_however_many_jobs_one_has():
@@ -165,6 +179,27 @@ def test_a_neighbours_processes_do_not_make_a_postmortem_too_large_to_store(link
     link.push(3)
     (found,) = link.hub.client.get("/api/v1/postmortems").json["postmortems"]
     assert found["victim"] in found["holders"] and len(found["holders"]) <= 32
+
+
+def test_one_users_failures_do_not_use_up_the_hours_postmortems():
+    limiter = RateLimiter()
+
+    def is_admitted(number, user):
+        found = postmortem(str(number), pid=number).postmortem
+        found = replace(found, victim=replace(found.victim, user=user))
+        return bool(limiter.admit(number, found, f"GPU {number}", was_forecast=True))
+
+    assert sum(is_admitted(number, "user1") for number in range(50)) == 15
+    assert is_admitted(50, "user2")
+
+
+def test_when_hundreds_of_processes_end_together_another_users_is_still_looked_into():
+    crowded = crowd(300)
+    exits = (ProcessExit(pid=9000, time=START, killed=True),)
+    rig = Rig().play(0, crowded).play(0, node(gpu(), LOST, awaited_exits=(9000,)))
+    rig.play(0, node(gpu(), LOST, exits=exits))
+    assert [record.postmortem.victim.pid for record in rig.postmortems] == [9000]
+    assert len(rig.pipeline._recorder._departures) == 256
 
 
 @pytest.mark.parametrize(("processes", "is_kept"), [(10, True), (140, False)])

@@ -8,9 +8,9 @@ from gpuwatch.model.postmortem import PostMortem
 
 # One failure also ends a job's other ranks, and often its restarts, so a job gets one post-mortem in this time.
 _MIN_INTERVAL_SECONDS = 120
-_MAX_UNCONFIRMED_PER_HOUR = 20
 # One user's sweep of failing jobs must leave room for other users' failures.
 _MAX_CONFIRMED_PER_HOUR, _MAX_CONFIRMED_PER_USER_PER_HOUR = 90, 30
+_MAX_UNCONFIRMED_PER_HOUR, _MAX_UNCONFIRMED_PER_USER_PER_HOUR = 20, 15
 
 
 class _Written(Struct):
@@ -63,9 +63,11 @@ class RateLimiter:
                 repeat = not was_forecast and (old.likely_cause, old.victim.user) == (new.likely_cause, new.victim.user)
                 if unknown or repeat or entry.at - written.at < _MIN_INTERVAL_SECONDS:
                     return False
+        users = [written.postmortem.victim.user for written in self._written if not written.postmortem.confirmed]
+        if users.count(new.victim.user) >= _MAX_UNCONFIRMED_PER_USER_PER_HOUR:
+            return False
         # Those without a cause may use only half of the hour's allowance.
-        count = sum(not written.postmortem.confirmed for written in self._written)
-        return count < (_MAX_UNCONFIRMED_PER_HOUR // 2 if unknown else _MAX_UNCONFIRMED_PER_HOUR)
+        return len(users) < (_MAX_UNCONFIRMED_PER_HOUR // 2 if unknown else _MAX_UNCONFIRMED_PER_HOUR)
 
 
 def _user_and_job(postmortem: PostMortem) -> tuple[str | None, str | None]:

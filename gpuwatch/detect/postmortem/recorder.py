@@ -85,9 +85,12 @@ class PostMortemRecorder:
         """Returns the pids that have just left. NVML may go on listing one that has exited."""
         before, now = self._previous, attributed.moment.now
         exited = {each.pid for each in attributed.snapshot.exits}
+        if len(self._departures) > _MAX_DEPARTURES:
+            kept = round_robin(reversed(self._departures.items()), lambda item: item[1].draft.victim.user)
+            self._departures = dict(sorted(kept[:_MAX_DEPARTURES], key=lambda item: item[1].at))
         self._departures = {
             pid: departure
-            for pid, departure in list(self._departures.items())[-_MAX_DEPARTURES:]
+            for pid, departure in self._departures.items()
             if now - departure.at <= _DEPARTURE_KEPT_SECONDS and not _is_back(attributed, pid, departure)
         }
         if before is None:
@@ -96,7 +99,8 @@ class PostMortemRecorder:
         if not gone:
             return gone
         past_of = functools.cache(self._past)  # unpacking the buffer is slow, and many ranks may leave one pool at once
-        for pid in sorted(gone):
+        # Each is compared with all its neighbours, so thousands that end together would hold up sampling for a minute.
+        for pid in round_robin(sorted(gone), lambda pid: before.owners[pid].user)[:_MAX_DEPARTURES]:
             options = [
                 self._departure(before, attributed, pid, pool, pools.get(uuid), past_of)
                 for uuid, pool in self._pools.items()
