@@ -12,8 +12,10 @@ from types import ModuleType
 
 # Each module is listed with the names that a library imports from it without calling them.
 UNUSED_BY_DAEMONS: dict[str, Collection[str]] = {
-    # Flask's templates and development server.
+    # Flask's blueprints, templates and development server, and Werkzeug's listing of routes.
+    "flask.blueprints": ("Blueprint",),
     "jinja2": ("BaseLoader", "Environment", "FileSystemLoader", "Template", "TemplateNotFound"),
+    "pprint": ("pformat",),
     "werkzeug.serving": ("is_running_from_reloader", "run_simple"),
     # These packages' __init__ imports all their modules, and we import the few that we use by their full names.
     "a2wsgi": (),
@@ -27,8 +29,13 @@ UNUSED_BY_DAEMONS: dict[str, Collection[str]] = {
     "logging.config": (),
     "uvicorn.middleware.wsgi": ("WSGIMiddleware",),
     "uvicorn.supervisors": ("ChangeReload", "Multiprocess"),
-    # APScheduler's process pool, and time zones other than UTC.
+    # shutil's archive formats.
+    "bz2": (),
+    "lzma": (),
+    # APScheduler's version number, plugins, process pool, and time zones other than UTC.
+    "apscheduler": (),
     "concurrent.futures.process": ("BrokenProcessPool",),
+    "importlib.metadata": ("entry_points", "version"),
     "multiprocessing": (),
     "tzlocal": ("get_localzone",),
     "zoneinfo": ("ZoneInfo",),
@@ -38,6 +45,8 @@ UNUSED_BY_NVML_CHILD: dict[str, Collection[str]] = {
     "typing": ("Any",),  # only annotations name it
     "urllib.parse": ("quote_from_bytes",),  # for pathlib's as_uri
 }
+# APScheduler lists its plugins as it is imported. It needs none, since we pass it objects and not their names.
+_SUBSTITUTES: dict[str, object] = {"entry_points": lambda **_: ()}
 
 
 def defer_imports(unused: Mapping[str, Collection[str]]) -> None:
@@ -74,7 +83,7 @@ def _run_on_first_use(module: ModuleType, run: Callable[[ModuleType], None], nam
             run(module)
         return getattr(module, name)
 
-    namespace.update({name: _placeholder(name, load) for name in names}, __getattr__=load)
+    namespace.update({name: _SUBSTITUTES.get(name) or _placeholder(name, load) for name in names}, __getattr__=load)
 
 
 def _placeholder(name: str, load: Callable[[str], object]) -> type:

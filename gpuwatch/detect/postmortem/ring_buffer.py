@@ -3,6 +3,7 @@
 import gzip
 import io
 import itertools
+import zlib
 from collections import deque
 from collections.abc import Iterator
 
@@ -33,10 +34,10 @@ class _Frame(Struct, frozen=True):
     """Commands, environments and schedulers' answers are bulky and seldom change, so frames share them."""
 
     now: float
-    packed: bytes
+    packed: bytes  # compressed, since most of it is the same field names for each GPU
     processes: tuple[Process, ...]
     schedulers: SchedulerFacts
-    size: int  # bytes, including the processes that first appear in this frame
+    size: int  # bytes before compression, including the processes that first appear in this frame
 
 
 _DECODER = msgpack.Decoder(_Packed)
@@ -64,9 +65,8 @@ class RingBuffer:
                 newcomers = sum(process is not known.get(process.pid) for process in processes)
         bare = structs.replace(snapshot, processes=(), schedulers=_NO_SCHEDULERS)
         packed = msgpack.encode(_Packed(bare, [(p.state, p.cpu_seconds, p.resident_bytes) for p in snapshot.processes]))
-        # The encoder's buffer may be half as large again as what it holds, so it is copied to size.
         size = len(packed) + newcomers * _PROCESS_BYTES
-        self._frames.append(_Frame(now, bytes(memoryview(packed)), processes, schedulers, size))
+        self._frames.append(_Frame(now, zlib.compress(packed, level=1), processes, schedulers, size))
         self._bytes += size
         while len(self._frames) > 2 and self._is_over_limit(now):
             self._bytes -= self._frames.popleft().size
@@ -77,7 +77,7 @@ class RingBuffer:
 
     def readings(self) -> Iterator[tuple[float, Snapshot]]:
         """The snapshots with their steady-clock times, newest first and without processes."""
-        return ((frame.now, _DECODER.decode(frame.packed).snapshot) for frame in reversed(self._frames))
+        return ((frame.now, _unpack(frame).snapshot) for frame in reversed(self._frames))
 
     def recording(self, node: str) -> bytes:
         """The buffer as a gzipped recording. It has every GPU, since a grant cannot be worked out from one card.
@@ -99,8 +99,12 @@ class RingBuffer:
         return b""
 
 
+def _unpack(frame: _Frame) -> _Packed:
+    return _DECODER.decode(zlib.decompress(frame.packed))
+
+
 def _snapshot_of(frame: _Frame) -> Snapshot:
-    packed = _DECODER.decode(frame.packed)
+    packed = _unpack(frame)
     processes = tuple(
         structs.replace(process, state=state, cpu_seconds=cpu_seconds, resident_bytes=resident)
         for process, (state, cpu_seconds, resident) in zip(frame.processes, packed.states, strict=True)
