@@ -94,12 +94,26 @@ library.start()
 handle, calls = device.open_device(0).handle, []
 call, handle.call = handle.call, lambda *arguments: calls.append(1) or call(*arguments)
 lists = processes.ProcessLists(handle)
-for now, used in [(0, 5), (2, 5), (4, 5), (16, 5), (18, 5), (20, 5), (22, 6), (24, None), (26, None), (28, None)]:
+for now, used in [(0, 5), (2, 5), (4, 5), (30, 5), (32, 5), (34, 5), (36, 6), (38, None), (40, None), (42, None)]:
     calls.clear()
     assert len(lists.read(used, now)) == 1
     print(len(calls), end="")
 """
     assert run_python(script).strip() == "3311313333"
+
+
+@pytest.mark.parametrize(("utilization", "read_at"), [(0, "0 2 4 6 8 10 12 14"), (90, "0 10 12 14")])
+def test_the_video_engines_are_read_at_every_sample_unless_they_are_unused_on_a_busy_gpu(stub, utilization, read_at):
+    stub(frame(gpu(0, utilization=utilization)))
+    script = """
+from gpuwatch.collect.nvml import device, library
+library.start()
+library.binding.nvmlDeviceGetDecoderUtilization = lambda _: print(now) or [40 if now >= 10 else 0, 1]
+gpu = device.open_device(0)
+for now in range(0, 16, 2):
+    assert gpu.read(now)["decoder_utilization"] == (40 if now >= 10 else 0)
+"""
+    assert run_python(script).split() == read_at.split()
 
 
 def test_more_processes_than_the_first_buffer_holds(stub, new_sampler):
@@ -217,7 +231,8 @@ print(json.dumps(calls))
     calls = json.loads(run_python(program, env=node.env))
     assert calls["nvmlDeviceGetMemoryInfo_v2"] == calls["nvmlDeviceGetComputeRunningProcesses_v3"] == 30
     assert calls["nvmlGpmSampleGet"] == 7  # one to start from, then every 10 s
-    assert calls["nvmlDeviceGetTotalEnergyConsumption"] == 2
+    assert calls["nvmlDeviceGetTotalEnergyConsumption"] == 1
+    assert calls["nvmlDeviceGetFanSpeed"] == 1  # it has no fan
     assert calls["nvmlDeviceGetPowerUsage"] == 2  # unsupported here, so asked again only every 30 s
     assert calls["nvmlDeviceGetName"] == 1
     assert "nvmlDeviceGetProcessUtilization" not in calls  # it has no processes

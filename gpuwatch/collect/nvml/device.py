@@ -15,6 +15,9 @@ from gpuwatch.collect.nvml.protocol import Fields
 
 # This is just under 30 s, so that jitter does not put the readings off until the sample after.
 _SLOW_READINGS_INTERVAL_SECONDS = 29.5
+# The energy counter is the slowest call of all. It restarts at a GPU's reset, but only a new child can see that.
+_ENERGY_INTERVAL_SECONDS = 59.5
+_UNUSED_VIDEO_INTERVAL_SECONDS = 9.5  # once for each rollup
 
 _COMPUTE_MODES: dict[int | None, str] = {
     binding.NVML_COMPUTEMODE_DEFAULT: "default",
@@ -47,6 +50,11 @@ class NvmlDevice:
         self._static = {"index": index, "uuid": uuid, **_read_static(handle)}
         self._slow: Fields = {}
         self._slow_due = 0.0
+        self._energy_joules: float | None = None
+        self._energy_due = 0.0
+        self._video: Fields = {}
+        self._video_due = 0.0
+        self._has_fan = handle.attempt("nvmlDeviceGetFanSpeed")[0] not in codes.ABSENT  # the refusal is slow too
         self._gpm = GpmReader(handle)
         self._instance_activity = InstanceActivity(handle)
         self._processes = ProcessLists(handle)
@@ -54,15 +62,31 @@ class NvmlDevice:
 
     def check_health_next(self) -> None:
         """Has the next read take the slow readings, so that the counters and the recovery action do not lag an Xid."""
-        self._slow_due = 0
+        self._slow_due = self._energy_due = 0
 
     def read(self, now: float) -> Fields:
         if now >= self._slow_due:
             self.handle.forget_unsupported()
-            self._slow = _read_slow(self.handle) | read_memory_errors(self.handle)
+            self._slow = _read_slow(self.handle, self._has_fan) | read_memory_errors(self.handle)
             self._slow_due = now + _SLOW_READINGS_INTERVAL_SECONDS
+        if now >= self._energy_due:
+            self._energy_joules = _thousandths(self.handle.ask("nvmlDeviceGetTotalEnergyConsumption"))
+            self._energy_due = now + _ENERGY_INTERVAL_SECONDS
         fields = {**self._static, **self._slow, **self._read_memory_and_processes(now), **_read_fast(self.handle)}
-        return {name: value for name, value in (fields | self._gpm.read(now)).items() if value is not None}
+        fields["energy_joules"] = self._energy_joules
+        fields |= self._read_video(fields["utilization"], now)
+        fields |= self._gpm.read(now)
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def _read_video(self, utilization: int | None, now: float) -> Fields:
+        """The video engines can show that a GPU with no kernels is in use. On a busy one they matter only once used."""
+        if now >= self._video_due or not utilization or any(self._video.values()):
+            self._video_due = now + _UNUSED_VIDEO_INTERVAL_SECONDS
+            self._video = {
+                "encoder_utilization": _first(self.handle.ask("nvmlDeviceGetEncoderUtilization")),
+                "decoder_utilization": _first(self.handle.ask("nvmlDeviceGetDecoderUtilization")),
+            }
+        return self._video
 
     def _read_memory_and_processes(self, now: float) -> Fields:
         code, fields = read_memory(self.handle)
@@ -129,8 +153,6 @@ def _read_fast(gpu: Handle) -> Fields:
     return {
         "utilization": rates and rates.gpu,
         "memory_utilization": rates and rates.memory,
-        "encoder_utilization": _first(gpu.ask("nvmlDeviceGetEncoderUtilization")),
-        "decoder_utilization": _first(gpu.ask("nvmlDeviceGetDecoderUtilization")),
         "power_watts": _thousandths(gpu.ask("nvmlDeviceGetPowerUsage")),
         "temperature_celsius": temperature,
         "sm_clock_mhz": gpu.ask("nvmlDeviceGetClockInfo", binding.NVML_CLOCK_SM),
@@ -140,15 +162,14 @@ def _read_fast(gpu: Handle) -> Fields:
     }
 
 
-def _read_slow(gpu: Handle) -> Fields:
+def _read_slow(gpu: Handle, has_fan: bool) -> Fields:
     memory_celsius, recovery_action = read_field_values(gpu, (_FI_DEV_MEMORY_TEMP, _FI_DEV_GET_GPU_RECOVERY_ACTION))
     return {
         "mig_enabled": _first(gpu.ask("nvmlDeviceGetMigMode")) == 1,
         "compute_mode": _COMPUTE_MODES.get(gpu.ask("nvmlDeviceGetComputeMode")),
         "power_limit_watts": _thousandths(gpu.ask("nvmlDeviceGetEnforcedPowerLimit")),
-        "energy_joules": _thousandths(gpu.ask("nvmlDeviceGetTotalEnergyConsumption")),
         "memory_temperature_celsius": memory_celsius or None,  # cards with no sensor answer 0
-        "fan_percent": gpu.ask("nvmlDeviceGetFanSpeed"),
+        "fan_percent": gpu.ask("nvmlDeviceGetFanSpeed") if has_fan else None,
         "memory_clock_mhz": gpu.ask("nvmlDeviceGetClockInfo", binding.NVML_CLOCK_MEM),
         "recovery_action": recovery_action,
         **read_links(gpu),

@@ -12,7 +12,7 @@ from gpuwatch.collect.nvml.protocol import Fields
 
 # A pid in several lists takes the kind of the last.
 _LISTS = {"graphics": "Graphics", "compute": "Compute", "mps": "MPSCompute"}
-_ALL_LISTS_INTERVAL_SECONDS = 15  # the longest that ProcessLists goes without reading all three
+_ALL_LISTS_INTERVAL_SECONDS = 30  # the longest that ProcessLists goes without reading all three
 _VALUE_NOT_AVAILABLE = (1 << 64) - 1
 # A sample is a pid and microseconds, then SM, memory, encoder and decoder utilization. A process is a pid and bytes.
 _SAMPLE = Layout("nvmlProcessUtilizationSample_t", "IQIIII")
