@@ -17,12 +17,12 @@ from gpuwatch.model.history import (
     MAX_VALUE,
     UNKNOWN_USER_JOB,
     GpuRollup,
-    HostRollup,
     ProcessRollup,
     Rollup,
     UsageRollup,
     UserJob,
 )
+from gpuwatch.model.host_use import HostUse
 from gpuwatch.model.readings import STORED_RESOLUTIONS
 from gpuwatch.model.report import NodeReport, ProcessReport
 from gpuwatch.store.host_rollups import host_row, limit_hosts, merge_host
@@ -58,6 +58,13 @@ class _UsageSums(Struct):
     peak: int | None = None
 
 
+class _HostSums(Struct):
+    """A job's use of the host is read seldom, so several samples in a row repeat one reading."""
+
+    use: HostUse
+    seconds: float = 0
+
+
 class _GpuSums:
     def __init__(self, gpu: Gpu) -> None:
         self.latest = gpu
@@ -78,7 +85,7 @@ class RollupBuilder:
         self._start: float | None = None  # None while nothing is gathered
         self._end: float | None = None
         self._gpus: dict[str, _GpuSums] = {}
-        self._hosts: dict[UserJob, list[HostRollup]] = defaultdict(list)
+        self._hosts: dict[UserJob, list[_HostSums]] = defaultdict(list)
         self._slurm_jobs: set[str] | None = None
         self._named: dict[int, tuple[UserJob, str]] = {}  # the latest report's processes, by pid
 
@@ -119,7 +126,10 @@ class RollupBuilder:
         user_jobs = Positions[UserJob]()
         processes = [row for gpu, sums in enumerate(gpu_sums) for row in _process_rows(gpu, sums, user_jobs)]
         usage = [row for gpu, sums in enumerate(gpu_sums) for row in _usage_rows(gpu, sums, user_jobs)]
-        hosts = [merge_host(user_jobs[user_job], parts) for user_job, parts in self._hosts.items()]
+        hosts = [
+            merge_host(user_jobs[user_job], [host_row(part.use, part.seconds) for part in parts])
+            for user_job, parts in self._hosts.items()
+        ]
         self._hosts.clear()
         return Rollup(
             node=self._node,
@@ -150,7 +160,10 @@ class RollupBuilder:
         by_job = {user_job.job.id: user_job for user_job in user_jobs.values() if user_job.job}
         for use in report.host_use:
             if use.job_id in by_job:
-                self._hosts[by_job[use.job_id]].append(host_row(use, elapsed))
+                parts = self._hosts[by_job[use.job_id]]
+                if not parts or parts[-1].use != use:
+                    parts.append(_HostSums(use))
+                parts[-1].seconds += elapsed
         for gpu in report.gpus:
             sums = self._gpus.get(gpu.uuid) or self._gpus.setdefault(gpu.uuid, _GpuSums(gpu))
             if gpu.fault:
@@ -211,6 +224,8 @@ def _stored_value(value: float | None, unit: float = 1) -> int | None:
 
 def _summarize(column: Sequence[float | None], weights: Sequence[float], resolution: float) -> tuple[int | None, ...]:
     """One reading's minimum, weighted mean and maximum, in multiples of its resolution."""
+    if column and column.count(column[0]) == len(column):  # most readings are missing, or stay the same for a while
+        return (_stored_value(column[0], resolution),) * 3
     known = [
         (value, weight)
         for value, weight in zip(column, weights, strict=True)

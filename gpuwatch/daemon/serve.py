@@ -38,6 +38,8 @@ from gpuwatch.server.status import DaemonStatus
 
 log = logging.getLogger(__name__)
 
+# At Python's default of 700 every sample and scrape sets off a collection, which finds next to nothing.
+_OBJECTS_BETWEEN_COLLECTIONS = 5000
 _SHUTDOWN_SECONDS = 4.5
 _NEED_RESTART = ("agent.listen", "agent.node", "agent.hub", "hub.listen", "server.data_dir")
 
@@ -108,6 +110,7 @@ def serve(state: AppState, listener: socket.socket, hooks: Hooks) -> None:
     # The objects made so far live as long as the daemon, so the garbage collector need not walk them again.
     gc.collect()
     gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     address_file = AddressFile(RunningDaemon(state.role, url, state.data_dir, local_token))
     # Commands that look for this machine's daemon must not find a demo.
     write_address = address_file.write if state.mode == "live" else lambda: None

@@ -22,7 +22,7 @@ Milliseconds = Annotated[int, Meta(ge=0, le=1 << 40)]
 Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 
 
-class UserJob(Struct, frozen=True, array_like=True):
+class UserJob(Struct, frozen=True, array_like=True, cache_hash=True):
     """The user and job to which a process, or a share of a GPU, belongs. Both are None for hidden processes."""
 
     user: Text | None

@@ -64,22 +64,29 @@ class FollowedProcess:
     def is_alive(self) -> bool:
         return self._read_stat() is not None
 
-    def check(self) -> bool:
-        """Finds its logs, which it may have reopened, and returns whether it has written to them since last time."""
+    def check(self) -> bool | None:
+        """Finds its logs, which it may have reopened, and returns whether it has written to them since last time.
+
+        Returns None if it has exited.
+        """
+        identities = {number: stream_identity(self.pid, number) for number in (STDERR, STDOUT)}
+        # An exit closes the logs, and the pidfd would tell of one before the pid is reused. That spares reading `stat`.
+        holds_a_log = any(log.identity == identities[number] for number, log in self._streams.items())
+        if not (holds_a_log and self.pidfd is not None) and not self.is_alive():
+            return None
         oom_kills = [read_recent_oom_kills(counter) for counter in self._counters]
         has_grown = False
         for log in self._logs():
             with contextlib.suppress(OSError):
                 has_grown |= log.has_grown()
-        self._find_logs()
+        self._find_logs(identities)
         written, self._written = self._written, bytes_written(self.pid) if self._logs() else None
         if oom_kills != self._oom_kills and self.is_alive():  # otherwise the counts may already include its own kill
             self._oom_kills = oom_kills
         # Others may share the log: a notebook's server, a rank that still works, or `nvidia-smi -l` in a batch script.
         return has_grown and (written is None or written != self._written)
 
-    def _find_logs(self) -> None:
-        identities = {number: stream_identity(self.pid, number) for number in (STDERR, STDOUT)}
+    def _find_logs(self, identities: dict[int, tuple[int, int] | None]) -> None:
         known = {number: log.identity for number, log in self._streams.items()}
         changed = [number for number, identity in identities.items() if identity and identity != known.get(number)]
         wants_container = not self._looked_for_container and not all(identities.values())

@@ -118,8 +118,8 @@ class Follower:
     def _advance(self, watch: Watch, entry: _Entry, has_exited: bool) -> None:
         now, process = time.monotonic(), entry.process
         if not entry.exited_at:
-            if not has_exited and process.is_alive():
-                if process.check():
+            if not has_exited and (has_written := process.check()) is not None:
+                if has_written:
                     watch.has_written = True
                 watch.has_log = process.has_sources
                 entry.due = self._next_check(now, age=now - entry.first_seen)
