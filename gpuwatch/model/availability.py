@@ -41,8 +41,9 @@ def why_not_free(
 ) -> NotFree | None:
     """None if a job could start on the GPU, or on that MIG instance of it, now. The first reason that applies wins."""
     blocking = [f for f in findings if gpu.uuid in f.gpu_uuids and f.severity in traits_of(f.kind).blocks_gpu_at]
-    if fault := next((finding for finding in blocking if finding.kind == "hardware_fault"), None):
-        return _faulty(fault)
+    for finding in blocking:
+        if finding.kind == "hardware_fault":
+            return _faulty(finding)
     if report.is_released:
         return NotFree("unknown", "released by an admin")
     if gpu.fault or gpu.allocations is None:

@@ -15,7 +15,7 @@ from gpuwatch.model.verdict import NOT_REPORTING, Verdict, gpu_verdict, node_ver
 from gpuwatch.text import listed
 
 
-class Tenant(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Tenant(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """One process's share of a GPU."""
 
     pid: int
@@ -77,6 +77,8 @@ class NodeSummary(Struct, frozen=True, kw_only=True):
 
 
 def worst_severity(findings: Sequence[Finding]) -> Severity | None:
+    if not findings:  # the usual case, which a hub meets for each GPU of each push
+        return None
     problems = (finding for finding in findings if finding.is_problem)
     worst = max(problems, key=lambda finding: SEVERITY_RANK[finding.severity], default=None)
     return worst.severity if worst else None
@@ -145,6 +147,11 @@ def _summarize_gpu(
     if gpu.unified_memory and report.host_memory_total and report.host_memory_available is not None:
         total, free = report.host_memory_total, report.host_memory_available
         used = total - free
+    free_instances = [
+        FreeInstance(uuid=instance.uuid, profile=instance.profile, memory_free=instance.memory_free)
+        for instance in gpu.mig_instances
+        if not why_not_free(report, findings, gpu, instance, maintenance)
+    ]
     return GpuSummary(
         index=gpu.index,
         uuid=gpu.uuid,
@@ -159,11 +166,7 @@ def _summarize_gpu(
         severity=worst_severity(findings),
         users=tuple(users),
         tenants=tuple(sorted(tenants, key=lambda tenant: -(tenant.memory_used or 0))),
-        free_instances=tuple(
-            FreeInstance(uuid=instance.uuid, profile=instance.profile, memory_free=instance.memory_free)
-            for instance in gpu.mig_instances
-            if not why_not_free(report, findings, gpu, instance, maintenance)
-        ),
+        free_instances=tuple(free_instances),
         not_free_reason=None if state == "in_use" and users else reason,
         headroom_bytes=min((f.headroom_bytes for f in findings if f.headroom_bytes is not None), default=None),
         verdict=gpu_verdict(report, findings, gpu),

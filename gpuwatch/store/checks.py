@@ -1,7 +1,5 @@
 """Refuses rollups that would put nonsense into charts and reports. They come from the network."""
 
-from collections import Counter
-
 import msgspec
 
 from gpuwatch.config.daemon import is_node_name
@@ -53,12 +51,11 @@ def _problem_with_rows(rollup: Rollup) -> str | None:
             return "a row names a GPU or a job that it does not list"
     if any(row.user_job >= user_jobs or len(row.mean) != len(row.high) for row in rollup.hosts):
         return "a job's use of the host names a job that it does not list, or lacks values"
-    if any(row.milliseconds > _max_milliseconds(rollup) for row in rollup.hosts):
+    if max((row.milliseconds for row in rollup.hosts), default=0) > _max_milliseconds(rollup):
         return "it counts more time than it lasted"
-    for user_job in rollup.user_jobs:
-        texts = msgspec.structs.astuple(user_job.job) if user_job.job else ()
-        if any(type(text) is str and len(text) > MAX_TEXT for text in texts):
-            return f"a job's name is longer than {MAX_TEXT} characters"
+    fields = (field for each in rollup.user_jobs if each.job for field in msgspec.structs.astuple(each.job) if field)
+    if any(type(field) is str and len(field) > MAX_TEXT for field in fields):
+        return f"a job's name is longer than {MAX_TEXT} characters"
     return None
 
 
@@ -68,14 +65,15 @@ def _max_milliseconds(rollup: Rollup) -> float:
 
 def _problem_with_usage(rollup: Rollup) -> str | None:
     max_milliseconds = _max_milliseconds(rollup)
-    held: Counter[int] = Counter()
+    held = [0] * len(rollup.gpus)
     for row in rollup.usage:
         held[row.gpu] += row.held
         parts = row.used + row.idle + row.stalled + row.stray + row.unknown
         if parts > row.held or row.busy > row.held:
             return "the parts of its usage exceed the time held"
-    if any(time > max_milliseconds for time in (*held.values(), *(gpu.milliseconds for gpu in rollup.gpus))):
+    if any(time > max_milliseconds for time in (*held, *(gpu.milliseconds for gpu in rollup.gpus))):
         return "it counts more time than it lasted"
-    if any(row.joules > _MAX_WATTS * max_milliseconds / 1000 for rows in (rollup.gpus, rollup.usage) for row in rows):
+    max_joules = _MAX_WATTS * max_milliseconds / 1000
+    if any(row.joules > max_joules for rows in (rollup.gpus, rollup.usage) for row in rows):
         return "it counts more energy than a GPU can draw"
     return None

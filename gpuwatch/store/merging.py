@@ -66,13 +66,16 @@ def merge(rollups: Sequence[Rollup]) -> Rollup:
     processes: dict[tuple[str, int, int | None, str], list[tuple[ProcessRollup, int]]] = defaultdict(list)
     hosts: dict[int, list[HostRollup]] = defaultdict(list)
     for rollup in sorted(rollups, key=lambda rollup: rollup.end):
+        # Hashing a job is slow, so each is looked up once. Those that only usage refers to get no position.
+        used = dict.fromkeys([row.user_job for rows in (rollup.hosts, rollup.processes) for row in rows])
+        position = {place: user_jobs[rollup.user_jobs[place]] for place in used}
         for host in rollup.hosts:
-            hosts[user_jobs[rollup.user_jobs[host.user_job]]].append(host)
+            hosts[position[host.user_job]].append(host)
         for gpu in rollup.gpus:
             parts[gpu.uuid].append(gpu)
         for process in rollup.processes:
             gpu = rollup.gpus[process.gpu]
-            key = gpu.uuid, user_jobs[rollup.user_jobs[process.user_job]], process.pid, process.name
+            key = gpu.uuid, position[process.user_job], process.pid, process.name
             processes[key].append((process, _weight(gpu)))
     places = {uuid: place for place, uuid in enumerate(list(parts)[:MAX_GPUS])}
     weights = {uuid: sum(map(_weight, parts[uuid])) for uuid in places}
