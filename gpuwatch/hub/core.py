@@ -29,6 +29,8 @@ from gpuwatch.store.history import History
 # Another agent may take a name once its holder has missed this many pushes, which is before the node counts as down.
 _TAKEOVER_AFTER_PUSHES = 1.5
 _SAVE_INVENTORY_EVERY_SECONDS = 600
+# Saving costs about 0.15 ms a node. While nodes keep joining or going down, this holds it to 3% of the hub's time.
+_MIN_SECONDS_BETWEEN_SAVES_PER_NODE = 0.005
 # A batch that changes an alert makes the hub evaluate at once. This bounds what that costs in a storm.
 _MIN_SECONDS_BETWEEN_EARLY_EVALUATIONS = 0.25
 _LIST_GPU_SIZES_EVERY_SECONDS = 30
@@ -76,6 +78,7 @@ class Hub:
         self._settings, self._data_dir, self._clock, self._monotonic = settings, data_dir, clock, monotonic
         self._alerts, self._history, self._cards, self._cluster = alerts, history, cards, cluster
         self._lock = threading.Lock()
+        self._save_lock = threading.Lock()  # taken before `_lock`, so that an older inventory never replaces a newer
         self._saved_at, self._evaluated_early_at = monotonic(), float("-inf")
         self.batches: Counter[str] = Counter()  # by outcome
         self.overload = Overload()
@@ -147,7 +150,10 @@ class Hub:
                 self._gpu_sizes_due = self._monotonic() + _LIST_GPU_SIZES_EVERY_SECONDS
                 reports = (node.received.report for node in self._nodes.values() if node.member.summary.up)
                 self._gpu_sizes = gpu_sizes((report.node, report.gpus) for report in reports if report)
-        if self._unsaved or self._monotonic() - self._saved_at > _SAVE_INVENTORY_EVERY_SECONDS:
+        wait = (
+            _MIN_SECONDS_BETWEEN_SAVES_PER_NODE * len(self._nodes) if self._unsaved else _SAVE_INVENTORY_EVERY_SECONDS
+        )
+        if self._monotonic() - self._saved_at >= wait:
             self.save()
 
     def note_overload(self, address: str) -> None:
@@ -175,13 +181,16 @@ class Hub:
         return True
 
     def save(self) -> None:
-        with self._lock:
-            self._saved_at = self._monotonic()
-            members = [
-                structs.replace(node.member, summary=without_readings(node.member.summary, node.received.report))
-                for node in self._nodes.values()
-            ]
-            self._unsaved = not save_inventory(self._data_dir, members)
+        """Pushes go on meanwhile, so neither a large inventory nor a slow disk holds them up."""
+        with self._save_lock:
+            with self._lock:
+                self._saved_at, self._unsaved = self._monotonic(), False
+                nodes = [(node.member, node.received.report) for node in self._nodes.values()]
+            members = (
+                structs.replace(member, summary=without_readings(member.summary, report)) for member, report in nodes
+            )
+            if not save_inventory(self._data_dir, members):
+                self._unsaved = True
 
     def _admit(self, sender: Sender, address: str) -> _Node:
         node, now = self._nodes.get(sender.node), self._monotonic()

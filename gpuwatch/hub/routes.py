@@ -21,22 +21,27 @@ class TargetGroup(Struct):
     labels: dict[str, str]
 
 
+def take_push(hub: Hub, body: bytes, address: str) -> Receipt:
+    """The server calls this without going through Flask: see server/pushes.py."""
+    try:
+        receipt = hub.ingest(open_batch(body), address)
+    except BadBatch as error:
+        hub.batches["malformed"] += 1
+        raise (RequestEntityTooLarge if isinstance(error, OversizedBatch) else BadRequest)(str(error)) from None
+    except AgentRefused as error:
+        hub.batches["unwelcome"] += 1
+        raise Conflict(str(error)) from None
+    hub.batches["stored" if receipt.stored else "not_stored"] += 1
+    return receipt
+
+
 def hub_routes(hub: Hub) -> Routes:
     routes = Routes()
 
     @routes.post(INGEST_PATH, access="ingest", max_body=MAX_BATCH_BYTES)
     def ingest(guard: Guard, body: bytes) -> Receipt:
         """Hub only: take an agent's batch, as gzipped msgpack."""
-        try:
-            receipt = hub.ingest(open_batch(body), guard.client_address(request))
-        except BadBatch as error:
-            hub.batches["malformed"] += 1
-            raise (RequestEntityTooLarge if isinstance(error, OversizedBatch) else BadRequest)(str(error)) from None
-        except AgentRefused as error:
-            hub.batches["unwelcome"] += 1
-            raise Conflict(str(error)) from None
-        hub.batches["stored" if receipt.stored else "not_stored"] += 1
-        return receipt
+        return take_push(hub, body, guard.client_address(request))
 
     @routes.delete("/api/v1/nodes/<name>", access="admin")
     def retire_node(name: str) -> Retired:
