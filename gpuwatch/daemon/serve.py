@@ -33,6 +33,7 @@ from gpuwatch.server.listener import listening, load_certificate
 from gpuwatch.server.logouts import Logouts
 from gpuwatch.server.metrics.daemon import daemon_families
 from gpuwatch.server.metrics.exposition import MetricSource
+from gpuwatch.server.pushes import PushHandler
 from gpuwatch.server.routing import Route
 from gpuwatch.server.status import DaemonStatus
 
@@ -52,6 +53,7 @@ class Hooks:
     routes: Sequence[Route] = ()
     metrics: Sequence[MetricSource] = ()
     not_ready: Callable[[], str | None] = lambda: None  # returns why the data cannot be relied on
+    on_push: PushHandler | None = None
     on_ingest_overload: Callable[[str], None] = lambda _: None  # takes the address of an agent that is turned away
     read_settings: Callable[[], Settings] | None = None  # for SIGHUP
     reconfigure: Callable[[Settings], None] = lambda _: None
@@ -86,7 +88,7 @@ def serve(state: AppState, listener: socket.socket, hooks: Hooks) -> None:
         logouts=_open_logouts(state.data_dir / "logouts.json"),
     )
     tls = load_certificate(state.settings.value.server)
-    limiter = RequestLimiter(build_app(state, guard, hooks), guard, hooks.on_ingest_overload)
+    limiter = RequestLimiter(build_app(state, guard, hooks), guard, hooks.on_push, hooks.on_ingest_overload)
     schedule = Schedule([*hooks.periodic_jobs, *shared_periodic_jobs(state)])
     url = local_url(listener, state.settings.value)
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from gpuwatch.config.settings import Settings
 from gpuwatch.daemon.address import fit_to_listener
@@ -11,7 +12,7 @@ from gpuwatch.daemon.serve import Hooks, serve
 from gpuwatch.daemon.state import AppState, data_dir_for, open_state
 from gpuwatch.hub.core import Hub
 from gpuwatch.hub.metrics import cluster_families, hub_families
-from gpuwatch.hub.routes import hub_routes
+from gpuwatch.hub.routes import hub_routes, take_push
 from gpuwatch.pipeline.cluster import EVALUATION_INTERVAL_SECONDS
 from gpuwatch.server.listener import bind
 from gpuwatch.text import listed
@@ -48,6 +49,7 @@ def hub_hooks(state: AppState, hub: Hub) -> Hooks:
         periodic_jobs=[PeriodicJob("evaluating the cluster", evaluate, lambda: EVALUATION_INTERVAL_SECONDS)],
         routes=hub_routes(hub),
         metrics=[lambda: cluster_families(state.cluster), lambda: hub_families(hub)],
+        on_push=partial(take_push, hub),
         on_ingest_overload=hub.note_overload,
         reconfigure=hub.reconfigure,
     )

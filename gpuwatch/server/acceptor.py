@@ -16,6 +16,7 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from gpuwatch.server.gathering import Gatherer
 from gpuwatch.server.limiter import ON_INGEST_TOKEN, ON_PROGRESS
 
 log = logging.getLogger(__name__)
@@ -28,14 +29,15 @@ _MAX_OTHER_CONNECTIONS = 2000
 _RESERVED_FILE_DESCRIPTORS = 200  # for databases, /proc, the collector's pipes and connections that are closing
 _MAX_ACCEPTS_AT_ONCE = 16  # open connections get their turn in between
 _ACCEPT_RETRY_SECONDS = 1
+_MIN_AGENTS_TO_GATHER = 400  # fewer send too few pushes to fill a group
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class _Connection(H11Protocol):
-    def __init__(self, server: uvicorn.Server, group: "_Group", agents: "_Group") -> None:
+    def __init__(self, server: uvicorn.Server, group: "_Group", agents: "_Group", gatherer: Gatherer) -> None:
+        self._group, self._agents, self._gatherer = group, agents, gatherer
         state = {ON_INGEST_TOKEN: self._join_agents, ON_PROGRESS: lambda: self._group.note_progress(self)}
         super().__init__(server.config, server.server_state, state)
-        self._group, self._agents = group, agents
         self._opening: asyncio.Task[Any] | None = None
 
     def open(self, client: socket.socket, tls: ssl.SSLContext | None) -> None:
@@ -62,7 +64,17 @@ class _Connection(H11Protocol):
         if self.client and "." in self.client[0]:
             self.client = self.client[0].removeprefix("::ffff:"), self.client[1]
 
+    def data_received(self, data: bytes) -> None:
+        # A proxy may send a dashboard's requests over a connection that has also carried pushes.
+        may_be_push = self._group is self._agents and data.startswith(b"POST ")
+        if self._gatherer.is_holding(self) or (may_be_push and len(self._agents) >= _MIN_AGENTS_TO_GATHER):
+            self._unset_keepalive_if_required()
+            self._gatherer.add(self, data, super().data_received)
+        else:
+            super().data_received(data)
+
     def connection_lost(self, exc: Exception | None) -> None:
+        self._gatherer.forget(self)
         self._group.discard(self)
         self.app_state.clear()
         super().connection_lost(exc)
@@ -85,6 +97,9 @@ class _Group:
         self._max_size = max_size
         # When each was accepted or last completed a request, the earliest first.
         self._progress_at: OrderedDict[_Connection, float] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._progress_at)
 
     def add(self, connection: _Connection) -> None:
         self._progress_at[connection] = time.monotonic()
@@ -113,6 +128,7 @@ class Acceptor:
         files = max(_raise_file_limit() - _RESERVED_FILE_DESCRIPTORS, 4 * _MAX_ACCEPTS_AT_ONCE)
         others = min(_MAX_OTHER_CONNECTIONS, files // 4)
         self._others, self._agents = _Group(others), _Group(min(_MAX_AGENT_CONNECTIONS, files - others))
+        self._gatherer = Gatherer()
         self._is_failing = False
         listener.setblocking(False)
         self._listen()
@@ -141,7 +157,7 @@ class Acceptor:
                     self._pause(error)
                 return
             self._is_failing = False
-            _Connection(self._server, self._others, self._agents).open(client, self._tls)
+            _Connection(self._server, self._others, self._agents, self._gatherer).open(client, self._tls)
 
     def _pause(self, error: OSError) -> None:
         if not self._is_failing:

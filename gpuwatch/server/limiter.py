@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from a2wsgi.wsgi import build_environ
 from flask import Flask
-from werkzeug.exceptions import BadRequest, HTTPException, RequestEntityTooLarge, RequestTimeout, TooManyRequests
+from werkzeug.exceptions import BadRequest, HTTPException, RequestEntityTooLarge, RequestTimeout
 from werkzeug.test import run_wsgi_app
 from werkzeug.wrappers import Request
 from werkzeug.wsgi import ClosingIterator
@@ -18,7 +18,9 @@ from werkzeug.wsgi import ClosingIterator
 from gpuwatch.model.batch import INGEST_PATH, MAX_BATCH_BYTES
 from gpuwatch.server.app import check_headers, error_response
 from gpuwatch.server.auth import Guard
+from gpuwatch.server.overloaded import Overloaded
 from gpuwatch.server.pages import sub_path
+from gpuwatch.server.pushes import PushHandler, PushQueue
 from gpuwatch.server.routing import DEFAULT_MAX_BODY_BYTES, Access
 
 Message = dict[str, Any]
@@ -43,8 +45,7 @@ _MAX_BUFFERED_BYTES: dict[Access, int] = {
     "ingest": 64 << 20,
 }
 _MAX_REQUESTS_PER_POOL = 256  # running and queued
-# This is well within an agent's timeout. With a longer queue, the hub would work on batches that agents gave up on.
-_MAX_QUEUE_SECONDS = 8
+_MAX_QUEUE_SECONDS = 8  # Prometheus gives up on a scrape after 10 s
 _PROBE_PATHS = ("/metrics", "/healthz", "/readyz")
 # A year's report takes seconds, and a browser waits 20 s for it. Commands wait longer.
 _MAX_HISTORY_QUEUE_SECONDS = 25
@@ -56,11 +57,6 @@ _HISTORY_PREFIXES = (
     "/api/v1/ended-jobs",
     "/api/v1/postmortems",
 )
-
-
-class _Overloaded(TooManyRequests):
-    def __init__(self) -> None:
-        super().__init__("The server is overloaded. Try again shortly.", retry_after=5)
 
 
 class _Response(NamedTuple):
@@ -80,7 +76,7 @@ class _WorkerPool:
 
     async def run(self, environ: Environ) -> _Response:
         if self._requests >= _MAX_REQUESTS_PER_POOL:
-            raise _Overloaded
+            raise Overloaded
         self._requests += 1
         try:
             await self._wait_for_thread()
@@ -101,7 +97,7 @@ class _WorkerPool:
             async with asyncio.timeout(self._max_queue_seconds):
                 await self._free_threads.acquire()
         except TimeoutError:
-            raise _Overloaded from None
+            raise Overloaded from None
 
 
 class RequestLimiter:
@@ -110,12 +106,14 @@ class RequestLimiter:
     No body is read before its headers are authorized. Agents' pushes share neither memory nor threads with the rest.
     """
 
-    def __init__(self, app: Flask, guard: Guard, on_ingest_overload: Callable[[str], None]) -> None:
-        """`on_ingest_overload` is given the address of an agent whose push is refused for lack of room."""
+    def __init__(
+        self, app: Flask, guard: Guard, on_push: PushHandler | None, on_ingest_overload: Callable[[str], None]
+    ) -> None:
+        """Only a hub has `on_push`. `on_ingest_overload` gets the address of a push refused for lack of room."""
         self._app, self._guard, self._on_ingest_overload = app, guard, on_ingest_overload
-        # Probes and batches have pools of their own, so that neither waits behind a slow chart.
+        self._pushes = PushQueue(on_push) if on_push else None
+        # Probes have a pool of their own, so that none waits behind a slow chart.
         self._probe_pool = _WorkerPool(app, 2, _MAX_QUEUE_SECONDS)
-        self._ingest_pool = _WorkerPool(app, 1, _MAX_QUEUE_SECONDS)
         self._default_pool = _WorkerPool(app, 6, _MAX_QUEUE_SECONDS)
         # So have reports and charts, so that the live pages answer however many of those are asked for. Their threads
         # are few, because each one that computes takes its share of the interpreter from all the others.
@@ -135,13 +133,15 @@ class RequestLimiter:
                 raise BadRequest("The query must be percent-encoded.")
             headers = dict(scope["headers"])
             declared_size = int(headers.get(b"content-length", 0))
-            if declared_size or b"transfer-encoding" in headers or scope["path"] == INGEST_PATH:
-                access = self._authorize(scope, declared_size)
-                await self._read_body(scope, receive, access, body)
-            response = await self._pool_for(scope["path"], access).run(_environ(scope, len(body), bytes(body)))
+            if self._pushes and (scope["method"], scope["path"]) == ("POST", INGEST_PATH):
+                address, access = self._authorize_push(scope, declared_size), "ingest"
+                response = await self._push(scope, receive, self._pushes, address, body)
+            else:
+                if declared_size or b"transfer-encoding" in headers:
+                    access = self._authorize(scope, declared_size)
+                    await self._read_body(scope, receive, access, body)
+                response = await self._pool_for(scope["path"]).run(_environ(scope, len(body), bytes(body)))
         except HTTPException as error:
-            if isinstance(error, _Overloaded) and access == "ingest":
-                self._on_ingest_overload(self._guard.client_address(Request(_environ(scope, 0))))
             response = _call_wsgi(error_response(error), {"REQUEST_METHOD": scope["method"]})
         finally:
             self._buffered_bytes[access] -= len(body)
@@ -166,22 +166,37 @@ class RequestLimiter:
         finally:
             disconnected.cancel()
 
-    def _pool_for(self, path: str, access: Access) -> _WorkerPool:
-        if access == "ingest":
-            return self._ingest_pool
+    def _pool_for(self, path: str) -> _WorkerPool:
         if path == _REPORT_PATH:
             return self._report_pool
         if path.startswith(_HISTORY_PREFIXES):
             return self._history_pool
         return self._probe_pool if path in _PROBE_PATHS else self._default_pool
 
+    def _authorize_push(self, scope: Any, size: int) -> str:
+        """Returns the agent's address."""
+        _refuse_oversized(size)
+        request = Request(_environ(scope, size), populate_request=False)
+        self._guard.admit(request, "ingest")
+        scope["state"][ON_INGEST_TOKEN]()
+        return self._guard.client_address(request)
+
+    async def _push(self, scope: Any, receive: Receive, queue: PushQueue, address: str, body: bytearray) -> _Response:
+        try:
+            await self._read_body(scope, receive, "ingest", body)
+            receipt = await queue.submit(bytes(body), address)
+        except Exception as error:
+            if isinstance(error, Overloaded):
+                self._on_ingest_overload(address)
+            with self._app.request_context(_environ(scope, 0)):
+                return _call_wsgi(error_response(error), {"REQUEST_METHOD": "POST"})
+        fields = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(receipt))]
+        return _Response({"type": "http.response.start", "status": 200, "headers": fields}, receipt)
+
     def _authorize(self, scope: Any, size: int) -> Access:
         """Returns the access that the route needs, or raises the error with which the app would refuse the request."""
         _refuse_oversized(size)
-        access = check_headers(self._app, _environ(scope, size))
-        if access == "ingest":
-            scope["state"][ON_INGEST_TOKEN]()
-        return access
+        return check_headers(self._app, _environ(scope, size))
 
     async def _read_body(self, scope: Any, receive: Receive, access: Access, body: bytearray) -> None:
         has_more = True
@@ -201,7 +216,7 @@ class RequestLimiter:
                     # A small body that has arrived whole is always taken, since the pool's queue bounds those.
                     is_small_and_whole = not has_more and len(body) <= DEFAULT_MAX_BODY_BYTES
                     if self._buffered_bytes[access] > _MAX_BUFFERED_BYTES[access] and not is_small_and_whole:
-                        raise _Overloaded
+                        raise Overloaded
         except TimeoutError:
             raise RequestTimeout(f"The body did not arrive within {_BODY_TIMEOUT_SECONDS} s.") from None
 

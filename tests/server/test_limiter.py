@@ -2,6 +2,7 @@ import asyncio
 import threading
 
 import pytest
+from werkzeug.exceptions import BadRequest
 
 from gpuwatch.config.daemon import ServerSettings
 from gpuwatch.config.settings import Settings
@@ -18,8 +19,8 @@ def hub(tmp_path):
         yield local
 
 
-def limiter_of(local, on_ingest_overload=lambda address: None):
-    return RequestLimiter(local.app, local.guard, on_ingest_overload)
+def limiter_of(local, on_ingest_overload=lambda address: None, on_push=lambda body, address: "taken"):
+    return RequestLimiter(local.app, local.guard, on_push, on_ingest_overload)
 
 
 async def exchange(limiter, method, path, headers, chunks=()):
@@ -54,7 +55,7 @@ async def ask(limiter, method, path):
 
 
 def test_a_batch_that_waits_too_long_is_refused_before_its_sender_gives_up(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpuwatch.server.limiter._MAX_QUEUE_SECONDS", 0.05)
+    monkeypatch.setattr("gpuwatch.server.pushes._MAX_QUEUE_SECONDS", 0.05)
     released = threading.Event()
 
     async def queue_up(limiter):
@@ -64,26 +65,24 @@ def test_a_batch_that_waits_too_long_is_refused_before_its_sender_gives_up(tmp_p
         return [await first, await ask(limiter, "POST", "/api/v1/ingest")]
 
     with local_app(tmp_path, role="hub") as local:
-        local.app.view_functions["POST /api/v1/ingest"] = lambda: str(released.wait(60))
-        assert asyncio.run(queue_up(limiter_of(local))) == [(200, None)] * 2
+        assert asyncio.run(queue_up(limiter_of(local, on_push=lambda *_: released.wait(60)))) == [(200, None)] * 2
 
 
 def test_an_overloaded_hub_answers_429_with_retry_after_and_still_answers_probes(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpuwatch.server.limiter._MAX_QUEUE_SECONDS", 600)
+    monkeypatch.setattr("gpuwatch.server.pushes._MAX_QUEUE_SECONDS", 600)
     released = threading.Event()
 
     async def flood(limiter):
-        pushes = [asyncio.create_task(ask(limiter, "POST", "/api/v1/ingest")) for _ in range(300)]
+        pushes = [asyncio.create_task(ask(limiter, "POST", "/api/v1/ingest")) for _ in range(2044)]
         assert await pushes[-1] == (429, b"5")
         assert await ask(limiter, "GET", "/healthz") == (200, None)
         released.set()
         return [status for status, _ in await asyncio.gather(*pushes)]
 
     with local_app(tmp_path, role="hub") as local:
-        local.app.view_functions["POST /api/v1/ingest"] = lambda: str(released.wait(60))
         overloads = []
-        statuses = asyncio.run(flood(limiter_of(local, overloads.append)))
-        assert (statuses.count(200), statuses.count(429)) == (256, 44)
+        statuses = asyncio.run(flood(limiter_of(local, overloads.append, lambda *_: released.wait(60))))
+        assert (statuses.count(200), statuses.count(429)) == (2000, 44)
         assert overloads == ["192.0.2.1"] * 44
 
 
@@ -103,7 +102,6 @@ def bearer(token):
     ],
 )
 def test_no_other_caller_can_fill_the_buffer_or_the_queue_of_pushes(hub, method, path, token, rest):
-    hub.app.view_functions["POST /api/v1/ingest"] = lambda: "taken"
     headers, overloads = (bearer(token) if token else {}) | {"content-length": "65536"}, []
 
     async def push_among_others(limiter):
@@ -119,7 +117,6 @@ def test_no_other_caller_can_fill_the_buffer_or_the_queue_of_pushes(hub, method,
 
 
 def test_agents_that_catch_up_over_slow_links_leave_room_for_an_ordinary_push(hub):
-    hub.app.view_functions["POST /api/v1/ingest"] = lambda: "taken"
 
     async def push(limiter, size, chunks):
         headers = bearer(INGEST_TOKEN) | {"content-length": str(size)}
@@ -197,3 +194,22 @@ def test_reports_and_charts_that_take_long_hold_up_no_live_page(hub):
     for path in slow_paths:
         hub.app.view_functions[f"GET {path}"] = lambda: str(released.wait(60))
     assert asyncio.run(crowd(limiter_of(hub))) == {200}
+
+
+def test_each_push_in_a_group_gets_its_own_answer_whatever_becomes_of_the_others(hub, caplog):
+    def on_push(body, address):
+        if body == b"bug":
+            raise KeyError("a bug")
+        if body == b"bad":
+            raise BadRequest("Not a batch.")
+        return [body.decode(), address]
+
+    async def together(limiter):
+        headers = bearer(INGEST_TOKEN) | {"content-length": "3"}
+        bodies = (b"one", b"bug", b"bad", b"two")
+        return await asyncio.gather(*(exchange(limiter, "POST", "/api/v1/ingest", headers, [body]) for body in bodies))
+
+    answers = asyncio.run(together(limiter_of(hub, on_push=on_push)))
+    assert [status for status, _, _ in answers] == [200, 500, 400, 200]
+    assert (answers[0][2], answers[3][2]) == (b'["one","192.0.2.1"]', b'["two","192.0.2.1"]')
+    assert b"Not a batch." in answers[2][2] and "POST /api/v1/ingest failed" in caplog.text
