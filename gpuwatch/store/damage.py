@@ -59,7 +59,7 @@ def applied_migrations(db: Connection, migrations: Migrations) -> list[str]:
     """Raises Damaged unless they are this release's, an older one's or a newer one's. Releases only append to them."""
     try:
         applied = [migration.name for migration in migrations.applied(db)]
-    except (sqlite3.DatabaseError, KeyError, MemoryError) as error:
+    except (sqlite3.DatabaseError, KeyError, MemoryError, UnicodeDecodeError) as error:
         if isinstance(error, sqlite3.Error) and not any(sign in str(error) for sign in _UNREADABLE_LEDGER_MESSAGES):
             raise
         raise Damaged(f"its list of migrations cannot be read: {error}") from None

@@ -119,6 +119,12 @@ class Clock:
         return self.now
 
 
+def live_until(history, clock, end):
+    while clock.now < end:
+        clock.now += HOUR
+        history.maintain()
+
+
 def usage(history, by="user", since=MIDNIGHT - DAY, until=None, page=range(100), **options):
     now = history.clock()
     return SortedReport(history.database, by, (since, until or now), now, max_rows=page.stop, **options).page(page)

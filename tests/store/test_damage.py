@@ -83,10 +83,21 @@ def test_nothing_is_set_aside_without_damage(originals, tmp_path, caplog, state)
         ("history.db", b"historycreate", b"histosycreate"),
         ("history.db", b"gpu integer primary key", b"gpu integer primarx kex"),
         ("cards.db", b'"applied_at"', b'"applied_au"'),
+        ("cards.db", b'"applied_at"', b'"\xe1pplied_at"'),
         ("cards.db", b"format 3\0\x10\0\x02", b"format 3\0\x10\0\x06"),
         ("nodes.json", b'"nodes"', b'"nod\xe5s"'),
     ],
-    ids=["not-utf-8", "column", "migration", "migration-set", "addition", "ledger", "write-version", "inventory"],
+    ids=[
+        "not-utf-8",
+        "column",
+        "migration",
+        "migration-set",
+        "addition",
+        "ledger",
+        "ledger-not-utf-8",
+        "write-version",
+        "inventory",
+    ],
 )
 def test_a_damaged_schema_or_header_is_set_aside_unchanged(data, caplog, name, old, new):
     replace_once(data / name, old, new)

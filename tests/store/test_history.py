@@ -23,6 +23,7 @@ from tests.store.building import (
     MIDNIGHT,
     gpu,
     holds,
+    live_until,
     postmortem,
     report,
     rolled_up,
@@ -46,12 +47,6 @@ def stored(history):
 def listed(history, **filters):
     with history.database.reading() as db:
         return [each.id for each in postmortems.search(db, **{"limit": 1000} | filters).postmortems]
-
-
-def live_until(history, clock, end):
-    while clock.now < end:
-        clock.now += HOUR
-        history.maintain()
 
 
 def test_a_repeat_is_not_counted_in_any_order_nor_after_a_restart(tmp_path, clock):

@@ -9,7 +9,7 @@ from gpuwatch.config.prices import PriceSettings
 from gpuwatch.model.usage import SORT_COLUMNS
 from gpuwatch.usage.groups import Filters
 from gpuwatch.usage.spreadsheet import csv_filename, usage_csv
-from tests.store.building import DAY, HOUR, MIDNIGHT, gpu, holds, job, process, steady, usage
+from tests.store.building import DAY, HOUR, MIDNIGHT, gpu, holds, job, live_until, process, steady, usage
 
 H100, L4, L40S = "NVIDIA H100 80GB HBM3", "NVIDIA L4", "NVIDIA L40S"
 
@@ -91,8 +91,8 @@ def test_the_trend_has_every_day_and_its_peak_outlives_the_hourly_rows(history, 
     history.add(steady(MIDNIGHT + HOUR, 600, burst, every=40, node="node2"))
     history.add(steady(MIDNIGHT + 2 * DAY, DAY, [gpu(name=H100)], every=1800))
     history.add(steady(MIDNIGHT + 3 * DAY, DAY, [gpu(holds(1), name=H100)], every=1800))
-    clock.now = MIDNIGHT + 365 * DAY
-    history.maintain()
+    clock.now = MIDNIGHT + 350 * DAY
+    live_until(history, clock, MIDNIGHT + 365 * DAY)
     with history.database.reading() as db:
         assert db.conn.execute("select count(*) from usage_3600").fetchone() == (0,)
 
