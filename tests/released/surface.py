@@ -1,5 +1,6 @@
 """Everything that outside programs may rely on, one name a line."""
 
+import re
 import tempfile
 from pathlib import Path
 
@@ -50,8 +51,9 @@ def api():
 
 
 def metrics():
-    for table in reference.generated()["metrics.md"]:
-        yield from (f"metric {row.split('`')[1]}" for row in table.splitlines() if row.startswith("| `"))
+    # A name opens an item of a list, or stands in the line of dcgm-exporter's names. A description may quote others.
+    for text in reference.generated()["metrics.md"]:
+        yield from (f"metric {name}" for name in re.findall(r"(?m)(?:^- `|`(?=DCGM_))(\w+)`", text))
 
 
 def public_surface():
