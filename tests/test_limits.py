@@ -55,6 +55,8 @@ CONFIGS = {
     "dotted keys": ("a" + '.a."b"' * 100_000 + " = 1", "nested more than 16 levels deep"),
     "dotted heading": ("[a" + " . a" * 100_000 + "]", "nested more than 16 levels deep"),
     "number": ("a = " + "9" * 5000, "too many digits"),
+    "hexadecimal": ("\nhub.max_nodes = 0x" + "f" * 5000, "line 2 has a number with too many digits"),
+    "copied with its fence": ("```toml\n[agent]\n```", "remove the lines with ```"),
     "name": ("x" * 900_000 + " = 1", "unknown setting"),
     "duration": (f'placement.idle_after = "{"1" * 900_000}"', "at most 100 characters"),
     "secret": ('server.token_file = "/dev/zero"', "token_file: cannot read /dev/zero: it is larger than 64 KiB"),
@@ -88,6 +90,7 @@ RECORDINGS = {
     "more than 1,000,000 values": lambda: b'{"time": 1, "x": [' + b"1," * 2_000_000 + b"1]}",
     "nested too deeply": lambda: b'{"time": 1, "x": ' + b"[" * 50_000,
     "10,001 processes": lambda: sample(processes=[{"pid": pid} for pid in range(10_001)]),
+    "4,097 allocations": lambda: sample(gpus=[{"index": 0, "uuid": "GPU-0", "allocations": [{"pid": 1}] * 4097}]),
     "257 GPUs": lambda: sample(gpus=[{"index": index, "uuid": f"GPU-{index}"} for index in range(257)]),
 }
 
@@ -130,6 +133,11 @@ def test_the_kubelets_answers(tmp_path):
     (tmp_path / "checkpoint").write_bytes(b"[" + b"{}," * 5_000_000 + b"{}]")
     with pytest.raises(ValueError, match="more than 200,000 objects"):
         read_state_file(tmp_path / "checkpoint", list[dict])
+
+
+def test_explain_says_that_an_input_is_empty():
+    done = subprocess.run([*GPUWATCH, "explain", "-"], input="", capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0 and done.stdout.startswith("The input is empty.")
 
 
 def test_an_endless_kernel_log():

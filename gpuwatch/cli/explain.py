@@ -1,5 +1,6 @@
 """gpuwatch explain"""
 
+import io
 import re
 import sys
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ NOTHING_FOUND = (
     "No failure found: this text shows no error that ended a job, and no problem with a GPU. If a job did fail, its "
     "error went elsewhere: to its other output file, another rank's log or the scheduler's record."
 )
+_EMPTY = "The input is empty. "
 _QUOTE = re.compile(r"line (\d+): (.*)", re.DOTALL)
 
 
@@ -34,7 +36,8 @@ def command(file: str, as_json: bool) -> None:
         click.echo("Paste the text, then press Ctrl-D (on Windows, Ctrl-Z and Enter).", err=True)
     try:
         with click.open_file(file, "rb") as stream:
-            findings, _, note = diagnose_stream(stream)
+            is_empty = hasattr(stream, "peek") and not stream.peek(1)
+            findings, _, note = diagnose_stream(io.BytesIO() if is_empty else stream)
     except OSError as error:
         raise UserError(f"cannot read {file}: {error.strerror or error}") from None
     if as_json:
@@ -43,7 +46,11 @@ def command(file: str, as_json: bool) -> None:
     blocks = ["\n".join(_lines(rank, finding)) for rank, finding in enumerate(findings, 1)]
     text = "\n\n".join([paragraph(note, ""), *blocks] if note else blocks)
     encoding = sys.stdout.encoding or "ascii"  # a legacy code page lacks some of what was pasted
-    click.echo((text or paragraph(NOTHING_FOUND, "")).encode(encoding, errors="replace").decode(encoding))
+    click.echo(
+        (text or paragraph(_EMPTY + NOTHING_FOUND if is_empty else NOTHING_FOUND, ""))
+        .encode(encoding, errors="replace")
+        .decode(encoding)
+    )
 
 
 def _lines(rank: int, finding: Finding) -> Iterator[str]:

@@ -26,7 +26,8 @@ _GZIP_MAGIC = b"\x1f\x8b"
 # A snapshot of a thousand processes takes under 5 MiB, and has under 10,000 objects and lists.
 _MAX_LINE_BYTES = 32 << 20
 _MAX_OBJECTS_IN_A_LINE = 100_000
-_MAX_PROCESSES = 10_000  # and as many allocations
+_MAX_PROCESSES = 10_000
+_MAX_ALLOCATIONS = 4096  # each takes some hundred MiB of a GPU, and comparing the jobs on a GPU takes quadratic time
 _MAX_GPUS = 256
 _MAX_BLANK_LINES_IN_A_ROW = 10_000  # a few KiB of compressed data can hold millions
 _MAX_UNIX_SECONDS = 1e11  # the year 5138; anything later is in milliseconds or finer
@@ -126,7 +127,7 @@ def _decode(line: bytes) -> Snapshot | Header:
     for count, limit, what in (
         (len(snapshot.gpus), _MAX_GPUS, "GPUs"),
         (len(snapshot.processes), _MAX_PROCESSES, "processes"),
-        (allocations, _MAX_PROCESSES, "allocations"),
+        (allocations, _MAX_ALLOCATIONS, "allocations"),
     ):
         if count > limit:
             raise ValueError(f"it has {count:,} {what}, and a sample may have {limit:,}")

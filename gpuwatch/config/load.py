@@ -51,6 +51,8 @@ _MAX_FILE_BYTES = 1 << 20  # room for thousands of routes and reservations
 _MAX_NESTING = 16
 _MAX_MESSAGE_CHARS = 600  # a message quotes the bad value, which may be of any length
 _MAX_NAME_CHARS = 100
+_MAX_DIGITS = 100  # Python refuses to read or print an integer of over 4,300
+_LONG_NUMBER = re.compile(rf"\b[0-9]\w{{{_MAX_DIGITS}}}")
 _STRING_OR_COMMENT = re.compile(
     r"""\#[^\n]*+|"{3}(?:\\.|[^"]|"(?!""))*+"{0,5}|'{3}(?:[^']|'(?!''))*+'{0,5}|"(?:\\.|[^"\n])*+"?|'[^'\n]*+'?""",
     re.DOTALL,
@@ -158,7 +160,7 @@ def _read_toml(path: Path) -> Table:
         data = read_limited(path, _MAX_FILE_BYTES)
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = re.sub("\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
-        _check_nesting(text)
+        _check_structure(text)
         return tomllib.loads(text)
     except OSError as error:
         raise UserError(f"cannot read the config file {path}: {error.strerror}") from None
@@ -168,12 +170,14 @@ def _read_toml(path: Path) -> Table:
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path}: not valid TOML: {error}{_syntax_hint(str(error), text)}") from None
     except ValueError as error:
-        cause = "a number in it has too many digits" if "integer string conversion" in str(error) else error
-        raise UserError(f"cannot read the config file {path}: {cause}") from None
+        raise UserError(f"cannot read the config file {path}: {error}") from None
 
 
-def _check_nesting(text: str) -> None:
+def _check_structure(text: str) -> None:
     structure = _STRING_OR_COMMENT.sub(lambda match: "\n" * match[0].count("\n"), text)
+    if number := _LONG_NUMBER.search(structure):
+        line = structure.count("\n", 0, number.start()) + 1
+        raise ValueError(f"line {line} has a number with too many digits: over {_MAX_DIGITS}")
     brackets, dots, line = 0, 0, 1
     for mark in re.findall(r"[\[\]{}.=,\n]", structure):
         brackets = max(0, brackets + (mark in "[{") - (mark in "]}"))
@@ -184,6 +188,8 @@ def _check_nesting(text: str) -> None:
 
 
 def _syntax_hint(error: str, text: str) -> str:
+    if text.lstrip().startswith("```"):
+        return "; remove the lines with ```, which belong to the page that it was copied from"
     place = re.search(r"line (\d+), column (\d+)", error)
     character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else None
     if character and not character.isascii() and not character.isprintable():

@@ -1,8 +1,10 @@
 """Whatever goes wrong with `gpuwatch run` or its error stream, the command ends as it does without it."""
 
+import contextlib
 import fcntl
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -85,6 +87,16 @@ def test_a_pipe_that_is_read_only_after_the_end_holds_nothing_up(rig):
     assert process.wait(25) == 7
     with os.fdopen(reader) as pipe:
         assert f"\n{'x' * size}\ngpuwatch: python exited with status 7" in pipe.read()
+
+
+def test_a_stuck_error_stream_does_not_hold_up_a_command_that_writes_nothing(rig):
+    command = ["sh", "-c", "exit 7"]
+    unread, stream = map(rig.enter_context, socket.socketpair())
+    with contextlib.suppress(BlockingIOError):
+        while stream.send(bytes(4096), socket.MSG_DONTWAIT):
+            pass
+    assert rig.run(*command, stderr=stream).returncode == bare_status(command, stderr=stream) == 7
+    assert unread.recv(1) == b"\0"
 
 
 def test_a_killed_relay_is_replaced(rig):
