@@ -1,6 +1,7 @@
 """history.db: samples for charts, usage for reports, and post-mortems. The same on an agent and a hub."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -27,6 +28,10 @@ log = logging.getLogger(__name__)
 _MERGE_DELAY_SECONDS = 30
 # Locks are not fair: without a pause, `maintain` would take the database again before a waiting writer woke.
 _PAUSE_SECONDS = 0.001
+# After an upgrade, summing a year of jobs takes a minute. With only that pause, a hub would store one push for each
+# step, and refuse the rest.
+_PAUSE_PER_SECOND_OF_WORK = 2
+_BUSY_FOR_SECONDS_AFTER_WRITE = 1
 # A rollup changes a few bytes in each of about ten pages, and each goes to the log whole. With SQLite's usual 4096
 # a hub writes more than twice as much, and 512 gains little more.
 _PAGE_SIZE = 1024
@@ -48,6 +53,7 @@ class History:
         self._losses = 0
         self._problem: str | None = None
         self._closing = False
+        self._written_at = -math.inf
         database.verify()
         # The retention clock is read before any row is written, and even in a run too short for a `maintain`.
         with suppress(StorageError), self._transaction() as db:
@@ -88,8 +94,10 @@ class History:
             self._repeat(lambda db: retention.expire(db, self._usage_writer, self.settings, retention_now))
             shrink = partial(retention.shrink, usage_writer=self._usage_writer, cap=cap, now=retention_now)
             # On a full disk, shrinking must make room for the totals. They may then exceed the cap in turn.
-            for step in (shrink, partial(sum_past_day, now=now), partial(sum_ended_jobs, now=now), shrink):
-                self._repeat(step)
+            self._repeat(shrink)
+            for step in (sum_past_day, sum_ended_jobs):
+                self._repeat(partial(step, now=now), can_wait=True)
+            self._repeat(shrink)
         except StorageError as error:
             self._note_failure(error)
 
@@ -104,12 +112,15 @@ class History:
         self._closing = True
         self.database.close()
 
-    def _repeat(self, step: Callable[[Connection], bool]) -> None:
+    def _repeat(self, step: Callable[[Connection], bool], can_wait: bool = False) -> None:
+        """Work that `can_wait` leaves most of the time to agents' rollups, for as long as those keep coming."""
         while not self._closing:
+            began = time.monotonic()
             with self._transaction() as db:
                 if not step(db):
                     return
-            time.sleep(_PAUSE_SECONDS)
+            gives_way = can_wait and began - self._written_at < _BUSY_FOR_SECONDS_AFTER_WRITE
+            time.sleep((time.monotonic() - began) * _PAUSE_PER_SECOND_OF_WORK if gives_way else _PAUSE_SECONDS)
 
     @contextmanager
     def _transaction(self) -> Iterator[Connection]:
@@ -121,6 +132,7 @@ class History:
             yield db
 
     def _write(self, work: Callable[[Connection], None]) -> bool:
+        self._written_at = time.monotonic()
         try:
             with self._transaction() as db:
                 work(db)

@@ -44,6 +44,7 @@ create index if not exists job_totals_by_name on job_totals (name_order);
 -- The rows of `tenants` that `job_totals` lacks.
 create table if not exists unsummed_jobs (tenant integer primary key);
 -- What all jobs held on one node and model in one day. A day has all of its rows here, or none.
+-- The rows of node 0 are the sums of all nodes.
 create table if not exists node_totals (
     start integer not null, node integer not null, model text not null, {_COLUMNS}, primary key (start, node, model)
 ) without rowid;
@@ -108,6 +109,10 @@ def sum_past_day(db: Connection, now: float) -> bool:
     db.conn.execute(
         f"insert into node_totals select start, node, {MODEL}, {_SUMS} from usage_{DAY} u"
         " where start = ? and +tenant group by 2, 3",
+        (day,),
+    )
+    db.conn.execute(
+        f"insert into node_totals select start, 0, model, {_SUMS} from node_totals where start = ? group by model",
         (day,),
     )
     return day is not None

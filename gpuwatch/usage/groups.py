@@ -114,7 +114,9 @@ class Groups:
         self._whole_jobs: str | None = None
         self._run(f"create temp table groups (name, name_order, user, job, {_SUMS})")
         if by in _BY_PLACE_OR_TIME:
-            self._add(by, self._raw_rows() if self._has_owner else self._rows_by_node())
+            self._add(
+                by, self._raw_rows() if self._has_owner else self._rows_by_day(by == "node" or filters.node is not None)
+            )
         elif filters.node is not None or len(period.days) < _MIN_DAYS_FOR_JOB_TOTALS:
             self._add(by, self._raw_rows())
         else:
@@ -132,7 +134,7 @@ class Groups:
 
     def total(self) -> Sums:
         if self._whole_jobs and not self._has_owner:
-            queries = [f"select {self._sums} from ({rows}) u" for rows in self._rows_by_node()]
+            queries = [f"select {self._sums} from ({rows}) u" for rows in self._rows_by_day(each_node=False)]
         else:
             queries = [f"select {', '.join(f'total({name})' for name in Sums._fields)} from groups"]
             queries += [f"select {self._sums} from ({self._whole_jobs}) u"] * bool(self._whole_jobs)
@@ -188,24 +190,25 @@ class Groups:
     def _raw_rows(self) -> list[str]:
         return [self._hourly_rows(), self._rows_of(DAY, "start in (select value from json_each(:days))")]
 
-    def _rows_by_node(self) -> list[str]:
+    def _rows_by_day(self, each_node: bool) -> list[str]:
         """The period's usage in fewer rows, which do not say whose it is."""
         unsummed = "select value from json_each(:days) where not exists (select 1 from node_totals where start = value)"
         summed = (
             f"select start, node, null as tenant, model, {_STORED} from node_totals"
-            " where start in (select value from json_each(:days))"
+            f" where start in (select value from json_each(:days)) and node {'>' if each_node else '='} 0"
         )
         return [self._hourly_rows(), self._rows_of(DAY, f"start in ({unsummed})"), self._filtered(summed)]
 
     def _rows_by_job(self) -> tuple[str, list[str]]:
         """One row for each job whose totals lie wholly in the period, and the rows of all the other jobs."""
+        owned = "tenant in owners" if self._has_owner else "true"
         is_whole = "first_start >= :first_day and last_start < :stop_day and model is not null"
         others = (
-            "select tenant from unsummed_jobs union all select tenant from job_totals"
-            f" where not ({is_whole}) and first_start < :stop_day and last_start >= :first_day"
+            f"select tenant from unsummed_jobs where {owned} union all select tenant from job_totals"
+            f" where {owned} and not ({is_whole}) and first_start < :stop_day and last_start >= :first_day"
         )
         daily = f"tenant in ({others}) and start >= :first_day and start < :stop_day"
-        whole = self._filtered(f"select * from job_totals where {is_whole}")
+        whole = self._filtered(f"select * from job_totals where {owned} and {is_whole}")
         return whole, [self._hourly_rows(), self._rows_of(DAY, daily, f"indexed by usage_{DAY}_by_tenant")]
 
     def _add(self, by: Grouping, sources: Sequence[str], whole_jobs: str | None = None) -> None:
