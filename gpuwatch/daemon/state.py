@@ -76,6 +76,7 @@ def shared_periodic_jobs(state: AppState) -> list[PeriodicJob]:
         state.snapshots.expire()
         state.history.maintain()
         state.cards.maintain(state.clock(), state.settings.value.history.usage_retention)
+        state.history.database.release_cache()
         release_free_memory()
         if digest := weekly_digest(state.history, state.settings.value, state.clock()):
             state.alerts.announce(*digest)

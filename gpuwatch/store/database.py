@@ -177,6 +177,12 @@ class Database:
                 damage.check_pages(db)
                 db.execute("pragma shrink_memory")
 
+    def release_cache(self) -> None:
+        """The writer's page cache grows to 2 MB, though a node seldom reads a page again after a minute."""
+        with self._write_lock, suppress(sqlite3.Error):
+            if self._writer:
+                self._writer.execute("pragma shrink_memory")
+
     def size(self) -> int:
         """Bytes on disk, the log included."""
         total = 0

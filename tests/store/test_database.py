@@ -1,3 +1,5 @@
+import _sqlite3
+import ctypes
 import os
 import sqlite3
 import subprocess
@@ -191,3 +193,13 @@ def test_numpy_and_pandas_are_not_loaded_and_can_still_be_imported(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=environment, text=True)
     assert output.split() == ["stored", "numpy"]
+
+
+def test_the_page_cache_is_given_back(path):
+    memory_used = ctypes.CDLL(_sqlite3.__file__).sqlite3_memory_used
+    with closing(Database(path, release(FIRST))) as database:
+        write(database, "x" * 1_500_000)
+        before = memory_used()
+        database.release_cache()
+        assert before - memory_used() > 1_000_000
+        assert len(notes(database)) == 2
