@@ -7,10 +7,11 @@ reports.
 
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
+from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
-# Each module is listed with the names that a library imports from it without calling them.
+# Each module is listed with the names that a library imports from it.
 UNUSED_BY_DAEMONS: dict[str, Collection[str]] = {
     # Flask's blueprints, templates and development server, and Werkzeug's listing of routes.
     "flask.blueprints": ("Blueprint",),
@@ -29,6 +30,9 @@ UNUSED_BY_DAEMONS: dict[str, Collection[str]] = {
     "logging.config": (),
     "uvicorn.middleware.wsgi": ("WSGIMiddleware",),
     "uvicorn.supervisors": ("ChangeReload", "Multiprocess"),
+    # Suggestions for a misspelt setting, and msgspec's support for older Pythons.
+    "difflib": (),
+    "typing_extensions": ("NotRequired", "Required", "get_type_hints"),
     # shutil's archive formats.
     "bz2": (),
     "lzma": (),
@@ -45,8 +49,13 @@ UNUSED_BY_NVML_CHILD: dict[str, Collection[str]] = {
     "typing": ("Any",),  # only annotations name it
     "urllib.parse": ("quote_from_bytes",),  # for pathlib's as_uri
 }
-# APScheduler lists its plugins as it is imported. It needs none, since we pass it objects and not their names.
-_SUBSTITUTES: dict[str, object] = {"entry_points": lambda **_: ()}
+# These are the listed names that a library does call, with what it gets in their place.
+_SUBSTITUTES: dict[str, object] = {
+    # APScheduler lists its plugins as it is imported. It needs none, since we pass it objects and not their names.
+    "entry_points": lambda **_: (),
+    # msgspec makes the same choice where typing_extensions is not installed.
+    "get_type_hints": lambda *arguments, **options: import_module("typing").get_type_hints(*arguments, **options),
+}
 
 
 def defer_imports(unused: Mapping[str, Collection[str]]) -> None:

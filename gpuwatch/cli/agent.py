@@ -20,8 +20,8 @@ from gpuwatch.deferred_imports import UNUSED_BY_DAEMONS, defer_imports
 @external_url_option
 def command(config: Path | None, **flags: str | None) -> None:
     """Watch this node's GPUs, and serve the dashboard, the API and /metrics. SIGHUP reloads the settings."""
-    read_settings = settings_reader("agent", config, flags)
     defer_imports(UNUSED_BY_DAEMONS)
+    read_settings = settings_reader("agent", config, flags)
     from gpuwatch.agent.main import run_agent
 
     run_agent(read_settings)

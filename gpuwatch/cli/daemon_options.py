@@ -4,11 +4,12 @@ import logging
 import signal
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from gpuwatch.config.load import load_settings, warn_of_agent_settings, warn_of_misspelt_variables
-from gpuwatch.config.settings import Settings
+if TYPE_CHECKING:
+    from gpuwatch.config.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -44,14 +45,17 @@ def listen_option(default: str) -> Callable[[Callable[..., None]], Callable[...,
     return click.option("--listen", metavar="ADDRESS", help=f"Where to serve. Unset: {default}. [GPUWATCH_LISTEN]")
 
 
-def settings_reader(role: str, config: Path | None, flags: Mapping[str, str | None]) -> Callable[[], Settings]:
+def settings_reader(role: str, config: Path | None, flags: Mapping[str, str | None]) -> Callable[[], "Settings"]:
     """The function that it returns is called at start and at each reload. Flags override the file each time."""
     # Until the daemon installs its handler, SIGHUP would end it, and systemd would take that for a clean exit.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    # This loads msgspec, and so must come after the command has deferred what msgspec need not import.
+    from gpuwatch.config.load import load_settings, warn_of_agent_settings, warn_of_misspelt_variables
+
     warn_of_misspelt_variables()
     names = _SETTING_OF_FLAG | {"listen": f"{role}.listen"}
 
-    def read_settings() -> Settings:
+    def read_settings() -> "Settings":
         settings = load_settings(config, {names[flag]: value for flag, value in flags.items()})
         if role == "hub":
             warn_of_agent_settings(settings)

@@ -18,8 +18,8 @@ from gpuwatch.deferred_imports import UNUSED_BY_DAEMONS, defer_imports
 @external_url_option
 def command(config: Path | None, **flags: str | None) -> None:
     """Gather the agents that push to it into one dashboard and one stream of alerts. SIGHUP reloads the settings."""
-    read_settings = settings_reader("hub", config, flags)
     defer_imports(UNUSED_BY_DAEMONS)
+    read_settings = settings_reader("hub", config, flags)
     from gpuwatch.hub.main import run_hub
 
     run_hub(read_settings)

@@ -1,12 +1,12 @@
 """Serves the dashboard's files, at the root or under a sub-path."""
 
 import hashlib
-import html
 import mimetypes
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from flask import Flask, Response, request
+from markupsafe import escape
 from werkzeug.exceptions import NotFound
 from werkzeug.security import safe_join
 
@@ -37,7 +37,7 @@ def add_pages(app: Flask, guard: Guard) -> None:
 
     def page(**_: str) -> Response:
         text = (WEB / "index.html").read_text(encoding="utf-8")
-        return Response(text.replace("{{base}}", html.escape(base_path(guard))), mimetype="text/html")
+        return Response(text.replace("{{base}}", escape(base_path(guard))), mimetype="text/html")
 
     app.add_url_rule("/", "page", page)
     app.add_url_rule(f"/<any({','.join(_SECTIONS)}):section>", "page", page)

@@ -13,7 +13,7 @@ from tests.support.system import ROOT, wait_for
 
 # A module has __builtins__ once its code has run.
 PRINT_LOADED = 'print("loaded:", *(name for name, it in sys.modules.items() if "__builtins__" in dir(it)), flush=True)'
-LOADED_ON_DEMAND = {"urllib3", "smtplib", "gpuwatch.explain", "grpc", "textual", "numpy", "pynvml"}
+LOADED_ON_DEMAND = {"urllib3", "html", "smtplib", "gpuwatch.explain", "grpc", "textual", "numpy", "pynvml"}
 BEHIND_DEFERRED_MODULES = {"dateutil", "pluggy", "http.server", "urllib.request", "wsgiref", "zipfile"}
 
 

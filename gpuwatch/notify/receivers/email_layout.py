@@ -1,12 +1,13 @@
 """A notification as a mail, in plain text and in HTML. Other people's text stays text in its headers and body."""
 
-import html
 import textwrap
 from collections.abc import Iterator
 from email.headerregistry import Address
 from email.message import EmailMessage
 from email.policy import SMTP
 from email.utils import formatdate, make_msgid
+
+import markupsafe
 
 from gpuwatch.config.email import EmailSettings
 from gpuwatch.notify.notification import MessageSection, Notification
@@ -54,7 +55,7 @@ def _text(notification: Notification, notes: list[str]) -> str:
 
 
 def _html(notification: Notification, notes: list[str]) -> str:
-    title = html.escape(_line(notification.title))
+    title = _escape(_line(notification.title))
     parts = [
         '<!doctype html><html lang="en"><head><meta charset="utf-8">',
         f'<meta name="viewport" content="width=device-width"><title>{title}</title></head>',
@@ -71,21 +72,26 @@ def _section_html(section: MessageSection) -> Iterator[str]:
     colour = _COLOURS.get(section.style, "#8a93a0")
     yield f'<div style="margin:0 0 24px;padding:0 0 0 14px;border-left:4px solid {colour}">'
     if section.heading:
-        yield f'<h2 style="margin:0;font-size:16px">{html.escape(_line(section.heading))}</h2>'
+        yield f'<h2 style="margin:0;font-size:16px">{_escape(_line(section.heading))}</h2>'
     for line in section.lines:
         yield f'<p style="margin:6px 0">{_with_code(line)}</p>'
     if section.fix:
         yield f'<p style="margin:10px 0"><strong>Fix:</strong> {_with_code(section.fix)}</p>'
-    facts = [html.escape(_line(fact)) for fact in section.facts]
+    facts = [_escape(_line(fact)) for fact in section.facts]
     if section.link:
-        facts.append(f'<a href="{html.escape(printable(section.link))}">Open in gpuwatch</a>')
+        facts.append(f'<a href="{_escape(printable(section.link))}">Open in gpuwatch</a>')
     yield f'<p style="{_NOTE_STYLE}">{" · ".join(facts)}</p></div>'
 
 
 def _with_code(text: str) -> str:
     """What stands between backticks is to be typed or copied."""
-    parts = html.escape(_line(text)).split("`")
+    parts = _escape(_line(text)).split("`")
     if len(parts) % 2 == 0:
         return "`".join(parts)
     parts[1::2] = [f'<code style="{_CODE_STYLE}">{part}</code>' for part in parts[1::2]]
     return "".join(parts)
+
+
+def _escape(text: str) -> str:
+    """Flask has loaded MarkupSafe already, whereas the html module would bring its large table of entities."""
+    return str(markupsafe.escape(text))
