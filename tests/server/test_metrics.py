@@ -86,41 +86,26 @@ def test_dcgm_names_come_with_its_units_and_labels(tmp_path, hostname):
     assert series(text, "DCGM_FI_DEV_SM_CLOCK")[2].value * 1e6 == series(text, "gpuwatch_gpu_sm_clock_hertz")[2].value
 
 
-@pytest.fixture
-def counting(monkeypatch):
-    """An exposition on a set clock, whose one series counts its renders."""
-    rig = SimpleNamespace(exposition=Exposition(), renders=[], now=0)
-    monkeypatch.setattr("gpuwatch.server.metrics.exposition.time", SimpleNamespace(monotonic=lambda: rig.now))
-    rig.exposition.sources.append(
-        lambda: rig.renders.append(rig.now) or [family("count", "", [({}, len(rig.renders))])]
-    )
-    return rig
-
-
-def test_the_body_is_kept_until_the_next_sample_or_until_it_is_old(counting):
-    exposition = counting.exposition
+def test_the_body_is_rendered_once_for_each_sample_and_only_while_it_is_being_scraped(monkeypatch):
+    exposition, renders, clock = Exposition(), [], SimpleNamespace(now=0)
+    monkeypatch.setattr("gpuwatch.server.metrics.exposition.time", SimpleNamespace(monotonic=lambda: clock.now))
+    exposition.sources.append(lambda: renders.append(clock.now) or [family("count", "Renders.", [({}, len(renders))])])
     exposition.refresh()
-    assert counting.renders == []
-    assert b"count 1.0" in exposition.scrape() and b"count 1.0" in exposition.scrape()
-    counting.now = 2
+    assert renders == []
+
+    clock.now = 1
+    assert exposition.scrape() == exposition.scrape()
+    for clock.now in (2, 120, 122, 124):
+        exposition.refresh()
+    assert renders == [1, 2, 120]
+    assert b"count 4.0" in exposition.scrape()
+
     exposition.refresh()
-    assert b"count 2.0" in exposition.scrape()
-    counting.now += 11  # samples have stopped
-    assert b"count 3.0" in exposition.scrape()
+    assert len(renders) == 5 and b"count 5.0" in exposition.scrape()
+    clock.now += 11  # samples have stopped
+    assert b"count 6.0" in exposition.scrape()
     exposition.outdate()
-    assert len(counting.renders) == 3 and b"count 4.0" in exposition.scrape()
-
-
-@pytest.mark.parametrize(("period", "offsets"), [(5, [0.5]), (15, [0.5]), (60, [1.5]), (1, [0.5]), (30, [0.5, 7.5])])
-def test_the_body_is_rendered_ahead_of_regular_scrapes_and_not_at_other_samples(counting, period, offsets):
-    samples = range(0, 900, 2)
-    scrapes = [start + offset for start in range(0, 600, period) for offset in offsets]
-    for counting.now in sorted([*samples, *scrapes]):
-        counting.exposition.scrape() if counting.now in scrapes else counting.exposition.refresh()
-    settled = {at for at in counting.renders if at >= 3 * period}
-    needed = {at // 2 * 2 for at in scrapes if at // 2 * 2 >= 3 * period}
-    assert needed <= settled <= set(samples)  # so no scrape waited
-    assert len(settled) <= len(offsets) * len(needed) + len(offsets)
+    assert len(renders) == 6 and b"count 7.0" in exposition.scrape()
 
 
 def test_the_body_is_what_prometheus_client_would_write(tmp_path):

@@ -2,10 +2,8 @@
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from itertools import pairwise
 
 from prometheus_client.metrics_core import Metric
 from prometheus_client.utils import floatToGoString
@@ -14,9 +12,8 @@ from prometheus_client.utils import floatToGoString
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # The body also holds the daemon's own health, which must stay current when samples stop coming.
 _MAX_CACHE_SECONDS = 10
-# The gaps between scrapes repeat, and this many are enough to learn the turns of a pair of servers and one more.
-_MAX_SCRAPE_GAPS = 3
-_SCRAPE_JITTER_SECONDS = 0.1  # how early or late a scrape or a sample may be and still find the body rendered
+# Rendering ahead stops after this long without a scrape. It is twice Prometheus's default scrape interval.
+_RENDER_AHEAD_FOR_SECONDS = 120
 _MAX_CACHED_LABEL_SETS = 512  # a node with 8 GPUs and 32 processes has about 250
 
 MetricSource = Callable[[], Iterable[Metric]]
@@ -30,8 +27,7 @@ class Exposition:
         self.sources: list[MetricSource] = []
         self._lock = threading.Lock()
         self._body: bytes | None = None
-        self._rendered_at = self._refreshed_at = float("-inf")
-        self._scrape_times: deque[float] = deque(maxlen=_MAX_SCRAPE_GAPS + 1)
+        self._rendered_at = self._scraped_at = float("-inf")
         self._families: dict[str, tuple[Metric, str]] = {}  # those of the last body, by name, each with its text
 
     def outdate(self) -> None:
@@ -40,20 +36,15 @@ class Exposition:
             self._body = None
 
     def refresh(self) -> None:
-        """Like `outdate`, but renders now if a scrape is expected before the next call, so that it need not wait."""
+        """Like `outdate`, but while the daemon is being scraped it renders now, so that no scrape waits for that."""
         with self._lock:
-            now = time.monotonic()
-            interval, self._refreshed_at, self._body = now - self._refreshed_at, now, None
-            if self._expects_scrape(now, now + min(interval, _MAX_CACHE_SECONDS)):
+            self._body = None
+            if time.monotonic() - self._scraped_at < _RENDER_AHEAD_FOR_SECONDS:
                 self._body, self._rendered_at = self._render(), time.monotonic()
-
-    def _expects_scrape(self, start: float, end: float) -> bool:
-        expected = (self._scrape_times[-1] + later - earlier for earlier, later in pairwise(self._scrape_times))
-        return any(start - _SCRAPE_JITTER_SECONDS <= at <= end + _SCRAPE_JITTER_SECONDS for at in expected)
 
     def scrape(self) -> bytes:
         with self._lock:
-            self._scrape_times.append(time.monotonic())
+            self._scraped_at = time.monotonic()
             if self._body is None or time.monotonic() - self._rendered_at > _MAX_CACHE_SECONDS:
                 self._body, self._rendered_at = self._render(), time.monotonic()
             return self._body
