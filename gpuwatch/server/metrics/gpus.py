@@ -1,6 +1,7 @@
 """Series for each GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import get_args
 
 from prometheus_client.metrics_core import Metric
@@ -10,7 +11,10 @@ from gpuwatch.model.readings import METRIC_PREFIX, PERCENT_TO_RATIO, READINGS
 from gpuwatch.model.report import NodeReport
 from gpuwatch.model.summary import NodeSummary
 from gpuwatch.model.verdict import Health, Verdict
-from gpuwatch.server.metrics.family import Labels, family, scaled
+from gpuwatch.server.metrics.family import Labels, column_family, family, scaled
+
+_EXPORTED = {METRIC_PREFIX + reading.metric: reading for reading in READINGS if reading.metric}
+_exported_values = attrgetter(*(reading.field for reading in _EXPORTED.values()))
 
 
 def gpu_labels(node: str, gpu: Gpu) -> Labels:
@@ -49,6 +53,12 @@ def _by_health(labels: Labels, verdict: Verdict | None) -> Iterator[tuple[Labels
         yield labels | {"health": health}, health == (verdict.health if verdict else "unknown")
 
 
+def _reading_families(labels: Sequence[Labels], gpus: Sequence[Gpu]) -> Iterator[Metric]:
+    columns = zip(*map(_exported_values, gpus), strict=True) if gpus else [()] * len(_EXPORTED)
+    for (name, reading), column in zip(_EXPORTED.items(), columns, strict=True):
+        yield column_family(name, reading.help, labels, column, reading.unit.factor)
+
+
 def gpu_families(report: NodeReport, summary: NodeSummary) -> Iterator[Metric]:
     gpus = [(gpu_labels(report.node, gpu), gpu) for gpu in report.gpus]
     yield family(
@@ -68,11 +78,7 @@ def gpu_families(report: NodeReport, summary: NodeSummary) -> Iterator[Metric]:
             for (labels, _), shown in zip(gpus, summary.gpus, strict=True)
         ),
     )
-    for reading in READINGS:
-        if reading.metric:
-            field, factor = reading.field, reading.unit.factor
-            samples = ((labels, scaled(getattr(gpu, field), factor)) for labels, gpu in gpus)
-            yield family(METRIC_PREFIX + reading.metric, reading.help, samples)
+    yield from _reading_families([labels for labels, _ in gpus], report.gpus)
     yield family(
         "gpuwatch_gpu_clock_event_active",
         "1 while this reason holds the clocks down.",

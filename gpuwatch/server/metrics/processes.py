@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from prometheus_client.metrics_core import Metric
 
@@ -11,9 +12,11 @@ from gpuwatch.config.metrics import MetricsSettings
 from gpuwatch.model.host_use import HOST_READINGS, HostUse, combined
 from gpuwatch.model.readings import PERCENT_TO_RATIO
 from gpuwatch.model.report import NodeReport, ProcessReport
-from gpuwatch.server.metrics.family import Labels, family, scaled
+from gpuwatch.server.metrics.family import Labels, column_family, family, scaled
 from gpuwatch.server.metrics.gpus import gpu_labels
 from gpuwatch.text import label_text
+
+_LabelPairs = tuple[tuple[str, str], ...]
 
 
 @dataclass
@@ -83,13 +86,19 @@ def process_families(report: NodeReport, settings: MetricsSettings) -> Iterator[
 
 def _host_families(report: NodeReport, settings: MetricsSettings) -> Iterator[Metric]:
     processes = {process.job.id: process for process in report.processes}
-    jobs: dict[tuple[tuple[str, str], ...], list[HostUse]] = defaultdict(list)
+    jobs: dict[_LabelPairs, list[HostUse]] = defaultdict(list)
     for use in report.host_use:
         if process := processes.get(use.job_id):
             labels = {"node": report.node} | _owner_labels(process.pid, process, settings.processes == "pid")
             jobs[tuple(item for item in labels.items() if item[0] not in ("pid", "name"))].append(use)
-    kept = [(dict(labels), combined(parts)) for labels, parts in list(jobs.items())[: settings.max_process_series]]
-    for field in HOST_READINGS:
-        yield family(
-            field.metric, field.help, ((labels, scaled(use[field.name], field.unit.factor)) for labels, use in kept)
-        )
+    kept = list(jobs.items())[: settings.max_process_series]
+    yield from _job_families(tuple((labels, tuple(parts)) for labels, parts in kept))
+
+
+@lru_cache(maxsize=1)  # the host is read far less often than the GPUs
+def _job_families(jobs: tuple[tuple[_LabelPairs, tuple[HostUse, ...]], ...]) -> list[Metric]:
+    labels, uses = [dict(pairs) for pairs, _ in jobs], [combined(parts) for _, parts in jobs]
+    return [
+        column_family(field.metric, field.help, labels, [use[field.name] for use in uses], field.unit.factor)
+        for field in HOST_READINGS
+    ]
