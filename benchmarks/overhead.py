@@ -1,8 +1,9 @@
 """The whole agent beside nvitop-exporter, in one run, on the NVML stub with a real card's call costs.
 
-python -m benchmarks.overhead [peer|hub|scale|churn]
+python -m benchmarks.overhead [peer|hub|changing|scale|churn]
 
-`peer` measures a lone agent, and `hub` one that pushes to a hub. Each takes 3 minutes, and all four about 15.
+`peer` measures a lone agent, and `hub` one that pushes to a hub, both with constant readings. `changing` is `peer`
+with readings and memory that change at every sample. Each takes 3 minutes, and all five about 18.
 The peer is installed into .venv-peer, since it pins its own NVML binding.
 """
 
@@ -10,19 +11,23 @@ import compileall
 import gzip
 import http.client
 import os
+import random
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.collection import GPUS, busy_node
 from benchmarks.measuring import cpu_seconds, family_of, memory_mib, misses, show
+from gpuwatch.text import GIB, MIB
 from tests.collect import sysfs
 from tests.collect.support import HEADER, frame, gpu, held
 from tests.nvml_stub import build
@@ -159,7 +164,7 @@ def receivers(node: StubNode) -> Iterator[tuple[dict[str, str], Callable[[], Non
         yield variables, raise_an_alert
 
 
-def compare(agent: Daemon, peer: tuple[int, int], name: str) -> None:
+def compare(agent: Daemon, peer: tuple[int, int], name: str, max_cpu_ratio: float | None = MAX_CPU_RATIO) -> None:
     ours, theirs = costs_of([(agent.process.pid, agent.port), peer])
     for each, cost in (("nvitop-exporter", theirs), (name, ours)):
         show(f"{each}: CPU", cost.cpu, "% of a core")
@@ -168,7 +173,7 @@ def compare(agent: Daemon, peer: tuple[int, int], name: str) -> None:
         show(f"{each}: RSS, all its processes", cost.rss, "MiB")
         show(f"{each}: anonymous memory, all its processes", cost.anonymous, "MiB")
     show(f"{name}: its CPU in the NVML child", 100 * ours.cpu_of_children / ours.cpu, "%")
-    show("CPU against the peer's", ours.cpu / theirs.cpu, "x", MAX_CPU_RATIO)
+    show("CPU against the peer's", ours.cpu / theirs.cpu, "x", max_cpu_ratio)
     show("scrape time against the peer's", ours.scrape / theirs.scrape, "x", 0.3)
 
 
@@ -199,6 +204,39 @@ def measure_beside_peer() -> None:
         show("gpuwatch status", command_milliseconds("status"), "ms", 300)
         show("gpuwatch check", command_milliseconds("check"), "ms", 300)
         show("gpuwatch --help", command_milliseconds("--help"), "ms", 300)
+
+
+def change_readings(node: StubNode, stop: threading.Event) -> None:
+    chance = random.Random(0)
+    while not stop.wait(1):
+        shown = linked_gpus()
+        for card in shown["gpus"]:
+            card |= {name: chance.randint(50, 75) for name in ("utilization", "sm_activity", "temperature_celsius")}
+            card["power_watts"] = chance.uniform(350, 450)
+            for allocation in card["allocations"]:
+                more = chance.randrange(32) * 2 * MIB
+                allocation |= {"memory_used": GIB + more, "sm_utilization": chance.randint(10, 25)}
+                card["memory_used"] += more
+                card["memory_free"] -= more
+        node.show(shown)
+
+
+def measure_changing() -> None:
+    """The worst case: a training job's memory is constant once its allocator has warmed up."""
+    with (
+        full_node() as (node, settings),
+        receivers(node) as (outputs, raise_an_alert),
+        running_peer(node) as peer,
+        running_agent(node, env=settings | outputs) as agent,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        raise_an_alert()
+        changing = pool.submit(change_readings, node, stop := threading.Event())
+        try:
+            compare(agent, peer, "gpuwatch", max_cpu_ratio=None)
+        finally:
+            stop.set()
+        changing.result()
 
 
 def measure_scale() -> None:
@@ -238,7 +276,13 @@ def measure_churn() -> None:
         show("its growth since process 30,000", late - early, "MiB", 2)
 
 
-PARTS = {"peer": measure_beside_peer, "hub": measure_with_hub, "scale": measure_scale, "churn": measure_churn}
+PARTS = {
+    "peer": measure_beside_peer,
+    "hub": measure_with_hub,
+    "changing": measure_changing,
+    "scale": measure_scale,
+    "churn": measure_churn,
+}
 
 if __name__ == "__main__":
     if set(sys.argv[1:]) - PARTS.keys():
