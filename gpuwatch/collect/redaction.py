@@ -40,9 +40,10 @@ _NAME = re.compile(
     """,
     re.VERBOSE,
 )
-_HEADER = re.compile(r"(?i)(?:authorization|cookies?|x-auth)$")
+_HEADER = re.compile(r"(?i)(?:authorization|cookies?|^x-[\w-]*(?:auth|token))$")
 # A first word that is not known to be a scheme may be the secret itself.
 _SCHEME = re.compile(r"(?i)(?:bearer|basic|token|digest|negotiate|ntlm|api-?key|oauth|aws4-hmac-sha256)[ ]++(?=\S)")
+_SEVERAL = re.compile(r"(?i)(?:keys|tokens|secrets|passwords|cookies?|authorization)$")
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]{0,100}")
 _BARE_NAME = re.compile(r"[\w.-]{2,100}")  # `aws configure set aws_secret_access_key X`
 _NEXT_FLAG = re.compile(r"--[A-Za-z]|-[A-Za-z](?!\S)")
@@ -162,7 +163,7 @@ def _secret_after(name: re.Match[str], secrecy: Secrecy, values: Values) -> Span
     is_setting = bool(name["sign"] == ":" or name["listed"] or (name["sign"] and text[name.end() - 1] in " \t"))
     if _HEADER.search(name["name"]) and not values.is_quoted(start) and text[start : start + 1] not in "[{(":
         first, end = values.header(start, key)
-    elif (secrecy == "certain" and is_setting) or (name["space"] and _takes_several(name["name"])):
+    elif (secrecy == "certain" and is_setting) or (name["name"].startswith("-") and _takes_several(name["name"])):
         first, end = values.phrase(start, key)
     else:
         first, end = values.word(start, key)
@@ -170,8 +171,8 @@ def _secret_after(name: re.Match[str], secrecy: Secrecy, values: Values) -> Span
 
 
 def _takes_several(flag: str) -> bool:
-    """Such as `--api-keys A B`."""
-    return flag.endswith(("keys", "tokens", "secrets", "passwords", "cookies")) and secrecy_of(flag) != "possible"
+    """Such as `--api-keys A B`, and `--authorization SCHEME KEY`."""
+    return bool(_SEVERAL.search(flag)) and secrecy_of(flag) in ("certain", "doubtful")
 
 
 def _redact_programs(text: str, quotes_span_lines: bool) -> str:
@@ -218,11 +219,12 @@ def redact_command(command: Sequence[str]) -> tuple[str, ...]:
     """Returns as many arguments as it was given, in the same order."""
     arguments = _redact_programs("\0".join(command), quotes_span_lines=True).split("\0") if command else []
     redacted: list[str] = []
-    flag = ""
+    name = ""  # of the latest flag, or of a header that was given without quotes
     for argument in arguments:
-        if _NEXT_FLAG.match(argument):
-            flag = argument if _FLAG.fullmatch(argument) else ""
-        is_listed = _takes_several(flag) and argument != flag and _is_secret(flag, argument)
+        starts_anew = bool(_NEXT_FLAG.match(argument) or (argument.endswith(":") and _HEADER.search(argument[:-1])))
+        if starts_anew:
+            name = argument.partition("=")[0].removesuffix(":")[:100]
+        is_listed = not starts_anew and _takes_several(name) and _is_secret(name, argument)
         redacted.append(REDACTED if is_listed else _redact_argument(redacted[-1] if redacted else None, argument))
     return tuple(redacted)
 

@@ -42,6 +42,8 @@ def secrecy_of(name: str) -> Secrecy | None:
     before, is_plural = words[-2] if others else "", last != words[-1]
     if last in _ABOUT_A_SECRET or others[:1] == ["no"] or name in ("PWD", "OLDPWD"):
         return None
+    if is_plural and before in ("num", "max", "min", "n"):
+        return "possible"
     if any(word.endswith(_ALWAYS_SECRET) for word in (*others, last)) or last.endswith(_SECRET_ENDINGS):
         return "certain"
     if last == "key" and (before in _SECRET_KEYS or (name.isupper() and not is_plural)):

@@ -22,7 +22,8 @@ _ANOTHER_SETTING = r"--?[A-Za-z]|&&|\|"
 _FURTHER_WORDS = re.compile(
     rf"""(?:[ \t]++(?!{_ANOTHER_SETTING}|["']?[\w.-]{{1,64}}["']?[=:](?!=))(?:{_WORD_PART}|[(\[{{])++)*+"""
 )
-_REST_OF_HEADER = re.compile(rf"(?:[^\s\0]|[ \t]++(?!{_ANOTHER_SETTING}))*+")
+_REST_OF_LINE = re.compile(r"[^\r\n\0]*+")
+_REST_OF_SETTING = re.compile(rf"(?:[^\s\0]|[ \t]++(?!{_ANOTHER_SETTING}))*+")
 # What may stand between a YAML key and the lines of its value: `|`, `>-`, a tag, an anchor or a comment.
 _BLOCK_START = re.compile(r"(?:[|>][+\d-]{0,2}|[!&][\w!.-]{1,64})?(?:[ \t]*+\#[ ][^\n]{0,200})?[ \t\r]*+(?=\n)")
 _NEXT_LINE = re.compile(r"\n(?:[ \t\r]*+\n){0,3}([^\n]*+)")
@@ -67,7 +68,7 @@ class Values:
         if before.endswith(("'", '"')) and before[-1] not in self.text[key:start]:
             backslashes = before[len(before[:-1].rstrip("\\")) : -1]
             return start, self.closing_quote(start, backslashes, before[-1])[0]
-        return start, _end_of(_REST_OF_HEADER, self.text, start)
+        return start, _end_of(_REST_OF_LINE if ":" in self.text[key:start] else _REST_OF_SETTING, self.text, start)
 
     def block(self, start: int, key: int) -> Span | None:
         """The lines under a YAML key that has no value on its own line."""
