@@ -256,7 +256,7 @@ class Hub:
         stored = True
         rollups = [rollup for record in records for rollup in record.rollups]
         try:
-            stored = not rollups or self._history.add(rollups)
+            stored = not rollups or self._history.add(rollups, are_decoded=True)
         except ValueError:
             for rollup in rollups:  # nothing was written, so find the bad ones and keep the rest
                 try:

@@ -1,5 +1,6 @@
 """Runs the hub."""
 
+import gc
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,6 +19,9 @@ from gpuwatch.server.listener import bind
 from gpuwatch.text import listed
 
 _LOOPBACK = ("127.", "::1", "[::1]")
+# Each push replaces a node's objects and makes almost no cycles. At Python's usual 700, the garbage collector walks
+# every one of them for nothing, which takes 1.5% of a core at 1,000 nodes.
+_GC_AFTER_ALLOCATIONS = 50_000
 
 
 def open_hub(state: AppState, monotonic: Callable[[], float] = time.monotonic) -> Hub:
@@ -66,6 +70,7 @@ def _closed_to_prometheus(hub: Hub) -> list[str]:
 
 def run_hub(read_settings: Callable[[], Settings]) -> None:
     settings = read_settings()
+    gc.set_threshold(_GC_AFTER_ALLOCATIONS)
     with bind(settings.hub.listen) as listener:
         settings = fit_to_listener(settings, listener)
         with open_state("hub", "live", settings, data_dir_for("hub", settings)) as state:

@@ -98,11 +98,13 @@ def is_managed_by_kernel(gpu: Gpu) -> bool:
 
 def _background_pids(report: NodeReport, gpu: Gpu) -> set[int]:
     """The driver's daemons, the display server and its windows, none of which takes a card while it stays small."""
-    system = {process.pid for process in report.processes if process.system}
     allocations = gpu.allocations or ()
+    small = [a for a in allocations if (a.memory_used or 0) < _MAX_BACKGROUND_PROCESS_BYTES]
+    if not small:
+        return set()
+    system = {process.pid for process in report.processes if process.system}
     has_desktop = any(a.pid in system and a.kind == "graphics" and is_context(a) for a in allocations)
-    background = (a for a in allocations if a.pid in system or (has_desktop and a.kind == "graphics"))
-    return {a.pid for a in background if (a.memory_used or 0) < _MAX_BACKGROUND_PROCESS_BYTES}
+    return {a.pid for a in small if a.pid in system or (has_desktop and a.kind == "graphics")}
 
 
 def _reserved(report: NodeReport, gpu: Gpu, instance: MigInstance | None) -> NotFree | None:

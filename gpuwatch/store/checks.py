@@ -15,11 +15,10 @@ _MAX_WATTS = 100_000
 _decoder = msgspec.msgpack.Decoder(Rollup)
 
 
-def check_rollup(rollup: Rollup, now: float) -> None:
-    """Raises ValueError."""
+def check_rollup(rollup: Rollup, now: float, is_decoded: bool = False) -> None:
+    """Raises ValueError. Decoding checks every type and bound, so a rollup that was built instead is put through it."""
     try:
-        # Decoding checks every type and bound, whoever built the rollup.
-        rollup = _decoder.decode(msgspec.msgpack.encode(rollup))
+        rollup = rollup if is_decoded else _decoder.decode(msgspec.msgpack.encode(rollup))
     except (msgspec.MsgspecError, TypeError, OverflowError, UnicodeError) as error:
         raise ValueError(f"malformed rollup: {error}") from None
     if problem := _problem_with_header(rollup, now) or _problem_with_rows(rollup) or _problem_with_usage(rollup):

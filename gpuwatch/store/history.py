@@ -59,14 +59,15 @@ class History:
         with suppress(StorageError), self._transaction() as db:
             retention.advance_clock(db, self.settings, clock())
 
-    def add(self, rollups: Sequence[Rollup]) -> bool:
+    def add(self, rollups: Sequence[Rollup], *, are_decoded: bool = False) -> bool:
         """True once all are committed; a repeat is skipped. False if the disk failed: try them again later.
 
-        Raises ValueError, with nothing written, if any of them is malformed.
+        Raises ValueError, with nothing written, if any of them is malformed. `are_decoded` says that msgspec has
+        checked their types, as it has for those in a push.
         """
         now = self.clock()
         for rollup in rollups:
-            check_rollup(rollup, now)
+            check_rollup(rollup, now, are_decoded)
         packed = [None if self.settings.prometheus else tiers.pack(rollup) for rollup in rollups]
 
         def write(db: Connection) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from functools import cache
 
 import msgspec
 
@@ -19,8 +20,10 @@ DAILY_USAGE_BY_USER_JOB = f"usage_{DAY} u indexed by usage_{DAY}_by_tenant"
 _MAX_CACHED_IDS = 1000
 _MAX_CACHED_IDS_PER_NODE = 50
 
+# One statement for many rows costs less than one for each. This many stay within the 999 values that old SQLite binds.
+_MAX_ROWS_PER_STATEMENT = 64
 _ADD_USAGE = """
-insert into usage_{} values (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) on conflict (start, node, gpu, tenant)
+insert into usage_{span} values {rows} on conflict (start, node, gpu, tenant)
 do update set
     held = held + excluded.held, used = used + excluded.used, idle = idle + excluded.idle,
     stalled = stalled + excluded.stalled, stray = stray + excluded.stray, unknown = unknown + excluded.unknown,
@@ -63,8 +66,7 @@ class UsageWriter:
             times = row.held, row.used, row.idle, row.stalled, row.stray, row.unknown, row.busy
             rows.append((node, gpus[row.gpu], user_job, *times, row.joules, row.peak_memory_mib, *seen))
         for span in (HOUR, DAY):
-            start = (floor_to(rollup.middle, span),)
-            db.conn.executemany(_ADD_USAGE.format(span), [start + row for row in rows])
+            _add_usage(db, span, floor_to(rollup.middle, span), rows)
         _add_held(db, rollup)
         return True
 
@@ -98,6 +100,17 @@ class UsageWriter:
                     (job.payer, job.array_id, job.group, msgspec.json.encode(job).decode(), self._ids[user_job]),
                 )
         return self._ids[user_job]
+
+
+def _add_usage(db: Connection, span: int, start: int, rows: list[tuple[int | None, ...]]) -> None:
+    for first in range(0, len(rows), _MAX_ROWS_PER_STATEMENT):
+        part = rows[first : first + _MAX_ROWS_PER_STATEMENT]
+        db.conn.execute(_usage_statement(span, len(part)), [value for row in part for value in (start, *row)])
+
+
+@cache
+def _usage_statement(span: int, rows: int) -> str:
+    return _ADD_USAGE.format(span=span, rows=", ".join(["(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"] * rows))
 
 
 def _add_held(db: Connection, rollup: Rollup) -> None:
