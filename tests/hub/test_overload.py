@@ -1,6 +1,7 @@
-"""What a hub says while it refuses pushes for lack of room."""
+"""A hub that cannot keep up: what it says while it refuses pushes, and what must not hold them up."""
 
 import logging
+import threading
 
 from gpuwatch.hub.main import hub_hooks
 from gpuwatch.model.batch import INGEST_PATH
@@ -71,3 +72,20 @@ def test_refusals_at_a_shared_address_hide_a_dead_node_for_minutes_only_and_a_re
         assert [node["name"] for node in hub.client.get("/api/v1/nodes").json["nodes"]] == ["dead"]
         wait(hub, 5)
         assert firing(hub) == [("dead", "node_down")]
+
+
+def test_pushes_go_on_while_the_inventory_is_saved_and_what_they_add_is_saved_next(tmp_path, monkeypatch):
+    saved = []
+
+    def slow_save(data_dir, members):
+        pushing = threading.Thread(target=push_from, args=(hub, "192.0.2.2", "second"), daemon=True)
+        pushing.start()
+        pushing.join(20)
+        saved.append((pushing.is_alive(), [member.sender.node for member in members]))
+        return True
+
+    monkeypatch.setattr("gpuwatch.hub.core.save_inventory", slow_save)
+    with local_app(tmp_path, role="hub") as hub:
+        push_from(hub, "192.0.2.1", "first")
+        wait(hub, 3)
+    assert saved == [(False, ["first"]), (False, ["first", "second"])]
