@@ -1,6 +1,7 @@
 """Chart data from the tiers in SQLite."""
 
 import math
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -12,6 +13,7 @@ from gpuwatch.model.charts import Band, Column, GpuSeries, ProcessSeries, ShareS
 from gpuwatch.model.history import GpuRollup, Rollup
 from gpuwatch.model.host_use import HOST_READINGS
 from gpuwatch.model.readings import STORED_RESOLUTIONS
+from gpuwatch.priority import priority
 from gpuwatch.store import tiers
 from gpuwatch.store.history import History
 from gpuwatch.store.merging import job_shares, merge
@@ -20,6 +22,9 @@ from gpuwatch.store.user_jobs import NodeSpan
 from gpuwatch.text import MIB
 
 _PERMILLE = 0.1
+# Python runs one thread at a time, so charts gain nothing from merging side by side, and each one that does slows the
+# live pages and agents' pushes.
+_merging = threading.Lock()
 
 
 class StoredSource:
@@ -40,7 +45,7 @@ class StoredSource:
             rows = tuple(replace(row, gpu=places.index(row.gpu)) for row in rollup.processes if row.gpu in places)
             return replace(rollup, gpus=tuple(rollup.gpus[place] for place in places), processes=rows, hosts=())
 
-        steps = list(self._steps(NodeSpan(node, grid.start, grid.end), grid, only_that_gpu))
+        steps = self._steps(NodeSpan(node, grid.start, grid.end), grid, only_that_gpu)
         card = latest_card(_gpu_series(steps, grid), gpu)
         return card, _process_series(steps, grid, card.uuid) if card else []
 
@@ -98,24 +103,31 @@ class StoredSource:
                             found[key].max[step] = high * field.resolution
         return list(found.values())
 
-    def _steps(self, span: NodeSpan, grid: Grid, narrow: Callable[[Rollup], Rollup]) -> Iterator[tuple[int, Rollup]]:
+    def _steps(self, span: NodeSpan, grid: Grid, narrow: Callable[[Rollup], Rollup]) -> list[tuple[int, Rollup]]:
         """One rollup for each step that has data, in order. `narrow` drops what need not be merged."""
         since = tiers.floor_to(span.since, grid.step)
         until = min(grid.end, tiers.floor_to(span.until, grid.step) + grid.step)
         with self._history.database.reading() as db:
             node = db.conn.execute("select id from nodes where name = ?", (span.node,)).fetchone()
             rows = tiers.read(db, grid.tier, node[0], since, until) if node else []
-        within, across = defaultdict(list), {}
-        for rollup in map(narrow, tiers.unpack(rows)):
-            within[int((rollup.middle - grid.start) // grid.step)].append(rollup)
-            # A rollup that is longer than a step fills each step whose middle it covers, so the chart has no gaps.
-            first, last = (math.ceil((moment - grid.start) / grid.step - 0.5) for moment in (rollup.start, rollup.end))
-            across.update(dict.fromkeys(range(first, last), rollup))
-        for step in range(grid.length):
-            if step in within:
-                yield step, merge(within.pop(step))
-            elif step in across:
-                yield step, across[step]
+        with _merging:
+            return list(_merged(map(narrow, tiers.unpack(rows)), grid))
+
+
+def _merged(rollups: Iterable[Rollup], grid: Grid) -> Iterator[tuple[int, Rollup]]:
+    within, across = defaultdict(list), {}
+    for rollup in rollups:
+        priority.give_way()
+        within[int((rollup.middle - grid.start) // grid.step)].append(rollup)
+        # A rollup that is longer than a step fills each step whose middle it covers, so the chart has no gaps.
+        first, last = (math.ceil((moment - grid.start) / grid.step - 0.5) for moment in (rollup.start, rollup.end))
+        across.update(dict.fromkeys(range(first, last), rollup))
+    for step in range(grid.length):
+        priority.give_way()
+        if step in within:
+            yield step, merge(within.pop(step))
+        elif step in across:
+            yield step, across[step]
 
 
 def _columns(grid: Grid) -> dict[str, Column]:

@@ -10,6 +10,7 @@ import errno
 import logging
 import socket
 import ssl
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -19,6 +20,10 @@ from gpuwatch.config.daemon import ServerSettings, split_address
 from gpuwatch.errors import UserError
 from gpuwatch.server.acceptor import KEEP_ALIVE_SECONDS, Acceptor
 from gpuwatch.server.limiter import RequestLimiter
+
+# A request gives up the interpreter dozens of times. To have it back, it waits this long for each thread that is
+# computing a chart or a report. Python's default is 5 ms.
+_THREAD_SWITCH_SECONDS = 0.001
 
 
 def bind(address: str) -> socket.socket:
@@ -81,6 +86,7 @@ class _Server(uvicorn.Server):
 
 @contextlib.contextmanager
 def listening(listener: socket.socket, limiter: RequestLimiter, tls: ssl.SSLContext | None) -> Iterator[None]:
+    sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
     config = uvicorn.Config(
         limiter,
         interface="asgi3",

@@ -1,7 +1,7 @@
 """Sums a period's usage by group and sorts the groups, all inside SQLite, so that a million need little memory.
 
 Results are fetched as one JSON text and not row by row. Python gives up the interpreter's lock for each row, and
-while another thread computes it takes 5 ms to get it back.
+while another thread computes it takes a millisecond to get it back.
 """
 
 import json

@@ -13,6 +13,7 @@ import msgspec
 from gpuwatch.config.prices import PriceSettings
 from gpuwatch.model.job import Job
 from gpuwatch.model.usage import CALENDAR_GROUPINGS, Grouping, Usage, UsageReport, UsageRow
+from gpuwatch.priority import priority
 from gpuwatch.store.database import Connection, Database
 from gpuwatch.store.retention import read_marks
 from gpuwatch.store.tiers import EACH, floor_to
@@ -84,6 +85,7 @@ class SortedReport:
         )
 
     def page(self, rows: range) -> UsageReport:
+        priority.give_way()
         with self._lock:
             groups = sorted_groups(self._db, rows)
         following = str(rows.stop) if self.row_count > rows.stop else None

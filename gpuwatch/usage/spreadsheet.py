@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import structs
 
 from gpuwatch.model.usage import CALENDAR_GROUPINGS, Usage, UsageReport, UsageRow
+from gpuwatch.priority import priority
 from gpuwatch.text import printable
 
 # Programs may read release 0.1.0's columns by position, so those that were added since come after the period.
@@ -45,6 +46,7 @@ def _rows(page: UsageReport, is_first: bool) -> Iterator[list[str]]:
     if is_first:
         yield [page.by, *details, *_FIRST_COLUMNS, "since", "until", *_LATER_COLUMNS, "currency", "filter"]
     for row in page.rows:
+        priority.give_way()
         yield cells([row.name, *(_job_details(row) if details else ())], structs.asdict(row))
     if not page.next and page.by not in ("node", *CALENDAR_GROUPINGS) and page.no_data_hours:
         yield cells([NO_DATA, *[None] * len(details)], {"no_data_hours": page.no_data_hours})

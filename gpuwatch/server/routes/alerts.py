@@ -12,6 +12,7 @@ from gpuwatch.model.finding import Severity
 from gpuwatch.notify.listing import AlertPage, State
 from gpuwatch.notify.manager import AlertManager
 from gpuwatch.notify.views import AlertDetail, with_causes
+from gpuwatch.priority import priority
 from gpuwatch.server.routing import PageQuery, Routes
 
 routes = Routes()
@@ -54,7 +55,8 @@ def list_alerts(alerts: AlertManager, query: AlertQuery) -> AlertPage:
         until=until,
         text=query.q,
     )
-    return alerts.search(search, query.state, query.limit, query.cursor)
+    with priority.urgent():
+        return alerts.search(search, query.state, query.limit, query.cursor)
 
 
 @routes.get("/api/v1/alerts/<alert_id>")

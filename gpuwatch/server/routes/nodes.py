@@ -14,6 +14,7 @@ from gpuwatch.model.overview import FreeNode, Overview, add_up, find_free
 from gpuwatch.model.report import NodeReport
 from gpuwatch.model.summary import NodeSummary
 from gpuwatch.notify.manager import AlertManager
+from gpuwatch.priority import priority
 from gpuwatch.server.cluster import Cluster, LiveNode
 from gpuwatch.server.routing import Clock, Cursor, Download, Limit, PageQuery, Routes, page_of
 from gpuwatch.text import natural_order
@@ -99,7 +100,8 @@ def get_overview(cluster: Cluster, clock: Clock, query: NodeFilter) -> Overview 
 
     if len(cluster.nodes()) < _MIN_NODES_TO_SHARE_OVERVIEW:
         return _overview(cluster, clock, query)
-    return cluster.overviews.get(structs.astuple(query), shared)
+    with priority.urgent():
+        return cluster.overviews.get(structs.astuple(query), shared)
 
 
 def _overview(cluster: Cluster, clock: Clock, query: NodeFilter) -> Overview:
