@@ -44,7 +44,7 @@ from gpuwatch.store.database import StorageError
 
 _MAX_STOP_SECONDS = 1.5  # for a send that is under way; one that takes longer is made again after the restart
 _MAX_WAIT_FOR_DISK_SECONDS = 1  # a hung disk must not hide alerts
-# Listing this many takes 2 ms, and 50 open dashboards ask 17 times a second. With more, they share a list.
+# Each request ranks every firing alert, and 50 open dashboards ask 17 times a second. From here on, they share a list.
 _MIN_ALERTS_IN_STORM = 500
 _DISK_RETRY_SECONDS = 5
 _PRUNE_INTERVAL_SECONDS = 1800
