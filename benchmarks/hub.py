@@ -4,7 +4,7 @@ python -m benchmarks.hub [NODES...]
 
 Each node has its own connection and pushes every 10 s, each job spans 8 nodes, and one node in fifty has an alert. A
 dashboard asks for the overview every 2 s, and Prometheus scrapes every 15 s. The default is 100, 1,000 and 2,500
-nodes. Each takes 4 to 5 minutes, and up to 15 GB in the temporary folder.
+nodes. Each takes 4 to 6 minutes, and up to 15 GB in the temporary folder.
 """
 
 import gzip
@@ -35,7 +35,7 @@ from gpuwatch.model.network import Port
 from gpuwatch.model.report import NodeReport
 from gpuwatch.pipeline.node import Pipeline
 from gpuwatch.store.host_rollups import host_row, merge_host
-from gpuwatch.store.usage_tables import DAY
+from gpuwatch.store.usage_tables import DAY, HOUR
 from gpuwatch.text import GIB
 from tests.support.daemons import Daemon
 from tests.support.system import RECORDINGS
@@ -43,7 +43,7 @@ from tests.support.system import RECORDINGS
 PUSH_SECONDS, OVERVIEW_SECONDS, SCRAPE_SECONDS = 10, 2, 15
 NODES_PER_JOB = 8
 SENDERS = 50  # threads, so that one slow answer holds up few other agents
-TARGET_NODES = 1000  # the targets are for this many, with a day of history; more nodes share the same disk space
+TARGET_NODES = 1000  # the targets for CPU, memory and the overview are for this many
 WARM_UP_ROUNDS, ROUNDS = 2, 18  # three minutes, and so three rounds of history's maintenance
 COMMAND = "python -u train.py --config configs/finetune-70b.yaml --output /scratch/runs/finetune --lr 3e-4"
 
@@ -183,7 +183,7 @@ def watch_overview(hub: Daemon, times: list[float], done: threading.Event) -> No
 def measure(count: int) -> float:
     names, label = [f"node-{number:04}" for number in range(count)], f"{count:,} nodes"
     with tempfile.TemporaryDirectory() as folder:
-        seconds = min(DAY, DAY * TARGET_NODES // count) // PUSH_SECONDS * PUSH_SECONDS
+        seconds = DAY if count <= TARGET_NODES else HOUR  # a day of 2,500 nodes would take 32 GB
         stored = fill_history(Path(folder) / "data", names, seconds=seconds)
         with Daemon("hub", Path(folder)) as hub:
             fleet, times, done = Fleet(hub, names), [], threading.Event()
@@ -214,7 +214,7 @@ def measure(count: int) -> float:
     show(f"{label}: overview, median", statistics.median(times), "ms")
     show(f"{label}: overview, p95", statistics.quantiles(times, n=20)[-1], "ms", 200 if is_target else None)
     show(f"{label}: a batch", statistics.mean(fleet.sizes) / 1000, "kB")
-    show(f"{label}: disk for the first {seconds / 3600:.3g} hours", stored / 1e9, "GB")
+    show(f"{label}: disk for the first {seconds // HOUR} h", stored / 1e9, "GB")
     return cpu
 
 
