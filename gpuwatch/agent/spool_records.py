@@ -55,17 +55,17 @@ def renamed(content: bytes, node: str) -> bytes:
     return content if new == record else msgspec.msgpack.encode(new)
 
 
-def refused_for_their_date(contents: Sequence[bytes], reasons: Sequence[str]) -> set[int]:
-    """The positions of the records that a hub of release 0.1.0 refused because its clock is behind.
+def refused_for_their_date(contents: Sequence[bytes], reasons: Sequence[str]) -> tuple[set[int], list[str]]:
+    """The positions of the records that a hub of release 0.1.0 refused for its slow clock, and its other reasons.
 
     It gives one reason for each rollup or post-mortem, and no positions. Those that it refused have the latest dates.
     """
-    count = sum(any(words in reason for words in _DATED_AHEAD_REASONS) for reason in reasons)
-    dates = []
+    others = [reason for reason in reasons if not any(words in reason for words in _DATED_AHEAD_REASONS)]
+    count, dates = len(reasons) - len(others), []
     for position, record in enumerate(map(_decoded, contents) if count else ()):
         dates += [(rollup.end, position) for rollup in record.rollups]
         dates += [(each.postmortem.time, position) for each in record.postmortems]
-    return {position for _, position in sorted(dates, reverse=True)[:count]}
+    return {position for _, position in sorted(dates, reverse=True)[:count]}, others
 
 
 def _decoded(content: bytes) -> SpoolRecord:

@@ -31,6 +31,7 @@ _MAX_RETRY_AFTER_SECONDS = 60
 _TOO_LARGE = 413
 _BAD_BATCH_STATUSES = (400, _TOO_LARGE, 500)  # something in the batch may be the cause of these
 # A proxy may hang up on a large body before its 413 can be read, and on a slow link such a body times out.
+_CUT_OFF_STATUSES = (None, 408)
 _MIN_LARGE_BATCH_BYTES = 64 << 10
 _PUSHES_BEFORE_RETRYING_FULL_SIZE = 30  # since the proxy's limit may have been raised, or the node become less busy
 _MAX_ATTEMPTS_PER_RECORD = 3  # a refusal may be a passing fault of the hub or of a proxy
@@ -131,12 +132,14 @@ class Uplink:
         except HubError as error:
             if not _may_be_caused_by(body, error):
                 raise
-            return self._recover(entries, state, error)
+            return self._recover(entries, error)
         if not receipt.stored and not receipt.deferred:
             return False
-        deferred = set(receipt.deferred) or refused_for_their_date(contents, receipt.refused)
+        deferred, reasons = set(receipt.deferred), list(receipt.refused)
+        if receipt.version == "0.1.0" and not deferred:  # that release refuses what later ones defer
+            deferred, reasons = refused_for_their_date(contents, reasons)
         self._refusals.clear()
-        for reason in receipt.refused if receipt.deferred or not deferred else ():
+        for reason in reasons:
             log.warning("the hub refused a spool record: %s", reason)
             self.spool.dropped += 1
         for position, entry in enumerate(entries):
@@ -146,12 +149,11 @@ class Uplink:
                 self.spool.remove(entry)
         return True
 
-    def _recover(self, entries: dict[SpoolEntry, bytes], state: CurrentState, error: HubError) -> bool:
+    def _recover(self, entries: dict[SpoolEntry, bytes], error: HubError) -> bool:
         """After a refused batch, gets the alerts and the report through alone, and then deals with the cause."""
-        level, receipt = self._post_alone(None if entries else state, error)
+        level, receipt = self._post_alone(error)
         if level != self._size_level:  # the report or the alerts were at fault, and not the records
-            if error.status in (_TOO_LARGE, None):
-                self._set_size_level(level)
+            self._set_size_level(level)
         elif len(entries) > 1:
             self._one_at_a_time = len(entries)
         elif entries:
@@ -159,8 +161,9 @@ class Uplink:
             self._handle_refused_record(entry, content, error)
         return receipt.stored
 
-    def _post_alone(self, refused: CurrentState | None, error: HubError) -> tuple[int, Receipt]:
+    def _post_alone(self, error: HubError) -> tuple[int, Receipt]:
         """Tries ever smaller batches with no records. Returns the size level and the receipt of the one taken."""
+        refused: CurrentState | None = None
         for level in range(self._size_level, len(SIZE_LIMITS)):
             state = self._batches.current_state(SIZE_LIMITS[level])
             if state == refused:
@@ -180,13 +183,14 @@ class Uplink:
             self._one_at_a_time += 1
             return
         del self._refusals[entry]
-        if error.status in (_TOO_LARGE, None) and (smaller := smaller_records(renamed(content, self._sender.node))):
+        is_about_size = error.status in (_TOO_LARGE, *_CUT_OFF_STATUSES)
+        if is_about_size and (smaller := smaller_records(renamed(content, self._sender.node))):
             for part in smaller:
                 self._add_to_spool(part)
             self.spool.remove(entry)
-        elif error.status == _TOO_LARGE and self._size_level + 1 < len(SIZE_LIMITS):
+        elif is_about_size and self._size_level + 1 < len(SIZE_LIMITS):
             self._set_size_level(self._size_level + 1)  # the record may fit beside a smaller report
-        elif error.status is not None:  # with no answer, nobody has said that the record is bad
+        elif error.status in _BAD_BATCH_STATUSES:  # otherwise nobody has said that the record is bad
             log.warning("dropped a spool record that the hub cannot take: %s", error)
             self.spool.remove(entry, delivered=False)
             self._set_size_level(0)
@@ -245,4 +249,6 @@ class Uplink:
 
 
 def _may_be_caused_by(body: bytes, error: HubError) -> bool:
-    return error.status in _BAD_BATCH_STATUSES or (error.status is None and len(body) >= _MIN_LARGE_BATCH_BYTES)
+    if error.status in _CUT_OFF_STATUSES:
+        return len(body) >= _MIN_LARGE_BATCH_BYTES
+    return error.status in _BAD_BATCH_STATUSES

@@ -59,6 +59,10 @@ def _has_same_owner(alert: Alert, other: Alert) -> bool:
     return alert.job == other.job and alert.users == other.users
 
 
+def _is_same_version(alert: Alert, other: Alert) -> bool:
+    return (alert.revision, alert.state, alert.severity) == (other.revision, other.state, other.severity)
+
+
 class AlertStore:
     """Not thread-safe, and only the alert manager changes it. What has yet to reach the disk is in `unsaved`."""
 
@@ -112,9 +116,7 @@ class AlertStore:
         records = self._raised_by(agent)
         for alert in firing:
             record = records.pop(alert.id, None)
-            if record is None or record.alert.revision != alert.revision or alert.state != "firing":
-                return False
-            if not _has_same_owner(alert, record.alert):
+            if record is None or not _is_same_version(alert, record.alert) or not _has_same_owner(alert, record.alert):
                 return False
             record.alert = alert
         return not records
@@ -259,7 +261,9 @@ class AlertStore:
             return None
         is_confirmed = current and alert.revision == known.revision
         is_newer = alert.revision > known.revision and (known.state == "firing" or record.presumed)
-        if is_newer or (is_confirmed and record.presumed):
+        # An agent that restarts after its disk was full goes on from an old revision, even of an ended alert.
+        is_seen_later = current and alert.observed_at > known.observed_at and not _is_same_version(alert, known)
+        if is_newer or is_seen_later or (is_confirmed and record.presumed):
             if alert.state == "firing":
                 record.abandoned = False
             record.presumed = False

@@ -1,11 +1,13 @@
 """What is firing reaches the hub whatever waits in the spool, and no clock or name costs the spool a record."""
 
 import gzip
+import random
 
 import pytest
 from msgspec.structs import replace
 
 from benchmarks.synthetic import START
+from gpuwatch.alerts.record import Now
 from gpuwatch.collect.recordings import read_recording
 from gpuwatch.model.batch import SpoolRecord
 from gpuwatch.pipeline.node import Step
@@ -120,13 +122,14 @@ def test_what_is_firing_gets_through_when_the_spool_has_lost_it(link, loss):
 
 
 @pytest.mark.parametrize("status", [400, 500])
-def test_a_report_that_the_hub_fails_on_does_not_hold_back_alerts(link, status):
+def test_a_report_that_the_hub_fails_on_holds_back_neither_alerts_nor_history(link, status):
     link.play(busy(START))
     lost = lose_gpu(link)
     link.hub.meddle = lambda body: b"command" in gzip.decompress(body) and fail(status)
     link.push(10)
     assert link.hub.state.alerts.firing() == [lost]
     assert link.hub.state.cluster.get("node-01").report.trimmed and link.uplink.spool.dropped == 0
+    assert stored_by(link.hub) == stored_by(link.agent)
 
 
 def postmortem(time, recording=b""):
@@ -222,3 +225,60 @@ def test_a_postmortem_that_a_proxy_finds_too_large_arrives_without_its_recording
     link.push(10)
     assert stored_by(link.hub) == (20_000, 1)
     assert (len(link.uplink.spool), link.uplink.spool.dropped) == (0, 0)
+
+
+@pytest.mark.parametrize(("revisions", "has_ended"), [(0, True), (1, True), (1, False), (3, False)])
+def test_an_agent_that_restarts_from_an_old_alert_store_is_still_heard(link, revisions, has_ended):
+    """As after its disk was full: it counts revisions again from one that the hub has passed."""
+    link.play(busy(START))
+    stored = alert = fire(link, "hardware_fault", job=None)
+    for pid in range(revisions):
+        alert = change(link, revised(alert, pids=(pid,), time=alert.time + 10, observed_at=alert.time + 10))
+    if has_ended:
+        change(link, resolved(alert, after=50))
+    link.push()
+    store = link.hub.state.alerts._store
+    record = record_of(link.hub, stored)
+    store.record_notified(record, "webhook", record.alert, Now(START, 0), in_digest=False, previewed=False)
+
+    link.step = replace(link.step, changes=[], firing=[stored])
+    link.feed.publish(link.step)
+    link.push()
+    assert pending(link.hub) == ({} if has_ended else {stored.id: [None]})  # it has not seen the cause again yet
+
+    worse = revised(stored, severity="critical", time=START + 200, observed_at=START + 200)
+    link.feed.publish(replace(link.step, firing=[worse]))
+    link.push()
+    assert link.hub.state.alerts.firing() == [worse]
+    assert pending(link.hub) == {stored.id: ["firing"]}
+
+
+def test_one_passing_error_does_not_trim_the_report(link):
+    link.play(busy(START))
+    link.push()
+    errors = [500]
+    link.hub.meddle = lambda body: errors and fail(errors.pop())
+    link.push()
+    assert link.hub.state.cluster.get("node-01").report.processes and link.agent.state.notices == {}
+
+
+@pytest.mark.parametrize("status", [None, 408])
+def test_a_backlog_that_a_slow_link_cannot_carry_holds_back_nothing(link, status):
+    link.play(busy(START))
+    link.uplink.send(postmortem(START, recording=random.Random(0).randbytes(200_000)))
+    lost = lose_gpu(link)
+    link.hub.meddle = lambda body: len(body) > 100_000 and fail(status)
+    link.push()
+    assert link.hub.state.alerts.firing() == [lost]
+    link.push(10)
+    assert stored_by(link.hub) == (stored_by(link.agent)[0], 1)
+
+
+def test_what_a_later_hub_refuses_for_its_size_is_not_blamed_on_a_clock(link):
+    link.edit_receipt = lambda receipt: replace(receipt, version="0.2.0")
+    link.play(busy(START))
+    (record,) = postmortem(START + 100).postmortems
+    huge = replace(record, postmortem=replace(record.postmortem, evidence=("x" * 300_000,)))
+    link.uplink.send(SpoolRecord(postmortems=(huge,)))
+    link.push()
+    assert (len(link.uplink.spool), link.uplink.spool.dropped, link.agent.state.notices) == (0, 1, {})

@@ -129,6 +129,16 @@ def test_a_report_of_too_many_processes_is_trimmed_at_their_owners_cost(link):
     assert 512 <= len(rows) <= 514
 
 
+def test_a_real_sweep_of_48_processes_on_each_of_8_gpus_arrives_whole(link):
+    options = tuple(f"model.layer_{number}.dropout=0.1" for number in range(100))
+    processes = [replace(process(pid, "user1"), command=("python", "train.py", *options)) for pid in range(1000, 1384)]
+    cards = [gpu(*(holding(each.pid, 1) for each in processes[index::8]), index=index) for index in range(8)]
+    play(link, node(*cards, processes=processes), samples=1)
+    link.push()
+    report = link.hub.state.cluster.get("node-01").report
+    assert report == link.step.report and len(report.processes) == 384
+
+
 @pytest.mark.parametrize("max_bytes", [4000, 0])
 def test_trimming_makes_no_card_look_free_that_is_not(link, max_bytes):
     cards = [gpu(index=index) for index in range(3)]
