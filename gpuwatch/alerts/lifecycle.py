@@ -15,7 +15,7 @@ from gpuwatch.model.snapshot import Snapshot
 
 # One user can cause any number of findings, as with a lease or a process each. A node has at most 56 MIG instances, so
 # this many of one kind leaves room for one on each. Critical findings have as much room again.
-MAX_ALERTS_PER_OWNER_AND_KIND = 64
+_MAX_ALERTS_PER_OWNER_AND_KIND = 64
 
 
 class Timers(Struct):
@@ -122,7 +122,7 @@ class Lifecycle:
             return True
         if self._counts is None:
             self._counts = Counter((alert.owner, alert.kind) for alert in self._alerts.values())
-        limit = MAX_ALERTS_PER_OWNER_AND_KIND * (2 if finding.severity == "critical" else 1)
+        limit = _MAX_ALERTS_PER_OWNER_AND_KIND * (2 if finding.severity == "critical" else 1)
         if self._counts[finding.owner, finding.kind] >= limit:
             self.omitted += 1
             return False

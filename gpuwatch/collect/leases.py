@@ -29,7 +29,7 @@ _MAX_FILE_BYTES = 16 * 1024  # a lease on 56 MIG instances takes under 3 KiB
 _MAX_ENTRIES_LISTED = 100_000
 _MAX_FILES_READ = 1024
 # A user who leases each of a node's 56 MIG instances, and hands each on to a nested run, names 112.
-MAX_GPUS_NAMED_PER_USER = 128
+_MAX_GPUS_NAMED_PER_USER = 128
 
 _Pid = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
 _Uuid = Annotated[str, msgspec.Meta(pattern=r"\A[\w/.:-]{1,100}\Z")]
@@ -75,9 +75,9 @@ def read_leases(settings: Settings) -> tuple[Lease, ...]:
     leases: list[Lease] = []
     named: Counter[int] = Counter()  # by uid
     for name, uid in names[:_MAX_FILES_READ]:
-        if named[uid] < MAX_GPUS_NAMED_PER_USER and (held := _read_held(folder / name)) and _matches_its_process(held):
+        if named[uid] < _MAX_GPUS_NAMED_PER_USER and (held := _read_held(folder / name)) and _matches_its_process(held):
             named[held.uid] += len(held.record.uuids) or 1
-            if named[held.uid] <= MAX_GPUS_NAMED_PER_USER:
+            if named[held.uid] <= _MAX_GPUS_NAMED_PER_USER:
                 leases.append(Lease(pid=held.record.pid, gpu_uuids=held.record.uuids, user=held.user))
     return tuple(sorted(leases, key=lambda lease: lease.pid))
 

@@ -130,8 +130,12 @@ def parse_environment(raw: bytes, allowed: re.Pattern[bytes]) -> dict[str, str] 
             redacted = redact_variable(_text(name), _text(value[:_MAX_COMMAND_READ_BYTES]))
             # Of two variables with one name, getenv returns the first.
             kept.setdefault(shortened(_text(name), 200), shortened(redacted, _MAX_VALUE_CHARS))
-    if sum(map(len, kept.values())) > _MAX_ALL_VALUES_CHARS:
-        return {name: shortened(value, _MAX_ALL_VALUES_CHARS // len(kept)) for name, value in kept.items()}
+    room = _MAX_ALL_VALUES_CHARS
+    if sum(map(len, kept.values())) > room:
+        # The shortest go first and leave their share to the rest, so a long search path does not cut a list of GPUs.
+        for done, key in enumerate(sorted(kept, key=lambda key: len(kept[key]))):
+            kept[key] = shortened(kept[key], room // (len(kept) - done))
+            room -= len(kept[key])
     return kept
 
 

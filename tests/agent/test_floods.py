@@ -118,6 +118,15 @@ def test_a_process_keeps_a_bounded_environment_with_its_short_values_whole():
     assert kept["SLURM_JOB_ID"] == "4242" and sum(map(len, kept.values())) <= 8192
 
 
+def test_long_search_paths_do_not_cut_a_list_of_gpus_short():
+    uuids = ",".join(f"GPU-{number:036}" for number in range(8))
+    variables = dict.fromkeys(("PATH", "LD_LIBRARY_PATH", "PYTHONPATH"), "/opt/module/lib:" * 250)
+    variables |= {f"OMPI_COMM_WORLD_{number}": "1" for number in range(30)} | {"CUDA_VISIBLE_DEVICES": uuids}
+    raw = "".join(f"{name}={value}\0" for name, value in variables.items()).encode()
+    kept = parse_environment(raw, allow_list(["*PATH"]))
+    assert kept["CUDA_VISIBLE_DEVICES"] == uuids and sum(map(len, kept.values())) <= 8192
+
+
 def test_a_report_of_too_many_processes_is_trimmed_at_their_owners_cost(link):
     play(link, crowd(600))
     link.push()

@@ -3,6 +3,7 @@
 import msgspec
 import pytest
 
+from gpuwatch.agent.trimming import trimmed_report
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.cluster import ClusterNode
 from gpuwatch.model.snapshot import Snapshot
@@ -96,6 +97,19 @@ def test_a_process_that_is_no_rank_is_not_blamed_for_idling():
     for each in server:
         each["processes"][0]["env"] = SLURM
     assert hub_changes(hanging(0, SPINNING), hanging(1, SPINNING), server) == []
+
+
+def test_a_stall_does_not_resolve_because_its_ranks_are_trimmed_from_a_report(monkeypatch):
+    step = ClusterPipeline.step
+
+    def step_with_trimming(self, nodes, time, *rest):
+        if time > START + 750:
+            nodes = [msgspec.structs.replace(node, report=trimmed_report(node.report, 0)) for node in nodes]
+        return step(self, nodes, time, *rest)
+
+    monkeypatch.setattr(ClusterPipeline, "step", step_with_trimming)
+    _, resolved = hub_changes(hanging(0, SPINNING), hanging(1, ["spins", "stopped"]))
+    assert resolved.time - START >= 900
 
 
 def test_a_stall_within_one_node_is_left_to_its_agent():

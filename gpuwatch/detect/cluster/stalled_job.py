@@ -77,11 +77,12 @@ class StalledAcrossNodes(ClusterDetector[Stateless]):
                 for key, rank in _ranks_on(node, stalls):
                     ranks[key].append(rank)
         undecided = set()
+        trimmed = {node.name for node in cluster.nodes if node.report and node.report.trimmed}  # ranks may be missing
         for key, alerts in stalls.items():
             ongoing = _ongoing(alerts, ranks[key])
             if condition := _condition(ranks[key], ongoing):
                 evaluation.conditions.append(condition)
-            elif ongoing or (ranks[key] and any(alert.node in silent for alert in alerts)):
+            elif ongoing or any(alert.node in trimmed or (ranks[key] and alert.node in silent) for alert in alerts):
                 undecided.add(key)
         # No rank stands out once the awaited one is killed, or while a waiting node has yet to report after a restart
         # of the hub. The job has not recovered then, so its alert must not resolve.
