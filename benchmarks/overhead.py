@@ -192,7 +192,9 @@ def measure_with_hub() -> None:
         assert agent.metric("gpuwatch_hub_connected") == [1]
 
 
-def measure_beside_peer() -> None:
+@contextmanager
+def lone_agent() -> Iterator[tuple[StubNode, Daemon, tuple[int, int]]]:
+    """The node, an agent that has sent its own notifications, and the peer's pid and port."""
     with (
         full_node() as (node, settings),
         receivers(node) as (outputs, raise_an_alert),
@@ -200,6 +202,11 @@ def measure_beside_peer() -> None:
         running_agent(node, env=settings | outputs) as agent,
     ):
         raise_an_alert()
+        yield node, agent, peer
+
+
+def measure_beside_peer() -> None:
+    with lone_agent() as (_, agent, peer):
         compare(agent, peer, "gpuwatch")
         show("gpuwatch status", command_milliseconds("status"), "ms", 300)
         show("gpuwatch check", command_milliseconds("check"), "ms", 300)
@@ -223,14 +230,7 @@ def change_readings(node: StubNode, stop: threading.Event) -> None:
 
 def measure_changing() -> None:
     """The worst case: a training job's memory is constant once its allocator has warmed up."""
-    with (
-        full_node() as (node, settings),
-        receivers(node) as (outputs, raise_an_alert),
-        running_peer(node) as peer,
-        running_agent(node, env=settings | outputs) as agent,
-        ThreadPoolExecutor(1) as pool,
-    ):
-        raise_an_alert()
+    with lone_agent() as (node, agent, peer), ThreadPoolExecutor(1) as pool:
         changing = pool.submit(change_readings, node, stop := threading.Event())
         try:
             compare(agent, peer, "gpuwatch", max_cpu_ratio=None)
