@@ -125,11 +125,11 @@ def running_peer(node: StubNode) -> Iterator[tuple[int, int]]:
             peer.kill()
 
 
-def command_milliseconds(*arguments: str) -> float:
+def command_milliseconds(*arguments: str, status: int = 0) -> float:
     times = []
     for _ in range(11):
         start = time.perf_counter()
-        subprocess.run([GPUWATCH, *arguments], stdout=subprocess.DEVNULL, check=True)
+        assert subprocess.run([GPUWATCH, *arguments], stdout=subprocess.DEVNULL).returncode == status
         times.append((time.perf_counter() - start) * 1000)
     return statistics.median(times)
 
@@ -209,7 +209,7 @@ def measure_beside_peer() -> None:
     with lone_agent() as (_, agent, peer):
         compare(agent, peer, "gpuwatch")
         show("gpuwatch status", command_milliseconds("status"), "ms", 300)
-        show("gpuwatch check", command_milliseconds("check"), "ms", 300)
+        show("gpuwatch check", command_milliseconds("check", status=1), "ms", 300)  # the Xid drains the node
         show("gpuwatch --help", command_milliseconds("--help"), "ms", 300)
 
 
