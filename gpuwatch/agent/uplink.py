@@ -33,6 +33,8 @@ _BAD_BATCH_STATUSES = (400, _TOO_LARGE, 500)  # something in the batch may be th
 # A proxy may hang up on a large body before its 413 can be read, and on a slow link such a body times out.
 _CUT_OFF_STATUSES = (None, 408)
 _MIN_LARGE_BATCH_BYTES = 64 << 10
+# After one of these the next push has no spool records, since a busy hub may have room for the alerts and no more.
+_BUSY_STATUSES = (429, 502, 503, 504)
 _PUSHES_BEFORE_RETRYING_FULL_SIZE = 30  # since the proxy's limit may have been raised, or the node become less busy
 _MAX_ATTEMPTS_PER_RECORD = 3  # a refusal may be a passing fault of the hub or of a proxy
 _TRIMMED_NOTICE = (
@@ -65,7 +67,7 @@ class Uplink:
         self._problem: str | None = None
         self.connected = False
         self._failures = 0
-        self._logged_status: int | None = None
+        self._last_status: int | None = None
         self._refusals: Counter[SpoolEntry] = Counter()
         self._one_at_a_time = 0  # for this many batches, to find a spool record that the hub cannot take
         self._batches = BatchBuilder(latest, clock)
@@ -101,7 +103,8 @@ class Uplink:
     def push(self) -> float:
         """Sends one batch, and returns the seconds to wait before the next."""
         interval = float(self._settings.value.agent.push_interval)
-        entries = self.spool.peek(1 if self._one_at_a_time else _MAX_RECORDS_PER_BATCH, _MAX_RECORD_BYTES_PER_BATCH)
+        max_records = 0 if self._last_status in _BUSY_STATUSES else 1 if self._one_at_a_time else _MAX_RECORDS_PER_BATCH
+        entries = self.spool.peek(max_records, _MAX_RECORD_BYTES_PER_BATCH)
         try:
             stored = self._offer(entries)
         except HubError as error:
@@ -223,11 +226,11 @@ class Uplink:
 
     def _set_problem(self, problem: str | None, status: int | None) -> None:
         """Logs a problem when it begins or its status changes, as when a hub comes back and refuses the token."""
-        if problem and (not self._problem or status != self._logged_status):
+        if problem and (not self._problem or status != self._last_status):
             log.warning("cannot push to the hub: %s", problem)
         elif not problem and (self._problem or not self.connected):
             log.info("pushing to the hub")
-        self._problem, self.connected, self._logged_status = problem, status == 200, status
+        self._problem, self.connected, self._last_status = problem, status == 200, status
         if problem:
             self._notices["hub"] = f"This node cannot push to its hub: {problem}"
         else:

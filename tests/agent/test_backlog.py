@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from benchmarks.synthetic import START
 from gpuwatch.alerts.record import Now
 from gpuwatch.collect.recordings import read_recording
+from gpuwatch.hub.wire import open_batch
 from gpuwatch.model.batch import SpoolRecord
 from gpuwatch.pipeline.node import Step
 from tests.agent.link import fail, linked
@@ -272,6 +273,18 @@ def test_a_backlog_that_a_slow_link_cannot_carry_holds_back_nothing(link, status
     assert link.hub.state.alerts.firing() == [lost]
     link.push(10)
     assert stored_by(link.hub) == (stored_by(link.agent)[0], 1)
+
+
+@pytest.mark.parametrize("status", [429, 504])
+def test_a_hub_with_no_room_for_a_backlog_still_gets_the_alerts(link, status):
+    link.play(busy(START, 600))
+    lost = lose_gpu(link)
+    link.hub.meddle = lambda body: open_batch(body).spool_records and fail(status)
+    link.push(2)
+    assert link.hub.state.alerts.firing() == [lost]
+    link.hub.meddle = lambda body: None
+    link.push(2)
+    assert stored_by(link.hub) == stored_by(link.agent)
 
 
 def test_what_a_later_hub_refuses_for_its_size_is_not_blamed_on_a_clock(link):
