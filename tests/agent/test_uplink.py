@@ -153,7 +153,7 @@ def test_retry_after_is_honoured(link):
 def test_what_the_hub_could_not_store_stays_in_the_spool(link, monkeypatch):
     _, uplink, hub = link
     with monkeypatch.context() as full_disk:
-        full_disk.setattr(hub.state.history, "add", lambda rollups: False)
+        full_disk.setattr(hub.state.history, "add", lambda rollups, **_: False)
         uplink.push()
     assert hub.client.get("/api/v1/nodes").json["nodes"][0]["up"]
     uplink.push()
