@@ -82,7 +82,11 @@ def test_a_rollback_and_a_second_upgrade_lose_nothing(tmp_path, old_command, mon
 
         def switch_to(command, **variables):
             """The hub stops first, so that the agent leaves a spool for the other release to send."""
-            assert (hub.stop(), agent.stop()) == (0, 0)
+            assert hub.stop() == 0
+            # The hub may have acknowledged these, and a stopping agent adds a record only if it has sampled since.
+            earlier = set(agent.data_dir.glob("spool/*"))
+            wait_for(lambda: set(agent.data_dir.glob("spool/*.history")) - earlier, what="a record that no hub has")
+            assert agent.stop() == 0
             assert list(agent.data_dir.glob("spool/*"))
             hub.command = agent.command = command
             hub.env = {name: value for name, value in hub.env.items() if name not in mail.variables} | variables
