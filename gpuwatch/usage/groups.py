@@ -71,7 +71,7 @@ class Group(NamedTuple):
 _BY_PLACE_OR_TIME = ("node", "model", *CALENDAR_NAMES)
 # A shorter period has so few daily rows that they are quicker to read than every job's totals.
 _MIN_DAYS_FOR_JOB_TOTALS = 10
-_MAX_NAMES_PER_UPDATE = 10_000
+_MAX_NAMES_AT_ONCE = 10_000
 _STORED = ", ".join(SUMMED_COLUMNS)
 _SUMS = ", ".join(Sums._fields)
 # JSON keeps 15 digits of a float, and the sums of a large cluster's years have more. All but `price` are whole.
@@ -150,12 +150,17 @@ class Groups:
         if column == "name":
             self._order_names()
         value = sort_value_sql(column, self._prices)
-        order = f"order by {value} {'desc' if sort.startswith('-') else 'asc'} nulls last, held desc, name"
+        # SQLite has `nulls last` only from 3.30. A descending order has them last anyway.
+        direction, nulls_last = ("desc", "") if sort.startswith("-") else ("asc", f"({value}) is null,")
+        keys = f"{value} {direction}, held desc, name"
+        order = f"order by {nulls_last} {keys}"
         first = "" if limit is None else f"{order} limit {limit}"
         rows = f"select * from (select * from groups {first})"
         if self._whole_jobs:
+            # These jobs all have a name, and a test for null would keep SQLite from using the index on it.
+            first_jobs = f"order by {keys} limit {limit}" if first and column == "name" else first
             jobs = f"select tenant, name, name_order, {self._values} from ({self._whole_jobs}) u"
-            jobs = f"select * from ({jobs}) {first}"
+            jobs = f"select * from ({jobs}) {first_jobs}"
             rows += f" union all select name, name_order, user, job, {_SUMS} from ({jobs})"
             rows += " cross join tenants on id = tenant"
         self._run("create temp table sorted (row text not null)")
@@ -226,17 +231,19 @@ class Groups:
         )
 
     def _order_names(self) -> None:
+        """The orders go through a table, because SQLite has `update ... from` only from 3.33."""
         (count,) = self._db.conn.execute("select count(*) from groups").fetchone()
-        for first in range(1, count + 1, _MAX_NAMES_PER_UPDATE):
+        self._run("create temp table name_orders (id integer primary key, name_order)")
+        for first in range(1, count + 1, _MAX_NAMES_AT_ONCE):
             (names,) = self._db.conn.execute(
                 "select json_group_object(rowid, name) from groups where rowid >= ? and rowid < ? and name != ''",
-                (first, first + _MAX_NAMES_PER_UPDATE),
+                (first, first + _MAX_NAMES_AT_ONCE),
             ).fetchone()
             orders = {row: natural_order(name) for row, name in json.loads(names).items()}
             self._db.conn.execute(
-                "update groups set name_order = value from json_each(?) where groups.rowid = cast(key as integer)",
-                (json.dumps(orders),),
+                "insert into name_orders select cast(key as integer), value from json_each(?)", (json.dumps(orders),)
             )
+        self._run("update groups set name_order = (select name_order from name_orders where id = groups.rowid)")
 
 
 def sorted_groups(db: Connection, page: range) -> list[Group]:
