@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from gpuwatch.detect.commands import process_command
 from gpuwatch.model.finding import Alert
-from gpuwatch.model.gpu import Gpu
+from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.job import Job
 from gpuwatch.text import MIB
 
@@ -47,17 +47,21 @@ def may_be_spinning(gpu: Gpu) -> bool:
 
 
 def rank_gpus(gpus: Iterable[Gpu], pids: Collection[int]) -> dict[int, Gpu]:
-    """The ranks among a job's processes, each with its own GPU.
+    """The ranks among a job's processes, each with its own GPU."""
+    return rank_gpus_among((gpu, each) for gpu in gpus for each in gpu.allocations or () if each.pid in pids)
+
+
+def rank_gpus_among(allocations: Iterable[tuple[Gpu, Allocation]]) -> dict[int, Gpu]:
+    """As `rank_gpus`, from the job's allocations.
 
     A process's own GPU is the one where it holds the most memory. Of the processes that share an own GPU, the largest
     is the rank, and the others are data loaders.
     """
     largest: dict[int, tuple[int, Gpu]] = {}
-    for gpu in gpus:
-        for allocation in gpu.allocations or ():
-            size = allocation.memory_used or 0
-            if allocation.pid in pids and size >= largest.get(allocation.pid, (0,))[0]:
-                largest[allocation.pid] = size, gpu
+    for gpu, allocation in allocations:
+        size = allocation.memory_used or 0
+        if size >= largest.get(allocation.pid, (0,))[0]:
+            largest[allocation.pid] = size, gpu
     by_gpu = {gpu.uuid: (pid, gpu) for pid, (_, gpu) in sorted(largest.items(), key=lambda item: item[1][0])}
     return dict(by_gpu.values())
 

@@ -7,6 +7,7 @@ import pytest
 
 from gpuwatch.alerts.inhibition import without_symptoms
 from gpuwatch.config.settings import Settings
+from gpuwatch.detect.cluster.straggler.readings import ranks_by_job
 from gpuwatch.model.cluster import ClusterNode
 from gpuwatch.model.gpu import POWER_CAP, SOFTWARE_THERMAL
 from gpuwatch.model.snapshot import Snapshot
@@ -209,3 +210,19 @@ def test_the_alert_outlasts_a_restart_a_reload_and_its_nodes_silence_and_ends_wi
         changes += stragglers([hub.step([node], at, at)])
     fired, resolved = changes
     assert fired.time <= 660 and resolved.time >= 1500 and resolved.id == fired.id
+
+
+def test_a_ranks_neighbour_is_the_busiest_process_of_any_other_job():
+    shown = frame(0, ["trains"], 0, SLURM)
+    (gpu,), (rank,) = shown["gpus"], shown["processes"]
+    gpu["allocations"][0]["sm_utilization"] = 40
+    shown["processes"].append(rank | {"pid": 900})  # the job's own data loader
+    shown["processes"] += [{"pid": pid, "ppid": 1, "user": f"user{pid}", "command": ["a"]} for pid in (901, 902)]
+    gpu["allocations"] += [{"pid": 900 + at, "sm_utilization": load} for at, load in enumerate([30, 5, 20])]
+    report = Pipeline("node-0", Settings()).step(msgspec.convert(shown, Snapshot)).report
+    seen = {
+        each.process.pid: (each.neighbour.pid, each.typical().neighbour_utilization)
+        for _, ranks in ranks_by_job(report, START)
+        for each in ranks
+    }
+    assert seen == {rank["pid"]: (902, 25), 901: (rank["pid"], 90), 902: (rank["pid"], 75)}

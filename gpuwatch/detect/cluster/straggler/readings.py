@@ -6,8 +6,8 @@ from statistics import median_low
 
 from msgspec import Struct, structs
 
-from gpuwatch.detect.ranks import JobKey, job_key, rank_gpus
-from gpuwatch.model.gpu import Gpu
+from gpuwatch.detect.ranks import JobKey, job_key, rank_gpus_among
+from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.report import NodeReport, ProcessReport
 
 MIN_SAMPLES = 3  # the fewest whose median passes over one odd sample
@@ -40,27 +40,49 @@ class Rank(Struct, gc=False):
         return Readings(*(median_low(values) if values else None for values in known))
 
 
+class _Load:
+    """The jobs' SM utilization on one GPU."""
+
+    def __init__(self) -> None:
+        self._total = 0.0
+        self._by_job: dict[JobKey, float] = {}
+        # The busiest process of each of the two busiest jobs. One of the two is any job's neighbour.
+        self._busiest: list[tuple[float, int, JobKey]] = []
+
+    def add(self, job: JobKey, pid: int, utilization: float) -> None:
+        self._total += utilization
+        self._by_job[job] = self._by_job.get(job, 0) + utilization
+        first, *rest = sorted([*self._busiest, (utilization, pid, job)], key=lambda each: each[:2], reverse=True)
+        self._busiest = [first, *(each for each in rest if each[2] != first[2])][:2]
+
+    def beside(self, job: JobKey) -> tuple[float, int | None]:
+        """The utilization of the other jobs, and the pid of their busiest process."""
+        busiest = next((pid for _, pid, other in self._busiest if other != job), None)
+        return self._total - self._by_job.get(job, 0), busiest
+
+
 def ranks_by_job(report: NodeReport, now: float) -> Iterator[tuple[JobKey, list[Rank]]]:
     """Each rank has the report's sample. MIG instances are left out, since the readings are those of a whole card."""
     processes = {process.pid: process for process in report.processes if not process.system}
     keys = {pid: job_key(process.job, process.user) for pid, process in processes.items()}
-    pids: dict[JobKey, set[int]] = defaultdict(set)
-    for pid, key in keys.items():
-        pids[key].add(pid)
-    gpus = [gpu for gpu in report.gpus if not gpu.mig_enabled and not gpu.fault]
     rates = [0 if port.up is False else port.gigabits_per_second for port in report.ports]
     gigabits = tuple(rate for rate in rates if rate is not None)
-    for key, own in pids.items():
+    # Each allocation is visited once, since a node may have thousands of jobs.
+    held: dict[JobKey, list[tuple[Gpu, Allocation]]] = defaultdict(list)
+    loads: dict[str, _Load] = defaultdict(_Load)
+    for gpu in report.gpus:
+        for allocation in () if gpu.mig_enabled or gpu.fault else gpu.allocations or ():
+            if key := keys.get(allocation.pid):
+                held[key].append((gpu, allocation))
+                if allocation.sm_utilization:
+                    loads[gpu.uuid].add(key, allocation.pid, allocation.sm_utilization)
+    for key, allocations in held.items():
+        memory = {(gpu.uuid, allocation.pid): allocation.memory_used for gpu, allocation in allocations}
         ranks = []
-        for pid, gpu in rank_gpus(gpus, own).items():
-            memory, others = None, []
-            for allocation in gpu.allocations or ():
-                if allocation.pid == pid:
-                    memory = allocation.memory_used
-                elif allocation.sm_utilization and keys.get(allocation.pid, key) != key:
-                    others.append((allocation.sm_utilization, allocation.pid))
-            readings = Readings(gpu.utilization, gpu.memory_utilization, gpu.sm_clock_mhz, sum(u for u, _ in others))
-            neighbour = processes[max(others)[1]] if others else None
-            ranks.append(Rank(report.node, processes[pid], gpu, memory, neighbour, gigabits, [(now, readings)]))
-        if ranks:
-            yield key, ranks
+        for pid, gpu in rank_gpus_among(allocations).items():
+            others, busiest = loads[gpu.uuid].beside(key)
+            readings = Readings(gpu.utilization, gpu.memory_utilization, gpu.sm_clock_mhz, others)
+            neighbour = None if busiest is None else processes[busiest]
+            used = memory[gpu.uuid, pid]
+            ranks.append(Rank(report.node, processes[pid], gpu, used, neighbour, gigabits, [(now, readings)]))
+        yield key, ranks
