@@ -53,7 +53,9 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def search_words(self) -> list[str]:
         """Wider than `names`: many jobs have a container called `main`, so that must not pick one for a silence."""
-        return [*self.names, *filter(None, [self.payer, self.container])]
+        names = self.names
+        numeric = [name for name in (self.name, self.program) if name not in names]
+        return [*names, *filter(None, [*numeric, self.payer, self.container])]
 
 
 class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):

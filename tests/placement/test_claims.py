@@ -75,6 +75,11 @@ def test_a_job_cannot_claim_to_be_a_task_of_another(facts):
     assert node.attributed().owners[pid].job.names == ["9", "a.py"]
 
 
+def test_a_name_that_is_a_number_is_found_by_a_search_but_is_no_id():
+    job = Job(kind="slurm", id="9", name="20260101_1", program="a.py")
+    assert (job.names, job.search_words) == (["9", "a.py"], ["9", "a.py", "20260101_1"])
+
+
 @pytest.mark.parametrize(("gpu", "pod"), [(0, "trainer"), (1, None)])
 def test_a_host_name_names_a_pod_only_on_that_pods_gpu(gpu, pod):
     listed = Pod(namespace="research", name="trainer", containers=(PodContainer(name="main", device_ids=(uuid(0),)),))
