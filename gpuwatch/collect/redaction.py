@@ -7,7 +7,7 @@ A secret is known by its name (`--password X`, `HF_TOKEN=X`, `"api_keys": [X]`),
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from gpuwatch.collect.secret_names import Secrecy, secrecy_of
+from gpuwatch.collect.secret_names import MODEL_PASSES, Secrecy, secrecy_of
 from gpuwatch.collect.secret_values import Span, Values
 
 REDACTED = "<redacted>"
@@ -42,8 +42,13 @@ _NAME = re.compile(
 )
 _HEADER = re.compile(r"(?i)(?:authorization|cookies?|^x-[\w-]*(?:auth|token))$")
 # A first word that is not known to be a scheme may be the secret itself.
-_SCHEME = re.compile(r"(?i)(?:bearer|basic|token|digest|negotiate|ntlm|api-?key|oauth|aws4-hmac-sha256)[ ]++(?=\S)")
+_SCHEMES = r"(?i:bearer|basic|token|digest|negotiate|ntlm|api-?key|oauth|aws4-hmac-sha256)"
+_SCHEME = re.compile(rf"{_SCHEMES}[ ]++(?=\S)")
+# An argument such as `Cookie:` or `--header=Authorization:Bearer`, whose secret is in the arguments after it.
+_UNFINISHED_HEADER = re.compile(rf"(?:--[\w-]{{1,100}}=|-H)?(?P<name>[\w-]{{1,100}}):[ ]?{_SCHEMES}?")
+_URL = re.compile(r"https?://")
 _SEVERAL = re.compile(r"(?i)(?:keys|tokens|secrets|passwords|cookies?|authorization)$")
+_BEFORE_MODEL_PASS = re.compile(rf"(?i)(?:{'|'.join(MODEL_PASSES)})[ ]$")
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]{0,100}")
 _BARE_NAME = re.compile(r"[\w.-]{2,100}")  # `aws configure set aws_secret_access_key X`
 _NEXT_FLAG = re.compile(r"--[A-Za-z]|-[A-Za-z](?!\S)")
@@ -140,6 +145,8 @@ def _secrecy_in_place(name: re.Match[str]) -> Secrecy | None:
     if name["call"] is not None:  # Credentials(...) holds values, and get_password(...) is code
         return secrecy if secrecy != "possible" and word[0].isupper() else None
     is_prose = name["space"] and not word.startswith("-")
+    if word.lower() == "pass" and _BEFORE_MODEL_PASS.search(name.string, max(0, name.start() - 20), name.start()):
+        is_prose = True
     is_list_of_words = name["pair"] and secrecy == "doubtful" and word.isalpha() and word.islower()
     return secrecy and ("possible" if is_prose or is_list_of_words else secrecy)
 
@@ -221,10 +228,15 @@ def redact_command(command: Sequence[str]) -> tuple[str, ...]:
     redacted: list[str] = []
     name = ""  # of the latest flag, or of a header that was given without quotes
     for argument in arguments:
-        starts_anew = bool(_NEXT_FLAG.match(argument) or (argument.endswith(":") and _HEADER.search(argument[:-1])))
-        if starts_anew:
-            name = argument.partition("=")[0].removesuffix(":")[:100]
-        is_listed = not starts_anew and _takes_several(name) and _is_secret(name, argument)
+        header = _UNFINISHED_HEADER.fullmatch(argument)
+        if header and _HEADER.search(header["name"]):
+            name, is_listed = header["name"], False
+        elif argument == "--" or _NEXT_FLAG.match(argument):
+            name, is_listed = argument.partition("=")[0][:100], False
+        else:
+            # A URL after the first value is the program's operand, as in `curl --cookie a=b URL`.
+            is_operand = bool(name and _URL.match(argument) and redacted[-1].endswith(REDACTED))
+            is_listed = not is_operand and _takes_several(name) and _is_secret(name, argument)
         redacted.append(REDACTED if is_listed else _redact_argument(redacted[-1] if redacted else None, argument))
     return tuple(redacted)
 

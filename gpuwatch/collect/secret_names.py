@@ -24,6 +24,8 @@ _MODEL_TOKENS = set(
     " video audio blank max min num n per first last next new single multi add append prepend think patch by"
     " unique trigger modifier prefix suffix batch chunk total target".split()
 )
+# After one of these words, `pass` is a step of training, as in `forward pass: CUDA out of memory`.
+MODEL_PASSES = tuple("forward backward fwd bwd warmup eval evaluation validation training inference".split())
 # `--label-key` and `--cache-key` are ordinary, so a key is a secret only beside one of these, or alone.
 _SECRET_KEYS = set(
     "api access private auth account license licence encryption signing master admin client app service session"
@@ -42,7 +44,7 @@ def secrecy_of(name: str) -> Secrecy | None:
     before, is_plural = words[-2] if others else "", last != words[-1]
     if last in _ABOUT_A_SECRET or others[:1] == ["no"] or name in ("PWD", "OLDPWD"):
         return None
-    if is_plural and before in ("num", "max", "min", "n"):
+    if (is_plural and before in ("num", "max", "min", "n")) or (last == "pass" and before in MODEL_PASSES):
         return "possible"
     if any(word.endswith(_ALWAYS_SECRET) for word in (*others, last)) or last.endswith(_SECRET_ENDINGS):
         return "certain"

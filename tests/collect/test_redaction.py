@@ -177,6 +177,21 @@ def test_no_part_of_a_secret_is_left(template):
         assert "hush" not in arguments and "plain" in arguments
 
 
+@pytest.mark.parametrize(
+    "header", ["-H Authorization:Bearer", "-HAuthorization: Key", "--header=Authorization: ApiKey"]
+)
+def test_a_header_without_quotes_is_redacted_to_its_end(header):
+    redacted = redact_command(f"curl {header} hush https://example.org --output plain".split())
+    assert "hush" not in redacted and redacted[-3:] == ("https://example.org", "--output", "plain")
+
+
+@pytest.mark.parametrize(
+    "line", ["run --secrets § § -- python train.py", "curl --cookie § https://example.org/a", "serve --secrets § §"]
+)
+def test_a_list_of_secrets_ends_where_the_operands_begin(line):
+    assert " ".join(redact_command(line.replace("§", "hush").split())) == line.replace("§", REDACTED)
+
+
 def test_a_secret_in_colours_is_redacted():
     assert redact_log("\x1b[32m'api_key'\x1b[0m: \x1b[32m'hush'\x1b[0m") == f"'api_key': '{REDACTED}'"
 
@@ -186,6 +201,7 @@ def test_a_secret_in_colours_is_redacted():
     [
         '{"max_tokens": 512, "stop_tokens": ["</s>"], "keys": ["a", "b"], "token": null, "auth": false}',
         "Namespace(max_tokens=512, token=None, tokenizer='gpt2', columns=['token', 'label'])",
+        "Error in forward pass: CUDA out of memory. Backward Pass: failed with bwd_pass=fused",
         "tokens:\n  - the\n  - cat\nkeys: [image, label]",
         '  File "/lib/auth/credentials.py", line 3, in get_password\n    return get_password(user)\nKeyError: 3',
         "RuntimeError: Missing key(s) in state_dict: 'a.weight'. CUDA out of memory. Tried to allocate 2.00 GiB",
