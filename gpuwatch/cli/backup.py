@@ -8,12 +8,13 @@ from pathlib import Path
 import click
 
 from gpuwatch.cli.options import config_option, data_dir_option
+from gpuwatch.config.limits import size_in_words
 from gpuwatch.config.load import load_settings
 from gpuwatch.daemon.discovery import SERVICE_FOLDERS, running_daemons
 from gpuwatch.errors import UserError
 from gpuwatch.store.backup import back_up
 from gpuwatch.store.folder import default_data_dir
-from gpuwatch.text import format_size, printable
+from gpuwatch.text import MIB, format_size, printable
 
 
 @click.command("backup")
@@ -30,8 +31,9 @@ def command(target: Path, data_dir: str | None, config: Path | None) -> None:
     # Exiting by an exception removes the unfinished copy.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sizes = back_up(source, target)
-    summary = f"Backed up {source} to {target} ({format_size(sum(sizes.values()))}): {', '.join(sizes)}."
-    click.echo(printable(summary))
+    total = sum(sizes.values())
+    size = format_size(total) if total >= MIB else size_in_words(total)  # "0 MiB" would read as an empty copy
+    click.echo(printable(f"Backed up {source} to {target} ({size}): {', '.join(sizes)}."))
 
 
 def _only_data_dir() -> Path:

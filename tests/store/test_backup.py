@@ -102,6 +102,7 @@ def test_a_stopped_daemons_folder_is_copied_whole_and_left_unchanged(data, tmp_p
     before = contents(data)
     result = back_up(tmp_path / "restored/data", "--data-dir", data)
     assert result.output.endswith(": alerts.db, cards.db, history.db, spool.\n")
+    assert f"({sum(map(len, contents(tmp_path / 'restored').values())) // 1024} KiB)" in result.output
     assert contents(data) == before
     assert (tmp_path / "restored/data/spool/000000000001.alerts").read_text() == "content"
     with local_app(tmp_path, role="hub") as original, local_app(tmp_path / "restored", role="hub") as restored:
