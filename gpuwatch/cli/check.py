@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from gpuwatch.cli.client import Client, Refused, Unreachable, connect
-from gpuwatch.cli.options import config_option, json_option, url_option
+from gpuwatch.cli.options import config_option, data_dir_option, json_option, url_option
 from gpuwatch.config.load import load_settings
 from gpuwatch.errors import UserError
 from gpuwatch.model.check import SHOULD_DRAIN, NodeCheck, cannot_tell, check_of
@@ -20,17 +20,25 @@ _TIMEOUT_SECONDS = 5
 
 @click.command("check")
 @url_option
+@data_dir_option
 @json_option
 @click.option("--node", metavar="NAME", help="The node to ask a hub about. Unset: this one.")
 @click.option("--ignore-maintenance", is_flag=True, help="Answer from the node's health alone.")
 @config_option
-def command(url: str | None, as_json: bool, node: str | None, ignore_maintenance: bool, config: Path | None) -> None:
+def command(
+    url: str | None,
+    data_dir: str | None,
+    as_json: bool,
+    node: str | None,
+    ignore_maintenance: bool,
+    config: Path | None,
+) -> None:
     """Say in one line whether this node may take jobs. With no agent running, it samples by itself.
 
     The exit status is 0 if it may, 1 if it should be drained, and 2 if that cannot be told.
     """
     try:
-        result = _check(url, node, ignore_maintenance, config)
+        result = _check(url, data_dir, node, ignore_maintenance, config)
     except UserError as error:
         result = cannot_tell(str(error), node)
     except Exception as error:  # Python would exit with 1, and so drain the node
@@ -40,9 +48,11 @@ def command(url: str | None, as_json: bool, node: str | None, ignore_maintenance
     raise SystemExit(result.exit_code)
 
 
-def _check(url: str | None, node: str | None, ignore_maintenance: bool, config: Path | None) -> NodeCheck:
-    is_about_here = not url and node is None
-    client = connect(url, config=config, roles=["agent"] if is_about_here else ["hub", "agent"])
+def _check(
+    url: str | None, data_dir: str | None, node: str | None, ignore_maintenance: bool, config: Path | None
+) -> NodeCheck:
+    is_about_here = not url and not data_dir and node is None
+    client = connect(url, data_dir, config, roles=["agent"] if is_about_here else ["hub", "agent"])
     client.timeout = _TIMEOUT_SECONDS
     try:
         result = _ask(client, node, ignore_maintenance, config)

@@ -10,8 +10,10 @@ from msgspec.structs import replace
 
 from gpuwatch.cli.status.render import render
 from gpuwatch.cli.status.view import Status
+from gpuwatch.cli.top.sources import Query, open_source
 from gpuwatch.collect import recordings
 from gpuwatch.config.settings import Settings
+from gpuwatch.errors import UserError
 from gpuwatch.model.overview import Overview, add_up
 from gpuwatch.model.schedulers import Pod, PodContainer, SchedulerFacts, SlurmJob
 from gpuwatch.pipeline.node import Pipeline
@@ -111,6 +113,27 @@ def test_a_token_file_from_before_tokens_were_configured_does_not_shut_a_reader_
     with Daemon("hub", tmp_path, env={"GPUWATCH_TOKEN": "writer", "GPUWATCH_READ_TOKEN": "reader"}) as hub:
         done = run_gpuwatch("status", "--url", hub.url, env=os.environ | {"GPUWATCH_READ_TOKEN": "reader"})
     assert (done.stdout, done.stderr) == ("No node has reported yet.\n", "")
+
+
+def test_a_data_folder_picks_the_daemon_and_is_an_error_once_that_has_stopped(node, tmp_path):
+    with Daemon("hub", tmp_path) as hub:
+        chosen = ("--data-dir", hub.data_dir)
+        assert run_gpuwatch("status", *chosen, env=node.env).stdout == "No node has reported yet.\n"
+        assert "node-09" in run_gpuwatch("check", *chosen, "--node", "node-09", env=node.env).stdout
+        assert open_source(None, str(hub.data_dir), None).fetch(Query()).nodes == []
+    for command in ("status", "check"):
+        done = run_gpuwatch(command, *chosen, env=node.env)
+        assert done.returncode == 2
+        assert "no running agent or hub is found in" in done.stdout + done.stderr
+    with pytest.raises(UserError, match="no running agent or hub is found in"):
+        open_source(None, str(hub.data_dir), None)
+
+
+def test_processes_that_look_alike_on_a_gpu_are_counted_and_not_repeated():
+    header, (frame, *_) = read_recording(RECORDINGS / "placement/ddp-subset.jsonl.gz")
+    with StubNode(header, [frame]) as node:
+        output = run_gpuwatch("status", env=node.env | {"GPUWATCH_LISTEN": f"127.0.0.1:{free_port()}"}).stdout
+    assert re.findall(r"410 MiB \(misplaced\) \(yours\)( x 3)?", output) == [" x 3"], output
 
 
 def test_a_url_where_nothing_answers_is_an_error_and_not_a_check_of_this_machine(node):

@@ -10,7 +10,7 @@ import click
 import msgspec
 
 from gpuwatch.cli.client import Refused, Unreachable, connect
-from gpuwatch.cli.options import config_option, json_option, url_option
+from gpuwatch.cli.options import config_option, data_dir_option, json_option, url_option
 from gpuwatch.cli.status.remote import ask_daemon
 from gpuwatch.cli.status.render import render, render_free
 from gpuwatch.cli.status.view import FreeQuery, Status
@@ -24,6 +24,7 @@ _HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 
 @click.command("status")
 @url_option
+@data_dir_option
 @json_option
 @click.option("--watch", is_flag=True, help="Keep it up to date until Ctrl-C.")
 @click.option("--user", metavar="NAME", help="Only this user's nodes and alerts.")
@@ -33,6 +34,7 @@ _HOME, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 @config_option
 def command(
     url: str | None,
+    data_dir: str | None,
     as_json: bool,
     watch: bool,
     user: str | None,
@@ -46,7 +48,7 @@ def command(
         wanted = FreeQuery(gpus or 1, Size.parse(memory or 0), model or "")
 
     def show() -> str:
-        status = _fetch_status(url, config, user, wanted)
+        status = _fetch_status(url, data_dir, config, user, wanted)
         if as_json:
             return msgspec.json.encode(status).decode()
         return render_free(status, wanted) if gpus or memory or model else render(status, user)
@@ -57,11 +59,13 @@ def command(
         click.echo(show())
 
 
-def _fetch_status(url: str | None, config: Path | None, user: str | None, wanted: FreeQuery) -> Status:
+def _fetch_status(
+    url: str | None, data_dir: str | None, config: Path | None, user: str | None, wanted: FreeQuery
+) -> Status:
     try:
-        return ask_daemon(connect(url, config=config), user, wanted)
+        return ask_daemon(connect(url, data_dir, config), user, wanted)
     except (Unreachable, Refused) as error:
-        if url:
+        if url or data_dir:
             raise
         from gpuwatch.cli.status.local import check_locally
 

@@ -142,6 +142,7 @@ def _occupants(gpu: GpuSummary) -> str:
             words = [_owner(tenant), tenant.name, size, "(misplaced)" * tenant.misplaced]
             words.append("(yours)" if tenant.user and tenant.user == current_user() else "")
             tenants.append(" ".join(filter(None, words)))
+    tenants = [f"{text} x {count}" if count > 1 else text for text, count in Counter(tenants).items()]
     state = gpu.state.replace("_", " ")
     if gpu.not_free_reason:
         state = gpu.not_free_reason if gpu.state == "in_use" else f"{state} ({gpu.not_free_reason})"

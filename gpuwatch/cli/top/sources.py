@@ -132,13 +132,13 @@ class RemoteSource:
         pass
 
 
-def open_source(url: str | None, config: Path | None) -> Source:
-    """A URL that does not answer is an error. With no URL, an agent that cannot be asked is done without."""
+def open_source(url: str | None, data_dir: str | None, config: Path | None) -> Source:
+    """A daemon that was named and does not answer is an error. Otherwise, this process reads the GPUs itself."""
+    if url or data_dir:
+        return RemoteSource(lambda: connect(url, data_dir, config))
     try:
-        return RemoteSource(lambda: connect(url, config=config, roles=["agent"]))
+        return RemoteSource(lambda: connect(None, config=config, roles=["agent"]))
     except (Unreachable, Refused):
-        if url:
-            raise
         return LocalSource(load_settings(config, need_secrets=False))
 
 
