@@ -20,7 +20,7 @@ from gpuwatch.config.values import UNREADABLE, Secret
 from gpuwatch.daemon.discovery import TOKEN_FILE, read_token, running_daemons
 from gpuwatch.daemon.trust import hub_tls
 from gpuwatch.decode_errors import describe_error
-from gpuwatch.errors import UserError, user_input
+from gpuwatch.errors import UserError, reason_of, user_input
 
 
 class _Paged(Protocol):
@@ -199,7 +199,7 @@ def _refusal(url: str, status: int, answer: bytes) -> str:
 def _cause(url: str, error: Exception) -> str:
     if isinstance(error, ConnectionResetError) and url.startswith("http:"):
         return "it hung up; if it uses TLS, write https://"
-    return getattr(error, "strerror", None) or str(error)
+    return reason_of(error)
 
 
 def connect(

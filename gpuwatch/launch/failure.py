@@ -1,13 +1,12 @@
 """Why the command failed, from its error output and from what only the launcher knows."""
 
 import logging
-import re
 import signal
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gpuwatch.collect import procfs
+from gpuwatch.collect.logs.oom_counters import node_counter, read_oom_kills
 from gpuwatch.errors import UserError
 from gpuwatch.launch.grants import Slot
 from gpuwatch.launch.summary import describe_numbers
@@ -19,12 +18,6 @@ from gpuwatch.text import counted
 log = logging.getLogger(__name__)
 
 
-def host_oom_kills() -> int | None:
-    """How many processes the kernel has killed for want of RAM since the boot."""
-    match = re.search(rb"^oom_kill (\d+)", procfs.read_file(f"{procfs.PROC}/vmstat") or b"", re.MULTILINE)
-    return int(match[1]) if match else None
-
-
 def explain_failure(
     status: int, output: str, slots: Sequence[Slot], seen: Observations, kills_before: int | None
 ) -> list[Finding]:
@@ -32,7 +25,7 @@ def explain_failure(
     lines = [output.replace("\0", "").rstrip("\n")]
     # The signal is added in a shell's words. `explain` takes "Killed" for a lack of RAM, so that word is left out
     # when the kernel's count shows that it killed nothing.
-    ram_sufficed = kills_before is not None and host_oom_kills() == kills_before
+    ram_sufficed = kills_before is not None and read_oom_kills(node_counter()) == kills_before
     if status < 0 and not (status == -signal.SIGKILL and ram_sufficed):
         lines.append(signal.strsignal(-status) or "")
     try:

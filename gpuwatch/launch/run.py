@@ -11,13 +11,14 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gpuwatch.alerts.inhibition import without_symptoms
+from gpuwatch.collect.logs.oom_counters import node_counter, read_oom_kills
 from gpuwatch.collect.sampler import Sampler
 from gpuwatch.config.settings import Settings
 from gpuwatch.launch import summary
 from gpuwatch.launch.acquire import AskAgent, acquire
 from gpuwatch.launch.capture import Capture, is_interactive
 from gpuwatch.launch.confinement import confine_to
-from gpuwatch.launch.failure import explain_failure, host_oom_kills
+from gpuwatch.launch.failure import explain_failure
 from gpuwatch.launch.grants import Slot
 from gpuwatch.launch.leasing import LEASE_VARIABLE
 from gpuwatch.launch.leftovers import Leftover, descendants, find_leftovers
@@ -73,7 +74,7 @@ def run(
         capture = Capture(acquired.lease.descriptor, launch.capture and not is_interactive(launch.command))
         own_helpers = descendants()
         say(f"running on {name_slots(acquired.slots)}, as {summary.describe_numbers(acquired.slots)}")
-        started, kills_before = time.monotonic(), host_oom_kills()
+        started, kills_before = time.monotonic(), read_oom_kills(node_counter())
         ending = supervise(launch.command, environment, acquired.lease.descriptor, capture, watch.start)
         seconds = time.monotonic() - started
         still_open = resources.pop_all()

@@ -166,7 +166,7 @@ def test_a_gpu_number_beyond_the_lease_is_explained_in_the_launchers_terms(rig):
 
 def test_a_kill_is_blamed_on_host_memory_only_if_the_kernel_killed_something(monkeypatch):
     snapshot = Snapshot(time=0, gpus=(), processes=())
-    monkeypatch.setattr(failure, "host_oom_kills", lambda: 5)
+    monkeypatch.setattr(failure, "read_oom_kills", lambda _: 5)
 
     def causes(kills_before):
         return [
