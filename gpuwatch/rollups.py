@@ -87,7 +87,7 @@ class RollupBuilder:
         self._gpus: dict[str, _GpuSums] = {}
         self._hosts: dict[UserJob, list[_HostSums]] = defaultdict(list)
         self._slurm_jobs: set[str] | None = None
-        self._named: dict[int, tuple[UserJob, str]] = {}  # the latest report's processes, by pid
+        self._identities: dict[int, tuple[UserJob, str]] = {}  # the latest report's processes, by pid
 
     def add(self, report: NodeReport, firing: Sequence[Alert]) -> Rollup | None:
         """Returns a rollup when one is complete: at multiples of its length, after a gap, and as a Slurm job ends."""
@@ -112,13 +112,13 @@ class RollupBuilder:
         self._slurm_jobs = slurm_jobs
         is_due = self._end // self._seconds > self._start // self._seconds
         gathered = sum(len(sums.processes) for sums in self._gpus.values())
-        is_crowded = gathered > sum(len(gpu.allocations or ()) for gpu in report.gpus) + _MAX_ENDED_PROCESSES
-        if finished is None and (job_came_or_went or is_due or is_crowded):
+        has_many_ended = gathered > sum(len(gpu.allocations or ()) for gpu in report.gpus) + _MAX_ENDED_PROCESSES
+        if finished is None and (job_came_or_went or is_due or has_many_ended):
             return self.flush()
         return finished
 
     def flush(self) -> Rollup | None:
-        """Whatever has been gathered, as at shutdown."""
+        """Ends the current rollup and returns it, or None if it has no reports."""
         if self._start is None or self._end is None:
             return None
         start, self._start = self._start, None
@@ -144,17 +144,17 @@ class RollupBuilder:
         )
 
     def _identify(self, process: ProcessReport) -> tuple[UserJob, str]:
-        """Its user, job and name. An exiting process leaves /proc before the GPU, and then keeps its last owner."""
-        before = self._named.get(process.pid)
+        """A process's user, job and name. One that exits leaves /proc before the GPU, and keeps its last owner."""
+        before = self._identities.get(process.pid)
         if process.user is None and before and before[0].user:
             return before
         return UserJob(process.user, process.job), process.name
 
     def _gather(self, report: NodeReport, firing: Sequence[Alert], elapsed: float) -> None:
-        named = self._named = {process.pid: self._identify(process) for process in report.processes}
-        if len(named) > _MAX_JOBS_PER_USER:
-            named = _with_limited_jobs(named)
-        user_jobs = {pid: user_job for pid, (user_job, _) in named.items()}
+        identities = self._identities = {process.pid: self._identify(process) for process in report.processes}
+        if len(identities) > _MAX_JOBS_PER_USER:
+            identities = _with_limited_jobs(identities)
+        user_jobs = {pid: user_job for pid, (user_job, _) in identities.items()}
         self._share_tracker.start_sample(report, user_jobs, firing)
         weight = max(elapsed, _MIN_WEIGHT_SECONDS)
         by_job = {user_job.job.id: user_job for user_job in user_jobs.values() if user_job.job}
@@ -176,7 +176,7 @@ class RollupBuilder:
             sums.samples.append(_stored_readings(gpu))
             if gpu.clock_event_reasons is not None:
                 sums.reasons = (sums.reasons or 0) | gpu.clock_event_reasons
-            memory = _add_processes(sums, gpu, named, weight)
+            memory = _add_processes(sums, gpu, identities, weight)
             for share in self._share_tracker.shares(gpu):
                 usage = sums.usage[share.user_job]
                 usage.seconds[share.state] += share.fraction * elapsed
@@ -186,23 +186,23 @@ class RollupBuilder:
                     usage.peak = max(usage.peak or 0, memory[share.user_job])
 
 
-def _with_limited_jobs(named: dict[int, tuple[UserJob, str]]) -> dict[int, tuple[UserJob, str]]:
+def _with_limited_jobs(identities: dict[int, tuple[UserJob, str]]) -> dict[int, tuple[UserJob, str]]:
     counts: Counter[str | None] = Counter()
     kept: dict[UserJob, UserJob] = {}
-    for user_job in dict.fromkeys(user_job for user_job, _ in named.values()):
+    for user_job in dict.fromkeys(user_job for user_job, _ in identities.values()):
         counts[user_job.user] += 1
         kept[user_job] = user_job if counts[user_job.user] <= _MAX_JOBS_PER_USER else UserJob(user_job.user, None)
-    return {pid: (kept[user_job], name) for pid, (user_job, name) in named.items()}
+    return {pid: (kept[user_job], name) for pid, (user_job, name) in identities.items()}
 
 
 def _add_processes(
-    sums: _GpuSums, gpu: Gpu, named: dict[int, tuple[UserJob, str]], weight: float
+    sums: _GpuSums, gpu: Gpu, identities: dict[int, tuple[UserJob, str]], weight: float
 ) -> dict[UserJob, int]:
     """Returns the memory that each user and job has on the GPU."""
     memory: dict[UserJob, int] = {}
     sample = len(sums.weights)
     for allocation in gpu.allocations or ():
-        user_job, name = named.get(allocation.pid, _UNLISTED)
+        user_job, name = identities.get(allocation.pid, _UNLISTED)
         process = sums.processes[allocation.pid, user_job, name]
         process.first_sample, process.last_sample = process.first_sample or sample, sample
         if allocation.memory_used is not None:

@@ -115,19 +115,19 @@ class StoredSource:
 
 
 def _merged(rollups: Iterable[Rollup], grid: Grid) -> Iterator[tuple[int, Rollup]]:
-    within, across = defaultdict(list), {}
+    by_middle, covering = defaultdict(list), {}
     for rollup in rollups:
         priority.give_way()
-        within[int((rollup.middle - grid.start) // grid.step)].append(rollup)
+        by_middle[int((rollup.middle - grid.start) // grid.step)].append(rollup)
         # A rollup that is longer than a step fills each step whose middle it covers, so the chart has no gaps.
         first, last = (math.ceil((moment - grid.start) / grid.step - 0.5) for moment in (rollup.start, rollup.end))
-        across.update(dict.fromkeys(range(first, last), rollup))
+        covering.update(dict.fromkeys(range(first, last), rollup))
     for step in range(grid.length):
         priority.give_way()
-        if step in within:
-            yield step, merge(within.pop(step))
-        elif step in across:
-            yield step, across[step]
+        if step in by_middle:
+            yield step, merge(by_middle.pop(step))
+        elif step in covering:
+            yield step, covering[step]
 
 
 def _columns(grid: Grid) -> dict[str, Column]:

@@ -33,7 +33,7 @@ def open_hub(state: AppState, monotonic: Callable[[], float] = time.monotonic) -
 def hub_hooks(state: AppState, hub: Hub) -> Hooks:
     def evaluate() -> None:
         hub.evaluate()
-        state.metrics.outdate()
+        state.metrics.invalidate()
         if hub.overload.is_ongoing:
             state.notices["overload"] = (
                 "The hub is overloaded and refuses some pushes, so readings and alerts may be late. "

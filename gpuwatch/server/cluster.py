@@ -31,8 +31,9 @@ class LiveNode:
     last_seen: float | None = None
     clock_skew: float | None = None
     last_summary: NodeSummary | None = None  # shown while there is no report
-    maintenance: Maintenance | None = None  # the cluster fills this in
-    jobs_before_blindness: Sequence[RunningJob] = ()  # and this, for a node that reports but can read no GPU
+    # Cluster.put fills in these two.
+    maintenance: Maintenance | None = None
+    jobs_before_blindness: Sequence[RunningJob] = ()  # of a node that reports but can read no GPU
 
     @property
     def last_jobs(self) -> Sequence[RunningJob]:
@@ -111,7 +112,8 @@ class Cluster:
         self._order: list[str] | None = []
         self._maintenance: list[Maintenance] = []
         self._lock = threading.Lock()
-        # A large cluster's overviews, by their filters. What people change clears them, and what agents report waits.
+        # A large cluster's overviews are cached by their filters. Maintenance and a retired node clear the cache, while
+        # an agent's report shows only once the entry expires.
         self.overviews = RecentResults[Overview | Download](max_size=16)
 
     def put(self, node: LiveNode) -> None:
@@ -124,7 +126,7 @@ class Cluster:
             self._nodes[node.name] = self._with_maintenance(node)
 
     def set_maintenance(self, windows: Sequence[Maintenance]) -> None:
-        """Takes all those that are in force or planned."""
+        """`windows` replaces all the maintenance that is in force or planned."""
         ordered = sorted(windows, key=lambda w: (0, -w.ends_at) if w.state == "active" else (1, w.starts_at))
         with self._lock:
             if ordered != self._maintenance:
@@ -133,7 +135,7 @@ class Cluster:
                 self.overviews.clear()
 
     def maintenance_of(self, name: str) -> Iterator[Maintenance]:
-        """Those in force, the last to end first, and then those that are planned, the first to start first."""
+        """A node's active windows, the last to end first, and then its planned ones, the first to start first."""
         return (window for window in self._maintenance if node_matches(name, window.nodes))
 
     def _with_maintenance(self, node: LiveNode) -> LiveNode:
@@ -147,7 +149,7 @@ class Cluster:
             self._order = None
 
     def is_retired(self, name: str) -> bool:
-        """Of a node that history knows. Nothing more is expected from it."""
+        """Call it only with a name from history, since a node that was never seen also counts as retired."""
         return name not in self._nodes
 
     def get(self, name: str) -> LiveNode | None:

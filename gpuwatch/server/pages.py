@@ -39,10 +39,9 @@ def add_pages(app: Flask, guard: Guard) -> None:
         text = (WEB / "index.html").read_text(encoding="utf-8")
         return Response(text.replace("{{base}}", escape(base_path(guard))), mimetype="text/html")
 
-    app.add_url_rule("/", "page", page)
-    app.add_url_rule(f"/<any({','.join(_SECTIONS)}):section>", "page", page)
-    app.add_url_rule(f"/<any({','.join(_SECTIONS)}):section>/", "page", page)
-    app.add_url_rule(f"/<any({','.join(_SECTIONS)}):section>/<path:rest>", "page", page)
+    section = f"/<any({','.join(_SECTIONS)}):section>"
+    for rule in ("/", section, f"{section}/", f"{section}/<path:rest>"):
+        app.add_url_rule(rule, "page", page)
     app.add_url_rule("/static/<path:name>", "static", _static_file)
 
 

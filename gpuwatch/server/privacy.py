@@ -41,7 +41,7 @@ def without_others_commands(value: Any, user: str | None, is_own: bool = False) 
 
 
 def _alert_shown_to(alert: Alert, user: str | None) -> Struct:
-    """In a storm every dashboard asks for the same hundreds of alerts, and all who have no part in one see the same."""
+    """Cached, since in a storm every dashboard asks for the same alerts. Users whom it does not name share an entry."""
     text = msgspec.json.encode(alert)
     reader = user if msgspec.json.encode(user) in text else None
     shown, key = _shown_alerts.get(None, dict), (type(alert), text, reader)

@@ -6,11 +6,11 @@
     def show_thing(cluster: Cluster, name: str, query: ThingQuery) -> Thing:
         '''One line for the API reference.'''
 
-A handler takes what it needs, by name. The daemon's parts are `alerts`, `history`, `cluster`, `clock`, `metrics`,
-`snapshots`, `status` and `guard`, and `settings` are those in force. From the request come `caller`, the path's parts,
-`query` (a struct, read from the query string) and `body` (a struct, read from JSON, or bytes). A handler returns a
-struct or a Download. To refuse, it raises UserError (400) or one of werkzeug's HTTP exceptions, with a sentence as the
-description.
+A handler takes what it needs, by name. The daemon's parts are `alerts`, `cards`, `history`, `cluster`, `clock`,
+`metrics`, `snapshots`, `status` and `guard`, and `settings` are those in force. From the request come `caller`, the
+path's parts, `query` (a struct, read from the query string) and `body` (a struct, read from JSON, or bytes). A handler
+returns a struct or a Download. To refuse, it raises UserError (400) or one of werkzeug's HTTP exceptions, with a
+sentence as the description.
 """
 
 import gzip
@@ -55,11 +55,14 @@ class Download(NamedTuple):
 
     @classmethod
     def shared_json(cls, answer: Struct) -> "Download":
-        """`server.private_commands` does not look inside, so it must be fit for every reader."""
+        """Encodes an answer once. It bypasses `server.private_commands`, so it must hold nothing private."""
         content = json.encode(answer)
         return cls(content, "application/json", gzipped=gzip.compress(content, compresslevel=1, mtime=0))
 
 
+Since = Annotated[str, Meta(max_length=64, description="Unix seconds, an ISO date or time, or a time ago such as 6h.")]
+Until = Annotated[str, Meta(max_length=64, description="As `since`, or `now`.")]
+Name = Annotated[str, Meta(max_length=1024)]
 Limit = Annotated[int, Meta(ge=1, le=1000, description="The most items to return.")]
 Cursor = Annotated[str | None, Meta(description="The `next` of the page before.")]
 

@@ -267,7 +267,7 @@ def test_agents_that_prometheus_cannot_reach_are_named(tmp_path):
 
 def test_the_hubs_own_series_do_not_grow_with_the_cluster(hub):
     def series():
-        hub.state.metrics.outdate()
+        hub.state.metrics.invalidate()
         return [line.rpartition(" ")[0] for line in hub.client.get("/metrics").text.splitlines()]
 
     push(hub, stray=True)

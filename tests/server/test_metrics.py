@@ -104,7 +104,7 @@ def test_the_body_is_rendered_once_for_each_sample_and_only_while_it_is_being_sc
     assert len(renders) == 5 and b"count 5.0" in exposition.scrape()
     clock.now += 11  # samples have stopped
     assert b"count 6.0" in exposition.scrape()
-    exposition.outdate()
+    exposition.invalidate()
     assert len(renders) == 6 and b"count 7.0" in exposition.scrape()
 
 
@@ -121,4 +121,4 @@ def test_the_body_is_what_prometheus_client_would_write(tmp_path):
     exposition.sources.append(lambda: families)
     for _ in range(2):  # the second body reuses the first one's text
         assert exposition.scrape() == generate_latest(SimpleNamespace(collect=lambda: families))
-        exposition.outdate()
+        exposition.invalidate()

@@ -42,7 +42,7 @@ class Local:
         feed.flush()
         assert not pipeline.detector_failures
         self.latest_feed = feed, LatestSample(node, self.state.cluster, self.state.settings)
-        self.state.metrics.outdate()
+        self.state.metrics.invalidate()
 
     def new_feed(self, forward=None):
         state = self.state

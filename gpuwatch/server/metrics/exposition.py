@@ -30,13 +30,13 @@ class Exposition:
         self._rendered_at = self._scraped_at = float("-inf")
         self._families: dict[str, tuple[Metric, str]] = {}  # those of the last body, by name, each with its text
 
-    def outdate(self) -> None:
+    def invalidate(self) -> None:
         """Drops the cached body, so that the next scrape renders a new one."""
         with self._lock:
             self._body = None
 
     def refresh(self) -> None:
-        """Like `outdate`, but while the daemon is being scraped it renders now, so that no scrape waits for that."""
+        """Like `invalidate`, but while the daemon is being scraped it renders now, so that no scrape waits for that."""
         with self._lock:
             self._body = None
             if time.monotonic() - self._scraped_at < _RENDER_AHEAD_FOR_SECONDS:

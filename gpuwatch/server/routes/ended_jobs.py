@@ -7,9 +7,8 @@ from msgspec import Meta, Struct
 from gpuwatch.model.job import Job
 from gpuwatch.model.postmortem import PostMortem
 from gpuwatch.server.cluster import Cluster
-from gpuwatch.server.routes.history import Name, Since
 from gpuwatch.server.routes.postmortems import shown_to
-from gpuwatch.server.routing import Caller, Clock, Limit, Routes
+from gpuwatch.server.routing import Caller, Clock, Limit, Name, Routes, Since
 from gpuwatch.store import past_jobs, postmortems
 from gpuwatch.store.history import History
 from gpuwatch.text import natural_order
@@ -48,16 +47,16 @@ def list_ended_jobs(
     not_ended = {job.id for node in cluster.nodes() for _, job in node.user_jobs}
     with history.database.reading() as db:
         ended = [each for each in past_jobs.of_user(db, query.user, since) if each.job.id not in not_ended]
-        accounts = postmortems.by_job(db, [each.job.id for each in ended])
+        postmortem_of = postmortems.by_job(db, [each.job.id for each in ended])
     ended.sort(key=lambda each: (-each.last_seen, natural_order(each.job.id)))
-    failed = [each for each in ended if each.job.id in accounts and accounts[each.job.id].confirmed]
+    failed = [each for each in ended if each.job.id in postmortem_of and postmortem_of[each.job.id].confirmed]
     jobs = [
         EndedJob(
             job=each.job,
             nodes=sorted(each.last_seen_by_node, key=natural_order),
             first_seen=each.first_seen,
             last_seen=each.last_seen,
-            postmortem=shown_to(caller, accounts[each.job.id]) if each.job.id in accounts else None,
+            postmortem=shown_to(caller, postmortem_of[each.job.id]) if each.job.id in postmortem_of else None,
         )
         for each in (failed if query.failed else ended)[: query.limit]
     ]

@@ -7,15 +7,11 @@ from msgspec import Meta, Struct
 from gpuwatch.charts import queries
 from gpuwatch.model.charts import GpuHistory, NodeHistory, OwnerHistory
 from gpuwatch.server.cluster import Cluster
-from gpuwatch.server.routing import Clock, Routes
+from gpuwatch.server.routing import Clock, Name, Routes, Since, Until
 from gpuwatch.store.history import History
 from gpuwatch.usage.periods import parse_period
 
 routes = Routes()
-
-Since = Annotated[str, Meta(max_length=64, description="Unix seconds, an ISO date or time, or a time ago such as 6h.")]
-Until = Annotated[str, Meta(max_length=64, description="As `since`, or `now`.")]
-Name = Annotated[str, Meta(max_length=1024)]
 
 
 class ChartQuery(Struct, kw_only=True):

@@ -62,7 +62,7 @@ def add_maintenance(
     alerts: AlertManager, cluster: Cluster, clock: Clock, status: DaemonStatus, caller: Caller, body: NewMaintenance
 ) -> MaintenanceResult:
     """Silences nodes and stops offering their GPUs, now or later. Saving the same one again moves its end."""
-    _require_authority(status)
+    _refuse_if_hub_managed(status)
     now, nodes, reason = clock(), body.nodes.strip(), body.reason.strip()
     with user_input("nodes"):
         if not expand_hostlist(nodes):
@@ -112,13 +112,13 @@ def end_maintenance(
     if silence is None:
         raise NotFound("There is no such maintenance.")
     if silence.from_hub:
-        _require_authority(status)
+        _refuse_if_hub_managed(status)
     if not silence.is_over(now := clock()):
         silence = structs.replace(silence, ended_at=now, ended_by=caller.user or query.author or "admin")
     return _result(silence, cluster, now, alerts.put_silence(silence), [])
 
 
-def _require_authority(status: DaemonStatus) -> None:
+def _refuse_if_hub_managed(status: DaemonStatus) -> None:
     if status.hub:
         raise Conflict(f"This agent takes its maintenance from its hub. Pass --url {status.hub}")
 

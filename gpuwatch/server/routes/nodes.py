@@ -137,9 +137,11 @@ def get_node(alerts: AlertManager, cluster: Cluster, clock: Clock, name: str) ->
         raise NotFound(f"No node is called {name!r}.")
     firing = alerts.firing(name)
     spots = blind_spots(node.report.hidden_by).values() if node.report else ()
-    unsaid = tuple(spot for spot in spots if not any(spot.fix in alert.fix for alert in firing if alert.is_problem))
+    not_in_alerts = tuple(
+        spot for spot in spots if not any(spot.fix in alert.fix for alert in firing if alert.is_problem)
+    )
     return NodeDetail(
-        **structs.asdict(node.summary), now=clock(), report=node.report, alerts=firing, blind_spots=unsaid
+        **structs.asdict(node.summary), now=clock(), report=node.report, alerts=firing, blind_spots=not_in_alerts
     )
 
 

@@ -27,7 +27,7 @@ def list_notifications(alerts: AlertManager, query: MessageQuery) -> Notificatio
     """Each receiver's state, and the last 200 attempts to send or preview a message, newest first."""
     messages = [message for message in alerts.messages() if query.destination in (None, message.destination)]
     if query.cursor:
-        # The oldest go first, so nothing is left after a cursor that has gone itself.
+        # Messages are dropped oldest first, so once the cursor's message is gone, no older one is left.
         ids = [message.id for message in messages]
         messages = messages[ids.index(query.cursor) + 1 :] if query.cursor in ids else []
     page = messages[: query.limit]

@@ -10,8 +10,7 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.model.postmortem import PostMortem, PostMortemRecord
 from gpuwatch.model.usage import PostMortemList
 from gpuwatch.server.privacy import recording_without_others_commands, sees_all_commands
-from gpuwatch.server.routes.history import Name
-from gpuwatch.server.routing import Caller, Download, PageQuery, Routes
+from gpuwatch.server.routing import Caller, Download, Name, PageQuery, Routes
 from gpuwatch.store import postmortems, user_jobs
 from gpuwatch.store.history import History
 

@@ -18,9 +18,8 @@ from gpuwatch.model.job import Job
 from gpuwatch.model.usage import SORT_COLUMNS, Grouping, JobReport, UsageReport
 from gpuwatch.notify.manager import AlertManager
 from gpuwatch.server.cluster import Cluster
-from gpuwatch.server.routes.history import Name, Since, Until
 from gpuwatch.server.routes.postmortems import shown_to
-from gpuwatch.server.routing import Caller, Clock, Download, PageQuery, Routes
+from gpuwatch.server.routing import Caller, Clock, Download, Name, PageQuery, Routes, Since, Until
 from gpuwatch.store.database import StorageError
 from gpuwatch.store.history import History
 from gpuwatch.text import shortened
