@@ -27,12 +27,12 @@ def test_a_restarted_hub_claims_nothing_and_a_logout_outlasts_it(page, hub, comp
     silence = {"node": "a", "duration": "1h", "reason": "With the old cookie"}
     assert hub.request("POST", "/api/v1/silences", headers=headers, json=silence).status == 401
 
-    expect(page.locator(".pulse")).to_have_text("No data")
+    expect(page.locator(".live-status")).to_have_text("No data")
     expect(page.locator(".all-clear h2")).to_have_text("No node is reporting, so nothing is known")
     expect(page.locator(".stats > div", has_text="Free").locator("dd")).to_have_text(["\N{EN DASH}", "16 unknown"])
     push(hub, nodes[0], [0])
     expect(page.locator(".all-clear h2")).to_have_text("Nothing is known to be wrong, but 8 GPUs are not reporting")
-    expect(page.locator(".pulse")).to_have_text("Live")
+    expect(page.locator(".live-status")).to_have_text("Live")
     forgive_failed_requests(complaints)
 
 

@@ -175,7 +175,7 @@ def test_updates_keep_scroll_focus_and_selection_and_rest_while_hidden(page, dem
         return set(asked)
 
     page.evaluate("getSelection().selectAllChildren(document.querySelector('.stats'))")
-    expect(page.locator(".pulse")).to_have_text("Paused")
+    expect(page.locator(".live-status")).to_have_text("Paused")
     assert "overview" not in requests_over_several_polls()
     assert "Utilization" in page.evaluate("getSelection().toString()")
     page.evaluate("getSelection().empty()")

@@ -4,6 +4,7 @@ import { DASH, dateTime } from "../lib/format.js";
 import { links } from "../lib/links.js";
 import { html } from "../lib/ui.js";
 import { Mark } from "./icons.js";
+import { Section } from "./layout.js";
 import { AlertPlace, User } from "./names.js";
 import { AlertTags } from "./problems.js";
 import { Table } from "./table.js";
@@ -38,3 +39,7 @@ const COLUMNS = [
 /** @param {{alerts: AlertView[]}} props */
 export const AlertTable = ({ alerts }) =>
   html`<${Table} label="Alerts" columns=${COLUMNS} rows=${alerts} rowKey=${(/** @type {AlertView} */ alert) => alert.id} />`;
+
+/** @param {{alerts?: import("api").Alert[]}} props */
+export const PastAlerts = ({ alerts = [] }) =>
+  alerts.length > 0 && html`<${Section} title="Past alerts"><${AlertTable} alerts=${alerts} /><//>`;

@@ -11,7 +11,7 @@ export const Evidence = ({ lines }) =>
 export const Fix = ({ text }) => html`<p class="fix"><${Marked} text=${text} copyable /></p>`;
 
 /** @param {{finding: import("api").Finding, first: boolean}} props */
-export function Cause({ finding, first }) {
+function Cause({ finding, first }) {
   return html`<li class="cause panel padded stack tight">
     <div class="actions">
       <h2>${titleOf(finding.kind)}</h2>
@@ -23,3 +23,8 @@ export function Cause({ finding, first }) {
     <div><h3>What to do</h3><${Fix} text=${finding.fix} /></div>
   </li>`;
 }
+
+/** @param {{findings: readonly import("api").Finding[]}} props The likeliest cause comes first. */
+export const CauseList = ({ findings }) => html`<ol class="stack tight">
+  ${findings.map((finding, place) => html`<${Cause} finding=${finding} first=${place === 0 && findings.length > 1} />`)}
+</ol>`;

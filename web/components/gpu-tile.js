@@ -1,5 +1,5 @@
 // One GPU as a tile: who is on it, and its memory as a bar split by process.
-import { DASH, GIB, NOTABLE_SHARE, percent, size, sum } from "../lib/format.js";
+import { DASH, GIB, NOTABLE_SHARE, capitalized, percent, size, sum } from "../lib/format.js";
 import { links } from "../lib/links.js";
 import { classes, html } from "../lib/ui.js";
 import { Mark } from "./icons.js";
@@ -17,7 +17,7 @@ const STATE_NAMES = {
 /** @param {GpuSummary} gpu */
 export function stateText({ state, not_free_reason: reason }) {
   if (!reason) return STATE_NAMES[state];
-  return state === "in_use" ? reason[0].toUpperCase() + reason.slice(1) : `${STATE_NAMES[state]}: ${reason}`;
+  return state === "in_use" ? capitalized(reason) : `${STATE_NAMES[state]}: ${reason}`;
 }
 
 /** @param {{gpu: GpuSummary, me: string}} props */

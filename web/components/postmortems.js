@@ -6,7 +6,7 @@ import { links } from "../lib/links.js";
 import { usePoll } from "../lib/poll.js";
 import { now, useMe } from "../lib/session.js";
 import { html } from "../lib/ui.js";
-import { Cause } from "./finding.js";
+import { CauseList } from "./finding.js";
 import { Section, dotted } from "./layout.js";
 import { Place, User } from "./names.js";
 import { Notice } from "./states.js";
@@ -41,9 +41,7 @@ export function Causes({ postmortem }) {
         into <a class="link" href="explain">Explain</a>.</p>
     </div>`;
   }
-  return html`<ol class="stack tight">
-    ${findings.map((finding, place) => html`<${Cause} finding=${finding} first=${place === 0 && findings.length > 1} />`)}
-  </ol>`;
+  return html`<${CauseList} findings=${findings} />`;
 }
 
 /** @type {import("./table.js").Column<PostMortem>[]} */
@@ -85,7 +83,7 @@ export function PostMortemSection({ filter }) {
 }
 
 /** @param {{postmortem: PostMortem}} props */
-export function Death({ postmortem }) {
+export function FailureNotice({ postmortem }) {
   const { id, victim, node, gpu, time, rank } = postmortem;
   const whose = victim.user === useMe() ? "Your " : "";
   return html`<${Notice} level="warning">
@@ -95,7 +93,7 @@ export function Death({ postmortem }) {
 }
 
 /** @param {{user: string}} props A dead job's alert has resolved, so only this notice tells its owner of a failure. */
-export function RecentDeath({ user }) {
+export function RecentFailure({ user }) {
   /** @type {import("../lib/poll.js").Polled<import("api").PostMortemList>} */
   const { data } = usePoll(user && apiUrl("postmortems", { user, limit: 20 }), 15);
   const failures = data?.postmortems.filter(({ confirmed }) => confirmed) ?? [];
@@ -103,5 +101,5 @@ export function RecentDeath({ user }) {
   const latest =
     failures.find(({ victim, secondary }) => !secondary && victim.job?.id === failures[0].victim.job?.id) ??
     failures[0];
-  return latest && now() - latest.time < DAY && html`<${Death} postmortem=${latest} />`;
+  return latest && now() - latest.time < DAY && html`<${FailureNotice} postmortem=${latest} />`;
 }

@@ -1,5 +1,5 @@
 // Whether a node is fit for jobs, and who has taken it out of service.
-import { dateTime } from "../lib/format.js";
+import { capitalized, dateTime } from "../lib/format.js";
 import { html } from "../lib/ui.js";
 import { Notice } from "./states.js";
 
@@ -7,9 +7,6 @@ import { Notice } from "./states.js";
 /** @typedef {{level: string, label: string, title: string, text?: string | null}} Status */
 
 const SCHEDULERS = { slurm: "Slurm", kubernetes: "Kubernetes" };
-
-/** @param {string} text */
-const capitalized = (text) => text[0].toUpperCase() + text.slice(1);
 
 /**
  * What there is to say about the node, the most pressing first. `label` is for a list, and `title` for its page.
@@ -32,7 +29,7 @@ export function statusesOf({ verdict, maintenance, scheduler_drain: drain }) {
   }
   if (drain) {
     const label = `${capitalized(drain.state)} in ${SCHEDULERS[drain.scheduler]}`;
-    // Our own recipe's reason only repeats the verdict.
+    // When gpuwatch-healthcheck drained the node, the scheduler's reason only repeats the verdict.
     const repeats = verdict?.reason && drain.reason?.includes(verdict.reason);
     statuses.push({ level: "info", label, title: `${label}.`, text: repeats ? null : drain.reason });
   }

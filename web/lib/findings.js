@@ -21,7 +21,8 @@ export const isMisplaced = ({ kind }) => Boolean(traitsOf(kind).misplaced_label)
 export const isNotice = ({ kind, severity }) => severity === "info" && Boolean(traitsOf(kind).notice_at_info);
 
 /**
- * The page without notices and the alerts that only a GPU's tile shows. They are listed last, so no problem follows one.
+ * The page without notices and the alerts that only a GPU's tile shows. The server lists those last, so once one
+ * appears, no later page has a problem.
  * @param {import("api").AlertPage} page
  */
 export function problemsOnly(page) {

@@ -44,7 +44,7 @@ export function startFocus() {
   addEventListener("focusin", remember);
   addEventListener("focusout", (event) => {
     leaveRoomFor(event.relatedTarget); // the browser scrolls before it sends `focusin`
-    // A removal has been put right by the time that this timer runs, so what is left is the reader's own doing.
+    // `restore` runs before this timer, so if nothing has the focus by then, the user took it away on purpose.
     setTimeout(() => document.activeElement === document.body && (focused = null));
   });
   new MutationObserver(restore).observe(document.body, { childList: true, subtree: true });

@@ -108,8 +108,11 @@ export const nodeList = (names) =>
 export const cardName = (name) =>
   name?.replace(/^(NVIDIA|Tesla) (GeForce )?| HBM\w+$/g, "").replace(/-SXM\d?-/, " ") ?? "Unknown card";
 
+/** @param {string} text */
+export const capitalized = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+
 /** @param {string} word such as "reset_required" */
-export const sentenceCase = (word) => word.charAt(0).toUpperCase() + word.slice(1).replaceAll("_", " ");
+export const sentenceCase = (word) => capitalized(word).replaceAll("_", " ");
 
 export const byName = new Intl.Collator("en", { numeric: true }).compare;
 

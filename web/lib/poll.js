@@ -11,10 +11,10 @@ import { shared, useLayoutEffect, useState } from "./ui.js";
 const RETRY_SECONDS = 3;
 
 /** True while text on the page is selected. Updates wait, since changing the text would drop the selection. */
-export const holding = shared(false);
+export const updatesPaused = shared(false);
 document.addEventListener("selectionchange", () => {
   const selection = getSelection();
-  holding.set(Boolean(selection && !selection.isCollapsed && selection.toString().trim()));
+  updatesPaused.set(Boolean(selection && !selection.isCollapsed && selection.toString().trim()));
 });
 
 /**
@@ -62,10 +62,10 @@ export function usePoll(url, pause = 3) {
     let wanted = true;
     let first = true;
     const stop = repeat(async () => {
-      if (holding.get() && !first) return 1;
+      if (updatesPaused.get() && !first) return 1;
       try {
         const data = await request(url);
-        if (wanted && (first || !holding.get())) setState({ data, url });
+        if (wanted && (first || !updatesPaused.get())) setState({ data, url });
         first = false;
         return seconds();
       } catch (caught) {

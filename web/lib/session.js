@@ -10,7 +10,7 @@ export const session = shared(/** @type {import("api").Session | null} */ (null)
 export const sessionError = shared(/** @type {import("./api.js").ApiError | undefined} */ (undefined));
 /** When a replayed recording begins. Null for a live server. */
 export const recordingStart = shared(/** @type {number | null} */ (null));
-let heardAt = 0;
+let receivedAt = 0;
 
 /** @param {import("api").Session} answer */
 async function accept(answer) {
@@ -19,7 +19,7 @@ async function accept(answer) {
     const usage = await request(apiUrl("usage", { since: "1h", limit: 1 })).catch(() => null);
     recordingStart.set(usage?.recorded_since ?? null);
   }
-  heardAt = performance.now();
+  receivedAt = performance.now();
   sessionError.set(undefined);
   session.set(answer);
 }
@@ -27,7 +27,7 @@ async function accept(answer) {
 /** The time by the server's clock, in Unix seconds. */
 export function now() {
   const current = session.get();
-  return (current?.now ?? 0) + (current?.mode === "replay" ? 0 : (performance.now() - heardAt) / 1000);
+  return (current?.now ?? 0) + (current?.mode === "replay" ? 0 : (performance.now() - receivedAt) / 1000);
 }
 
 export function startSession() {

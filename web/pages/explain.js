@@ -2,7 +2,7 @@
 import { onText, useAction } from "../lib/action.js";
 import { apiUrl, request } from "../lib/api.js";
 import { html, shared, useRef } from "../lib/ui.js";
-import { Cause } from "../components/finding.js";
+import { CauseList } from "../components/finding.js";
 import { PageHead } from "../components/layout.js";
 import { Empty, FormError } from "../components/states.js";
 
@@ -27,11 +27,7 @@ const answer = shared(/** @type {{text: string, explanation: Explanation} | null
 /** @param {{explanation: Explanation | null}} props */
 function Causes({ explanation }) {
   const { findings, note } = explanation ?? {};
-  if (findings?.length) {
-    return html`<ol class="stack tight">
-      ${findings.map((finding, place) => html`<${Cause} finding=${finding} first=${place === 0 && findings.length > 1} />`)}
-    </ol>`;
-  }
+  if (findings?.length) return html`<${CauseList} findings=${findings} />`;
   if (findings) {
     return html`<${Empty} icon="search" title="No failure found">
       <p>${note || NOTHING_FOUND}</p>

@@ -15,7 +15,7 @@ import { NodePage } from "./node/page.js";
 import { JobPage } from "./owner/job.js";
 import { MyPage } from "./owner/me.js";
 import { UserPage } from "./owner/user.js";
-import { UsagePage } from "./usage.js";
+import { UsagePage } from "./usage/page.js";
 
 function NoSuchPage() {
   useTitle("Not found");

@@ -1,7 +1,7 @@
 // The bar on every page, and the banners that say when the page is not showing the live present.
 import { reachable } from "../lib/api.js";
 import { clockSeconds, dateTime } from "../lib/format.js";
-import { holding } from "../lib/poll.js";
+import { updatesPaused } from "../lib/poll.js";
 import { theme, toggleTheme } from "../lib/preferences.js";
 import { go, isOverview, queryString, route, setQuery } from "../lib/router.js";
 import { session } from "../lib/session.js";
@@ -48,15 +48,15 @@ function Search() {
   </div>`;
 }
 
-function Pulse() {
-  const [current, online, paused] = [session.use(), reachable.use(), holding.use()];
-  if (!online) return html`<span class="pulse offline">Offline</span>`;
-  if (paused) return html`<span class="pulse" title="Updates wait while text is selected">Paused</span>`;
+function LiveStatus() {
+  const [current, online, paused] = [session.use(), reachable.use(), updatesPaused.use()];
+  if (!online) return html`<span class="live-status offline">Offline</span>`;
+  if (paused) return html`<span class="live-status" title="Updates wait while text is selected">Paused</span>`;
   if (current?.not_ready || (current?.can_read && !current.has_readings && current.mode !== "replay"))
-    return html`<span class="pulse">No data</span>`;
+    return html`<span class="live-status">No data</span>`;
   return current?.mode === "replay"
-    ? html`<span class="pulse">Replay</span>`
-    : html`<span class="pulse live">Live</span>`;
+    ? html`<span class="live-status">Replay</span>`
+    : html`<span class="live-status live">Live</span>`;
 }
 
 function Banners() {
@@ -96,7 +96,7 @@ export function Top() {
         html`<nav class="tabs" aria-label="Pages">
           ${TABS.map(([name, href, sections]) => html`<a href=${href} aria-current=${sections.includes(section) ? "page" : null}>${name}</a>`)}
         </nav>
-        <${Search} /><${Pulse} /><${Identity} />`
+        <${Search} /><${LiveStatus} /><${Identity} />`
       }
       <button class="icon-button" aria-label="Switch to the ${other} theme" title="Switch to the ${other} theme" onClick=${toggleTheme}>
         <${Icon} name=${other === "dark" ? "moon" : "sun"} />

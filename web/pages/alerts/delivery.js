@@ -16,7 +16,7 @@ import { AlertsHead } from "./head.js";
 /** @typedef {import("api").Message} Message */
 
 /** @param {Receiver} receiver */
-function standing({ last_error: error, refused, last_sent_at: sentAt }) {
+function healthOf({ last_error: error, refused, last_sent_at: sentAt }) {
   if (error) return { level: refused ? "critical" : "warning", text: error };
   return sentAt ? { level: "resolved", text: "Working" } : { level: "info", text: "Nothing sent yet" };
 }
@@ -35,7 +35,7 @@ function State({ receiver }) {
   const retry = session.get()?.is_admin
     ? html`<button class="button small" aria-busy=${busy} onClick=${run}>Retry</button><${FormError} error=${error} />`
     : !session.get()?.user && html`<a class="link note" href="login?next=alerts/delivery">Log in to retry</a>`;
-  return html`${standing(receiver).text}<p class="note">${times}</p>${nextAt && retry}`;
+  return html`${healthOf(receiver).text}<p class="note">${times}</p>${nextAt && retry}`;
 }
 
 /** @type {import("../../components/table.js").Column<Receiver>[]} */
@@ -43,7 +43,7 @@ const RECEIVERS = [
   {
     title: "Receiver",
     cell: (row) =>
-      html`<span class="inline"><${Mark} level=${standing(row).level} /><strong>${row.name}</strong></span>`,
+      html`<span class="inline"><${Mark} level=${healthOf(row).level} /><strong>${row.name}</strong></span>`,
   },
   { title: "State", class: "wide wrap", cell: (row) => html`<${State} receiver=${row} />` },
   { title: "Waiting", numeric: true, cell: (row) => number(row.queued) },

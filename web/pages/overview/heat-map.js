@@ -35,7 +35,7 @@ function describe(node) {
 }
 
 /** @param {KeyboardEvent} event */
-function moveFocus(event) {
+function onNavigationKey(event) {
   const blocks = [.../** @type {HTMLElement} */ (event.currentTarget).querySelectorAll("a")];
   const at = blocks.findIndex((block) => block === document.activeElement);
   const across = blocks.findIndex((block) => block.offsetTop !== blocks[0].offsetTop);
@@ -81,7 +81,7 @@ export function HeatMap({ nodes, me }) {
     const fullNames = nodes.map((node) => node.name);
     const names = shortNames(fullNames, maxNameLength);
     return html`<div class="heat-map ${size}-blocks" role="group" aria-label="Nodes"
-      onKeyDown=${moveFocus} onMouseOver=${point} onFocusIn=${point}>
+      onKeyDown=${onNavigationKey} onMouseOver=${point} onFocusIn=${point}>
       ${nodes.map((node, place) => block(node, place, names[place]))}
     </div>`;
   }

@@ -1,4 +1,4 @@
-// An agent has one node, and so the room to show its jobs and processes on the overview itself.
+// An agent has only one node, so its overview has room for that node's jobs and processes.
 import { apiUrl } from "../../lib/api.js";
 import { links } from "../../lib/links.js";
 import { html } from "../../lib/ui.js";

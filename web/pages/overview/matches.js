@@ -49,7 +49,7 @@ function Row({ result }) {
 }
 
 /** @param {KeyboardEvent} event The search box comes before the first result. */
-function moveFocus(event) {
+function onNavigationKey(event) {
   const stops = [
     document.getElementById("search"),
     .../** @type {Element} */ (event.currentTarget).querySelectorAll("a"),
@@ -88,7 +88,7 @@ export function Matches({ search }) {
       <span class="spoken" role="status">${count}</span>
       ${
         total > 0 &&
-        html`<ol ref=${list} class="panel results" aria-label="Search results" onKeyDown=${moveFocus}>
+        html`<ol ref=${list} class="panel results" aria-label="Search results" onKeyDown=${onNavigationKey}>
           ${results.map((result) => html`<${Row} key=${[result.kind, result.name, result.user].join()} result=${result} />`)}
         </ol>`
       }

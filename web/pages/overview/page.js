@@ -1,4 +1,4 @@
-// Is anything wrong, is it mine, what do I do, and where is a free GPU?
+// The first page: the firing problems, the cluster's totals, and its nodes with their free GPUs.
 import { apiUrl } from "../../lib/api.js";
 import { concerns, folded, problemsOnly } from "../../lib/findings.js";
 import { DASH, counted, number, percent, size, totalPower } from "../../lib/format.js";
@@ -12,7 +12,7 @@ import { BlindSpots } from "../../components/blind-spots.js";
 import { Icon, Mark } from "../../components/icons.js";
 import { Choice, Stats, Section, dotted, useTitle } from "../../components/layout.js";
 import { NotReady } from "../../components/not-ready.js";
-import { RecentDeath } from "../../components/postmortems.js";
+import { RecentFailure } from "../../components/postmortems.js";
 import { Problems } from "../../components/problems.js";
 import { Empty, loaded } from "../../components/states.js";
 import { LoneNode } from "./lone-node.js";
@@ -195,5 +195,5 @@ export function OverviewPage() {
       }
     </div>`;
   });
-  return html`<h1 class="spoken">Overview</h1><${RecentDeath} user=${me} /><${Matches} search=${search} />${content}`;
+  return html`<h1 class="spoken">Overview</h1><${RecentFailure} user=${me} /><${Matches} search=${search} />${content}`;
 }

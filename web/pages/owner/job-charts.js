@@ -5,8 +5,7 @@ import { Chart, lineStyle, peaksNote } from "../../charts/chart.js";
 import { THROTTLES, markersOf, periodsWith } from "../../charts/gpu.js";
 import { useHistory, zoomTo } from "../../charts/range.js";
 import { HistorySection, charts } from "../../charts/section.js";
-import { memorySeries, placeOf } from "./parts.js";
-import { TotalChart } from "./totals.js";
+import { TotalChart, memoryByGpu, placeOf } from "./totals.js";
 
 /** @typedef {import("api").OwnerHistory} History */
 
@@ -80,7 +79,7 @@ export function JobCharts({ id, range, alerts = [] }) {
       return html`
         <${Chart} tall ...${shared} title="Utilization of each GPU" format=${percent} series=${ranks}
           markers=${markersOf(alerts)} shadings=${throttling(history)} note=${leftOut || null} />
-        <${TotalChart} ...${shared} title="Memory" format=${size} series=${memorySeries(history)} note=${peaksNote(history)} />
+        <${TotalChart} ...${shared} title="Memory" format=${size} series=${memoryByGpu(history)} note=${peaksNote(history)} />
         ${hostCharts(history).map((chart) => html`<${TotalChart} key=${chart.title} ...${shared} ...${chart} />`)}
       `;
     })}

@@ -1,12 +1,12 @@
-// What a job's page opens with: the verdict, the figures behind it, how the job ended, and advice.
+// What a job's page opens with: the verdict, the stats behind it, how the job ended, and advice.
 import { DASH, decimal, percent, size } from "../../lib/format.js";
 import { html } from "../../lib/ui.js";
 import { Fix } from "../../components/finding.js";
 import { Stats } from "../../components/layout.js";
-import { costStats } from "./parts.js";
+import { costStats } from "../../components/usage-stats.js";
 
 /** @param {import("api").JobReport} report @returns {import("../../components/layout.js").Stat[]} */
-function figures({ usage, gpus, currency, peak_memory: peak, host_mean: mean = {}, host_peak: most = {} }) {
+function stats({ usage, gpus, currency, peak_memory: peak, host_mean: mean = {}, host_peak: most = {} }) {
   const capacity = gpus.find((gpu) => gpu.peak_memory === peak)?.memory_total;
   const granted = most.cpus_granted ? `of ${decimal(most.cpus_granted)} granted, ` : "";
   return [
@@ -33,7 +33,7 @@ export function JobVerdict({ report, shown }) {
   const failed = report.postmortems.some(({ confirmed }) => confirmed);
   return html`
     <p class="job-verdict">${report.verdict}</p>
-    <${Stats} stats=${figures(report)} />
+    <${Stats} stats=${stats(report)} />
     ${
       report.ending &&
       !failed &&

@@ -7,15 +7,16 @@ import { route } from "../../lib/router.js";
 import { now } from "../../lib/session.js";
 import { html } from "../../lib/ui.js";
 import { useRange } from "../../charts/range.js";
+import { PastAlerts } from "../../components/alert-table.js";
 import { FiringSection } from "../../components/firing.js";
 import { PageHead, Section, dotted } from "../../components/layout.js";
 import { Place, User } from "../../components/names.js";
-import { Causes, Death, PostMortems } from "../../components/postmortems.js";
+import { Causes, FailureNotice, PostMortems } from "../../components/postmortems.js";
 import { loaded } from "../../components/states.js";
 import { Table } from "../../components/table.js";
 import { JobCharts } from "./job-charts.js";
 import { JobVerdict } from "./job-verdict.js";
-import { PastAlerts, Placements, SilentNodes } from "./parts.js";
+import { Placements, SilentNodes } from "./placements.js";
 
 /** @typedef {import("api").JobGpu} JobGpu */
 
@@ -52,14 +53,14 @@ function Job({ id, running, report }) {
       ? started && `running for ${duration(now() - started)}`
       : report && `last seen ${dateTime(report.last_seen)}`,
   );
-  const death = report?.postmortems.find(({ confirmed }) => confirmed);
+  const failure = report?.postmortems.find(({ confirmed }) => confirmed);
   const ended = !running && report?.ended;
   const isUnknown = running ? running.stale : Boolean(report?.silent_nodes?.length);
   const mark = ended
     ? html`<span class="tag">Ended</span>`
     : isUnknown && html`<span class="tag warning">Unknown</span>`;
   const firing = ended ? [] : (report?.findings.filter((alert) => alert.state === "firing") ?? []);
-  const fixesShown = [...firing, ...(death?.findings ?? [])].map((finding) => finding.fix);
+  const fixesShown = [...firing, ...(failure?.findings ?? [])].map((finding) => finding.fix);
   const nodes = new Set(running?.placements.map((placement) => placement.node));
   /** @param {import("api").Alert} alert */
   const isAbout = (alert) => [alert, ...(alert.at_risk ?? [])].some((party) => party.job?.id === job.id);
@@ -69,7 +70,7 @@ function Job({ id, running, report }) {
     <${SilentNodes} placements=${running?.placements ?? []}>What the job is doing there is unknown.<//>
     ${running?.command && html`<p class="command mono">${running.command}</p>`}
     ${report && html`<${JobVerdict} report=${report} shown=${fixesShown} />`}
-    ${death && html`<${Death} postmortem=${death} /><${Causes} postmortem=${death} />`}
+    ${failure && html`<${FailureNotice} postmortem=${failure} /><${Causes} postmortem=${failure} />`}
     ${!ended && html`<${FiringSection} keep=${isAbout} />`}
     <${JobCharts} id=${job.id} range=${range} alerts=${report?.findings} />
     <${Section} title="GPUs" note=${running && `${running.placements.length} on ${counted(nodes.size, "node")}`}>

@@ -1,9 +1,10 @@
 // A chart of what is combined over nodes. It says which nodes' missing readings leave it incomplete.
 import { counted } from "../../lib/format.js";
 import { html } from "../../lib/ui.js";
-import { Chart, LAG_SECONDS } from "../../charts/chart.js";
+import { Chart, LAG_SECONDS, seriesColor } from "../../charts/chart.js";
 
 export const MAX_NODES_NAMED = 3;
+const MAX_GPUS_STACKED = 12;
 
 /** @param {string[]} nodes */
 const named = (nodes) => (nodes.length > MAX_NODES_NAMED ? counted(nodes.length, "node") : nodes.join(", "));
@@ -30,4 +31,20 @@ export function TotalChart(props) {
   const without = leftOut.length > 0 && `Without ${named(leftOut)}: no readings in this range`;
   return html`<${Chart} ...${props} series=${series} shadings=${periods.length ? [{ label, color: "ink-3", periods }] : []}
     note=${[without, props.note].filter(Boolean).join(". ")} />`;
+}
+
+/** @param {import("api").ShareSeries} share */
+export const placeOf = (share) => `${share.node} GPU ${share.gpu}`;
+
+/** @param {import("api").OwnerHistory} history */
+export function memoryByGpu(history) {
+  const gpus = history.gpus ?? [];
+  return gpus.length > MAX_GPUS_STACKED || history.gpus_left_out
+    ? [{ label: "All GPUs' peaks, summed", values: history.peak_memory ?? [], color: "series-1", area: true }]
+    : gpus.map((one, place) => ({
+        label: placeOf(one),
+        values: one.peak_memory,
+        color: seriesColor(place),
+        area: true,
+      }));
 }

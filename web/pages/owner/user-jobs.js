@@ -12,7 +12,7 @@ import { JobLink, Place } from "../../components/names.js";
 import { causeOf } from "../../components/postmortems.js";
 import { Empty, loaded } from "../../components/states.js";
 import { Table } from "../../components/table.js";
-import { Placements } from "./parts.js";
+import { Placements } from "./placements.js";
 
 /** @typedef {import("api").RunningJob} RunningJob */
 /** @typedef {import("api").EndedJob} EndedJob */
@@ -33,7 +33,7 @@ function where({ placements }) {
 }
 
 /** @param {RunningJob} row */
-function standing({ placements, started_at: started }) {
+function stateText({ placements, started_at: started }) {
   if (placements.some((one) => one.stale)) return html`<span class="text-warning">Its node is not reporting</span>`;
   return started ? `Running for ${duration(now() - started)}` : "Granted, unused";
 }
@@ -53,7 +53,7 @@ function busy({ placements }) {
 const RUNNING = [
   { title: "Job", class: "job-name", cell: nameAndId, sort: (row) => row.job.id },
   { title: "Where", class: "wide wrap", cell: where, sort: (row) => row.placements[0]?.node },
-  { title: "State", class: "minor", cell: standing, sort: (row) => row.started_at },
+  { title: "State", class: "minor", cell: stateText, sort: (row) => row.started_at },
   { title: "Memory", class: "minor", numeric: true, cell: (row) => size(memory(row)), sort: memory },
   { title: "Busy", numeric: true, cell: (row) => percent(busy(row)), sort: busy },
 ];

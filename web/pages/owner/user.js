@@ -6,13 +6,16 @@ import { queryString } from "../../lib/router.js";
 import { session, useMe } from "../../lib/session.js";
 import { html } from "../../lib/ui.js";
 import { useRange } from "../../charts/range.js";
+import { PastAlerts } from "../../components/alert-table.js";
 import { FiringSection } from "../../components/firing.js";
 import { Icon } from "../../components/icons.js";
 import { Stats, PageHead } from "../../components/layout.js";
-import { PostMortemSection, RecentDeath } from "../../components/postmortems.js";
+import { PostMortemSection, RecentFailure } from "../../components/postmortems.js";
 import { loaded } from "../../components/states.js";
+import { usageStats } from "../../components/usage-stats.js";
 import { AskName } from "../../shell/identity.js";
-import { OwnerHistory, PastAlerts, SilentNodes, usageStats } from "./parts.js";
+import { SilentNodes } from "./placements.js";
+import { UserCharts } from "./user-charts.js";
 import { EndedJobs, RunningJobs } from "./user-jobs.js";
 
 /** @param {import("api").RunningJob[]} jobs @returns {import("../../components/layout.js").Stat[]} */
@@ -57,12 +60,12 @@ function UserDetail({ user: { name, jobs } }) {
       <a class="button" href="usage${queryString({ by: "job", user: name })}">Usage by job</a>
     <//>
     <${SilentNodes} placements=${placements}>What ${name}'s jobs are doing there is unknown.<//>
-    <${RecentDeath} user=${name} />
+    <${RecentFailure} user=${name} />
     <${FiringSection} filter=${{ concerns: name }} none=${name === me && isKnown && "No known problem concerns your jobs now."} />
     <${Stats} stats=${stats} />
     <${RunningJobs} user=${name} jobs=${jobs} />
     <${EndedJobs} user=${name} />
-    <${OwnerHistory} path="history/user" query=${{ name }} range=${range} />
+    <${UserCharts} name=${name} range=${range} />
     <${PostMortemSection} filter=${{ user: name }} />
     <${PastAlerts} alerts=${past.data?.alerts} />
   `;

@@ -1,18 +1,18 @@
 // Held, used and wasted GPU-hours and their cost, by owner, place, model or calendar.
-import { apiUrl } from "../lib/api.js";
-import { DAY, MIN_SHOWN, decimal, period, sentenceCase } from "../lib/format.js";
-import { links } from "../lib/links.js";
-import { usePoll } from "../lib/poll.js";
-import { here, route } from "../lib/router.js";
-import { now } from "../lib/session.js";
-import { html } from "../lib/ui.js";
-import { Chart } from "../charts/chart.js";
-import { Icon } from "../components/icons.js";
-import { Choice, Stats, PageHead, Section, dotted } from "../components/layout.js";
-import { loaded } from "../components/states.js";
-import { costStats, usageStats, weightedStat } from "./owner/parts.js";
-import { PeriodPicker, forServer } from "./usage/period.js";
-import { CALENDAR, usageTable } from "./usage/table.js";
+import { apiUrl } from "../../lib/api.js";
+import { DAY, MIN_SHOWN, decimal, period, sentenceCase } from "../../lib/format.js";
+import { links } from "../../lib/links.js";
+import { usePoll } from "../../lib/poll.js";
+import { here, route } from "../../lib/router.js";
+import { now } from "../../lib/session.js";
+import { html } from "../../lib/ui.js";
+import { Chart } from "../../charts/chart.js";
+import { Icon } from "../../components/icons.js";
+import { Choice, Stats, PageHead, Section, dotted } from "../../components/layout.js";
+import { loaded } from "../../components/states.js";
+import { costStats, usageStats, weightedStat } from "../../components/usage-stats.js";
+import { PeriodPicker, forServer } from "./period.js";
+import { CALENDAR, usageTable } from "./table.js";
 
 /** @typedef {import("api").UsageReport} Report */
 
@@ -24,7 +24,7 @@ const MIN_TREND_DAYS = 3;
 // The last seconds of a period are not stored yet, so a gap of less than this on every GPU is not an outage.
 const MIN_MISSING_SECONDS = 60;
 
-/** @param {Report} report @returns {import("../components/layout.js").Stat[]} */
+/** @param {Report} report @returns {import("../../components/layout.js").Stat[]} */
 function totals({ total, currency, observed_hours: observed, no_data_hours: missing, ...held }) {
   const length = held.until - Math.max(held.since, held.recorded_since ?? 0);
   const isMissing = missing >= MIN_SHOWN && (missing / (observed + missing)) * length > MIN_MISSING_SECONDS;
@@ -39,9 +39,9 @@ function totals({ total, currency, observed_hours: observed, no_data_hours: miss
   ];
 }
 
-/** @param {{asked: import("../lib/router.js").Query}} props */
+/** @param {{asked: import("../../lib/router.js").Query}} props */
 function Trend({ asked }) {
-  /** @type {import("../lib/poll.js").Polled<Report>} */
+  /** @type {import("../../lib/poll.js").Polled<Report>} */
   const { data } = usePoll(apiUrl("usage", { ...asked, by: "day", limit: MAX_TREND_DAYS }), 300);
   const days = data?.rows ?? [];
   if (days.length < MIN_TREND_DAYS) return null;
@@ -62,7 +62,7 @@ export function UsagePage() {
   const selection = { since: forServer(since), until: forServer(until), ...Object.fromEntries(filters) };
   // Release 0.1.0's links sort by the grouping's own name, as in `sort=user`.
   const asked = { ...selection, by, sort: query.get("sort")?.replace(by, "name") };
-  /** @type {import("../lib/poll.js").Polled<Report>} */
+  /** @type {import("../../lib/poll.js").Polled<Report>} */
   const polled = usePoll(apiUrl("usage", { ...asked, limit: PAGE_SIZE, cursor: query.get("cursor") }), 30);
   const { data } = polled;
   const begins = data?.recorded_since ?? 0;

@@ -1,6 +1,6 @@
 // The rows of a usage report. The server sorts them, since a page of them may not hold the largest of another column.
 import { jobName } from "../../lib/findings.js";
-import { MIN_SHOWN, cardName, fixed, money, percent } from "../../lib/format.js";
+import { MIN_SHOWN, capitalized, cardName, fixed, money, percent } from "../../lib/format.js";
 import { links } from "../../lib/links.js";
 import { here, queryString } from "../../lib/router.js";
 import { html } from "../../lib/ui.js";
@@ -62,7 +62,7 @@ function columnsOf(report) {
   const { by, rows, currency } = report;
   const most = Math.max(...rows.map((row) => row.held_hours));
   /** @type {(title: string, value: (row: Row) => number | null | undefined, kind?: string, format?: typeof fixed) => Column} */
-  const figure = (title, value, kind, format = fixed) => ({
+  const numberColumn = (title, value, kind, format = fixed) => ({
     title,
     class: kind,
     numeric: true,
@@ -75,21 +75,21 @@ function columnsOf(report) {
   });
   /** @type {(title: string, value: (row: Row) => number | null | undefined) => Column[]} */
   const whereKnown = (title, value) =>
-    rows.some(value) ? [{ ...figure(title, value, "minor"), sort: undefined }] : [];
-  const title = by[0].toUpperCase() + by.slice(1) + (CALENDAR.includes(by) ? " (UTC)" : "");
+    rows.some(value) ? [{ ...numberColumn(title, value, "minor"), sort: undefined }] : [];
+  const title = capitalized(by) + (CALENDAR.includes(by) ? " (UTC)" : "");
   return [
     { title, key: "name", class: "name", cell: (row) => rowName(row, report), sort: (row) => row.name },
     { title: "Hours", class: "wide minor", cell: (row) => html`<${UsageBar} row=${row} most=${most} />` },
-    figure("Held", (row) => row.held_hours),
-    figure("Used", (row) => row.used_hours, currency == null ? undefined : "minor"),
-    figure("Weighted", (row) => row.weighted_hours, "minor"),
-    figure("Wasted", (row) => row.wasted_hours),
-    figure("Idle", (row) => row.idle_hours, "minor"),
-    figure("Stalled", (row) => row.stalled_hours, "minor"),
-    figure("Stray", (row) => row.stray_hours, "minor"),
-    figure("Utilization", (row) => row.mean_utilization, "minor", percent),
-    figure("kWh", (row) => row.energy_kwh, "minor"),
-    ...(currency == null ? [] : [figure("Cost", (row) => row.cost, undefined, money)]),
+    numberColumn("Held", (row) => row.held_hours),
+    numberColumn("Used", (row) => row.used_hours, currency == null ? undefined : "minor"),
+    numberColumn("Weighted", (row) => row.weighted_hours, "minor"),
+    numberColumn("Wasted", (row) => row.wasted_hours),
+    numberColumn("Idle", (row) => row.idle_hours, "minor"),
+    numberColumn("Stalled", (row) => row.stalled_hours, "minor"),
+    numberColumn("Stray", (row) => row.stray_hours, "minor"),
+    numberColumn("Utilization", (row) => row.mean_utilization, "minor", percent),
+    numberColumn("kWh", (row) => row.energy_kwh, "minor"),
+    ...(currency == null ? [] : [numberColumn("Cost", (row) => row.cost, undefined, money)]),
     ...whereKnown("Peak GPUs", (row) => row.peak_gpus_held),
     ...whereKnown("No data", (row) => row.no_data_hours),
   ];
