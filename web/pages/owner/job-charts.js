@@ -75,7 +75,8 @@ export function JobCharts({ id, range, alerts = [] }) {
         ...lineStyle(place),
       }));
       const leftOut =
-        history.gpus_left_out && `${counted(history.gpus_left_out, "GPU")} nearer the median are not drawn`;
+        history.gpus_left_out &&
+        `${counted(history.gpus_left_out, "GPU nearer the median is", "GPUs nearer the median are")} not drawn`;
       return html`
         <${Chart} tall ...${shared} title="Utilization of each GPU" format=${percent} series=${ranks}
           markers=${markersOf(alerts)} shadings=${throttling(history)} note=${leftOut || null} />
