@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Container
 from functools import cached_property
 from operator import attrgetter
 
@@ -57,8 +58,16 @@ class Search(Matcher, frozen=True, kw_only=True):
     @property
     def required_words(self) -> list[str]:
         """What `searchable_text` must contain, so that the database can skip most alerts without decoding them."""
-        patterns = [pattern for _, pattern in self.conditions.values()]
-        return [*(name for p in patterns if len(p.names) == 1 and not p.regex for name in p.names), *self.words]
+        return [*self._exact_names(self.conditions), *self.words]
+
+    @property
+    def required_nodes_and_users(self) -> list[str]:
+        """What must be among an alert's nodes, its users and the users whom it puts at risk, in lower case."""
+        return [*self._exact_names(("node", "user")), *([self.concerns.lower()] if self.concerns else [])]
+
+    def _exact_names(self, fields: Container[str]) -> list[str]:
+        patterns = [pattern for field, (_, pattern) in self.conditions.items() if field in fields]
+        return [name for p in patterns if len(p.names) == 1 and not p.regex for name in p.names]
 
     def _condition(self, field: str, text: str) -> FieldPattern:
         names_of, pattern = super()._condition(field, text)

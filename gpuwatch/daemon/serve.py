@@ -112,7 +112,7 @@ def serve(state: AppState, listener: socket.socket, hooks: Hooks) -> None:
     # The objects made so far live as long as the daemon, so the garbage collector need not walk them again.
     gc.collect()
     gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.set_threshold(max(gc.get_threshold()[0], _OBJECTS_BETWEEN_COLLECTIONS))  # a hub has set a higher one
     address_file = AddressFile(RunningDaemon(state.role, url, state.data_dir, local_token))
     # Commands that look for this machine's daemon must not find a demo.
     write_address = address_file.write if state.mode == "live" else lambda: None

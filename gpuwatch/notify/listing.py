@@ -60,14 +60,21 @@ class FiringList:
     def _candidates(self, search: Search) -> Sequence[int]:
         """Looking for a word is far quicker than `finds`, and rules out most alerts."""
         candidates: Sequence[int] = range(len(self._records))
-        for word in [*search.required_words, *([search.concerns.lower()] if search.concerns else [])]:
-            texts = self._texts
+        # The pages of nodes and users ask by name, and the names cost far less to list than the whole texts.
+        names = search.required_nodes_and_users
+        for word in names or search.required_words:
+            texts = self._nodes_and_users if names else self._texts
             candidates = [at for at in candidates if word in texts[at]]
         return candidates
 
     @cached_property
+    def _nodes_and_users(self) -> list[str]:
+        alerts = (record.alert for record in self._records)
+        return [" ".join([*a.nodes, *a.users, *[other.user or "" for other in a.at_risk]]).lower() for a in alerts]
+
+    @cached_property
     def _texts(self) -> list[str]:
-        return [searchable_text(record.alert) + _names_at_risk(record.alert) for record in self._records]
+        return [searchable_text(record.alert) + _jobs_at_risk(record.alert) for record in self._records]
 
     def _view(self, at: int) -> AlertView:
         if at not in self._views:
@@ -75,8 +82,8 @@ class FiringList:
         return self._views[at]
 
 
-def _names_at_risk(alert: Alert) -> str:
-    return "".join(f" {other.user} {other.job and other.job.id}" for other in alert.at_risk).lower()
+def _jobs_at_risk(alert: Alert) -> str:
+    return "".join(f" {other.job.id}" for other in alert.at_risk if other.job).lower()
 
 
 def page_of_alerts(
