@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 
 Value = TypeVar("Value")
 
-# A dashboard asks every 3 s, so each of its answers is newer than the last.
-MAX_ANSWER_AGE_SECONDS = 2
+# In a storm, a dashboard asks every 5 s, so each of its answers is newer than the last.
+MAX_ANSWER_AGE_SECONDS = 4
 
 
 class RecentResults(Generic[Value]):

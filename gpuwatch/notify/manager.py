@@ -232,7 +232,7 @@ class AlertManager:
     def search(self, search: Search, state: State = "firing", limit: int = 100, cursor: str | None = None) -> AlertPage:
         """The firing ones by harm, then the resolved ones from the latest back.
 
-        In a storm, what agents have changed shows up to 2 s late. What people change shows at once.
+        In a storm, what agents have changed shows up to 4 s late. What people change shows at once.
         """
         if state == "resolved":
             firing = FiringList((), self._store.stale)

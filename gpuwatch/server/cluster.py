@@ -152,6 +152,11 @@ class Cluster:
         """Call it only with a name from history, since a node that was never seen also counts as retired."""
         return name not in self._nodes
 
+    @property
+    def has_readings(self) -> bool:
+        with self._lock:
+            return any(node.report for node in self._nodes.values())
+
     def get(self, name: str) -> LiveNode | None:
         return self._nodes.get(name)
 

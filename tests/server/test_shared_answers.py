@@ -42,13 +42,13 @@ def get(local, path, **query):
     return json.loads(gzip.decompress(response.data) if response.content_encoding else response.data)
 
 
-def test_what_agents_change_shows_within_two_seconds_and_never_twice(storm):
+def test_what_agents_change_shows_within_four_seconds_and_never_twice(storm):
     gone = storm.firing[0]
     storm.state.alerts.update(gone.node, [resolved(gone)])
     storm.state.cluster.put(LiveNode("new", report(storm.now, node="new")))
     assert (get(storm, "alerts")["firing_total"], get(storm, "overview")["totals"]["nodes"]) == (600, 100)
     assert [each["id"] for each in get(storm, "alerts", state="all", limit=1000)["alerts"]].count(gone.id) == 1
-    storm.now += 2
+    storm.now += 4
     assert (get(storm, "alerts")["firing_total"], get(storm, "overview")["totals"]["nodes"]) == (599, 101)
     assert storm.client.get("/api/v1/overview").json == get(storm, "overview")
     assert [node["name"] for node in get(storm, "overview", q="new")["nodes"]] == ["new"]

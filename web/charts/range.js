@@ -53,8 +53,8 @@ export function useRange() {
 export function useHistory(path, query, range) {
   const length = Math.round(range.until - range.since);
   const span = range.name ? { since: `${length}s` } : { since: Math.floor(range.since), until: Math.ceil(range.until) };
-  // A longer range changes more slowly, and costs the server more.
-  const seconds = Math.min(120, Math.max(3, length / 360));
+  // A chart is fetched about once for each new point, since a longer range costs the server more.
+  const seconds = Math.min(120, Math.max(3, length / Number(query.points ?? 360)));
   return usePoll(path && apiUrl(path, { ...query, ...span }), range.name ? Math.round(seconds) : 60);
 }
 

@@ -90,7 +90,7 @@ def _free_models(node: LiveNode) -> list[str]:
 def get_overview(cluster: Cluster, clock: Clock, query: NodeFilter) -> Overview | Download:
     """Totals, and every matching node's GPUs, in one answer.
 
-    With 100 nodes or more, its readings may be 2 s older than the hub's.
+    With 100 nodes or more, its readings may be 4 s older than the hub's.
     """
 
     def shared() -> Overview | Download:
