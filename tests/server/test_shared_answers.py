@@ -9,6 +9,7 @@ import pytest
 from gpuwatch.alerts.search import Search
 from gpuwatch.config.daemon import ServerSettings
 from gpuwatch.config.settings import Settings
+from gpuwatch.model.finding import Bystander
 from gpuwatch.server.cluster import LiveNode
 from gpuwatch.server.privacy import without_others_commands
 from tests.store.building import gpu, report
@@ -72,6 +73,16 @@ def test_a_shared_list_finds_what_each_search_would(storm):
             pages.append(storm.state.alerts.search(search, limit=40, cursor=pages[-1].next))
         found = sorted(alert.id for page in pages for alert in page.alerts)
         assert found == sorted(alert.id for alert in storm.firing if search.finds(alert)) != []
+
+
+def test_a_job_finds_the_alerts_that_put_it_at_risk_among_all_the_others(storm):
+    victim = storm.firing[-1]
+    threat = make_alert(node="new", at_risk=(Bystander(pid=1, name="train.py", user="user1", job=victim.job),))
+    storm.state.alerts.update("new", [threat])
+    storm.now += 4
+    assert [each["id"] for each in get(storm, "alerts", job=victim.job.id)["alerts"]] == [victim.id]
+    found = get(storm, "alerts", job=victim.job.id, or_at_risk="true")["alerts"]
+    assert {each["id"] for each in found} == {victim.id, threat.id}
 
 
 def test_readers_of_one_alert_each_get_their_own_view():

@@ -28,6 +28,7 @@ class AlertQuery(PageQuery, kw_only=True):
     user: Annotated[_Name | None, Meta(description="One of the users that it is about.")] = None
     concerns: Annotated[_Name | None, Meta(description="A user whom it is about, or puts at risk.")] = None
     job: Annotated[_Name | None, Meta(description="A job's id, array id, group, pod or name.")] = None
+    or_at_risk: Annotated[bool, Meta(description="With a job's id, also those that put that job at risk.")] = False
     gpu: Annotated[_Name | None, Meta(description="A GPU's index or UUID.")] = None
     kind: Annotated[_Name | None, Meta(description="A kind of finding, such as stray_context.")] = None
     severity: Annotated[Severity | None, Meta(description="Exactly this severity.")] = None
@@ -48,6 +49,7 @@ def list_alerts(alerts: AlertManager, query: AlertQuery) -> AlertPage:
         user=query.user,
         concerns=query.concerns,
         job=query.job,
+        or_at_risk=query.or_at_risk,
         gpu=query.gpu,
         kind=query.kind,
         severity=query.severity,

@@ -71,7 +71,7 @@ function Job({ id, running, report }) {
     ${running?.command && html`<p class="command mono">${running.command}</p>`}
     ${report && html`<${JobVerdict} report=${report} shown=${fixesShown} />`}
     ${failure && html`<${FailureNotice} postmortem=${failure} /><${Causes} postmortem=${failure} />`}
-    ${!ended && html`<${FiringSection} keep=${isAbout} />`}
+    ${!ended && html`<${FiringSection} filter=${{ job: job.id, or_at_risk: true }} keep=${isAbout} />`}
     <${JobCharts} id=${job.id} range=${range} alerts=${report?.findings} />
     <${Section} title="GPUs" note=${running && `${running.placements.length} on ${counted(nodes.size, "node")}`}>
       ${
