@@ -77,7 +77,7 @@ def test_a_shared_list_finds_what_each_search_would(storm):
 
 def test_a_job_finds_the_alerts_that_put_it_at_risk_among_all_the_others(storm):
     victim = storm.firing[-1]
-    threat = make_alert(node="new", at_risk=(Bystander(pid=1, name="train.py", user="user1", job=victim.job),))
+    threat = make_alert(node="new", at_risk=(Bystander(user="user1", job=victim.job, pids=(1,)),))
     storm.state.alerts.update("new", [threat])
     storm.now += 4
     assert [each["id"] for each in get(storm, "alerts", job=victim.job.id)["alerts"]] == [victim.id]
