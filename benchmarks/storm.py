@@ -129,7 +129,7 @@ def record_pages(hub: Daemon) -> dict[str, list[tuple[float, str]]]:
     for path, requests in asked.items():
         calls = [(at, url) for at, url in requests if url.startswith("/api/")]
         asked[path] = [(at - calls[0][0], url) for at, url in calls if at - calls[0][0] < SECONDS]
-        assert sum(url.startswith("/api/v1/alerts") for _, url in asked[path]) > 3, path
+        assert sum(url.startswith("/api/v1/alerts") for _, url in asked[path]) >= 3, path
     return asked
 
 

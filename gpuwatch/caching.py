@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 Value = TypeVar("Value")
 
-# In a storm, a dashboard asks every 5 s, so each of its answers is newer than the last.
+# In a storm, a dashboard asks every 10 s, so each of its answers is newer than the last.
 MAX_ANSWER_AGE_SECONDS = 4
 
 

@@ -71,7 +71,7 @@ class AlertManager:
         self._disk = AlertDatabase(data_dir)
         self._saver = Saver(self._disk, self._store, self._lock, self._restore)
         self._firing_lists = RecentResults[FiringList](max_size=1)
-        self._is_storm = False
+        self.is_storm = False  # as of the last search
         self._running = False
         self._pruned_at = -math.inf
         self._notifiers: dict[str, Notifier] = {}
@@ -236,7 +236,7 @@ class AlertManager:
         """
         if state == "resolved":
             firing = FiringList((), self._store.stale)
-        elif self._is_storm:
+        elif self.is_storm:
             firing = self._firing_lists.get(None, self._list_firing)
         else:
             firing = self._list_firing()
@@ -276,7 +276,7 @@ class AlertManager:
     def _list_firing(self) -> FiringList:
         with self._settled():
             records, stale = list(map(copy, self._store.firing())), self._store.stale
-        self._is_storm = len(records) >= _MIN_ALERTS_IN_STORM
+        self.is_storm = len(records) >= _MIN_ALERTS_IN_STORM
         return FiringList(records, stale)
 
     @contextmanager

@@ -55,6 +55,14 @@ def test_what_agents_change_shows_within_four_seconds_and_never_twice(storm):
     assert [node["name"] for node in get(storm, "overview", q="new")["nodes"]] == ["new"]
 
 
+def test_pages_are_told_to_ask_less_often_until_the_storm_is_over(storm):
+    assert get(storm, "session")["min_poll_seconds"] == 10
+    for node in NODES[:50]:
+        storm.state.alerts.retire(node)
+    assert get(storm, "alerts")["firing_total"] == 300
+    assert get(storm, "session")["min_poll_seconds"] == 0
+
+
 def test_what_people_change_shows_at_once(storm):
     window = {"nodes": "node7", "duration": "1h", "reason": "a new fan", "author": "root"}
     assert storm.client.post("/api/v1/maintenance", json=window, headers=AS_ADMIN).status_code == 200

@@ -10,6 +10,9 @@ import { shared, useLayoutEffect, useState } from "./ui.js";
 
 const RETRY_SECONDS = 3;
 
+/** The least time between two requests for the same thing. The server raises it in a storm of alerts. */
+export const minPollSeconds = shared(0);
+
 /** True while text on the page is selected. Updates wait, since changing the text would drop the selection. */
 export const updatesPaused = shared(false);
 document.addEventListener("selectionchange", () => {
@@ -31,7 +34,7 @@ export function repeat(task) {
     running = true;
     const seconds = await task();
     running = false;
-    if (!stopped && seconds < Infinity) timer = setTimeout(wake, seconds * 1000);
+    if (!stopped && seconds < Infinity) timer = setTimeout(wake, Math.max(seconds, minPollSeconds.get()) * 1000);
   }
   function wake() {
     if (!document.hidden && !running) run();

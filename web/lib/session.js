@@ -1,6 +1,6 @@
 // What the server is, what time it is there, and who is looking.
 import { apiUrl, refreshAll, request } from "./api.js";
-import { repeat } from "./poll.js";
+import { minPollSeconds, repeat } from "./poll.js";
 import { claimedUser } from "./preferences.js";
 import { shared } from "./ui.js";
 
@@ -21,6 +21,7 @@ async function accept(answer) {
   }
   receivedAt = performance.now();
   sessionError.set(undefined);
+  minPollSeconds.set(answer.min_poll_seconds);
   session.set(answer);
 }
 

@@ -16,6 +16,9 @@ from gpuwatch.text import without_credentials
 
 routes = Routes()
 
+# In a storm everybody opens a dashboard, just when the hub has most to do.
+_MIN_POLL_SECONDS_IN_STORM = 10
+
 
 class Session(Struct, kw_only=True):
     role: Role
@@ -29,6 +32,7 @@ class Session(Struct, kw_only=True):
     logged_in: bool  # with a cookie, so that logging out makes sense
     not_ready: str | None  # why the data cannot be relied on
     has_readings: bool  # false on a hub to which no node is reporting
+    min_poll_seconds: int  # the least time that a page should leave between its requests for the same thing
     notices: list[str]  # problems of the daemon itself
     hub: str | None  # the URL that an agent pushes to. The agent's silences do not apply there
     titles: dict[str, str]  # of the kinds of finding
@@ -52,6 +56,7 @@ def _session(status: DaemonStatus, cluster: Cluster, now: float, caller: Caller,
         logged_in=logged_in and caller.can_read,
         not_ready=status.not_ready() if caller.can_read else None,
         has_readings=caller.can_read and cluster.has_readings,
+        min_poll_seconds=_MIN_POLL_SECONDS_IN_STORM if caller.can_read and status.alerts.is_storm else 0,
         notices=status.troubles() if caller.can_read else [],
         hub=without_credentials(status.hub)[0] if status.hub and caller.can_read else None,
         titles={name: kind.title for name, kind in KINDS.items()},

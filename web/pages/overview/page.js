@@ -29,8 +29,6 @@ const MAX_PROBLEMS_ABOVE_HEAT_MAP = 2;
 const MAX_PROBLEMS_FETCHED = 200;
 // A heat map's answer can be megabytes, and its nodes report only this often.
 const HEAT_MAP_SECONDS = 10;
-// With more problems than one answer holds, each answer is large, and nobody can read the list as fast as it changes.
-const STORM_SECONDS = 5;
 
 /** @param {{totals: import("api").Totals}} props */
 function Totals({ totals }) {
@@ -161,14 +159,11 @@ export function OverviewPage() {
     free_model: query.get("free_model"),
     alert: query.get("show") === "problems" ? "any" : null,
   };
-  const [isLarge, isStorm] = [useRef(false), useRef(false)];
+  const isLarge = useRef(false);
   /** @type {import("../../lib/poll.js").Polled<Overview>} */
   const cluster = usePoll(apiUrl("overview", filters), () => (isLarge.current ? HEAT_MAP_SECONDS : 3));
   /** @type {import("../../lib/poll.js").Polled<import("api").AlertPage>} */
-  const firing = usePoll(apiUrl("alerts", { q: search, limit: MAX_PROBLEMS_FETCHED }), () =>
-    isStorm.current ? STORM_SECONDS : 3,
-  );
-  isStorm.current = Boolean(firing.data?.next);
+  const firing = usePoll(apiUrl("alerts", { q: search, limit: MAX_PROBLEMS_FETCHED }));
   isLarge.current = Boolean(cluster.data?.compact);
 
   // Both answers decide the layout, so neither is drawn alone.
