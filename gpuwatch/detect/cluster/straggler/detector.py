@@ -21,6 +21,8 @@ from gpuwatch.model.report import NodeReport
 KIND = "straggler"
 # These are fractions of `straggler.after`. The comments give the times for its default of 10 minutes.
 _SAMPLE_EVERY_FRACTION = 1 / 75  # 8 s, so that every push counts and an agent's samples in between cost nothing
+# 17 s, or every second push, while no rank of the job stands out. Reading is a sixth of a large hub's work.
+_SAMPLE_UNSUSPECTED_EVERY_FRACTION = 1 / 35
 _COMPARE_EVERY_FRACTION = 1 / 20  # 30 s
 _MEDIAN_OVER_FRACTION = 1 / 10  # 1 minute, which covers several steps and the agents' pushing out of phase
 _MAX_LAPSE_FRACTION = 1 / 8  # 75 s of looking normal, as during a checkpoint, is passed over
@@ -81,7 +83,7 @@ class Straggler(ClusterDetector[_State]):
         return evaluation
 
     def _read(self, report: NodeReport, last: _LastRead | None) -> None:
-        state, keys, waits = self.state, [], [float(self.settings.straggler.after)]
+        state, keys, waits = self.state, [], [_SAMPLE_UNSUSPECTED_EVERY_FRACTION * self.settings.straggler.after]
         for key, ranks in ranks_by_job(report, state.now):
             job = state.jobs.get(key) or state.jobs.setdefault(key, _Job(state.now))
             job.after = float(self.settings.for_job(ranks[0].process.job).straggler.after)
@@ -91,10 +93,11 @@ class Straggler(ClusterDetector[_State]):
                     rank.follow(before, since=state.now - _MEDIAN_OVER_FRACTION * job.after)
             job.ranks[report.node] = ranks
             keys.append(key)
-            waits.append(job.after)
+            is_unsuspected = job.has_enough_samples and not job.suspects and not job.condition
+            waits.append(job.after * (_SAMPLE_UNSUSPECTED_EVERY_FRACTION if is_unsuspected else _SAMPLE_EVERY_FRACTION))
         for key in set(last.jobs if last else ()).difference(keys) & state.jobs.keys():
             state.jobs[key].ranks.pop(report.node, None)
-        state.read[report.node] = _LastRead(report.time, state.now + _SAMPLE_EVERY_FRACTION * min(waits), keys)
+        state.read[report.node] = _LastRead(report.time, state.now + min(waits), keys)
 
     def _compare(self, key: JobKey, alert: Alert | None, nodes: Mapping[str, ClusterNode], now: float) -> None:
         state, job, silence = self.state, self.state.jobs[key], self.settings.hub.node_down_after

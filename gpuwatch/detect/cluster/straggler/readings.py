@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
+from heapq import nlargest
 from statistics import median_low
 
 from msgspec import Struct, structs
@@ -44,21 +46,24 @@ class _Load:
     """The jobs' SM utilization on one GPU."""
 
     def __init__(self) -> None:
-        self._total = 0.0
         self._by_job: dict[JobKey, float] = {}
-        # The busiest process of each of the two busiest jobs. One of the two is any job's neighbour.
-        self._busiest: list[tuple[float, int, JobKey]] = []
+        self._busiest: dict[JobKey, tuple[float, int]] = {}  # each job's busiest process: its utilization and pid
 
     def add(self, job: JobKey, pid: int, utilization: float) -> None:
-        self._total += utilization
         self._by_job[job] = self._by_job.get(job, 0) + utilization
-        first, *rest = sorted([*self._busiest, (utilization, pid, job)], key=lambda each: each[:2], reverse=True)
-        self._busiest = [first, *(each for each in rest if each[2] != first[2])][:2]
+        self._busiest[job] = max(self._busiest.get(job, (0, 0)), (utilization, pid))
 
     def beside(self, job: JobKey) -> tuple[float, int | None]:
-        """The utilization of the other jobs, and the pid of their busiest process."""
-        busiest = next((pid for _, pid, other in self._busiest if other != job), None)
-        return self._total - self._by_job.get(job, 0), busiest
+        """The utilization of the other jobs, and the pid of their busiest process. Call it after the last `add`."""
+        if len(self._by_job) == (job in self._by_job):
+            return 0.0, None
+        total, (first, *second) = self._total_and_busiest_jobs
+        return total - self._by_job.get(job, 0), self._busiest[second[0] if first == job else first][1]
+
+    @cached_property
+    def _total_and_busiest_jobs(self) -> tuple[float, list[JobKey]]:
+        """One of the two jobs with the busiest processes is any job's neighbour."""
+        return sum(self._by_job.values()), nlargest(2, self._busiest, key=self._busiest.__getitem__)
 
 
 def ranks_by_job(report: NodeReport, now: float) -> Iterator[tuple[JobKey, list[Rank]]]:
