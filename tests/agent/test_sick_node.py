@@ -31,7 +31,8 @@ def test_one_bad_gpu_is_named_while_the_others_go_on_and_comes_back_by_itself(tm
         wait_for(lambda: agent.metric("gpuwatch_gpu_temperature_celsius", gpu="7") == [77])
         (alert,) = wait_for(agent.alerts)
         assert (alert["kind"], alert["gpu_uuids"]) == ("hardware_fault", [sick["gpus"][3]["uuid"]])
-        assert agent.metric("gpuwatch_gpu_up") == [1, 1, 1, 0, 1, 1, 1, 1]
+        # /metrics is rendered a moment after the sample's alerts are published.
+        wait_for(lambda: agent.metric("gpuwatch_gpu_up") == [1, 1, 1, 0, 1, 1, 1, 1])
         assert agent.metric("gpuwatch_gpu_memory_used_bytes", gpu="3") == []
         assert len(children_of(agent)) <= 2
 

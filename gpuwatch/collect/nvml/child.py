@@ -48,7 +48,8 @@ class Child:
         with contextlib.suppress(BrokenPipeError):  # `messages` reports the crash
             self._requests.write(protocol.pack(arguments))
         # The child writes before each GPU. Waiting for about as long as it needs saves waking up for every one.
-        time.sleep(min(self._last_answer_cpu_seconds, _MAX_PAUSE_SECONDS))
+        # This is not time.sleep, which fails under libfaketime, the usual way to try a daemon with a wrong clock.
+        select.select([], [], [], min(self._last_answer_cpu_seconds, _MAX_PAUSE_SECONDS))
 
     def messages(self, deadline: float, until: float) -> Iterator[Message]:
         """Yields messages up to DONE, FAILED or BROKE, or those that come by `until`. Each is due within `deadline`."""
