@@ -39,8 +39,6 @@ from gpuwatch.server.status import DaemonStatus
 
 log = logging.getLogger(__name__)
 
-# At Python's default of 700 every sample and scrape sets off a collection, which finds next to nothing.
-_OBJECTS_BETWEEN_COLLECTIONS = 5000
 _SHUTDOWN_SECONDS = 4.5
 _NEED_RESTART = ("agent.listen", "agent.node", "agent.hub", "hub.listen", "server.data_dir")
 
@@ -58,6 +56,8 @@ class Hooks:
     read_settings: Callable[[], Settings] | None = None  # for SIGHUP
     reconfigure: Callable[[Settings], None] = lambda _: None
     interrupt: Callable[[], None] = lambda: None  # makes running periodic jobs return soon
+    # At Python's default of 700 every sample and scrape sets off a collection, which finds next to nothing.
+    gc_after_allocations: int = 5000
 
 
 def build_app(state: AppState, guard: Guard, hooks: Hooks) -> Flask:
@@ -112,7 +112,7 @@ def serve(state: AppState, listener: socket.socket, hooks: Hooks) -> None:
     # The objects made so far live as long as the daemon, so the garbage collector need not walk them again.
     gc.collect()
     gc.freeze()
-    gc.set_threshold(max(gc.get_threshold()[0], _OBJECTS_BETWEEN_COLLECTIONS))  # a hub has set a higher one
+    gc.set_threshold(hooks.gc_after_allocations)
     address_file = AddressFile(RunningDaemon(state.role, url, state.data_dir, local_token))
     # Commands that look for this machine's daemon must not find a demo.
     write_address = address_file.write if state.mode == "live" else lambda: None

@@ -1,6 +1,5 @@
 """Runs the hub."""
 
-import gc
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -70,10 +69,12 @@ def _closed_to_prometheus(hub: Hub) -> list[str]:
 
 def run_hub(read_settings: Callable[[], Settings]) -> None:
     settings = read_settings()
-    gc.set_threshold(_GC_AFTER_ALLOCATIONS)
     with bind(settings.hub.listen) as listener:
         settings = fit_to_listener(settings, listener)
         with open_state("hub", "live", settings, data_dir_for("hub", settings)) as state:
             hub = open_hub(state)
-            serve(state, listener, replace(hub_hooks(state, hub), read_settings=read_settings))
+            hooks = hub_hooks(state, hub)
+            serve(
+                state, listener, replace(hooks, read_settings=read_settings, gc_after_allocations=_GC_AFTER_ALLOCATIONS)
+            )
             hub.save()

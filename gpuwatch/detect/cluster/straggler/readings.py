@@ -55,7 +55,7 @@ class _Load:
 
     def beside(self, job: JobKey) -> tuple[float, int | None]:
         """The utilization of the other jobs, and the pid of their busiest process. Call it after the last `add`."""
-        if len(self._by_job) == (job in self._by_job):
+        if self._by_job.keys() <= {job}:
             return 0.0, None
         total, (first, *second) = self._total_and_busiest_jobs
         return total - self._by_job.get(job, 0), self._busiest[second[0] if first == job else first][1]
