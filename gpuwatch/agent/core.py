@@ -19,7 +19,7 @@ from gpuwatch.knowledge.blind_spots import blind_spots, driver_fix
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.snapshot import Snapshot, Visibility
 from gpuwatch.pipeline.node import Pipeline
-from gpuwatch.server.status import Notices
+from gpuwatch.server.status import DaemonNotices
 from gpuwatch.text import counted
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Agent:
         checkpoint: CheckpointFile,
         firing: Sequence[Alert],
         feed: Feed,
-        notices: Notices,
+        notices: DaemonNotices,
         late_toolkit: LateToolkit,
     ) -> None:
         """`firing` are this node's alerts from before a restart, which keep their ids."""

@@ -22,13 +22,13 @@ from gpuwatch.server.routing import Routes
 _MAX_REQUESTS_PER_HOUR = 120
 
 Proof = Annotated[str, Meta(max_length=64, description="The secret of a proof file that the caller owns.")]
-Line = Annotated[str, Meta(max_length=MAX_RUN_LINE_CHARS)]
+_NoticeLine = Annotated[str, Meta(max_length=MAX_RUN_LINE_CHARS)]
 
 
 class RunEnded(Struct):
     proof: Proof
-    ending: Line
-    lines: Annotated[tuple[Line, ...], Meta(max_length=MAX_RUN_LINES)]
+    ending: _NoticeLine
+    lines: Annotated[tuple[_NoticeLine, ...], Meta(max_length=MAX_RUN_LINES)]
     failed: bool
 
 

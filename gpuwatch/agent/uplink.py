@@ -20,7 +20,7 @@ from gpuwatch.agent.spool_records import divided, refused_for_their_date, rename
 from gpuwatch.config.settings import CurrentSettings, Settings
 from gpuwatch.model.batch import MAX_BATCH_BYTES, MAX_SPOOL_RECORDS, Receipt, Sender, SpoolRecord
 from gpuwatch.model.maintenance import Maintenance
-from gpuwatch.server.status import Notices
+from gpuwatch.server.status import DaemonNotices
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Uplink:
         settings: CurrentSettings,
         data_dir: Path,
         latest: LatestSample,
-        notices: Notices,
+        notices: DaemonNotices,
         clock: Callable[[], float] = time.time,
         jitter: Callable[[float, float], float] = random.uniform,
         on_maintenance: Callable[[Sequence[Maintenance]], None] = lambda _: None,

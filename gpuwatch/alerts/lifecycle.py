@@ -51,7 +51,7 @@ class Lifecycle:
 
     @property
     def firing(self) -> list[Alert]:
-        """With the latest text and figures, which change more often than an alert does."""
+        """With the latest text and values, which change more often than an alert does."""
         return list(self._alerts.values())
 
     def step(

@@ -11,7 +11,7 @@ from gpuwatch.store.user_jobs import NodeSpan
 Value = TypeVar("Value")
 
 
-class Coverage(NamedTuple):
+class ChartCoverage(NamedTuple):
     gaps: list[NodeGap]
     unknown_steps: set[int]
     nodes_left_out: list[str]
@@ -20,7 +20,7 @@ class Coverage(NamedTuple):
         return [None if step in self.unknown_steps else value for step, value in enumerate(column)]
 
 
-def find_coverage(stays: Iterable[NodeSpan], reported: Mapping[str, set[int]], grid: Grid) -> Coverage:
+def find_coverage(stays: Iterable[NodeSpan], reported: Mapping[str, set[int]], grid: Grid) -> ChartCoverage:
     """`reported` has the steps in which each node has readings, whoever was on it.
 
     A node with no readings in the whole range is left out of the sums and named. The sums then cover the same nodes
@@ -31,7 +31,7 @@ def find_coverage(stays: Iterable[NodeSpan], reported: Mapping[str, set[int]], g
         # A step counts only if the stay covers all of it, since a rollup at either end may be filed in the next.
         first, end = -((grid.start - since) // grid.step), (min(until, grid.end) - grid.start) // grid.step
         expected[node].update(range(max(0, int(first)), int(end)))
-    coverage = Coverage([], set(), [])
+    coverage = ChartCoverage([], set(), [])
     for node, steps in sorted(expected.items()):
         if reported.get(node):
             coverage.unknown_steps.update(missing := steps - reported[node])

@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.25
 _USAGE_TIMEOUT_SECONDS = 300
 
 
-class _Session(msgspec.Struct):
+class _ServerClock(msgspec.Struct):
     mode: str
     now: float
 
@@ -79,7 +79,7 @@ def command(job: str | None, as_csv: bool, as_json: bool, new_client: NewClient,
 
 def _now(client: Client) -> float:
     """The time that `7d` or `monday` counts back from. A replay's clock stands at the end of its recording."""
-    session = client.get_as("/api/v1/session", _Session)
+    session = client.get_as("/api/v1/session", _ServerClock)
     return session.now if session.mode == "replay" else time.time()
 
 

@@ -20,7 +20,7 @@ _MATCHERS = ("node", "gpu", "user", "job", "kind")
 _SCOPES = (*_MATCHERS, "namespace", "workload", "alert_id")
 
 
-class _SilencePage(msgspec.Struct):
+class _ListedSilences(msgspec.Struct):
     silences: list[dict[str, Any]]
     next: str | None
 
@@ -93,7 +93,7 @@ def _outcome(silence: dict[str, Any], dry_run: bool) -> list[str]:
 @client_options(HUB_FIRST)
 def list_silences(ended_too: bool, as_json: bool, new_client: NewClient) -> None:
     """List the silences in force."""
-    pages = new_client().get_pages("/api/v1/silences", _SilencePage, state="all" if ended_too else "active")
+    pages = new_client().get_pages("/api/v1/silences", _ListedSilences, state="all" if ended_too else "active")
     silences = [silence for page in pages for silence in page.silences]
     if as_json:
         click.echo(json.dumps({"silences": silences}))

@@ -21,7 +21,7 @@ from gpuwatch.ownership.launchers import step_daemon_job
 _MIN_BUSY_WORKER_FRACTION = 0.75
 
 
-class _Group(NamedTuple):
+class _ProcessGroup(NamedTuple):
     """GPU processes that are read together, and the tops of the trees that hold them."""
 
     pids: list[int]
@@ -70,8 +70,8 @@ class HostUseReader:
 
 def _groups(
     gpu_pids: Collection[int], processes: Mapping[int, Process], own_key: str | None
-) -> dict[str | int, _Group]:
-    groups: dict[str | int, _Group] = defaultdict(lambda: _Group([], set()))
+) -> dict[str | int, _ProcessGroup]:
+    groups: dict[str | int, _ProcessGroup] = defaultdict(lambda: _ProcessGroup([], set()))
     for pid in sorted(processes.keys() & gpu_pids):
         lineage = [processes[pid], *ancestors_of(processes[pid], processes)]
         key, root = job_key(lineage[0].cgroup), pid

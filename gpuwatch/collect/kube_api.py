@@ -34,7 +34,7 @@ _REFRESH_SECONDS = 30
 _DRA_VERSIONS = ("v1", "v1beta2", "v1beta1")  # from Kubernetes 1.34, 1.33 and 1.32
 
 
-class _Refused(OSError):
+class _ApiError(OSError):
     """The server answered, with an error."""
 
 
@@ -54,20 +54,20 @@ class _Attribute(Struct):
     string: str | None = None
 
 
-class _Device(Struct):
+class _DraDevice(Struct):
     name: str = ""
     attributes: dict[str, _Attribute] = {}
-    basic: "_Device | None" = None  # v1beta1 keeps the attributes in here
+    basic: "_DraDevice | None" = None  # v1beta1 keeps the attributes in here
 
 
-class _Pool(Struct):
+class _DraPool(Struct):
     name: str
     generation: int = 0
 
 
 class _SliceSpec(Struct):
-    pool: _Pool
-    devices: list[_Device] | None = None
+    pool: _DraPool
+    devices: list[_DraDevice] | None = None
 
 
 class _Slice(Struct):
@@ -115,7 +115,7 @@ class ApiServer:
                 if (body := self._get(path, selector)) is not None:
                     return msgspec.json.decode(body, type=reply)
             problem = "it was not found" + ("" if selector else "; set kubernetes.node to the node's name there")
-        except _Refused as error:
+        except _ApiError as error:
             problem = str(error)
         except (OSError, ValueError, RecursionError, msgspec.DecodeError, urllib3.exceptions.HTTPError) as error:
             self._failed, self._pool = True, None
@@ -145,7 +145,7 @@ class ApiServer:
         if response.status in (200, 404):
             return body if response.status == 200 else None
         reasons = {401: "it does not accept the token", 403: "the agent's role does not allow that"}
-        raise _Refused(reasons.get(response.status, f"it answered {response.status}"))
+        raise _ApiError(reasons.get(response.status, f"it answered {response.status}"))
 
     def _url(self) -> str:
         if self._settings.api_server != IN_CLUSTER:

@@ -31,7 +31,7 @@ PodName = tuple[str | None, str | None]  # namespace and name
 _UNNAMED: PodName = None, None
 
 
-class _Grant(NamedTuple):
+class _PodDevices(NamedTuple):
     """What the kubelet gave one pod."""
 
     uid: str | None
@@ -100,7 +100,9 @@ class KubeletSource:
         names |= {uid: (pod.metadata.namespace, pod.metadata.name) for uid, pod in api_pods.items()}
         listed, checkpoint = self._list_pods(), self._read_checkpoint()
         if listed is None:
-            grants = [_Grant(uid, names.get(uid, _UNNAMED), devices) for uid, devices in (checkpoint or {}).items()]
+            grants = [
+                _PodDevices(uid, names.get(uid, _UNNAMED), devices) for uid, devices in (checkpoint or {}).items()
+            ]
         else:
             grants = _from_list(listed, checkpoint, names, running)
         # Where the kubelet manages no GPUs, a pod to which it gave none may still have some by other means.
@@ -111,7 +113,7 @@ class KubeletSource:
         sharing = {uid for uid, pod in api_pods.items() if pod.gpu_groups and uid in running}
         for uid in (on_gpu | sharing) - {grant.uid for grant in grants}:
             # "" stands for all its containers.
-            grants.append(_Grant(uid, names.get(uid, _UNNAMED), {"": unlisted_devices}))
+            grants.append(_PodDevices(uid, names.get(uid, _UNNAMED), {"": unlisted_devices}))
         ids = self._container_ids({container_id for cgroup in cgroups for container_id in cgroup.container_ids})
         pods = []
         for grant in grants:
@@ -161,7 +163,7 @@ class KubeletSource:
 
 def _from_list(
     listed: list[Pod], checkpoint: dict[str, Devices] | None, names: dict[str, PodName], running: set[str]
-) -> list[_Grant]:
+) -> list[_PodDevices]:
     # A recreated pod keeps its name, and the old pod's logs stay for a while, so the running UID takes precedence.
     uids = {names[uid]: uid for uid in sorted(names, key=running.__contains__)}
     grants = []
@@ -169,16 +171,16 @@ def _from_list(
         uid = uids.get((pod.namespace, pod.name))
         # The list leaves out init containers, whose devices the checkpoint has.
         devices = (checkpoint or {}).get(uid or "", {}) | {each.name: each.device_ids for each in pod.containers}
-        grants.append(_Grant(uid, (pod.namespace, pod.name), devices, pod.may_have_claims))
+        grants.append(_PodDevices(uid, (pod.namespace, pod.name), devices, pod.may_have_claims))
     return grants
 
 
-def _has_other_devices(api_pod: ApiPod, grant: _Grant) -> bool:
+def _has_other_devices(api_pod: ApiPod, grant: _PodDevices) -> bool:
     """Whether the pod asked for devices in a way that the kubelet's answer does not show."""
     return api_pod.has_cdi_devices or (bool(api_pod.spec.resource_claims) and grant.may_have_claims)
 
 
-def _pod(grant: _Grant, known: bool, ids: dict[str, str], running: set[str], has_checkpoint: bool) -> Pod:
+def _pod(grant: _PodDevices, known: bool, ids: dict[str, str], running: set[str], has_checkpoint: bool) -> Pod:
     devices = grant.devices if known else dict.fromkeys(grant.devices)
     # A container that the list leaves out is an init container, and without the checkpoint its devices are unknown.
     unlisted = () if has_checkpoint and None not in devices.values() else None

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from gpuwatch.collect.secret_names import MODEL_PASSES, Secrecy, secrecy_of
-from gpuwatch.collect.secret_values import Span, Values
+from gpuwatch.collect.secret_values import Span, ValueScanner
 
 REDACTED = "<redacted>"
 
@@ -117,7 +117,7 @@ def _blanked(text: str, spans: Iterable[Span]) -> str:
     return "".join(pieces) + text[done:]
 
 
-def _named_secrets(values: Values) -> Iterator[Span]:
+def _named_secrets(values: ValueScanner) -> Iterator[Span]:
     text, done, searched = values.text, 0, 0
     while name := _NAME.search(text, done):
         # The name after `name:` or before `value:` may itself be followed by a secret, so matches may overlap.
@@ -151,7 +151,7 @@ def _secrecy_in_place(name: re.Match[str]) -> Secrecy | None:
     return secrecy and ("possible" if is_prose or is_list_of_words else secrecy)
 
 
-def _secret_after(name: re.Match[str], secrecy: Secrecy, values: Values) -> Span | None:
+def _secret_after(name: re.Match[str], secrecy: Secrecy, values: ValueScanner) -> Span | None:
     text, key, start = values.text, name.start(), name.end()
     if secrecy == "possible":
         return values.word(start, key) if _GENERATED_VALUE.match(text, start) else None
@@ -184,11 +184,11 @@ def _takes_several(flag: str) -> bool:
 
 def _redact_programs(text: str, quotes_span_lines: bool) -> str:
     for program in _PROGRAMS:
-        text = _blanked(text, _program_secrets(program, Values(text, quotes_span_lines)))
+        text = _blanked(text, _program_secrets(program, ValueScanner(text, quotes_span_lines)))
     return text
 
 
-def _program_secrets(program: re.Pattern[str], values: Values) -> Iterator[Span]:
+def _program_secrets(program: re.Pattern[str], values: ValueScanner) -> Iterator[Span]:
     text, done = values.text, 0
     while match := program.search(text, done):
         start = match.end()
@@ -204,7 +204,7 @@ def _program_secrets(program: re.Pattern[str], values: Values) -> Iterator[Span]
 
 def _redact(text: str, quotes_span_lines: bool) -> str:
     by_place = (match.span(match.lastindex or 0) for match in _PLACES.finditer(text))
-    return _blanked(text, [*by_place, *_named_secrets(Values(text, quotes_span_lines))])
+    return _blanked(text, [*by_place, *_named_secrets(ValueScanner(text, quotes_span_lines))])
 
 
 def redact_text(text: str) -> str:

@@ -38,7 +38,7 @@ class SchedulerSource(Protocol[Fact]):
         """Returns the facts, and whether they are complete. The call may be slow."""
 
 
-class _Poller(Generic[Fact]):
+class _SchedulerPoller(Generic[Fact]):
     """Each source has a thread of its own, so that one that hangs holds up no other."""
 
     def __init__(
@@ -83,10 +83,10 @@ class _Poller(Generic[Fact]):
 class SchedulerWatcher:
     def __init__(self, settings: Settings) -> None:
         self.slurm_source = SlurmSource(settings.slurm)
-        self._slurm = _Poller(self.slurm_source, self.slurm_source.read_drain, _SLURM_WIND_DOWN_SECONDS)
+        self._slurm = _SchedulerPoller(self.slurm_source, self.slurm_source.read_drain, _SLURM_WIND_DOWN_SECONDS)
         self._kubelet_source = KubeletSource(settings.kubernetes, settings.agent.node_name)
-        self._kubelet = _Poller(self._kubelet_source)
-        self._containers = _Poller(ContainerSource(settings.containers))
+        self._kubelet = _SchedulerPoller(self._kubelet_source)
+        self._containers = _SchedulerPoller(ContainerSource(settings.containers))
         self._pollers = (self._slurm, self._kubelet, self._containers)
         own = procfs.read_cgroup_path(os.getpid())
         self._own_cgroup = own if read_cgroup(own) else None

@@ -31,7 +31,7 @@ _MAX_KEY_COLUMN = 200  # room for a time, a rank, a logger's name and the indent
 _WITHOUT_DIGITS = str.maketrans("123456789", "0" * 9)
 
 
-class Values:
+class ValueScanner:
     def __init__(self, text: str, quotes_span_lines: bool) -> None:
         self.text = text
         self._quotes_span_lines = quotes_span_lines

@@ -58,7 +58,7 @@ _STRING_OR_COMMENT = re.compile(
     re.DOTALL,
 )
 
-Table = dict[str, Any]
+TomlTable = dict[str, Any]
 
 
 def variable_for(setting: str) -> str:
@@ -155,7 +155,7 @@ def load_settings(
         raise UserError(f"{origin}: {problem}" if origin else problem) from None
 
 
-def _read_toml(path: Path) -> Table:
+def _read_toml(path: Path) -> TomlTable:
     try:
         data = read_limited(path, _MAX_FILE_BYTES)
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -204,12 +204,12 @@ def _names_in(section: type[msgspec.Struct]) -> list[str]:
     return [*keys, *(f"{key.name}_file" for key in keys.values() if key.is_secret)]
 
 
-def _subtables(table: Table, key: Key) -> list[Table]:
+def _subtables(table: TomlTable, key: Key) -> list[TomlTable]:
     value = table.get(key.name) if key.table else None
     return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict)]
 
 
-def _check_keys(table: Table, section: type[msgspec.Struct], prefix: str = "") -> None:
+def _check_keys(table: TomlTable, section: type[msgspec.Struct], prefix: str = "") -> None:
     known = _names_in(section)
     for name in table:
         if name not in known:
@@ -229,7 +229,7 @@ def _nearest(name: str, known: list[str], prefix: str) -> str:
     return [*(prefix + match for match in close), *elsewhere, *(prefix + match for match in nearest)][0]
 
 
-def _apply_variables(document: Table, environ: Mapping[str, str], origins: dict[str, str]) -> None:
+def _apply_variables(document: TomlTable, environ: Mapping[str, str], origins: dict[str, str]) -> None:
     for setting, key in _all_settings():
         variable = variable_for(setting)
         from_file = environ.get(f"{variable}_FILE") if key.is_secret else None
@@ -246,7 +246,7 @@ def _apply_variables(document: Table, environ: Mapping[str, str], origins: dict[
             _override(document, setting, [])
 
 
-def _override(document: Table, setting: str, value: object) -> None:
+def _override(document: TomlTable, setting: str, value: object) -> None:
     section, name = setting.split(".")
     table = document.setdefault(section, {})
     if isinstance(table, dict):  # if it is not a table, msgspec reports that later
@@ -256,7 +256,7 @@ def _override(document: Table, setting: str, value: object) -> None:
 
 
 def _read_secret_files(
-    table: Table, section: type[msgspec.Struct], folder: Path, required: bool, prefix: str = ""
+    table: TomlTable, section: type[msgspec.Struct], folder: Path, required: bool, prefix: str = ""
 ) -> None:
     for key in keys_of(section).values():
         for subtable in _subtables(table, key):

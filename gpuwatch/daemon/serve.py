@@ -67,7 +67,7 @@ def build_app(state: AppState, guard: Guard, hooks: Hooks) -> Flask:
         state.role, state.mode, hub, hooks.not_ready, state.notices, state.alerts, state.history, state.cards
     )
     state.metrics.sources += [lambda: daemon_families(status, state.alerts, state.history), *hooks.metrics]
-    names = "alerts", "history", "cards", "cluster", "clock", "metrics", "snapshots"
+    names = "alerts", "history", "cards", "cluster", "clock", "metrics", "report_cache"
     parts = {name: getattr(state, name) for name in names}
     return create_app(parts | {"status": status}, state.settings, guard, hooks.routes)
 

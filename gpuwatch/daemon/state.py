@@ -16,11 +16,11 @@ from gpuwatch.daemon.summaries import mail_summaries
 from gpuwatch.notify.manager import AlertManager
 from gpuwatch.server.cluster import Cluster
 from gpuwatch.server.metrics.exposition import Exposition
-from gpuwatch.server.status import Mode, Notices, Role
+from gpuwatch.server.status import DaemonNotices, Mode, Role
 from gpuwatch.store.folder import claim_data_dir, default_data_dir
 from gpuwatch.store.history import History, open_history
 from gpuwatch.usage.digest import weekly_digest
-from gpuwatch.usage.snapshots import Snapshots
+from gpuwatch.usage.report_cache import ReportCache
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class AppState:
     cards: CardRegistry
     cluster: Cluster = field(default_factory=Cluster)
     metrics: Exposition = field(default_factory=Exposition)
-    notices: Notices = field(default_factory=dict)
-    snapshots: Snapshots = field(default_factory=Snapshots)
+    notices: DaemonNotices = field(default_factory=dict)
+    report_cache: ReportCache = field(default_factory=ReportCache)
 
 
 def data_dir_for(role: Role, settings: Settings) -> Path:
@@ -73,7 +73,7 @@ def open_state(
 
 def shared_periodic_jobs(state: AppState) -> list[PeriodicJob]:
     def maintain_history() -> None:
-        state.snapshots.expire()
+        state.report_cache.expire()
         state.history.maintain()
         state.cards.maintain(state.clock(), state.settings.value.history.usage_retention)
         state.history.database.release_cache()

@@ -10,7 +10,7 @@ from gpuwatch.text import MIB
 _IDLE_CLOCK_REASON = 0x1
 
 
-class CardModel(NamedTuple):
+class SimulatedCard(NamedTuple):
     name: str
     compute_capability: str
     memory: int
@@ -28,14 +28,14 @@ class CardModel(NamedTuple):
         return int(self.memory * fraction) // (2 * MIB) * 2 * MIB
 
 
-V100 = CardModel("Tesla V100-SXM2-32GB", "7.0", 32510 * MIB, 410 * MIB, 42, 300, 1530, 3)
-A100 = CardModel("NVIDIA A100-SXM4-80GB", "8.0", 81920 * MIB, 416 * MIB, 62, 400, 1410, 4)
-H100 = CardModel("NVIDIA H100 80GB HBM3", "9.0", 81559 * MIB, 518 * MIB, 72, 700, 1980, 5, has_gpm=True)
-H200 = CardModel("NVIDIA H200", "9.0", 143771 * MIB, 518 * MIB, 78, 700, 1980, 5, has_gpm=True)
-L40S = CardModel("NVIDIA L40S", "8.9", 46068 * MIB, 424 * MIB, 34, 350, 2520, 4)
+V100 = SimulatedCard("Tesla V100-SXM2-32GB", "7.0", 32510 * MIB, 410 * MIB, 42, 300, 1530, 3)
+A100 = SimulatedCard("NVIDIA A100-SXM4-80GB", "8.0", 81920 * MIB, 416 * MIB, 62, 400, 1410, 4)
+H100 = SimulatedCard("NVIDIA H100 80GB HBM3", "9.0", 81559 * MIB, 518 * MIB, 72, 700, 1980, 5, has_gpm=True)
+H200 = SimulatedCard("NVIDIA H200", "9.0", 143771 * MIB, 518 * MIB, 78, 700, 1980, 5, has_gpm=True)
+L40S = SimulatedCard("NVIDIA L40S", "8.9", 46068 * MIB, 424 * MIB, 34, 350, 2520, 4)
 
 
-def read_card(card: CardModel, bare: Gpu, allocations: list[Allocation], activity: float) -> Gpu:
+def read_card(card: SimulatedCard, bare: Gpu, allocations: list[Allocation], activity: float) -> Gpu:
     """`activity` is the percentage of SMs with work. Power and heat follow it, not utilization."""
     used = min(card.memory, sum(allocation.memory_used or 0 for allocation in allocations))
     utilization = min(100, sum(allocation.sm_utilization or 0 for allocation in allocations))

@@ -3,14 +3,14 @@
 import random
 
 from gpuwatch.demo import incidents
-from gpuwatch.demo.cards import A100, H100, H200, L40S, V100, CardModel
+from gpuwatch.demo.cards import A100, H100, H200, L40S, V100, SimulatedCard
 from gpuwatch.demo.healthy import healthy_schedule
-from gpuwatch.demo.node import GPUS_PER_NODE, Schedule, SimulatedNode
-from gpuwatch.demo.runs import Scheduler
+from gpuwatch.demo.node import GPUS_PER_NODE, RunSchedule, SimulatedNode
+from gpuwatch.demo.runs import JobScheduler
 
 _WHOLE_NODE = tuple(range(GPUS_PER_NODE))
 _SPLITS = ((8,), (4, 4), (4, 2, 2), (4, 2, 1, 1), (2, 2, 2, 1, 1))
-_POOLS: tuple[tuple[str, CardModel, Scheduler], ...] = (
+_POOLS: tuple[tuple[str, SimulatedCard, JobScheduler], ...] = (
     ("hpc", H100, "slurm"),
     ("k8s", A100, "kubernetes"),
     ("hpc", H200, "slurm"),
@@ -27,7 +27,7 @@ def build_cluster(size: int, origin: float) -> list[SimulatedNode]:
         counts[pool] = counts.get(pool, 0) + 1
         return f"{pool}-{counts[pool]:0{digits}}"
 
-    def busy(seed: str, card: CardModel, *gpus: int) -> Schedule:
+    def busy(seed: str, card: SimulatedCard, *gpus: int) -> RunSchedule:
         return healthy_schedule(seed, card, gpus, origin, always_busy=True)
 
     lab_name = next_name("lab")
@@ -65,7 +65,7 @@ def build_cluster(size: int, origin: float) -> list[SimulatedNode]:
     return nodes
 
 
-def _healthy_node(name: str, card: CardModel, scheduler: Scheduler, origin: float) -> SimulatedNode:
+def _healthy_node(name: str, card: SimulatedCard, scheduler: JobScheduler, origin: float) -> SimulatedNode:
     schedules, first = [], 0
     for width in random.Random(name).choice(_SPLITS if scheduler == "slurm" else _SPLITS[2:]):
         schedules.append(healthy_schedule(name, card, _WHOLE_NODE[first : first + width], origin))

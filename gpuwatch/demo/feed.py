@@ -60,7 +60,7 @@ class SimulatedAgent:
         )
 
 
-class Feed:
+class DemoFeed:
     def __init__(self, nodes: Sequence[SimulatedNode], settings: Settings, hub: Hub) -> None:
         self._hub = hub
         others = nodes[_MAX_FULL_RATE_NODES:]

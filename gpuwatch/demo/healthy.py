@@ -5,9 +5,9 @@ import random
 import zlib
 from collections.abc import Callable
 
-from gpuwatch.demo.cards import CardModel
-from gpuwatch.demo.node import Schedule
-from gpuwatch.demo.runs import Run, Use, constant, fluctuating
+from gpuwatch.demo.cards import SimulatedCard
+from gpuwatch.demo.node import RunSchedule
+from gpuwatch.demo.runs import SimulatedRun, Use, constant, fluctuating
 
 HOUR = 3600
 _USERS = 14
@@ -31,14 +31,16 @@ def number_for(*parts: object) -> int:
     return 100_000 + zlib.crc32(repr(parts).encode()) % 9_000_000
 
 
-def repeating(first_start: float, period: float, length: float, make: Callable[[float, int], Run | None]) -> Schedule:
+def repeating(
+    first_start: float, period: float, length: float, make: Callable[[float, int], SimulatedRun | None]
+) -> RunSchedule:
     """A run every `period` seconds, for ever in both directions. `make` takes the start and the turn's number."""
 
     @functools.lru_cache(maxsize=1)
-    def run_of(turn: int) -> Run | None:
+    def run_of(turn: int) -> SimulatedRun | None:
         return make(first_start + turn * period, turn)
 
-    def schedule(time: float) -> Run | None:
+    def schedule(time: float) -> SimulatedRun | None:
         turn, age = divmod(time - first_start, period)
         return run_of(int(turn)) if age < length else None
 
@@ -49,23 +51,23 @@ def working(gpu: int, memory: int, level: float = 88) -> Use:
     return Use(gpu, constant(memory), fluctuating(level, 9, phase=gpu + level))
 
 
-def _healthy_run(card: CardModel, gpus: tuple[int, ...], start: float, number: int) -> Run:
+def _healthy_run(card: SimulatedCard, gpus: tuple[int, ...], start: float, number: int) -> SimulatedRun:
     rng = random.Random(number)
     name, command = rng.choice(_TRAINING if len(gpus) > 1 else _SINGLE)
     memory = card.share(0.9 if name == "chat-serve" else rng.uniform(0.3, 0.93))
     level = rng.uniform(78, 97) if len(gpus) > 1 else rng.uniform(35, 90)
     workers = tuple((working(gpu, memory, level),) for gpu in gpus)
-    return Run(rng.randint(1, _USERS), name, command, gpus, workers, start, number)
+    return SimulatedRun(rng.randint(1, _USERS), name, command, gpus, workers, start, number)
 
 
 def healthy_schedule(
-    seed: str, card: CardModel, gpus: tuple[int, ...], origin: float, always_busy: bool = False
-) -> Schedule:
+    seed: str, card: SimulatedCard, gpus: tuple[int, ...], origin: float, always_busy: bool = False
+) -> RunSchedule:
     """Schedules with one seed on several nodes hold the parts of one job."""
     rng = random.Random(f"{seed}{gpus}")
     period = rng.uniform(2, 9) * HOUR
 
-    def make(start: float, turn: int) -> Run | None:
+    def make(start: float, turn: int) -> SimulatedRun | None:
         number = number_for(seed, gpus, turn)
         unused = not always_busy and random.Random(f"use{number}").random() < _UNUSED_TURN_FRACTION
         return None if unused else _healthy_run(card, gpus, start, number)

@@ -4,10 +4,10 @@ import math
 
 from msgspec import structs
 
-from gpuwatch.demo.cards import CardModel
+from gpuwatch.demo.cards import SimulatedCard
 from gpuwatch.demo.healthy import HOUR, number_for, repeating, working
-from gpuwatch.demo.node import Fault, Schedule
-from gpuwatch.demo.runs import Curve, Run, Use, constant, fluctuating
+from gpuwatch.demo.node import FaultInjector, RunSchedule
+from gpuwatch.demo.runs import Curve, SimulatedRun, Use, constant, fluctuating
 from gpuwatch.model.gpu import HARDWARE_SLOWDOWN, HARDWARE_THERMAL, SOFTWARE_THERMAL, Gpu, XidDetail
 from gpuwatch.text import MIB
 
@@ -17,7 +17,7 @@ MINUTE = 60
 _THERMAL_SLOWDOWN = SOFTWARE_THERMAL | HARDWARE_THERMAL | HARDWARE_SLOWDOWN
 
 
-def _lasting(run: Run) -> Schedule:
+def _lasting(run: SimulatedRun) -> RunSchedule:
     return lambda time: run if time >= run.start else None
 
 
@@ -25,73 +25,75 @@ def _until(age: float, before: Curve, after: float) -> Curve:
     return lambda now: before(now) if now < age else after
 
 
-def nearly_full(card: CardModel, gpu: int, origin: float) -> Schedule:
+def nearly_full(card: SimulatedCard, gpu: int, origin: float) -> RunSchedule:
     """Healthy, but with so little to spare that a stray context puts it at risk."""
     workers = ((working(gpu, card.memory - 780 * MIB, 91),),)
     command = "python train.py --model resnet152 --batch-size 384"
-    return _lasting(Run(2, "resnet", command, (gpu,), workers, origin - 7 * HOUR, number_for("full")))
+    return _lasting(SimulatedRun(2, "resnet", command, (gpu,), workers, origin - 7 * HOUR, number_for("full")))
 
 
-def darknet(card: CardModel, origin: float) -> Schedule:
+def darknet(card: SimulatedCard, origin: float) -> RunSchedule:
     """It is told to use GPUs 6 and 7, and opens a context on GPU 0 first."""
     uses = (Use(0, constant(card.context)), working(6, card.share(0.36), 82), working(7, card.share(0.36), 80))
     command = "./darknet detector train obj.data obj.cfg darknet53.conv.74 -gpus 6,7"
     start = origin - 26 * MINUTE
-    return _lasting(Run(1, "darknet", command, (6, 7), (uses,), start, number_for("darknet"), confined=False))
+    return _lasting(SimulatedRun(1, "darknet", command, (6, 7), (uses,), start, number_for("darknet"), confined=False))
 
 
-def leaking_ranks(card: CardModel, gpus: tuple[int, ...], origin: float) -> Schedule:
+def leaking_ranks(card: SimulatedCard, gpus: tuple[int, ...], origin: float) -> RunSchedule:
     """Every rank touches CUDA before `set_device`, and so leaves a context on the first GPU."""
     stray = Use(gpus[0], constant(card.context))
     workers = tuple((working(gpu, card.share(0.72), 93), *([stray] if gpu != gpus[0] else [])) for gpu in gpus)
     command = "python pretrain.py --config configs/13b.yaml"
-    return _lasting(Run(3, "pretrain-13b", command, gpus, workers, origin - 74 * MINUTE, number_for("ranks")))
+    return _lasting(SimulatedRun(3, "pretrain-13b", command, gpus, workers, origin - 74 * MINUTE, number_for("ranks")))
 
 
-def idle_notebook(card: CardModel, gpu: int, origin: float) -> Schedule:
+def idle_notebook(card: SimulatedCard, gpu: int, origin: float) -> RunSchedule:
     last_cell = 95 * MINUTE
     workers = ((Use(gpu, constant(card.share(NOTEBOOK_SHARE)), _until(last_cell, fluctuating(40, 35, 1), 0)),),)
     command = "python -m ipykernel_launcher -f kernel-5c1e.json"
     start = origin - 4 * HOUR
-    return _lasting(Run(5, "notebook", command, (gpu,), workers, start, number_for("idle"), asleep_after=last_cell))
+    return _lasting(
+        SimulatedRun(5, "notebook", command, (gpu,), workers, start, number_for("idle"), asleep_after=last_cell)
+    )
 
 
-def stall(card: CardModel, gpus: tuple[int, ...], origin: float) -> Schedule:
+def stall(card: SimulatedCard, gpus: tuple[int, ...], origin: float) -> RunSchedule:
     """A collective hangs: its kernel spins, which reads as 100% utilization."""
     hangs_at = 5 * HOUR
     memory, efficiency = constant(card.share(0.81)), _until(hangs_at, constant(0.85), 0.008)
     workers = tuple((Use(gpu, memory, _until(hangs_at, fluctuating(90, 9, gpu), 100), efficiency),) for gpu in gpus)
     command = "python train_moe.py --experts 16"
     start = origin - hangs_at - 48 * MINUTE
-    return _lasting(Run(4, "moe-ablation", command, gpus, workers, start, number_for("stall")))
+    return _lasting(SimulatedRun(4, "moe-ablation", command, gpus, workers, start, number_for("stall")))
 
 
 def _leak(
-    card: CardModel, gpu: int, run_for: float, first_start: float, user: int, name: str, ceiling: float
-) -> Schedule:
+    card: SimulatedCard, gpu: int, run_for: float, first_start: float, user: int, name: str, ceiling: float
+) -> RunSchedule:
     """It grows until it has taken `ceiling` of the card, dies, and is started again."""
 
     def memory(age: float) -> float:
         return card.share(0.2 + (ceiling - 0.2) * age / run_for)
 
-    def make(start: float, turn: int) -> Run | None:
+    def make(start: float, turn: int) -> SimulatedRun | None:
         workers = ((Use(gpu, memory, fluctuating(74, 12, gpu)),),)
         command = f"python {name.replace('-', '_')}.py --log-every 50"
-        return Run(user, name, command, (gpu,), workers, start, number_for(name, turn)) if turn >= 0 else None
+        return SimulatedRun(user, name, command, (gpu,), workers, start, number_for(name, turn)) if turn >= 0 else None
 
     return repeating(first_start, run_for + 6 * MINUTE, run_for, make)
 
 
-def fast_leak(card: CardModel, gpu: int, origin: float, ceiling: float = FULL) -> Schedule:
+def fast_leak(card: SimulatedCard, gpu: int, origin: float, ceiling: float = FULL) -> RunSchedule:
     """It has run out of memory once when the demo opens, and is 22 minutes from doing so again."""
     return _leak(card, gpu, 80 * MINUTE, origin - 144 * MINUTE, 6, "ppo-train", ceiling)
 
 
-def slow_leak(card: CardModel, gpu: int, origin: float) -> Schedule:
+def slow_leak(card: SimulatedCard, gpu: int, origin: float) -> RunSchedule:
     return _leak(card, gpu, 14 * HOUR, origin - 5 * HOUR, 7, "segment-video", FULL)
 
 
-def off_the_bus(origin: float) -> Fault:
+def off_the_bus(origin: float) -> FaultInjector:
     fell_at = origin - 14 * MINUTE
 
     def fault(gpu: Gpu, since: float, time: float) -> Gpu:
@@ -108,7 +110,7 @@ def off_the_bus(origin: float) -> Fault:
     return fault
 
 
-def thermal_slowdown(origin: float) -> Fault:
+def thermal_slowdown(origin: float) -> FaultInjector:
     """Twenty minutes of thermal slowdown every six hours, the last of them over when the demo opens."""
 
     def fault(gpu: Gpu, since: float, time: float) -> Gpu:
@@ -119,7 +121,7 @@ def thermal_slowdown(origin: float) -> Fault:
     return fault
 
 
-def bad_riser(origin: float) -> Fault:
+def bad_riser(origin: float) -> FaultInjector:
     """The PCIe link has been replaying packets for half an hour when the demo opens, and then lost half its lanes."""
 
     def fault(gpu: Gpu, since: float, time: float) -> Gpu:
@@ -142,7 +144,7 @@ def worn_memory(gpu: Gpu, since: float, time: float) -> Gpu:
     )
 
 
-def contained_errors(origin: float) -> Fault:
+def contained_errors(origin: float) -> FaultInjector:
     """Xid 94 has come seven times when the demo opens."""
     times = [origin - minutes * MINUTE for minutes in (171, 149, 118, 96, 63, 41, 17)]
 

@@ -16,7 +16,7 @@ from gpuwatch.daemon.schedule import PeriodicJob
 from gpuwatch.daemon.serve import serve
 from gpuwatch.daemon.state import open_state
 from gpuwatch.demo.cluster import build_cluster
-from gpuwatch.demo.feed import TICK_SECONDS, Feed
+from gpuwatch.demo.feed import TICK_SECONDS, DemoFeed
 from gpuwatch.demo.past import record_past
 from gpuwatch.hub.main import hub_hooks, open_hub
 from gpuwatch.server.listener import bind
@@ -41,7 +41,7 @@ def run_demo(listen: str, nodes: int, server: ServerSettings) -> None:
             hub, origin = open_hub(state), time.time()
             cluster = build_cluster(nodes, origin)
             record_past(state.cards, cluster, settings, origin)
-            feed = Feed(cluster, settings, hub)
+            feed = DemoFeed(cluster, settings, hub)
             feed.backfill(origin)
             hooks = hub_hooks(state, hub)
             simulating = PeriodicJob("simulating", feed.tick, lambda: TICK_SECONDS, at_once=True)

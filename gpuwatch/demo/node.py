@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import structs
 
-from gpuwatch.demo.cards import CardModel, read_card
-from gpuwatch.demo.runs import Run, RunMetadata, Scheduler, metadata_of
+from gpuwatch.demo.cards import SimulatedCard, read_card
+from gpuwatch.demo.runs import JobScheduler, RunMetadata, SimulatedRun, metadata_of
 from gpuwatch.model.exits import ProcessExit
 from gpuwatch.model.finding import Finding, node_finding
 from gpuwatch.model.gpu import Allocation, Gpu
@@ -18,8 +18,10 @@ from gpuwatch.model.schedulers import SchedulerFacts
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.text import GIB, format_size
 
-Schedule = Callable[[float], Run | None]  # what runs on some of a node's GPUs at a time
-Fault = Callable[[Gpu, float, float], Gpu]  # alters a GPU's readings, given the time of the last snapshot and of this
+RunSchedule = Callable[[float], SimulatedRun | None]  # what runs on some of a node's GPUs at a time
+FaultInjector = Callable[
+    [Gpu, float, float], Gpu
+]  # alters a GPU's readings, given the time of the last snapshot and of this
 
 GPUS_PER_NODE = 8
 _MIN_OOM_CARD_FRACTION = 0.6
@@ -31,10 +33,10 @@ class SimulatedNode:
     def __init__(
         self,
         name: str,
-        card: CardModel,
-        scheduler: Scheduler,
-        schedules: Sequence[Schedule],
-        faults: dict[int, Fault] | None = None,
+        card: SimulatedCard,
+        scheduler: JobScheduler,
+        schedules: Sequence[RunSchedule],
+        faults: dict[int, FaultInjector] | None = None,
     ) -> None:
         self.name = name
         self._card = card
@@ -56,7 +58,7 @@ class SimulatedNode:
             )
             for index in range(GPUS_PER_NODE)
         ]
-        self._metadata: dict[int, tuple[Run, RunMetadata]] = {}
+        self._metadata: dict[int, tuple[SimulatedRun, RunMetadata]] = {}
 
     def snapshot(self, time: float, since: float) -> Snapshot:
         """`since` is the time of the snapshot before: events between the two are reported in this one."""
@@ -110,7 +112,7 @@ class SimulatedNode:
                 if held > self._card.share(_MIN_OOM_CARD_FRACTION) and held > 2 * use.memory(60):
                     yield ProcessExit(pid=pid, time=time, findings=(_oom_finding(held),))
 
-    def _metadata_of(self, place: int, run: Run) -> RunMetadata:
+    def _metadata_of(self, place: int, run: SimulatedRun) -> RunMetadata:
         if place not in self._metadata or self._metadata[place][0] is not run:
             # The pids look random, and cannot collide with those of the other schedules.
             first_pid = 40_000 + run.number % 4001 * 200 + place * 20
@@ -121,7 +123,7 @@ class SimulatedNode:
         return self._metadata[place][1]
 
 
-def _host_reading(run: Run, metadata: RunMetadata, age: float) -> HostReading:
+def _host_reading(run: SimulatedRun, metadata: RunMetadata, age: float) -> HostReading:
     """Each rank keeps a core busy, and its data loaders work as fast as its GPU takes batches."""
     ranks, is_awake = len(run.workers), age < run.asleep_after
     load = run.workers[0][0].utilization(age // 60 * 60) / 100

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from gpuwatch.model.process import Process
 from gpuwatch.model.schedulers import Pod, PodContainer, SlurmJob, Workload
 
-Scheduler = Literal["slurm", "kubernetes", "none"]
+JobScheduler = Literal["slurm", "kubernetes", "none"]
 Curve = Callable[[float], float]  # a function of the seconds since the run started
 
 _TEAMS = ("language", "vision", "speech", "robotics")
@@ -43,7 +43,7 @@ class Use(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class SimulatedRun:
     user: int
     name: str
     command: str
@@ -72,7 +72,7 @@ class RunMetadata(NamedTuple):
     pod: Pod | None
 
 
-def metadata_of(run: Run, scheduler: Scheduler, uuids: list[str], first_pid: int) -> RunMetadata:
+def metadata_of(run: SimulatedRun, scheduler: JobScheduler, uuids: list[str], first_pid: int) -> RunMetadata:
     indices = ",".join(map(str, run.gpus))
     uid = 1000 + run.user
     slurm_job, pod = None, None

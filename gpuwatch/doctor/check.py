@@ -10,13 +10,13 @@ from typing import Literal
 from msgspec import Struct
 
 # Only `failed` changes the exit status. A warning is something that may be meant, or may never matter.
-Status = Literal["ok", "info", "warning", "failed"]
+CheckStatus = Literal["ok", "info", "warning", "failed"]
 _MAX_OUTPUT_BYTES = 1 << 20
 
 
 class Check(Struct, frozen=True):
     name: str
-    status: Status
+    status: CheckStatus
     summary: str
     fix: str | None = None  # always there for a warning or a failure; `backticks` mark what is to be typed
     details: tuple[str, ...] = ()

@@ -11,7 +11,7 @@ from gpuwatch.collect.leases import lease_folder
 from gpuwatch.collect.slurm import SlurmSource
 from gpuwatch.collect.visibility import refuses_other_processes, with_environments_refused
 from gpuwatch.config.settings import Settings
-from gpuwatch.doctor.check import Check, Status
+from gpuwatch.doctor.check import Check, CheckStatus
 from gpuwatch.knowledge.blind_spots import blind_spots, driver_fix
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.gpu import Gpu
@@ -22,7 +22,7 @@ from gpuwatch.ownership.environment import VARIABLE as VISIBLE
 from gpuwatch.ownership.visible_devices import VisibleDevices, read_visible_devices
 from gpuwatch.text import counted, listed, shortened
 
-_STATUS_BY_HEALTH: dict[Health, Status] = {"healthy": "info", "degraded": "warning", "drain": "failed"}
+_STATUS_BY_HEALTH: dict[Health, CheckStatus] = {"healthy": "info", "degraded": "warning", "drain": "failed"}
 
 
 class CudaDevice(Struct, frozen=True):

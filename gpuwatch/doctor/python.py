@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpuwatch.doctor.check import Check, Status, best_of, run_program
+from gpuwatch.doctor.check import Check, CheckStatus, best_of, run_program
 from gpuwatch.doctor.fit import Build, Machine, check_build, check_cudnn, known_bugs
 from gpuwatch.doctor.probe import LINE_PREFIX
 from gpuwatch.knowledge.cuda import ArchFit, code_fit
@@ -167,7 +167,7 @@ def _check_conflicts(packages: dict[str, str], machine: Machine) -> Iterator[Che
         if len(installed) > 1:
             fix = f"Run `pip uninstall {' '.join(installed)}`, then install the one that you need."
             # Upgrading PyTorch to another CUDA leaves the old cuDNN's package behind, and the new one still works.
-            status: Status = "warning" if family == "cudnn" else "failed"
+            status: CheckStatus = "warning" if family == "cudnn" else "failed"
             yield Check(family, status, f"{listed(installed)} are installed over each other", fix)
     if jaxlib := packages.get("jaxlib"):
         plugins = {name: version for name, version in packages.items() if re.fullmatch(r"jax-cuda\d+-plugin", name)}

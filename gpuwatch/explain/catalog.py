@@ -1,6 +1,6 @@
 """The messages that gpuwatch knows, and the advice for each kind of cause. The data is in messages/ and kinds.toml.
 
-To teach `explain` a message, add a `Message` to a file in messages/:
+To teach `explain` a message, add a `KnownMessage` to a file in messages/:
 
     [host_allocation]
     kind = "oom_host"
@@ -30,7 +30,7 @@ Weight = Literal["proof", "error", "aftermath", "vague", "warning"]
 _FOLDER = Path(__file__).parent
 
 
-class Message(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class KnownMessage(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """One thing that programs say, in all its wordings. Without a `kind` it is a fact for the rules to use."""
 
     says: tuple[str, ...]  # see phrases.py
@@ -55,10 +55,10 @@ class Advice(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 @functools.cache
-def messages() -> dict[str, Message]:
-    found: dict[str, Message] = {}
+def messages() -> dict[str, KnownMessage]:
+    found: dict[str, KnownMessage] = {}
     for path in sorted((_FOLDER / "messages").glob("*.toml")):
-        entries = msgspec.convert(tomllib.loads(path.read_text(encoding="utf-8")), dict[str, Message])
+        entries = msgspec.convert(tomllib.loads(path.read_text(encoding="utf-8")), dict[str, KnownMessage])
         if repeated := entries.keys() & found.keys():
             raise ValueError(f"{path.name} repeats {sorted(repeated)}")
         found |= entries

@@ -50,18 +50,18 @@ _NOTABLE_KINDS = ("oom_", "kernel_fault", "launch_resources", "network_fault", "
 _WENT_ON = "The log goes on after this, with no failure at its end."
 
 
-class Diagnosis(NamedTuple):
+class LogDiagnosis(NamedTuple):
     findings: list[Finding]
     failed: bool  # False if the findings are only states of the machine, or errors that the job survived
     note: str = ""  # how the job ended, if somebody interrupted it
 
 
-def diagnose_stream(stream: IO[bytes]) -> Diagnosis:
+def diagnose_stream(stream: IO[bytes]) -> LogDiagnosis:
     """Reads a stream of any size once. Raises UserError if it is not text."""
     return _diagnose(utf8_blocks(stream), None, ())
 
 
-def diagnose_text(text: str, seen: Snapshot | None = None, pids: Collection[int] = ()) -> Diagnosis:
+def diagnose_text(text: str, seen: Snapshot | None = None, pids: Collection[int] = ()) -> LogDiagnosis:
     """`seen` holds a command's GPUs, in CUDA's order, just before its processes `pids` failed with this output."""
     data = text.encode(errors="replace")
     return _diagnose((data[start : start + BLOCK] for start in range(0, len(data), BLOCK)), seen, pids)
@@ -71,7 +71,7 @@ def explain_text(text: str, seen: Snapshot | None = None, pids: Collection[int] 
     return diagnose_text(text, seen, pids).findings
 
 
-def _diagnose(blocks: Iterable[bytes], seen: Snapshot | None, pids: Collection[int]) -> Diagnosis:
+def _diagnose(blocks: Iterable[bytes], seen: Snapshot | None, pids: Collection[int]) -> LogDiagnosis:
     document = Document(select_excerpts(blocks, list(phrases())))
     timeline = Timeline(document)
     whole = read_facts(document, timeline, seen, pids)
@@ -81,15 +81,15 @@ def _diagnose(blocks: Iterable[bytes], seen: Snapshot | None, pids: Collection[i
         facts = narrowed(whole, timeline.before_outlived)
         causes = _causes(facts)
     if any(map(_is_failure, causes)):
-        return Diagnosis(ranked(causes, seen), failed=True)
+        return LogDiagnosis(ranked(causes, seen), failed=True)
     if interrupt := next((error.quote for error in facts.errors if error.role == "interrupt"), None):
         note = f"The job did not fail by itself: it was stopped from outside, by Ctrl-C or a signal ({interrupt})."
-        return Diagnosis(ranked(causes, seen), failed=False, note=note)
+        return LogDiagnosis(ranked(causes, seen), failed=False, note=note)
     if timeline.last_advance:
         ended = [error for error in narrowed(whole, timeline.before_outlived).errors if error.ended_process]
         earlier = _causes(structs.replace(whole, errors=ended))
         causes += [_as_survived(cause) for cause in earlier if _is_notable(timeline, cause)]
-    return Diagnosis(ranked(causes, seen), failed=False)
+    return LogDiagnosis(ranked(causes, seen), failed=False)
 
 
 def _causes(facts: Facts) -> list[Cause]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from gpuwatch.explain.catalog import advice, messages
 from gpuwatch.explain.document import Document, Quote
-from gpuwatch.explain.readers.errors import Error, read_errors
+from gpuwatch.explain.readers.errors import LoggedError, read_errors
 from gpuwatch.explain.readers.hits import Hit, Hits, failure_kind
 from gpuwatch.explain.readers.progress import Progress
 
@@ -50,7 +50,7 @@ class Timeline:
         self.outlived = next((error for error in reversed(ends) if error.role != "interrupt"), None)
         self.before_outlived = self.progress.last_advance(self.outlived.start) if self.outlived else 0
 
-    def failures_from(self, start: int, hits: Hits) -> tuple[list[Error], Hits]:
+    def failures_from(self, start: int, hits: Hits) -> tuple[list[LoggedError], Hits]:
         """The errors from `start` on that may have ended the job, and the hits less the failures that it survived."""
         errors = [error for error in self._errors if error.quote.position >= start]
         ends = [error for error in errors if error.ended_process]
@@ -79,7 +79,7 @@ class Timeline:
         line = "".join(self._document.around(quote.position, quote.position, _LINE_START_CHARS))
         return bool(_CARRIES_ON.search(line))
 
-    def _may_be_last(self, error: Error, ends: list[Error]) -> bool:
+    def _may_be_last(self, error: LoggedError, ends: list[LoggedError]) -> bool:
         following = next((end.quote for end in ends if end.quote.position > error.quote.position), None)
         lines = self._document.lines_after(error.quote)
         if not following and self.last_advance <= self.progress.finished_at < error.start:
@@ -92,13 +92,13 @@ class Timeline:
         lines -= self._document.lines_after(following) if following else 0
         return lines <= MAX_LINES_AFTER_COMPLAINT
 
-    def _is_mere_warning(self, hit: Hit, errors: list[Error]) -> bool:
+    def _is_mere_warning(self, hit: Hit, errors: list[LoggedError]) -> bool:
         if self.is_warning(hit.quote):
             return not any(error.quote.position < hit.end <= error.end for error in errors)
         is_weak = messages()[hit.name].weight in ("vague", "warning")
         return is_weak and not any(error.quote.position < hit.end <= error.reach for error in errors)
 
-    def _survived_warnings(self, hits: list[Hit], errors: list[Error]) -> set[Quote]:
+    def _survived_warnings(self, hits: list[Hit], errors: list[LoggedError]) -> set[Quote]:
         """A warning counts only if the error that followed may be its result, as "no GPU" is of an old driver."""
         failures = [hit for hit in hits if failure_kind(hit.name) and not _outlasts_jobs(hit)]
         fatal = [error for error in errors if error.role != "complaint"]
@@ -120,7 +120,7 @@ class Timeline:
         }
 
 
-def _last_rerun(errors: list[Error]) -> int:
+def _last_rerun(errors: list[LoggedError]) -> int:
     """Where the last attempt begins, in a file such as nohup.out to which each run of one script appends; or 0.
 
     The ranks of one run also fail in one script, so a launcher's report must come between the two errors. Where
@@ -141,7 +141,7 @@ def _last_rerun(errors: list[Error]) -> int:
     return rerun
 
 
-def _is_launchers_report(error: Error) -> bool:
+def _is_launchers_report(error: LoggedError) -> bool:
     return error.role == "relay" and error.ended_process and (not error.script or "ChildFailed" in error.text)
 
 

@@ -8,15 +8,15 @@ from msgspec import Struct, structs
 from gpuwatch.explain.catalog import messages
 from gpuwatch.explain.document import Document
 from gpuwatch.explain.ending import Timeline
-from gpuwatch.explain.readers.errors import Error
+from gpuwatch.explain.readers.errors import LoggedError
 from gpuwatch.explain.readers.growth import Series, read_series
 from gpuwatch.explain.readers.hits import Hits, read_hits
-from gpuwatch.explain.readers.launch import Launch, read_launch
+from gpuwatch.explain.readers.launch import LoggedLaunch, read_launch
 from gpuwatch.explain.readers.listings import read_csv, read_gpustat, read_query_report
 from gpuwatch.explain.readers.shortages import Shortage, read_shortages
 from gpuwatch.explain.readers.smi import read_boxed_tables
 from gpuwatch.explain.readers.stack import Stack, read_stack
-from gpuwatch.explain.readers.table import Table
+from gpuwatch.explain.readers.table import PastedTable
 from gpuwatch.model.snapshot import Snapshot
 
 _MAX_TABLES = 500
@@ -25,14 +25,14 @@ _MAX_TABLES = 500
 class Facts(Struct, frozen=True, kw_only=True):
     document: Document
     timeline: Timeline
-    errors: list[Error]  # those that may have ended the job
+    errors: list[LoggedError]  # those that may have ended the job
     hits: Hits
     stack: Stack
-    launch: Launch
+    launch: LoggedLaunch
     shortages: list[Shortage]
     series: list[Series]
-    tables: list[Table]  # those in the text
-    observed: Table | None  # what `gpuwatch run` saw
+    tables: list[PastedTable]  # those in the text
+    observed: PastedTable | None  # what `gpuwatch run` saw
     own_pids: frozenset[int]  # the pids of the command that `gpuwatch run` ran
 
     @property
@@ -40,7 +40,7 @@ class Facts(Struct, frozen=True, kw_only=True):
         return bool(self.shortages) or any(messages()[hit.name].kind for hit in self.hits)
 
     @property
-    def all_tables(self) -> list[Table]:
+    def all_tables(self) -> list[PastedTable]:
         """The table that `gpuwatch run` observed, which is the most reliable, and then the pasted ones."""
         return [self.observed, *self.tables] if self.observed else self.tables
 
@@ -50,7 +50,7 @@ def read_facts(document: Document, timeline: Timeline, seen: Snapshot | None, pi
     hits = read_hits(document, (timeline.before_outlived, timeline.last_advance))
     readers = (read_boxed_tables, read_gpustat, read_query_report, read_csv)
     tables = list(islice(chain.from_iterable(read(document) for read in readers), _MAX_TABLES))
-    observed = Table(snapshot=seen) if seen else None
+    observed = PastedTable(snapshot=seen) if seen else None
     return Facts(
         document=document,
         timeline=timeline,

@@ -15,7 +15,7 @@ from string import ascii_letters
 
 from gpuwatch.text import GIB, MIB
 
-Capture = int | str
+CapturedValue = int | str
 
 _NUMBER = r"-?\d(?:\n?[\d,]){0,26}(?:\n?\.(?:\n?\d){1,12})?(?:e\+?\d\d?)?"
 _SIZE = _NUMBER + r"(?:\s?(?:[kmgtpe](?:\n?i)?\n?b(?:ytes)?|bytes?|[kmgtb](?![a-z]{2})))?"
@@ -124,9 +124,9 @@ def _breakable(word: str) -> str:
     return r"\n?".join(map(re.escape, word)).replace(r"\n?:", r"\s?:")
 
 
-def captures_of(match: re.Match[str], text: str) -> dict[str, Capture]:
+def captures_of(match: re.Match[str], text: str) -> dict[str, CapturedValue]:
     """What a match in `text.lower()` read: sizes in bytes, counts as integers, the rest as written."""
-    captures: dict[str, Capture] = {}
+    captures: dict[str, CapturedValue] = {}
     for name in match.groupdict():
         kind, written = FIELDS[name], text[match.start(name) : match.end(name)].replace("\n", "")
         if kind in ("mib", "gib"):

@@ -7,7 +7,7 @@ from itertools import count
 from msgspec import structs
 
 from gpuwatch.explain.facts import Facts
-from gpuwatch.explain.readers.table import Table
+from gpuwatch.explain.readers.table import PastedTable
 from gpuwatch.model.contexts import MAX_BARE_CONTEXT_BYTES, MAX_CONTEXT_BYTES, MIN_CONTEXT_BYTES
 from gpuwatch.model.gpu import Allocation
 from gpuwatch.model.process import Process
@@ -19,7 +19,7 @@ _MAX_CHILD_PID_DISTANCE = 1000
 _GONE = re.compile(r"-|Unknown Error|\[?Not Found\]?|No Such Process|Zombie Process|.*<defunct>", re.IGNORECASE)
 
 
-def completed_snapshot(facts: Facts, table: Table) -> Snapshot:
+def completed_snapshot(facts: Facts, table: PastedTable) -> Snapshot:
     """The table, with what the rest of the text says about its processes."""
     processes = [process for process in table.snapshot.processes if not _is_gone(facts, process)]
     # If a card drives a display and no display server is listed, processes are hidden, as they are from WSL.
@@ -37,7 +37,7 @@ def _is_gone(facts: Facts, process: Process) -> bool:
     return bool(_GONE.fullmatch(" ".join(process.command or ()))) or any(mentions)
 
 
-def _with_typed_command(facts: Facts, process: Process, table: Table) -> Process:
+def _with_typed_command(facts: Facts, process: Process, table: PastedTable) -> Process:
     """Tables cut a command down to its program. The pasted command line has the flags that choose GPUs."""
     asked = facts.launch.asked
     if not asked or not asked.quote or not process.command or facts.launch.visible:
@@ -66,7 +66,7 @@ def with_guessed_parents(snapshot: Snapshot) -> Snapshot:
     return structs.replace(snapshot, processes=processes)
 
 
-def with_guessed_pids(table: Table) -> Snapshot:
+def with_guessed_pids(table: PastedTable) -> Snapshot:
     """gpustat may print only users. A user's small rows on a GPU are paired off with their GPUs of larger rows."""
     allocations: dict[int, list[Allocation]] = defaultdict(list)
     processes: list[Process] = []

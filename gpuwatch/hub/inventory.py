@@ -20,25 +20,25 @@ class Member(msgspec.Struct, kw_only=True):
     summary: NodeSummary  # when it was last heard, or last saved
 
 
-class _Saved(msgspec.Struct):
+class _InventoryFile(msgspec.Struct):
     nodes: list[Member]
 
 
 def load_inventory(data_dir: Path) -> list[Member]:
     path = data_dir / _FILE
     try:
-        return msgspec.json.decode(path.read_bytes(), type=_Saved).nodes
+        return msgspec.json.decode(path.read_bytes(), type=_InventoryFile).nodes
     except FileNotFoundError:
         return []
     except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        cause = reason_of(error) if isinstance(error, OSError) else describe_error(error, _Saved)
+        cause = reason_of(error) if isinstance(error, OSError) else describe_error(error, _InventoryFile)
         set_aside(path, cause, "nodes rejoin as they report")
         return []
 
 
 def save_inventory(data_dir: Path, members: Iterable[Member]) -> bool:
     try:
-        replace_file(data_dir / _FILE, msgspec.json.encode(_Saved(list(members))), durable=True)
+        replace_file(data_dir / _FILE, msgspec.json.encode(_InventoryFile(list(members))), durable=True)
     except OSError:
         return False  # history reports a full disk, and the next round tries again
     return True

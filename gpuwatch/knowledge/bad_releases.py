@@ -31,13 +31,13 @@ class BadRelease(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return not self.cards or dotted(capability) in self.cards or (card is not None and card.name in self.cards)
 
 
-class _Table(Struct):
+class _BadReleasesFile(Struct):
     release: tuple[BadRelease, ...]
 
 
 @functools.cache
 def bad_releases() -> tuple[BadRelease, ...]:
-    return read_table("bad_releases.toml", _Table).release
+    return read_table("bad_releases.toml", _BadReleasesFile).release
 
 
 def bugs_in(component: Component, version: Version) -> list[BadRelease]:

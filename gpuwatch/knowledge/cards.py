@@ -24,15 +24,15 @@ class CardModel(Struct, frozen=True):
     memory_gib: tuple[float, ...]  # every size that it was sold with; empty if unknown, or shared with the host
 
 
-class _Group(Struct):
+class _CardFamily(Struct):
     capability: str
     architecture: str
     cards: dict[str, tuple[float, ...]]
 
 
-class _Table(Struct):
+class _CardsFile(Struct):
     sources: list[str]
-    group: list[_Group]
+    group: list[_CardFamily]
 
 
 def find_card(name: str) -> CardModel | None:
@@ -67,7 +67,7 @@ def _key(name: str) -> str:
 def _cards() -> dict[str, CardModel]:
     return {
         _key(name): CardModel(name, parse_version(group.capability), group.architecture, sizes)
-        for group in read_table("cards.toml", _Table).group
+        for group in read_table("cards.toml", _CardsFile).group
         for name, sizes in group.cards.items()
     }
 

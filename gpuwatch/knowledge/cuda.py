@@ -28,7 +28,7 @@ class CudaRelease(Struct, frozen=True):
     capabilities: tuple[Version, ...]  # what it compiles for, oldest first
 
 
-class _Row(Struct):
+class _ReleaseRow(Struct):
     version: str
     driver: str
     oldest: str
@@ -36,16 +36,16 @@ class _Row(Struct):
     removes: list[str] = []
 
 
-class _Table(Struct):
+class _CudaFile(Struct):
     sources: list[str]
-    release: list[_Row]
+    release: list[_ReleaseRow]
     minor_compatible: dict[str, str]
 
 
 @functools.cache
 def releases() -> tuple[CudaRelease, ...]:
     """Oldest first."""
-    table = read_table("cuda.toml", _Table)
+    table = read_table("cuda.toml", _CudaFile)
     known: set[Version] = set()
     found = []
     for row in table.release:

@@ -32,7 +32,7 @@ class TorchWheel(Struct, frozen=True):
         return code_fit(map(parse_version, targets), map(parse_version, ptx), capability)
 
 
-class _Table(Struct):
+class _LibrariesFile(Struct):
     sources: list[str]
     cudnn: list[_Cudnn]
     torch: list[TorchWheel]
@@ -40,8 +40,8 @@ class _Table(Struct):
 
 
 @functools.cache
-def _table() -> _Table:
-    return read_table("libraries.toml", _Table)
+def _table() -> _LibrariesFile:
+    return read_table("libraries.toml", _LibrariesFile)
 
 
 def cudnn_fit(cudnn: Version, capability: Version) -> ArchFit | None:

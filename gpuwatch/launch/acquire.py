@@ -10,7 +10,7 @@ from gpuwatch.collect.leases import lease_folder
 from gpuwatch.collect.sampler import Sampler
 from gpuwatch.config.settings import Settings
 from gpuwatch.errors import UserError
-from gpuwatch.launch.grants import Limit, Slot, limits_of, scheduler_of, slurm_gpus_variable
+from gpuwatch.launch.grants import GpuRestriction, Leasable, limits_of, scheduler_of, slurm_gpus_variable
 from gpuwatch.launch.leasing import LEASE_VARIABLE, LeaseFolder, OwnLease
 from gpuwatch.launch.selection import GpuRequest, select_slots
 from gpuwatch.model.check import AgentKnowledge
@@ -34,7 +34,7 @@ class NoneFree(Exception):
 
 
 class Acquired(Struct, frozen=True):
-    slots: list[Slot]
+    slots: list[Leasable]
     lease: OwnLease
     snapshot: Snapshot  # from just before the lease
 
@@ -68,7 +68,7 @@ def acquire(
             sampled = structs.replace(result.report, scheduler_drain=drain)
             limits = limits_of(snapshot.gpus, environ, settings.agent.node_name, settings)
             if leases.enclosing_uuids is not None:
-                limits.append(Limit("outside the lease that this runs in", leases.enclosing_uuids))
+                limits.append(GpuRestriction("outside the lease that this runs in", leases.enclosing_uuids))
             while True:
                 report = _with_others_reservations(sampled, leases, environ)
                 selection = select_slots(report, findings, request, limits, maintenance)

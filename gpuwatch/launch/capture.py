@@ -31,7 +31,7 @@ def is_interactive(command: Sequence[str]) -> bool:
     return os.isatty(STDIN) and (name in _FULL_SCREEN or bool(_SHELL_OR_PROMPT.fullmatch(name) and only_prompts))
 
 
-class Capture:
+class StderrCapture:
     """It keeps a copy of the channel's read end, so that the relay's death sends the command no SIGPIPE."""
 
     def __init__(self, lease_descriptor: int, enabled: bool) -> None:

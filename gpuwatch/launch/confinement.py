@@ -4,14 +4,14 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from gpuwatch.launch.grants import Slot
+from gpuwatch.launch.grants import Leasable
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.ownership.environment import VARIABLE as VISIBLE
 
 _DEFAULT_MPS_PIPES = "/tmp/nvidia-mps"
 
 
-def confine_to(slots: Sequence[Slot], gpus: Sequence[Gpu], environ: Mapping[str, str]) -> dict[str, str]:
+def confine_to(slots: Sequence[Leasable], gpus: Sequence[Gpu], environ: Mapping[str, str]) -> dict[str, str]:
     """Names the GPUs by number wherever that is unambiguous, since vLLM, DeepSpeed and others crash on a UUID."""
     # A client of MPS counts among the GPUs that its daemon was given.
     mps_pipe = Path(environ.get("CUDA_MPS_PIPE_DIRECTORY", _DEFAULT_MPS_PIPES), "control")

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpuwatch.collect.logs.oom_counters import node_counter, read_oom_kills
 from gpuwatch.errors import UserError
-from gpuwatch.launch.grants import Slot
+from gpuwatch.launch.grants import Leasable
 from gpuwatch.launch.summary import describe_numbers
 from gpuwatch.launch.watch import Observations
 from gpuwatch.model.finding import Finding
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def explain_failure(
-    status: int, output: str, slots: Sequence[Slot], seen: Observations, kills_before: int | None
+    status: int, output: str, slots: Sequence[Leasable], seen: Observations, kills_before: int | None
 ) -> list[Finding]:
     """Never raises: the command's status must get through whatever happens here."""
     lines = [output.replace("\0", "").rstrip("\n")]
@@ -44,7 +44,7 @@ def explain_failure(
     return [replace(cause, fix=own_fix) if cause.kind == "invalid_ordinal" else cause for cause in causes]
 
 
-def _own_gpus_only(slots: Sequence[Slot], seen: Observations) -> Snapshot:
+def _own_gpus_only(slots: Sequence[Leasable], seen: Observations) -> Snapshot:
     """Leaves out the GPUs that cannot have caused the failure. The leased ones come first, in CUDA's order."""
     leased = {slot.gpu.uuid for slot in slots}
     visited = {gpu.uuid for gpu in seen.last_active.gpus for a in gpu.allocations or () if a.pid in seen.pids}

@@ -22,7 +22,7 @@ from gpuwatch.ownership.visible_devices import cuda_orders, read_in_order
 from gpuwatch.text import shortened
 
 
-class Slot(Struct, frozen=True):
+class Leasable(Struct, frozen=True):
     """What can be leased: a whole GPU, or one MIG instance of it."""
 
     gpu: Gpu
@@ -37,19 +37,19 @@ class Slot(Struct, frozen=True):
         return f"GPU {self.gpu.index}" + (f" MIG {self.instance.index}" if self.instance else "")
 
 
-class Limit(Struct, frozen=True):
+class GpuRestriction(Struct, frozen=True):
     reason: str  # why the others are out of bounds
     uuids: Collection[str]  # of GPUs, which stand for all their instances too, or of MIG instances
 
-    def allows(self, slot: Slot) -> bool:
+    def allows(self, slot: Leasable) -> bool:
         return slot.uuid in self.uuids or slot.gpu.uuid in self.uuids
 
 
-def slots_of(gpus: Sequence[Gpu]) -> list[Slot]:
-    return [Slot(gpu, instance) for gpu in gpus for instance in gpu.mig_instances or [None]]
+def slots_of(gpus: Sequence[Gpu]) -> list[Leasable]:
+    return [Leasable(gpu, instance) for gpu in gpus for instance in gpu.mig_instances or [None]]
 
 
-def limits_of(gpus: Sequence[Gpu], environ: Mapping[str, str], node: str, settings: Settings) -> list[Limit]:
+def limits_of(gpus: Sequence[Gpu], environ: Mapping[str, str], node: str, settings: Settings) -> list[GpuRestriction]:
     """A device cgroup needs no limit here, since NVML shows only the GPUs that the cgroup allows."""
     return [
         *_from_visible_devices(gpus, environ),
@@ -71,13 +71,13 @@ def slurm_gpus_variable(environ: Mapping[str, str]) -> str | None:
     return next((name for name in ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS") if environ.get(name)), None)
 
 
-def _from_visible_devices(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> Iterator[Limit]:
+def _from_visible_devices(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> Iterator[GpuRestriction]:
     value = environ.get(VISIBLE)
     if value is None:
         return
     source = f"{VISIBLE}={shortened(value, 90)}"
     if value.lstrip().startswith("MIG-"):  # one program gets only the first, but all were granted
-        yield Limit(f"outside {source}", _named(value.split(","), gpus))
+        yield GpuRestriction(f"outside {source}", _named(value.split(","), gpus))
         return
     order = "PCI_BUS_ID" if slurm_gpus_variable(environ) else environ.get("CUDA_DEVICE_ORDER")  # as Slurm counts
     readings = [read_in_order(value, ordered) for ordered in cuda_orders(gpus, order)]
@@ -89,10 +89,10 @@ def _from_visible_devices(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> It
             f"{source} could mean several cards, since CUDA sorts mixed models by speed;"
             " set CUDA_DEVICE_ORDER=PCI_BUS_ID to count as nvidia-smi does, or name them by UUID"
         )
-    yield Limit(f"outside {source}", choices.pop())
+    yield GpuRestriction(f"outside {source}", choices.pop())
 
 
-def _from_slurm(gpus: Sequence[Gpu], environ: Mapping[str, str], settings: Settings) -> Iterator[Limit]:
+def _from_slurm(gpus: Sequence[Gpu], environ: Mapping[str, str], settings: Settings) -> Iterator[GpuRestriction]:
     name = slurm_gpus_variable(environ)
     # Where Slurm confines nothing it gives both variables one value, and the limit from CUDA's variable is enough.
     if name is None or environ[name] == environ.get(VISIBLE):
@@ -100,7 +100,7 @@ def _from_slurm(gpus: Sequence[Gpu], environ: Mapping[str, str], settings: Setti
     value = environ[name]
     source = f"Slurm's {name}={shortened(value, 90)}"
     if value.startswith(("GPU-", "MIG-")):
-        yield Limit(f"outside {source}", _named(value.split(","), gpus))
+        yield GpuRestriction(f"outside {source}", _named(value.split(","), gpus))
         return
     positions = read_positions(value)
     if not positions or len(gpus) <= len(positions) or any(gpu.mig_instances for gpu in gpus):
@@ -109,21 +109,25 @@ def _from_slurm(gpus: Sequence[Gpu], environ: Mapping[str, str], settings: Setti
     counted = [gpu for gpu in gpus if gpu not in unlisted]
     if settings.slurm.gpu_order == "minor":
         counted.sort(key=lambda gpu: gpu.minor or 0)
-    yield Limit(f"outside {source}", {gpu.uuid for position, gpu in enumerate(counted) if position in positions})
+    yield GpuRestriction(
+        f"outside {source}", {gpu.uuid for position, gpu in enumerate(counted) if position in positions}
+    )
 
 
-def _from_container(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> Iterator[Limit]:
+def _from_container(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> Iterator[GpuRestriction]:
     """Only a privileged container sees more GPUs than it was given."""
     value = environ.get(INJECTED, "")
     entries = [entry.strip() for entry in value.strip(",").split(",")]
     source = f"{INJECTED}={shortened(value, 90)}"
     if all(entry.startswith(("GPU-", "MIG-")) for entry in entries):
-        yield Limit(f"outside {source}", _named(entries, gpus))
+        yield GpuRestriction(f"outside {source}", _named(entries, gpus))
     elif len(gpus) > len(entries) and all(found := [find_gpu(entry, gpus) for entry in entries]):
-        yield Limit(f"outside {source}", {gpu.uuid for gpu in found if gpu})
+        yield GpuRestriction(f"outside {source}", {gpu.uuid for gpu in found if gpu})
 
 
-def _from_policy(gpus: Sequence[Gpu], environ: Mapping[str, str], node: str, settings: Settings) -> Iterator[Limit]:
+def _from_policy(
+    gpus: Sequence[Gpu], environ: Mapping[str, str], node: str, settings: Settings
+) -> Iterator[GpuRestriction]:
     """Excludes each GPU on which the site's policy would refuse this user."""
     policy, process = Policy(node, settings.policy, gpus), _this_process()
     job = Job(kind=scheduler_of(environ) or "lease", id="")
@@ -132,7 +136,7 @@ def _from_policy(gpus: Sequence[Gpu], environ: Mapping[str, str], node: str, set
     for gpu in gpus:
         refusal = policy.refusal(GpuProcess(process, Cgroup(), [gpu.uuid], {"compute"}), job)
         if refusal and gpu.uuid not in refusal.gpu_uuids:
-            yield Limit(refusal.evidence, {other.uuid for other in gpus if other is not gpu})
+            yield GpuRestriction(refusal.evidence, {other.uuid for other in gpus if other is not gpu})
 
 
 def _named(entries: Sequence[str], gpus: Sequence[Gpu]) -> set[str]:

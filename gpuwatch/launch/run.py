@@ -16,15 +16,15 @@ from gpuwatch.collect.sampler import Sampler
 from gpuwatch.config.settings import Settings
 from gpuwatch.launch import summary
 from gpuwatch.launch.acquire import AskAgent, acquire
-from gpuwatch.launch.capture import Capture, is_interactive
+from gpuwatch.launch.capture import StderrCapture, is_interactive
 from gpuwatch.launch.confinement import confine_to
 from gpuwatch.launch.failure import explain_failure
-from gpuwatch.launch.grants import Slot
+from gpuwatch.launch.grants import Leasable
 from gpuwatch.launch.leasing import LEASE_VARIABLE
 from gpuwatch.launch.leftovers import Leftover, descendants, find_leftovers
 from gpuwatch.launch.selection import GpuRequest, name_slots
 from gpuwatch.launch.supervise import Ending, check_runnable, supervise
-from gpuwatch.launch.watch import Observations, Watch
+from gpuwatch.launch.watch import Observations, RunMonitor
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.kinds import title_of
 from gpuwatch.text import listed, program_name
@@ -49,7 +49,7 @@ class RunResult(Struct, frozen=True, kw_only=True):
     lines: list[str]  # the rest of the summary, without any text from the command's output
 
 
-class _Outcome(NamedTuple):
+class _Supervised(NamedTuple):
     ending: Ending
     ended: str  # the ending in words
     seen: Observations
@@ -70,8 +70,8 @@ def run(
         lease_until_end.callback(acquired.lease.close)
         confinement = confine_to(acquired.slots, acquired.snapshot.gpus, os.environ)
         environment = {**os.environ, **confinement, LEASE_VARIABLE: str(os.getpid())}
-        watch = Watch(sampler, settings, acquired.slots, acquired.snapshot, guarding=bool(launch.fail_on))
-        capture = Capture(acquired.lease.descriptor, launch.capture and not is_interactive(launch.command))
+        watch = RunMonitor(sampler, settings, acquired.slots, acquired.snapshot, guarding=bool(launch.fail_on))
+        capture = StderrCapture(acquired.lease.descriptor, launch.capture and not is_interactive(launch.command))
         own_helpers = descendants()
         say(f"running on {name_slots(acquired.slots)}, as {summary.describe_numbers(acquired.slots)}")
         started, kills_before = time.monotonic(), read_oom_kills(node_counter())
@@ -84,7 +84,7 @@ def run(
             seen = watch.finish()
         leftovers = find_leftovers([*own_helpers, *capture.relay_pids])
         ended = summary.describe_ending(program_name(launch.command), ending.status, seconds)
-        outcome = _Outcome(ending, ended, seen, leftovers, capture.finish(), kills_before)
+        outcome = _Supervised(ending, ended, seen, leftovers, capture.finish(), kills_before)
         return _report(launch, acquired.slots, outcome, say, show)
     except Exception:  # the command has run, so its status must get through
         capture.finish()
@@ -95,7 +95,7 @@ def run(
 
 
 def _report(
-    launch: Launch, slots: Sequence[Slot], outcome: _Outcome, say: Say, show: Callable[[Finding], None]
+    launch: Launch, slots: Sequence[Leasable], outcome: _Supervised, say: Say, show: Callable[[Finding], None]
 ) -> RunResult:
     ending, ended, seen, leftovers, output, kills_before = outcome
     if output and not output.endswith("\n"):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from gpuwatch.errors import UserError
-from gpuwatch.launch.grants import Limit, Slot, slots_of
+from gpuwatch.launch.grants import GpuRestriction, Leasable, slots_of
 from gpuwatch.model.availability import IN_USE_BY_UNKNOWN, why_not_free
 from gpuwatch.model.contexts import is_context
 from gpuwatch.model.finding import Finding
@@ -23,8 +23,8 @@ class GpuRequest(Struct, frozen=True):
 
 
 class Selection(Struct, frozen=True):
-    chosen: list[Slot]  # empty if too few are free
-    not_free: dict[str, list[Slot]]  # the granted slots that cannot be taken now, by reason
+    chosen: list[Leasable]  # empty if too few are free
+    not_free: dict[str, list[Leasable]]  # the granted slots that cannot be taken now, by reason
 
     def explain(self) -> str:
         return _by_reason(self.not_free)
@@ -38,12 +38,12 @@ def select_slots(
     report: NodeReport,
     findings: Sequence[Finding],
     request: GpuRequest,
-    limits: Sequence[Limit],
+    limits: Sequence[GpuRestriction],
     maintenance: Maintenance | None = None,
 ) -> Selection:
     """Raises UserError if no wait could help."""
-    excluded: dict[str, list[Slot]] = {}
-    not_free: dict[str, list[Slot]] = {}
+    excluded: dict[str, list[Leasable]] = {}
+    not_free: dict[str, list[Leasable]] = {}
     free = []
     for slot in slots_of(report.gpus):
         if reason := _why_never(slot, request, limits):
@@ -60,7 +60,7 @@ def select_slots(
     return Selection(_best(free, request) if len(free) >= request.gpus else [], not_free)
 
 
-def _why_never(slot: Slot, request: GpuRequest, limits: Sequence[Limit]) -> str | None:
+def _why_never(slot: Leasable, request: GpuRequest, limits: Sequence[GpuRestriction]) -> str | None:
     if limit := next((limit for limit in limits if not limit.allows(slot)), None):
         return limit.reason
     if slot.instance and request.gpus > 1:
@@ -70,7 +70,11 @@ def _why_never(slot: Slot, request: GpuRequest, limits: Sequence[Limit]) -> str 
 
 
 def _why_not_now(
-    slot: Slot, request: GpuRequest, report: NodeReport, findings: Sequence[Finding], maintenance: Maintenance | None
+    slot: Leasable,
+    request: GpuRequest,
+    report: NodeReport,
+    findings: Sequence[Finding],
+    maintenance: Maintenance | None,
 ) -> str | None:
     if not_free := why_not_free(report, findings, slot.gpu, slot.instance, maintenance):
         return not_free.reason
@@ -80,10 +84,10 @@ def _why_not_now(
     return None
 
 
-def _best(free: list[Slot], request: GpuRequest) -> list[Slot]:
+def _best(free: list[Leasable], request: GpuRequest) -> list[Leasable]:
     """Prefers cards of one model: the smallest that meet --memory, or without that option the largest."""
 
-    def rank(slot: Slot) -> tuple[bool, float, str, bool, int]:
+    def rank(slot: Leasable) -> tuple[bool, float, str, bool, int]:
         too_few_of_model = sum(other.gpu.name == slot.gpu.name for other in free) < request.gpus
         size = (slot.instance or slot.gpu).memory_total or 0
         has_desktop = any(map(is_context, slot.gpu.allocations or ())) and not slot.instance
@@ -92,10 +96,10 @@ def _best(free: list[Slot], request: GpuRequest) -> list[Slot]:
     return sorted(sorted(free, key=rank)[: request.gpus], key=lambda slot: slot.gpu.index)
 
 
-def name_slots(slots: Sequence[Slot]) -> str:
+def name_slots(slots: Sequence[Leasable]) -> str:
     """GPU 2; GPUs 2 and 3; GPU 0 MIG 1."""
     return named("GPU", [slot.label.removeprefix("GPU ") for slot in slots], limit=16)
 
 
-def _by_reason(slots: Mapping[str, list[Slot]]) -> str:
+def _by_reason(slots: Mapping[str, list[Leasable]]) -> str:
     return "; ".join(f"{name_slots(group)}: {reason}" for reason, group in slots.items())

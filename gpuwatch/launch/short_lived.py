@@ -17,7 +17,7 @@ _DECIDING_SAMPLES = 5
 PidOnGpu = tuple[int, str]
 
 
-class _Candidate(Struct):
+class _BriefFinding(Struct):
     finding: Finding
     contexts: set[PidOnGpu]
     held: deque[bool]  # whether the finding held, in the last samples that showed those contexts
@@ -30,7 +30,7 @@ class ShortLivedFindings:
         self._check = OneShotCheck(settings, _KINDS)
         self._earlier: deque[set[PidOnGpu]] = deque(maxlen=_DECIDING_SAMPLES - 1)  # each sample's contexts
         self._worked: set[PidOnGpu] = set()
-        self._candidates: dict[str, _Candidate] = {}
+        self._candidates: dict[str, _BriefFinding] = {}
         self._confirmed: dict[str, Finding] = {}
 
     def observe(self, snapshot: Snapshot, our_pids: Collection[int]) -> None:
@@ -47,7 +47,7 @@ class ShortLivedFindings:
             # Each earlier sample that showed these contexts without the finding counts against a new candidate.
             against = deque((False for sample in self._earlier if sample & contexts), maxlen=_DECIDING_SAMPLES)
             known = self._candidates.get(finding.key)
-            self._candidates[finding.key] = _Candidate(finding, contexts, known.held if known else against)
+            self._candidates[finding.key] = _BriefFinding(finding, contexts, known.held if known else against)
             holding.add(finding.key)
         for key, candidate in list(self._candidates.items()):
             if candidate.contexts & present.keys():

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Collection, Iterator, Sequence
 
 from gpuwatch.alerts.inhibition import without_symptoms
-from gpuwatch.launch.grants import Slot, slots_of
+from gpuwatch.launch.grants import Leasable, slots_of
 from gpuwatch.launch.leftovers import Leftover
 from gpuwatch.launch.watch import Observations
 from gpuwatch.model.finding import SEVERITY_RANK, Finding
@@ -14,7 +14,7 @@ from gpuwatch.text import counted, format_duration, format_size
 _MAX_LEFTOVERS_NAMED = 8
 
 
-def describe_numbers(slots: Sequence[Slot]) -> str:
+def describe_numbers(slots: Sequence[Leasable]) -> str:
     return "cuda:0" + (f" to cuda:{len(slots) - 1}" if len(slots) > 1 else "")
 
 
@@ -25,7 +25,7 @@ def describe_ending(name: str, status: int, seconds: float) -> str:
     return f"{name} was killed by signal {-status} ({signal.strsignal(-status)}) {after}"
 
 
-def describe_peaks(slots: Sequence[Slot], seen: Observations) -> str:
+def describe_peaks(slots: Sequence[Leasable], seen: Observations) -> str:
     """Covers the leased GPUs, and any other that the command was seen on."""
     if not seen.peaks:
         return "peak memory unknown: no sample showed it holding any"
@@ -38,7 +38,7 @@ def describe_peaks(slots: Sequence[Slot], seen: Observations) -> str:
     return "peak memory " + ", ".join(parts)
 
 
-def describe_utilization(slots: Sequence[Slot], seen: Observations) -> str | None:
+def describe_utilization(slots: Sequence[Leasable], seen: Observations) -> str | None:
     parts = [
         f"{average.weighted_sum / average.seconds:.0f}% on {slot.label}"
         for slot in slots

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from gpuwatch.launch.capture import Capture
+from gpuwatch.launch.capture import StderrCapture
 from gpuwatch.launch.signals import STOPS, SignalForwarder, stop_like_the_command
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def supervise(
     command: Sequence[str],
     environment: Mapping[str, str],
     lease_descriptor: int,
-    capture: Capture,
+    capture: StderrCapture,
     on_start: Callable[[int], None],
 ) -> Ending:
     # Orphans then stay our descendants, which is how the command's processes are told from everyone else's.
@@ -115,7 +115,7 @@ def _is_text(path: str) -> bool:
         return False
 
 
-def _pass_on(arrived: dict[int, bool], pid: int, capture: Capture) -> None:
+def _pass_on(arrived: dict[int, bool], pid: int, capture: StderrCapture) -> None:
     if arrived.keys() & {signal.SIGWINCH, signal.SIGCONT}:
         capture.follow_window_size()
     for number, sent_to_group in arrived.items():

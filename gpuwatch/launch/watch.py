@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from gpuwatch.collect.sampler import Sampler
 from gpuwatch.config.settings import Settings
-from gpuwatch.launch.grants import Slot
+from gpuwatch.launch.grants import Leasable
 from gpuwatch.launch.short_lived import ShortLivedFindings
 from gpuwatch.model.finding import SEVERITY_RANK, Finding
 from gpuwatch.model.snapshot import Snapshot
@@ -46,9 +46,9 @@ class Observations(Struct):
     watch_failed: bool = False
 
 
-class Watch:
+class RunMonitor:
     def __init__(
-        self, sampler: Sampler, settings: Settings, slots: Sequence[Slot], snapshot: Snapshot, *, guarding: bool
+        self, sampler: Sampler, settings: Settings, slots: Sequence[Leasable], snapshot: Snapshot, *, guarding: bool
     ) -> None:
         self._sampler = sampler
         self._leased = {slot.uuid for slot in slots}

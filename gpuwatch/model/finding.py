@@ -111,7 +111,7 @@ class Alert(Finding, frozen=True, kw_only=True, omit_defaults=True):
     time: float  # of its latest change of state, severity or pids
     node: str  # the one most at fault
     revision: int  # counts those changes, so that their order does not depend on a clock
-    # When the text and figures were last brought up to date; `eta_seconds` counts from here.
+    # When the text and values were last brought up to date; `eta_seconds` counts from here.
     observed_at: float
     # A factory, unlike a plain default, makes msgspec always write the field.
     source: Source = field(default_factory=lambda: "agent")

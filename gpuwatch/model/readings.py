@@ -24,7 +24,7 @@ class Dcgm(NamedTuple):
     factor: float = 1  # from the field's unit to DCGM's
 
 
-class Stored(NamedTuple):
+class RollupColumn(NamedTuple):
     """A reading's place in a rollup. Never change either value once released. A new one takes the next position."""
 
     position: int
@@ -37,7 +37,7 @@ class Reading(NamedTuple):
     unit: Unit  # a value outside its range becomes unknown
     metric: str = ""  # after METRIC_PREFIX, if it is exported. A name that ends in `_total` makes a counter.
     help: str = ""
-    stored: Stored | None = None  # needs `metric` too, for charts that come from Prometheus
+    stored: RollupColumn | None = None  # needs `metric` too, for charts that come from Prometheus
     dcgm: Dcgm | None = None
 
 
@@ -67,10 +67,10 @@ _PCIE_LANES = Unit(1, 32)
 READINGS = (
     Reading("memory_total", CAPACITY, "memory_total_bytes", "Memory on the card, the driver's reserve included."),
     Reading("memory_used", BYTES, "memory_used_bytes", "Memory in use, without the driver's reserve.",
-            stored=Stored(0, MIB)),
+            stored=RollupColumn(0, MIB)),
     Reading("memory_free", BYTES, "memory_free_bytes", "Memory that can still be allocated."),
     Reading("utilization", PERCENT, "utilization_ratio", "Share of time in which any kernel ran.",
-            stored=Stored(1, 0.1), dcgm=Dcgm("DEV_GPU_UTIL", "Time in which any kernel ran, in percent.")),
+            stored=RollupColumn(1, 0.1), dcgm=Dcgm("DEV_GPU_UTIL", "Time in which any kernel ran, in percent.")),
     Reading("memory_utilization", PERCENT, "memory_utilization_ratio",
             "Share of time in which memory was read or written.",
             dcgm=Dcgm("DEV_MEM_COPY_UTIL", "Time in which memory was read or written, in percent.")),
@@ -81,10 +81,10 @@ READINGS = (
     Reading("graphics_activity", _GPM_PERCENT,
             dcgm=Dcgm("PROF_GR_ENGINE_ACTIVE", "Share of time in which the graphics engine worked.", PERCENT_TO_RATIO)),
     Reading("sm_activity", _GPM_PERCENT, "sm_activity_ratio", "Share of the multiprocessors that were busy.",
-            stored=Stored(2, 0.1), dcgm=Dcgm("PROF_SM_ACTIVE", factor=PERCENT_TO_RATIO)),
+            stored=RollupColumn(2, 0.1), dcgm=Dcgm("PROF_SM_ACTIVE", factor=PERCENT_TO_RATIO)),
     Reading("sm_occupancy", _GPM_PERCENT, "sm_occupancy_ratio", "Resident warps, as a share of the most possible."),
     Reading("tensor_activity", _GPM_PERCENT, "tensor_activity_ratio",
-            "Share of time in which the tensor cores worked.", stored=Stored(3, 0.1),
+            "Share of time in which the tensor cores worked.", stored=RollupColumn(3, 0.1),
             dcgm=Dcgm("PROF_PIPE_TENSOR_ACTIVE", factor=PERCENT_TO_RATIO)),
     Reading("dram_activity", _GPM_PERCENT, "dram_activity_ratio", "Share of the memory bandwidth in use.",
             dcgm=Dcgm("PROF_DRAM_ACTIVE", factor=PERCENT_TO_RATIO)),
@@ -96,17 +96,17 @@ READINGS = (
             "NVLink traffic from the card."),
     Reading("nvlink_rx_bytes_per_second", _NVLINK_RATE, "nvlink_receive_bytes_per_second",
             "NVLink traffic to the card."),
-    Reading("power_watts", Unit(0, 10_000), "power_watts", "Power drawn.", stored=Stored(4, 0.1),
+    Reading("power_watts", Unit(0, 10_000), "power_watts", "Power drawn.", stored=RollupColumn(4, 0.1),
             dcgm=Dcgm("DEV_POWER_USAGE", "Power drawn, in watts.")),
     Reading("power_limit_watts", Unit(1, 10_000), "power_limit_watts", "The power limit in force."),
     Reading("energy_joules", Unit(0, 1e14), "energy_joules_total", "Energy used since the driver loaded.",
             dcgm=Dcgm("DEV_TOTAL_ENERGY_CONSUMPTION", "Energy used since the driver loaded, in millijoules.", 1000)),
-    Reading("temperature_celsius", _CELSIUS, "temperature_celsius", "Temperature of the chip.", stored=Stored(5, 0.1),
-            dcgm=Dcgm("DEV_GPU_TEMP", "Temperature of the chip, in Celsius.")),
+    Reading("temperature_celsius", _CELSIUS, "temperature_celsius", "Temperature of the chip.",
+            stored=RollupColumn(5, 0.1), dcgm=Dcgm("DEV_GPU_TEMP", "Temperature of the chip, in Celsius.")),
     Reading("memory_temperature_celsius", _CELSIUS, "memory_temperature_celsius", "Temperature of the memory.",
             dcgm=Dcgm("DEV_MEMORY_TEMP", "Temperature of the memory, in Celsius.")),
     Reading("fan_percent", _FAN_PERCENT, "fan_speed_ratio", "Fan speed, as a share of its maximum."),
-    Reading("sm_clock_mhz", _MHZ, "sm_clock_hertz", "Clock of the multiprocessors.", stored=Stored(6, 1),
+    Reading("sm_clock_mhz", _MHZ, "sm_clock_hertz", "Clock of the multiprocessors.", stored=RollupColumn(6, 1),
             dcgm=Dcgm("DEV_SM_CLOCK", "Clock of the multiprocessors, in MHz.")),
     Reading("max_sm_clock_mhz", _MHZ),
     Reading("memory_clock_mhz", _MHZ, "memory_clock_hertz", "Clock of the memory.",
@@ -125,7 +125,7 @@ READINGS = (
     Reading("row_remap_failed", _FLAG, "row_remap_failed", "1 if a row remap has ever failed.",
             dcgm=Dcgm("DEV_ROW_REMAP_FAILURE")),
     Reading("pcie_replays", _COUNT, "pcie_replays_total", "PCIe packets that had to be sent again.",
-            stored=Stored(7, 1), dcgm=Dcgm("DEV_PCIE_REPLAY_COUNTER")),
+            stored=RollupColumn(7, 1), dcgm=Dcgm("DEV_PCIE_REPLAY_COUNTER")),
     Reading("banks_without_spare_rows", Unit(0, 0xFFFE), "banks_without_spare_rows",
             "Memory banks in which no further row can be remapped.", dcgm=Dcgm("DEV_BANKS_REMAP_ROWS_AVAIL_NONE")),
     Reading("lifetime_ecc_corrected", _COUNT, "lifetime_ecc_corrected_errors_total",
@@ -155,7 +155,7 @@ READINGS = (
     Reading("pcie_slot_width", _PCIE_LANES, "pcie_slot_lanes", "The widest link that the card's slot supports."),
     Reading("nvlinks_up", Unit(0, 64), "nvlinks_up", "NVLinks that are up."),
     Reading("nvlink_crc_errors", _LINK_ERRORS, "nvlink_crc_errors_total", "NVLink packets that arrived damaged.",
-            stored=Stored(8, 1), dcgm=Dcgm("DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL")),
+            stored=RollupColumn(8, 1), dcgm=Dcgm("DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL")),
     Reading("nvlink_replays", _LINK_ERRORS, "nvlink_replays_total", "NVLink packets that had to be sent again.",
             dcgm=Dcgm("DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL")),
     Reading("nvlink_recoveries", _LINK_ERRORS, "nvlink_recoveries_total", "Times that an NVLink had to retrain.",

@@ -20,7 +20,7 @@ from gpuwatch.notify.views import AlertView, alert_view
 from gpuwatch.store.alerts import AlertDatabase
 from gpuwatch.store.database import StorageError
 
-State = Literal["firing", "resolved", "all"]
+StateFilter = Literal["firing", "resolved", "all"]
 # A place in the list. A cursor is one of these, so a page neither repeats nor skips when alerts come and go.
 Position = tuple[tuple[float, ...], str]
 
@@ -91,7 +91,7 @@ def page_of_alerts(
     unsaved: list[AlertRecord],
     disk: AlertDatabase,
     search: Search,
-    state: State,
+    state: StateFilter,
     limit: int,
     cursor: str | None,
 ) -> AlertPage:

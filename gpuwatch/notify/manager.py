@@ -23,7 +23,7 @@ from gpuwatch.model.finding import Alert
 from gpuwatch.model.maintenance import Maintenance
 from gpuwatch.model.notice import Notice, UserRequest
 from gpuwatch.model.postmortem import PostMortem
-from gpuwatch.notify.listing import AlertPage, FiringList, State, page_of_alerts
+from gpuwatch.notify.listing import AlertPage, FiringList, StateFilter, page_of_alerts
 from gpuwatch.notify.notices import failure_notice, owner_to_notify, same_failure_since
 from gpuwatch.notify.notifier import Attempt, Notifier
 from gpuwatch.notify.owner_notifier import OwnerNotifier
@@ -229,7 +229,9 @@ class AlertManager:
         """The nodes that are down. Their agents' alerts stay, shown as stale and with no reminders."""
         return self._store.stale
 
-    def search(self, search: Search, state: State = "firing", limit: int = 100, cursor: str | None = None) -> AlertPage:
+    def search(
+        self, search: Search, state: StateFilter = "firing", limit: int = 100, cursor: str | None = None
+    ) -> AlertPage:
         """The firing ones by harm, then the resolved ones from the latest back.
 
         In a storm, what agents have changed shows up to 4 s late. What people change shows at once.

@@ -25,7 +25,7 @@ from gpuwatch.text import named
 DeliveryStatus = Literal[
     "delivered", "waiting", "silenced", "inhibited", "digest", "info", "preview", "no_destination", "refused", "skipped"
 ]
-Reason = Literal[SendReason, SkipReason, WaitReason, "backoff", "no_receiver"]
+DeliveryReason = Literal[SendReason, SkipReason, WaitReason, "backoff", "no_receiver"]
 
 _SENT: dict[SendReason, str] = {
     "first_notification": "Notified that it is firing.",
@@ -45,7 +45,7 @@ _WAITING: dict[WaitReason, str] = {
     "daily_limit": "This user has had the day's mails of this importance, so it goes with the next one.",
     "queued": "It is about to be sent.",
 }
-_NOT_SENT: dict[Reason, tuple[DeliveryStatus, str]] = {
+_NOT_SENT: dict[DeliveryReason, tuple[DeliveryStatus, str]] = {
     "inhibited": ("inhibited", "Not sent: it is a symptom of another alert."),
     "silenced": ("silenced", "Not sent: a silence covers it."),
     "abandoned": ("skipped", "Not sent: its node was retired, or the receiver stayed out of reach for too long."),
@@ -84,7 +84,7 @@ class DeliveryView(Struct, frozen=True, kw_only=True):
     destination: str | None  # the receiver's name; null if the reason holds for all
     recipient: str | None = None  # the user, for a mail
     status: DeliveryStatus
-    reason: Reason  # why it was sent, is waiting, or is not sent
+    reason: DeliveryReason  # why it was sent, is waiting, or is not sent
     detail: str  # a sentence for people
     sent_at: float | None = None  # when the receiver was last sent anything about this alert
     error_at: float | None = None  # when the attempt that `detail` speaks of failed
@@ -138,7 +138,7 @@ def alert_detail(
     record: AlertRecord, stale: frozenset[str], deliveries: list[DeliveryView], has_receivers: bool
 ) -> AlertDetail:
     if not deliveries:
-        reason: Reason = "no_route" if has_receivers else "no_receiver"
+        reason: DeliveryReason = "no_route" if has_receivers else "no_receiver"
         deliveries = [_not_sent(None, "info" if record.alert.severity == "info" else reason)]
     return AlertDetail(**structs.asdict(alert_view(record, stale)), changes=list(record.changes), deliveries=deliveries)
 
@@ -193,6 +193,6 @@ def delivery_view(
     return view(status="delivered", reason=sent, detail=_SENT[sent])
 
 
-def _not_sent(receiver: str | None, reason: Reason) -> DeliveryView:
+def _not_sent(receiver: str | None, reason: DeliveryReason) -> DeliveryView:
     status, detail = _NOT_SENT[reason]
     return DeliveryView(destination=receiver, status=status, reason=reason, detail=detail)

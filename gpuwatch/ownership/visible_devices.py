@@ -15,7 +15,7 @@ _OLD_MIG_NAME = re.compile(r"MIG-(GPU-[^/]+)/([0-9]{1,9})/([0-9]{1,9})")
 _MAX_MODELS_PERMUTED = 4  # 24 orders
 
 
-class Device(Struct, frozen=True):
+class VisibleDevice(Struct, frozen=True):
     """One device as a CUDA program sees it: a whole GPU, or one MIG instance of it."""
 
     gpu: Gpu
@@ -23,7 +23,7 @@ class Device(Struct, frozen=True):
 
 
 class VisibleDevices(Struct, frozen=True):
-    devices: tuple[Device, ...]  # `devices[n]` is what the program calls cuda:n
+    devices: tuple[VisibleDevice, ...]  # `devices[n]` is what the program calls cuda:n
     # Why CUDA stopped before the end of the value, or took nothing from it. The text follows the word "because".
     problem: str | None = None
     invalid: bool = False  # CUDA fails with "invalid device ordinal" (101), and not with "no device" (100)
@@ -67,14 +67,14 @@ def read_visible_devices(value: str | None, gpus: Sequence[Gpu], device_order: s
 def read_in_order(value: str | None, ordered: Sequence[Gpu]) -> VisibleDevices:
     """Like `read_visible_devices`, for GPUs that are in CUDA's order already."""
     if value is None:
-        return VisibleDevices(tuple(map(Device, ordered)))
+        return VisibleDevices(tuple(map(VisibleDevice, ordered)))
     if not value.strip():
         return VisibleDevices((), "the value is empty, which hides every GPU")
     entries = [entry.strip() for entry in value.rstrip().removesuffix(",").split(",")]
-    devices: list[Device] = []
+    devices: list[VisibleDevice] = []
     for entry in entries:
         found = _find(entry, ordered)
-        if devices and isinstance(found, Device):
+        if devices and isinstance(found, VisibleDevice):
             if devices[0].mig_uuid:
                 found = "CUDA uses only the first MIG instance that is listed"
             elif _form(entry) != _form(entries[0]):
@@ -95,7 +95,7 @@ def _quoted(entry: str) -> str:
     return repr(shortened(entry, 60))
 
 
-def _find(entry: str, ordered: Sequence[Gpu]) -> Device | str:
+def _find(entry: str, ordered: Sequence[Gpu]) -> VisibleDevice | str:
     """The device that one entry names, or why it names none."""
     if _form(entry) != "number":
         matches = _named(entry, ordered) if entry[4:] else []
@@ -110,21 +110,21 @@ def _find(entry: str, ordered: Sequence[Gpu]) -> Device | str:
         return f"{_quoted(entry)} is negative, which hides every GPU from there on"
     if position >= len(ordered):
         return f"there is no GPU {position}: CUDA finds {counted(len(ordered), 'GPU')} here, numbered from 0"
-    return Device(ordered[position])
+    return VisibleDevice(ordered[position])
 
 
-def _named(entry: str, gpus: Sequence[Gpu]) -> list[Device]:
+def _named(entry: str, gpus: Sequence[Gpu]) -> list[VisibleDevice]:
     if entry.startswith("GPU-"):
-        return [Device(gpu) for gpu in gpus if gpu.uuid.lower().startswith(entry.lower())]
+        return [VisibleDevice(gpu) for gpu in gpus if gpu.uuid.lower().startswith(entry.lower())]
     if old := _OLD_MIG_NAME.fullmatch(entry):
         return [
-            Device(parent.gpu, instance.uuid)
+            VisibleDevice(parent.gpu, instance.uuid)
             for parent in _named(old[1], gpus)
             for instance in parent.gpu.mig_instances
             if (instance.gpu_instance_id, instance.compute_instance_id) == (int(old[2]), int(old[3]))
         ]
     return [
-        Device(gpu, instance.uuid)
+        VisibleDevice(gpu, instance.uuid)
         for gpu in gpus
         for instance in gpu.mig_instances
         if instance.uuid.lower().startswith(entry.lower())

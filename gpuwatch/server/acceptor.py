@@ -34,7 +34,9 @@ _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class _Connection(H11Protocol):
-    def __init__(self, server: uvicorn.Server, group: "_Group", agents: "_Group", gatherer: Gatherer) -> None:
+    def __init__(
+        self, server: uvicorn.Server, group: "_ConnectionGroup", agents: "_ConnectionGroup", gatherer: Gatherer
+    ) -> None:
         self._group, self._agents, self._gatherer = group, agents, gatherer
         state = {ON_INGEST_TOKEN: self._join_agents, ON_PROGRESS: lambda: self._group.note_progress(self)}
         super().__init__(server.config, server.server_state, state)
@@ -90,7 +92,7 @@ class _Connection(H11Protocol):
             self._agents.add(self)
 
 
-class _Group:
+class _ConnectionGroup:
     """Connections that share a limit. When it is reached, the one that has been idle longest is closed."""
 
     def __init__(self, max_size: int) -> None:
@@ -127,7 +129,10 @@ class Acceptor:
         self._loop = asyncio.get_running_loop()
         files = max(_raise_file_limit() - _RESERVED_FILE_DESCRIPTORS, 4 * _MAX_ACCEPTS_AT_ONCE)
         others = min(_MAX_OTHER_CONNECTIONS, files // 4)
-        self._others, self._agents = _Group(others), _Group(min(_MAX_AGENT_CONNECTIONS, files - others))
+        self._others, self._agents = (
+            _ConnectionGroup(others),
+            _ConnectionGroup(min(_MAX_AGENT_CONNECTIONS, files - others)),
+        )
         self._gatherer = Gatherer()
         self._is_failing = False
         listener.setblocking(False)

@@ -23,9 +23,9 @@ from gpuwatch.server.pages import sub_path
 from gpuwatch.server.pushes import PushHandler, PushQueue
 from gpuwatch.server.routing import DEFAULT_MAX_BODY_BYTES, Access
 
-Message = dict[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
+AsgiMessage = dict[str, Any]
+Receive = Callable[[], Awaitable[AsgiMessage]]
+Send = Callable[[AsgiMessage], Awaitable[None]]
 Environ = dict[str, Any]
 
 # The key, in a request's ASGI state, of a function to call once the request has shown the ingest token.
@@ -60,7 +60,7 @@ _HISTORY_PREFIXES = (
 
 
 class _Response(NamedTuple):
-    start: Message
+    start: AsgiMessage
     body: bytes
     stream: Iterator[bytes] | None = None  # in place of a body whose length is not known beforehand
 

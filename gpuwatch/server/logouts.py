@@ -11,7 +11,7 @@ SESSION_SECONDS = 30 * 86400
 _MAX_LOGOUTS = 10_000
 
 
-class _Saved(msgspec.Struct):
+class _LogoutsFile(msgspec.Struct):
     issued_at: dict[str, float] = {}  # by the cookie's signed text, oldest logout first
     # When the list overflows, every cookie up to the one that is dropped from it counts as logged out.
     all_until: float = 0
@@ -21,7 +21,7 @@ class Logouts:
     def __init__(self, saved: bytes = b"{}", save: Callable[[bytes], None] = lambda _: None) -> None:
         """Raises ValueError if `saved` is damaged."""
         try:
-            self._saved = msgspec.json.decode(saved, type=_Saved)
+            self._saved = msgspec.json.decode(saved, type=_LogoutsFile)
         except (msgspec.DecodeError, RecursionError) as error:
             raise ValueError(str(error)) from None
         self._save, self._lock = save, threading.Lock()

@@ -7,7 +7,7 @@
         '''One line for the API reference.'''
 
 A handler takes what it needs, by name. The daemon's parts are `alerts`, `cards`, `history`, `cluster`, `clock`,
-`metrics`, `snapshots`, `status` and `guard`, and `settings` are those in force. From the request come `caller`, the
+`metrics`, `report_cache`, `status` and `guard`, and `settings` are those in force. From the request come `caller`, the
 path's parts, `query` (a struct, read from the query string) and `body` (a struct, read from JSON, or bytes). A handler
 returns a struct or a Download. To refuse, it raises UserError (400) or one of werkzeug's HTTP exceptions, with a
 sentence as the description.

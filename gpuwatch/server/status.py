@@ -12,7 +12,7 @@ from gpuwatch.store.history import History
 Role = Literal["agent", "hub"]
 Mode = Literal["live", "demo", "replay"]
 # Troubles of the daemon itself that people should see, such as a hub out of reach. The key is the trouble's subject.
-Notices = dict[str, str]
+DaemonNotices = dict[str, str]
 
 # What a damaged file has cost, by the end of its name.
 _LOSSES = {
@@ -29,7 +29,7 @@ class DaemonStatus:
     mode: Mode
     hub: str | None  # the URL that an agent pushes to
     not_ready: Callable[[], str | None]  # returns why the data cannot be relied on at the moment, or None
-    notices: Notices
+    notices: DaemonNotices
     alerts: AlertManager
     history: History
     cards: CardRegistry

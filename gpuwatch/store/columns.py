@@ -4,10 +4,10 @@ import operator
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 
-Values = tuple[int | None, ...]
+ColumnValues = tuple[int | None, ...]
 
 
-def weighted_means(rows: Sequence[Values], weights: Sequence[int]) -> Values:
+def weighted_means(rows: Sequence[ColumnValues], weights: Sequence[int]) -> ColumnValues:
     total, count = sum(weights), len(rows)
     means: list[int | None] = []
     for column in zip_longest(*rows):
@@ -21,7 +21,7 @@ def weighted_means(rows: Sequence[Values], weights: Sequence[int]) -> Values:
     return tuple(means)
 
 
-def extremes(pick: Callable[..., int | None], rows: Sequence[Values]) -> Values:
+def extremes(pick: Callable[..., int | None], rows: Sequence[ColumnValues]) -> ColumnValues:
     """`pick` is `min` or `max`."""
     count = len(rows)
     picked: list[int | None] = []

@@ -10,13 +10,13 @@ from gpuwatch.store.sqlite import Connection, Migrations, sqlite3
 
 _CORRUPTION_MESSAGES = ("malformed", "not a database", "unsupported file format")
 # Damage that SQLite's parser accepts shows as one of these once the migrations' table is read.
-_UNREADABLE_LEDGER_MESSAGES = ("no such column", "Could not decode", "too big")
+_UNREADABLE_MIGRATIONS_MESSAGES = ("no such column", "Could not decode", "too big")
 _WRITE_VERSION_OFFSET, _MAX_WRITE_VERSION = 18, 2
 _WAL_HEADER_BYTES, _FRAME_HEADER_BYTES = 32, 24
 _WAL_MAGIC = b"\x37\x7f\x06"
 
 # A table, an index or a trigger, and one thing that is true of it.
-_Fact = tuple[object, ...]
+_SchemaFact = tuple[object, ...]
 _FACTS = (
     'select m.name, c.cid, c.name, lower(c.type), c."notnull", c.pk from sqlite_master m, pragma_table_info(m.name) c'
     " where m.type = 'table'",
@@ -60,7 +60,7 @@ def applied_migrations(db: Connection, migrations: Migrations) -> list[str]:
     try:
         applied = [migration.name for migration in migrations.applied(db)]
     except (sqlite3.DatabaseError, KeyError, MemoryError, UnicodeDecodeError) as error:
-        if isinstance(error, sqlite3.Error) and not any(sign in str(error) for sign in _UNREADABLE_LEDGER_MESSAGES):
+        if isinstance(error, sqlite3.Error) and not any(sign in str(error) for sign in _UNREADABLE_MIGRATIONS_MESSAGES):
             raise
         raise Damaged(f"its list of migrations cannot be read: {error}") from None
     if any(name != known for name, known in zip(applied, migration_names(migrations), strict=False)):
@@ -92,11 +92,11 @@ def check_schema(db: Connection, migrations: Migrations, version: int, additions
 def check_pages(db: Connection) -> None:
     """Reads the whole file, and compares each index with its table. Raises Damaged, or SQLite's own error."""
     try:
-        (verdict,) = db.conn.execute("select cast(integrity_check as blob) from pragma_integrity_check(1)").fetchone()
+        (result,) = db.conn.execute("select cast(integrity_check as blob) from pragma_integrity_check(1)").fetchone()
     except (sqlite3.DataError, MemoryError):
         raise Damaged("a row has an impossible length") from None
-    if verdict != b"ok":
-        raise Damaged(verdict.decode(errors="replace").splitlines()[-1])
+    if result != b"ok":
+        raise Damaged(result.decode(errors="replace").splitlines()[-1])
 
 
 def has_lost_commits(wal: Path, page_size: int, valid_frames: int) -> bool:
@@ -125,7 +125,7 @@ def has_lost_commits(wal: Path, page_size: int, valid_frames: int) -> bool:
     return False
 
 
-def _facts(db: Connection) -> set[_Fact]:
+def _facts(db: Connection) -> set[_SchemaFact]:
     db.conn.text_factory = bytes  # a damaged name may not be UTF-8
     try:
         rows = [row for sql in _FACTS for row in db.conn.execute(sql)]

@@ -11,7 +11,7 @@ from gpuwatch.store.usage_tables import DAY, HOUR
 from gpuwatch.usage.groups import Period
 
 
-class Coverage(NamedTuple):
+class CapacityTotals(NamedTuple):
     """GPU-milliseconds, but for `joules`, which is all that the GPUs drew."""
 
     observed: float = 0
@@ -44,22 +44,24 @@ def choose_nodes(db: Connection, period: Period, only: str | None, expected: Col
     )
 
 
-def coverage_by_node(db: Connection, period: Period, recorded: tuple[float, float]) -> dict[str, Coverage]:
+def coverage_by_node(db: Connection, period: Period, recorded: tuple[float, float]) -> dict[str, CapacityTotals]:
     """Time counts as missing only within `recorded`, the part of the period that history still covers."""
     # JSON would round the missing time, so that travels as text with all its digits.
     values = f"{_sum_of('held', '0')}, quote({_MISSING}), {_sum_of('joules', '0')}"
     (text,) = db.conn.execute(
         f"select json_group_array(json_array(name, {values})) from expected_nodes n", _arguments(period, recorded)
     ).fetchone()
-    return {name: Coverage(observed, float(missing), joules) for name, observed, missing, joules in json.loads(text)}
+    return {
+        name: CapacityTotals(observed, float(missing), joules) for name, observed, missing, joules in json.loads(text)
+    }
 
 
-def coverage_in(db: Connection, period: Period, span: tuple[float, float]) -> Coverage:
+def coverage_in(db: Connection, period: Period, span: tuple[float, float]) -> CapacityTotals:
     """The time of all nodes together, in some of the period's days."""
     query = f"select total({_sum_of('held')}), total({_MISSING}) from expected_nodes n"
     days = range(period.days.start, min(period.days.stop, math.ceil(span[1])), DAY)
     hours = [hour for hour in period.hours if floor_to(span[0], DAY) <= hour < span[1]]
-    return Coverage(*db.conn.execute(query, _arguments(Period(*span, days, hours), span)).fetchone())
+    return CapacityTotals(*db.conn.execute(query, _arguments(Period(*span, days, hours), span)).fetchone())
 
 
 def _arguments(period: Period, span: tuple[float, float]) -> dict[str, object]:

@@ -61,7 +61,7 @@ class Period(NamedTuple):
     hours: list[int]
 
 
-class Group(NamedTuple):
+class UsageGroup(NamedTuple):
     name: str | None
     sums: Sums
     user: str | None
@@ -77,7 +77,7 @@ _SUMS = ", ".join(Sums._fields)
 # JSON keeps 15 digits of a float, and the sums of a large cluster's years have more. All but `price` are whole.
 _WHOLE_SUMS = ", ".join(f"cast({name} as integer)" for name in Sums._fields[:-1])
 _GROUP_AS_JSON = f"json_array(name, json_array({_WHOLE_SUMS}, price), user, job)"
-_groups_decoder = msgspec.json.Decoder(list[Group])
+_groups_decoder = msgspec.json.Decoder(list[UsageGroup])
 
 
 def models_named(db: Connection, name: str | None) -> list[str] | None:
@@ -246,7 +246,7 @@ class Groups:
         self._run("update groups set name_order = (select name_order from name_orders where id = groups.rowid)")
 
 
-def sorted_groups(db: Connection, page: range) -> list[Group]:
+def sorted_groups(db: Connection, page: range) -> list[UsageGroup]:
     """Some of the groups that `Groups.sort` kept. This reads nothing but a temporary table."""
     (text,) = db.conn.execute(
         "select group_concat(row) from (select row from sorted where rowid > ? and rowid <= ? order by rowid)",

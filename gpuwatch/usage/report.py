@@ -18,8 +18,8 @@ from gpuwatch.store.database import Connection, Database
 from gpuwatch.store.retention import read_marks
 from gpuwatch.store.tiers import EACH, floor_to
 from gpuwatch.store.usage_tables import DAY, HOUR, PEAK_SECONDS
-from gpuwatch.usage.coverage import Coverage, choose_nodes, coverage_by_node, coverage_in
-from gpuwatch.usage.groups import CALENDAR_NAMES, Filters, Group, Groups, Period, models_named, sorted_groups
+from gpuwatch.usage.coverage import CapacityTotals, choose_nodes, coverage_by_node, coverage_in
+from gpuwatch.usage.groups import CALENDAR_NAMES, Filters, Groups, Period, UsageGroup, models_named, sorted_groups
 from gpuwatch.usage.sums import Sums, hours, kwh
 
 _NO_FILTERS = Filters()
@@ -67,7 +67,7 @@ class SortedReport:
             total = groups.total()
             # One more row tells whether there is a next page.
             self.row_count = groups.sort(sort or ("name" if self._spans else "-held"), max_rows and max_rows + 1)
-        observed, missing, drawn = Coverage(*map(sum, zip(*self._by_node.values(), strict=True)))
+        observed, missing, drawn = CapacityTotals(*map(sum, zip(*self._by_node.values(), strict=True)))
         self._without_rows = UsageReport(
             by=by,
             since=counted.since,
@@ -91,7 +91,7 @@ class SortedReport:
         following = str(rows.stop) if self.row_count > rows.stop else None
         return msgspec.structs.replace(self._without_rows, rows=list(map(self._row_of, groups)), next=following)
 
-    def _row_of(self, group: Group) -> UsageRow:
+    def _row_of(self, group: UsageGroup) -> UsageRow:
         name, fields = group.name or "", group.sums.usage_fields(self._prices)
         if self._by == "job":
             fields |= {"user": group.user or None, "job": _decoded(group.job)}

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from benchmarks.synthetic import START, process
 from gpuwatch.config.forecast import MemorySettings
 from gpuwatch.config.values import Duration
-from gpuwatch.detect.memory.history import History
+from gpuwatch.detect.memory.history import MemoryHistory
 from gpuwatch.model.gpu import Gpu, MigInstance
 from gpuwatch.text import GIB, MIB
 from tests.detect.rig import Rig, gpu, holding, node
@@ -222,7 +222,7 @@ def test_an_alert_resolves_once_its_forecast_time_has_passed():
 
 
 def test_a_history_stops_growing_and_keeps_its_extremes():
-    history, sizes = History(), []
+    history, sizes = MemoryHistory(), []
     for second in range(0, 12 * 86400, 4):
         history.add(second, 4, 100_000 + (5 if second == 5 * 86400 else 0), worked=True)
         if second % 86400 == 0:

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from gpuwatch.config.settings import Settings
 from gpuwatch.launch import failure, summary
-from gpuwatch.launch.grants import Slot
+from gpuwatch.launch.grants import Leasable
 from gpuwatch.launch.short_lived import ShortLivedFindings
-from gpuwatch.launch.watch import Observations, Watch
+from gpuwatch.launch.watch import Observations, RunMonitor
 from gpuwatch.model.finding import node_finding
 from gpuwatch.model.gpu import Allocation, Gpu
 from gpuwatch.model.job import Job
@@ -153,7 +153,7 @@ def test_a_failure_is_not_blamed_on_a_card_that_the_command_was_not_given():
     ours = Gpu(index=1, uuid=uuid(1), memory_total=40 * GIB, memory_used=0, allocations=())
     snapshot = Snapshot(time=0, gpus=(full, ours), processes=())
     cause, *_ = failure.explain_failure(
-        1, OUT_OF_MEMORY, [Slot(ours)], Observations(snapshot, snapshot, {50: None}), None
+        1, OUT_OF_MEMORY, [Leasable(ours)], Observations(snapshot, snapshot, {50: None}), None
     )
     assert (cause.kind, cause.pids, "40 GiB" in cause.summary) == ("oom_capacity", (), True)
 
@@ -246,8 +246,8 @@ def test_utilization_is_the_mean_over_time_on_each_leased_gpu(monkeypatch):
 
     clock, start = [0], snapshot(0, 0, 0)
     monkeypatch.setattr("gpuwatch.launch.watch.time", SimpleNamespace(monotonic=lambda: clock[0]))
-    slots = [Slot(gpu) for gpu in start.gpus[:2]]
-    watch = Watch(None, Settings(), slots, start, guarding=False)
+    slots = [Leasable(gpu) for gpu in start.gpus[:2]]
+    watch = RunMonitor(None, Settings(), slots, start, guarding=False)
     assert summary.describe_utilization(slots, watch._seen) is None
     for clock[0], percent in [(0.5, 0), (1, 0), (10, 100)]:
         watch._record_utilization(snapshot(percent, None, 50))

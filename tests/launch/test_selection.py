@@ -11,7 +11,7 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.errors import UserError
 from gpuwatch.launch import acquire
 from gpuwatch.launch.confinement import confine_to
-from gpuwatch.launch.grants import Slot, limits_of
+from gpuwatch.launch.grants import Leasable, limits_of
 from gpuwatch.launch.selection import GpuRequest, select_slots
 from gpuwatch.model.gpu import Allocation, Gpu, MigInstance
 from gpuwatch.model.lease import Lease
@@ -168,7 +168,7 @@ def test_gpus_are_named_by_number_only_where_cuda_counts_as_nvml_does(tmp_path):
     first, ours = gpu(0, pci_bus_id="00000000:1A:00.0"), gpu(1, pci_bus_id="00000000:3B:00.0")
 
     def named(*others):
-        variables = confine_to([Slot(ours)], [*others, ours], {"CUDA_MPS_PIPE_DIRECTORY": str(tmp_path)})
+        variables = confine_to([Leasable(ours)], [*others, ours], {"CUDA_MPS_PIPE_DIRECTORY": str(tmp_path)})
         return variables["CUDA_VISIBLE_DEVICES"]
 
     assert (named(first), named()) == ("1", uuid(1))
@@ -190,7 +190,7 @@ def test_a_card_whose_last_process_has_just_ended_gets_a_moment_to_settle(tmp_pa
         return got.slots
 
     monkeypatch.setattr(acquire, "_POLL_SECONDS", 0)
-    assert take(gpu(0, utilization=98), gpu(0)) == [Slot(gpu(0))]
+    assert take(gpu(0, utilization=98), gpu(0)) == [Leasable(gpu(0))]
     with pytest.raises(acquire.NoneFree):
         take(gpu(0, allocations=(Allocation(pid=10),)))
     monkeypatch.setattr(acquire, "_SETTLING_SECONDS", 0)

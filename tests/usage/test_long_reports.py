@@ -19,7 +19,7 @@ from gpuwatch.store.history import open_history
 from gpuwatch.text import natural_order
 from gpuwatch.usage.groups import Filters
 from gpuwatch.usage.report import SortedReport
-from gpuwatch.usage.snapshots import MAX_SNAPSHOTS, Snapshots
+from gpuwatch.usage.report_cache import MAX_CACHED_REPORTS, ReportCache
 from tests.store.building import DAY, HOUR, MIDNIGHT, gpu, holds, job, process, report, rolled_up, usage
 from tests.support.app import local_app
 from tests.support.daemons import Daemon
@@ -163,17 +163,17 @@ def test_pages_of_a_snapshot_neither_repeat_nor_skip_and_are_summed_once(tmp_pat
 
 
 def test_a_snapshot_gives_way_only_when_it_is_finished_or_idle(history, minutes, clock):
-    whole, snapshots = SortedReport(history.database, "job", (0, NOW), NOW), Snapshots(clock)
-    names = [snapshots.keep(whole, "query") for _ in range(MAX_SNAPSHOTS)]
-    assert snapshots.keep(whole, "query") is None
-    assert snapshots.read(names[2], "query", range(1000)).next is None
-    assert snapshots.keep(whole, "query")
-    assert [bool(snapshots.read(name, "query", range(1))) for name in names] == [True, True, False, True]
+    whole, report_cache = SortedReport(history.database, "job", (0, NOW), NOW), ReportCache(clock)
+    names = [report_cache.keep(whole, "query") for _ in range(MAX_CACHED_REPORTS)]
+    assert report_cache.keep(whole, "query") is None
+    assert report_cache.read(names[2], "query", range(1000)).next is None
+    assert report_cache.keep(whole, "query")
+    assert [bool(report_cache.read(name, "query", range(1))) for name in names] == [True, True, False, True]
     clock.now += 60
-    latest = snapshots.keep(whole, "query")
+    latest = report_cache.keep(whole, "query")
     clock.now += 570
-    snapshots.expire()
-    assert [name for name in (*names, latest) if snapshots.read(name, "query", range(1))] == [latest]
+    report_cache.expire()
+    assert [name for name in (*names, latest) if report_cache.read(name, "query", range(1))] == [latest]
 
 
 def test_a_real_hub_streams_more_than_50000_rows(tmp_path):

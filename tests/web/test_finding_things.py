@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 from gpuwatch.demo.cards import H100, L40S
 from gpuwatch.demo.healthy import working
 from gpuwatch.demo.node import SimulatedNode
-from gpuwatch.demo.runs import Run
+from gpuwatch.demo.runs import SimulatedRun
 from tests.support.browser import tab, visit
 from tests.support.daemons import Daemon
 from tests.web.helpers import is_wider_than_its_window, push, serious_axe_findings, words_split_across_lines
@@ -25,7 +25,7 @@ AS_USER1 = {"X-Forwarded-User": "user1", "X-Gpuwatch-Proxy-Secret": "secret-that
 
 def job(user, name, gpus, number, ended_ago=None):
     now = time.time()
-    run = Run(
+    run = SimulatedRun(
         user,
         name,
         "python train.py",

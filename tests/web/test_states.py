@@ -14,7 +14,7 @@ from gpuwatch.demo.cards import V100
 from gpuwatch.demo.cluster import build_cluster
 from gpuwatch.demo.healthy import working
 from gpuwatch.demo.node import SimulatedNode
-from gpuwatch.demo.runs import Run, Use, constant
+from gpuwatch.demo.runs import SimulatedRun, Use, constant
 from gpuwatch.model.kinds import LIVE_KINDS
 from gpuwatch.text import GIB
 from tests.nvml_stub.node import StubNode, read_recording
@@ -83,7 +83,7 @@ def test_hostile_names_and_command_lines_stay_text(page, tmp_path):
     name = markup.replace("/", "\t") + "W" * 200
     uses = (Use(0, constant(V100.context)), working(3, 9 * GIB))
     command = f"./<marquee> <script>window.hacked=1</script> {markup} {'W' * 300}"
-    run = Run(1, name, command, (3,), (uses,), time.time() - 3600, 4242)
+    run = SimulatedRun(1, name, command, (3,), (uses,), time.time() - 3600, 4242)
     node = SimulatedNode("<i>lab #1?%41", V100, "slurm", [lambda _: run])
     with Daemon("hub", tmp_path) as hub:
         push(hub, node)

@@ -13,7 +13,7 @@ from gpuwatch.cli.client import Refused, Unreachable, connect
 from gpuwatch.cli.options import config_option, data_dir_option, json_option, url_option
 from gpuwatch.cli.status.remote import ask_daemon
 from gpuwatch.cli.status.render import render, render_free
-from gpuwatch.cli.status.view import FreeQuery, Status
+from gpuwatch.cli.status.view import FreeFilter, Status
 from gpuwatch.config.values import Size
 from gpuwatch.errors import user_input
 from gpuwatch.text import printable
@@ -45,7 +45,7 @@ def command(
 ) -> None:
     """Show what is wrong, and where the free GPUs are. With no agent running, it samples briefly by itself."""
     with user_input("--memory"):
-        wanted = FreeQuery(gpus or 1, Size.parse(memory or 0), model or "")
+        wanted = FreeFilter(gpus or 1, Size.parse(memory or 0), model or "")
 
     def show() -> str:
         status = _fetch_status(url, data_dir, config, user, wanted)
@@ -60,7 +60,7 @@ def command(
 
 
 def _fetch_status(
-    url: str | None, data_dir: str | None, config: Path | None, user: str | None, wanted: FreeQuery
+    url: str | None, data_dir: str | None, config: Path | None, user: str | None, wanted: FreeFilter
 ) -> Status:
     try:
         return ask_daemon(connect(url, data_dir, config), user, wanted)

@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from gpuwatch.alerts.lifecycle import open_alert
-from gpuwatch.cli.status.view import FreeQuery, Status
+from gpuwatch.cli.status.view import FreeFilter, Status
 from gpuwatch.collect.sampler import sample_briefly
 from gpuwatch.config.load import load_settings
 from gpuwatch.model.overview import add_up, find_free
@@ -15,7 +15,7 @@ from gpuwatch.pipeline.one_shot import check_once
 _SAMPLING_SECONDS = 2
 
 
-def check_locally(config: Path | None, user: str | None, query: FreeQuery, why: str) -> Status:
+def check_locally(config: Path | None, user: str | None, query: FreeFilter, why: str) -> Status:
     settings = load_settings(config, need_secrets=False)
     result = check_once(sample_briefly(settings, _SAMPLING_SECONDS), settings)
     report = result.report

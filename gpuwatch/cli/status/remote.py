@@ -5,11 +5,11 @@ from typing import Any
 import msgspec
 
 from gpuwatch.cli.client import Client
-from gpuwatch.cli.status.view import FreeQuery, Status
+from gpuwatch.cli.status.view import FreeFilter, Status
 from gpuwatch.model.overview import FreeNode, Overview
 
 
-class Session(msgspec.Struct):
+class ServerState(msgspec.Struct):
     role: str
     mode: str
     now: float
@@ -26,9 +26,9 @@ class _Free(msgspec.Struct):
     nodes: list[FreeNode]
 
 
-def ask_daemon(client: Client, user: str | None, wanted: FreeQuery) -> Status:
+def ask_daemon(client: Client, user: str | None, wanted: FreeFilter) -> Status:
     overview = client.get_as("/api/v1/overview", Overview, user=user)
-    session = client.get_as("/api/v1/session", Session)
+    session = client.get_as("/api/v1/session", ServerState)
     pages = client.get_pages("/api/v1/alerts", _Alerts, user=user)
     shown_with_node = {None, *(node.problem for node in overview.nodes)}
     free = client.get_as("/api/v1/free-gpus", _Free, count=wanted.gpus, memory=int(wanted.memory), model=wanted.model)

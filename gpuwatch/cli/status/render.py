@@ -9,7 +9,7 @@ from itertools import islice
 import msgspec
 
 from gpuwatch.cli.problems import Problem, without_listed_symptoms
-from gpuwatch.cli.status.view import FreeQuery, Status
+from gpuwatch.cli.status.view import FreeFilter, Status
 from gpuwatch.cli.terminal import SEVERITY_COLOURS, current_user, finding_lines, notice_texts, paragraph, styled
 from gpuwatch.model.overview import FreeNode
 from gpuwatch.model.summary import GpuSummary, NodeSummary, Tenant, last_used_by
@@ -36,7 +36,7 @@ def render(status: Status, user: str | None = None) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def render_free(status: Status, wanted: FreeQuery) -> str:
+def render_free(status: Status, wanted: FreeFilter) -> str:
     what = counted(wanted.gpus, f"free {printable(wanted.model)} GPU" if wanted.model else "free GPU")
     what += f" with {format_size(wanted.memory)}{' each' if wanted.gpus > 1 else ''}" if wanted.memory else ""
     answer = [f"{counted(len(status.free), 'node has', 'nodes have')} {what}:", *_free_lines(status.free, "  ")]

@@ -8,7 +8,7 @@ from gpuwatch.model.overview import FreeNode, Totals
 from gpuwatch.model.summary import NodeSummary
 
 
-class FreeQuery(NamedTuple):
+class FreeFilter(NamedTuple):
     """The free GPUs that someone is looking for."""
 
     gpus: int

@@ -9,7 +9,7 @@ import click
 
 from gpuwatch.cli.options import config_option, data_dir_option, url_option
 from gpuwatch.cli.terminal import current_user
-from gpuwatch.cli.top.sources import Poller, open_source
+from gpuwatch.cli.top.sources import FramePoller, open_source
 from gpuwatch.config.values import Duration
 from gpuwatch.errors import UserError, user_input
 
@@ -30,7 +30,7 @@ def command(url: str | None, data_dir: str | None, interval: str, user: str | No
             raise ValueError(f"must be at least {_MIN_INTERVAL_SECONDS}s")
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise UserError("top needs a terminal; `gpuwatch status` prints text")
-    with closing(Poller(open_source(url, data_dir, config), seconds)) as poller:
+    with closing(FramePoller(open_source(url, data_dir, config), seconds)) as poller:
         logging.disable()  # a log line would be written across the screen
         poller.start()  # first, so that NVML starts up while Textual is being imported
         from gpuwatch.cli.top.app import TopApp

@@ -16,9 +16,9 @@ from textual.widgets import Static
 from gpuwatch.cli.terminal import notice_texts
 from gpuwatch.cli.top import lines
 from gpuwatch.cli.top.detail import detail_of
-from gpuwatch.cli.top.lines import Line, note
+from gpuwatch.cli.top.lines import ScreenLine, note
 from gpuwatch.cli.top.processes import SORT_KEYS, by_job, contexts_of
-from gpuwatch.cli.top.sources import Frame, Poller, Query
+from gpuwatch.cli.top.sources import Frame, FramePoller, Query
 from gpuwatch.cli.top.widgets import LineList
 from gpuwatch.model.summary import GpuSummary, NodeSummary
 from gpuwatch.text import counted, format_duration, printable
@@ -53,7 +53,7 @@ class TopApp(App[None], inherit_bindings=False):
         Binding("escape", "escape"),
     ]
 
-    def __init__(self, poller: Poller, me: str) -> None:
+    def __init__(self, poller: FramePoller, me: str) -> None:
         super().__init__(ansi_color=True)  # the terminal's own palette and background
         self._poller, self._me = poller, me
         self._sort, self._reverse = "GPU", False
@@ -219,7 +219,7 @@ class TopApp(App[None], inherit_bindings=False):
     def _shown_gpus(self, frame: Frame) -> tuple[GpuSummary, ...]:
         return frame.nodes[0].gpus if frame.is_node else ()
 
-    def _problem_lines(self, frame: Frame, width: int) -> Iterator[Line]:
+    def _problem_lines(self, frame: Frame, width: int) -> Iterator[ScreenLine]:
         user = self._poller.query.user
         problems = [problem for problem in frame.problems if not problem.is_notice]
         mine = [p for p in problems if not user or user in (*p.users, *(other.user for other in p.at_risk))]
@@ -237,7 +237,7 @@ class TopApp(App[None], inherit_bindings=False):
         for notice in notice_texts(unsilenced, name_nodes=not frame.is_node):
             yield from map(note, textwrap.wrap(notice, max(width, 20), break_on_hyphens=False))
 
-    def _process_pane(self, frame: Frame) -> tuple[str, list[Line]]:
+    def _process_pane(self, frame: Frame) -> tuple[str, list[ScreenLine]]:
         query, report = self._poller.query, frame.report
         contexts = contexts_of(report, frame.problems) if report else []
         jobs = by_job(contexts, self._sort, self._reverse, query.text, query.user)
@@ -249,12 +249,12 @@ class TopApp(App[None], inherit_bindings=False):
             found = [note(f"{empty} At the node's last report it had:"), *map(lines.stale_job_line, last_jobs)]
         return lines.process_heading(self._sort, self._reverse), found or [note(empty)]
 
-    def _node_pane(self, frame: Frame) -> tuple[str, list[Line]]:
+    def _node_pane(self, frame: Frame) -> tuple[str, list[ScreenLine]]:
         query, width = self._poller.query, max((len(printable(node.name)) for node in frame.nodes), default=4)
         empty = note("No node matches." if query.text or query.user else "No node has reported yet.")
         return lines.node_heading(width), [lines.node_line(node, width) for node in frame.nodes] or [empty]
 
-    def _detail_lines(self, frame: Frame, width: int) -> Iterator[Line]:
+    def _detail_lines(self, frame: Frame, width: int) -> Iterator[ScreenLine]:
         if not self._detail_of:
             return
         subject = self._detail_of.selected.subject if self._detail_of.selected else None
@@ -262,4 +262,4 @@ class TopApp(App[None], inherit_bindings=False):
         room = max(width - _LABEL_COLUMNS, 20)
         for number, (label, value) in enumerate(detail_of(subject, frame, history, room)):
             for place, part in enumerate(textwrap.wrap(value, room, break_on_hyphens=False)):
-                yield Line((number, place), ((f"{'' if place else label:<{_LABEL_COLUMNS}}", "bold"), (part, "")))
+                yield ScreenLine((number, place), ((f"{'' if place else label:<{_LABEL_COLUMNS}}", "bold"), (part, "")))

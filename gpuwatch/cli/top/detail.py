@@ -3,27 +3,27 @@
 from collections.abc import Iterator, Sequence
 
 from gpuwatch.cli.problems import Problem
-from gpuwatch.cli.top.lines import Subject, job_heading, sparkline
-from gpuwatch.cli.top.processes import Context, contexts_of
+from gpuwatch.cli.top.lines import Selectable, job_heading, sparkline
+from gpuwatch.cli.top.processes import ProcessRow, contexts_of
 from gpuwatch.cli.top.sources import Frame
 from gpuwatch.model.job import Job
 from gpuwatch.model.kinds import title_of
 from gpuwatch.model.summary import GpuSummary
 from gpuwatch.text import format_duration, format_size, named, printable
 
-Fact = tuple[str, object]  # a label and its value, which is left out if it is None
+DetailRow = tuple[str, object]  # a label and its value, which is left out if it is None
 
 
 def detail_of(
-    subject: Subject | None, frame: Frame, history: Sequence[float | None], width: int
+    subject: Selectable | None, frame: Frame, history: Sequence[float | None], width: int
 ) -> list[tuple[str, str]]:
     """`history` is the utilization of the GPU, if that is the subject."""
-    facts: Iterator[Fact] = iter([("", "Nothing is selected.")])
+    facts: Iterator[DetailRow] = iter([("", "Nothing is selected.")])
     if isinstance(subject, Problem):
         facts = _problem(subject)
     elif isinstance(subject, GpuSummary):
         facts = _gpu(subject, frame, sparkline(history, width).strip() or None)
-    elif isinstance(subject, Context):
+    elif isinstance(subject, ProcessRow):
         facts = _process(subject, frame)
     elif isinstance(subject, Job):
         facts = _job(subject, frame)
@@ -34,14 +34,14 @@ def _size(size: float | None) -> str | None:
     return None if size is None else format_size(size)
 
 
-def _problem(problem: Problem) -> Iterator[Fact]:
+def _problem(problem: Problem) -> Iterator[DetailRow]:
     yield problem.severity.capitalize(), f"{title_of(problem.kind)} on {problem.node}"
     yield "What", problem.summary
     yield "Fix", problem.fix
     yield from (("Evidence" if number == 0 else "", line) for number, line in enumerate(problem.evidence))
 
 
-def _gpu(summary: GpuSummary, frame: Frame, history: str | None) -> Iterator[Fact]:
+def _gpu(summary: GpuSummary, frame: Frame, history: str | None) -> Iterator[DetailRow]:
     yield f"GPU {summary.index}", " ".join(filter(None, [summary.name, summary.uuid]))
     yield "State", summary.not_free_reason or summary.state.replace("_", " ")
     yield "Last users", ", ".join(summary.last_users)
@@ -63,7 +63,7 @@ def _gpu(summary: GpuSummary, frame: Frame, history: str | None) -> Iterator[Fac
     yield from (("Problem", problem.summary) for problem in frame.problems if summary.uuid in problem.gpu_uuids)
 
 
-def _process(context: Context, frame: Frame) -> Iterator[Fact]:
+def _process(context: ProcessRow, frame: Frame) -> Iterator[DetailRow]:
     process = context.process
     yield f"Pid {process.pid}", process.command or process.name
     for problem in frame.problems:
@@ -77,7 +77,7 @@ def _process(context: Context, frame: Frame) -> Iterator[Fact]:
     yield "Running", process.start_time and f"for {format_duration(max(frame.now - process.start_time, 0))}"
 
 
-def _job(job: Job, frame: Frame) -> Iterator[Fact]:
+def _job(job: Job, frame: Frame) -> Iterator[DetailRow]:
     contexts = [context for context in _contexts(frame) if context.process.job == job]
     yield "Job", f"{job_heading(job)} ({job.id})"
     for problem in frame.problems:
@@ -88,9 +88,9 @@ def _job(job: Job, frame: Frame) -> Iterator[Fact]:
     yield "Holds", _holdings(contexts)
 
 
-def _contexts(frame: Frame) -> list[Context]:
+def _contexts(frame: Frame) -> list[ProcessRow]:
     return contexts_of(frame.report, frame.problems) if frame.report else []
 
 
-def _holdings(contexts: Sequence[Context]) -> str:
+def _holdings(contexts: Sequence[ProcessRow]) -> str:
     return ", ".join(f"{_size(c.allocation.memory_used) or 'a context'} on GPU {c.gpu}" for c in contexts)

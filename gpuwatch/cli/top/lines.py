@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from gpuwatch.cli.problems import Problem
 from gpuwatch.cli.terminal import SEVERITY_COLOURS
-from gpuwatch.cli.top.processes import Context, distinct_processes, total
+from gpuwatch.cli.top.processes import ProcessRow, distinct_processes, total
 from gpuwatch.model.job import Job
 from gpuwatch.model.kinds import title_of
 from gpuwatch.model.running import RunningJob
 from gpuwatch.model.summary import GpuSummary, NodeSummary, last_used_by
 from gpuwatch.text import GIB, MIB, counted, format_duration, listed, printable, shortened
 
-Span = tuple[str, str]  # text and its style
-Subject = Problem | GpuSummary | NodeSummary | Job | Context
+StyledText = tuple[str, str]  # text and its style
+Selectable = Problem | GpuSummary | NodeSummary | Job | ProcessRow
 
 _SPARKS = "▁▂▃▄▅▆▇"  # with a full block, the sparklines of neighbouring GPUs would merge
 _BAR_WARNING_FRACTION = 0.9
@@ -22,14 +22,14 @@ _NODE_MARKS = {"free": ("·", "green"), "in_use": ("■", "blue"), "reserved": (
 _COLUMNS = {"GPU": 4, "PID": 8, "USER": -10, "GPU-MEM": 8, "SM%": 4, "CPU%": 5, "RAM": 7, "AGE": 5}  # negative: left
 
 
-class Line(NamedTuple):
+class ScreenLine(NamedTuple):
     key: Hashable  # the same for all lines of one item, and from one update to the next
-    spans: tuple[Span, ...]
-    subject: Subject | None = None
+    spans: tuple[StyledText, ...]
+    subject: Selectable | None = None
 
 
-def note(text: str, style: str = "dim") -> Line:
-    return Line(None, ((printable(text), style),))
+def note(text: str, style: str = "dim") -> ScreenLine:
+    return ScreenLine(None, ((printable(text), style),))
 
 
 def short_size(size: float | None) -> str:
@@ -52,7 +52,7 @@ def _short_age(start_time: float | None, now: float) -> str:
     return f"{seconds:.0f}s"
 
 
-def problem_lines(problem: Problem, now: float, width: int, name_node: bool) -> Iterator[Line]:
+def problem_lines(problem: Problem, now: float, width: int, name_node: bool) -> Iterator[ScreenLine]:
     facts = [problem.node] if name_node else []
     facts += [f"for {format_duration(max(now - problem.started_at, 0))}"]
     facts += ["silenced"] * problem.silenced + ["its node is not reporting"] * problem.stale
@@ -61,13 +61,13 @@ def problem_lines(problem: Problem, now: float, width: int, name_node: bool) -> 
         (f" {printable(title_of(problem.kind))}  ", "bold"),
         (printable(", ".join(facts)), "dim"),
     )
-    yield Line(problem.id, heading, problem)
+    yield ScreenLine(problem.id, heading, problem)
     for text, style in ((problem.summary, ""), (problem.fix and f"Fix: {problem.fix}", "cyan")):
         for part in textwrap.wrap(printable(text), max(width - 2, 20), break_on_hyphens=False):
-            yield Line(problem.id, ((f"  {part}", style),), problem)
+            yield ScreenLine(problem.id, ((f"  {part}", style),), problem)
 
 
-def _bar(fraction: float | None, width: int, style: str) -> list[Span]:
+def _bar(fraction: float | None, width: int, style: str) -> list[StyledText]:
     if fraction is None:
         return [("?".center(width), "dim")]
     filled = max(min(round(fraction * width), width), fraction > 0.01)
@@ -92,7 +92,7 @@ def gpu_heading(width: int) -> str:
     return f" GPU {'MODEL':<{name}} {'MEMORY':<{bar + 12}} {'UTIL':<{bar + 5}} {'HISTORY':<{spark}} POWER TEMP STATE"
 
 
-def gpu_line(gpu: GpuSummary, history: Sequence[float | None], width: int) -> Line:
+def gpu_line(gpu: GpuSummary, history: Sequence[float | None], width: int) -> ScreenLine:
     name, bar, spark = _gpu_widths(width)
     used = gpu.memory_used / gpu.memory_total if gpu.memory_used is not None and gpu.memory_total else None
     memory = f"{short_size(gpu.memory_used)}/{_number(gpu.memory_total and gpu.memory_total / GIB, 'G')}"
@@ -109,7 +109,7 @@ def gpu_line(gpu: GpuSummary, history: Sequence[float | None], width: int) -> Li
         (f" {_number(gpu.power_watts, 'W'):>5} {_number(gpu.temperature_celsius, 'C'):>4} ", ""),
         (gpu.state.replace("_", " "), {"free": "green", "faulty": "bold red"}.get(gpu.state, "dim")),
     )
-    return Line(gpu.uuid, spans, gpu)
+    return ScreenLine(gpu.uuid, spans, gpu)
 
 
 def _cells(*values: str) -> str:
@@ -128,7 +128,7 @@ def job_heading(job: Job) -> str:
     return f"pod {job.id}" if job.kind == "kubernetes" else f"{job.kind} {job.name or job.id}"
 
 
-def job_lines(job: Job, contexts: Sequence[Context], now: float, me: str) -> Iterator[Line]:
+def job_lines(job: Job, contexts: Sequence[ProcessRow], now: float, me: str) -> Iterator[ScreenLine]:
     """A plain process on one GPU is one line. Anything more gets a line for the job, with its totals."""
     is_group = len(contexts) > 1 or job.kind != "process"
     if is_group:
@@ -138,7 +138,7 @@ def job_lines(job: Job, contexts: Sequence[Context], now: float, me: str) -> Ite
         ram = short_size(total(process.resident_bytes for process in processes))
         gpus = counted(len({context.gpu for context in contexts}), "GPU")
         cells = _cells("", "", printable(processes[0].user or "?"), memory, "", cpu, ram, "")
-        yield Line(job.id, ((f"{cells}{printable(job_heading(job))}", "bold"), (f"  {gpus}", "dim")), job)
+        yield ScreenLine(job.id, ((f"{cells}{printable(job_heading(job))}", "bold"), (f"  {gpus}", "dim")), job)
     for context in contexts:
         process, allocation = context.process, context.allocation
         cells = _cells(
@@ -157,20 +157,20 @@ def job_lines(job: Job, contexts: Sequence[Context], now: float, me: str) -> Ite
             (f"{context.misplaced.upper()} " if context.misplaced else "", "bold red"),
             (printable(process.command or process.name), style),
         )
-        yield Line((context.gpu, process.pid), spans, context)
+        yield ScreenLine((context.gpu, process.pid), spans, context)
 
 
-def stale_job_line(last: RunningJob) -> Line:
+def stale_job_line(last: RunningJob) -> ScreenLine:
     name = printable(f"  {last.user or '?'}  {job_heading(last.job)}")
     gpus = ",".join(str(placement.gpu) for placement in last.placements)
-    return Line(last.job.id, ((name, ""), (f"  was on GPU {gpus}", "dim")))
+    return ScreenLine(last.job.id, ((name, ""), (f"  was on GPU {gpus}", "dim")))
 
 
 def node_heading(name_width: int) -> str:
     return f" {'NODE':<{name_width}} {'GPUS':<8} FREE UTIL  MEMORY USERS"
 
 
-def node_line(node: NodeSummary, name_width: int) -> Line:
+def node_line(node: NodeSummary, name_width: int) -> ScreenLine:
     marks = [
         ("!", f"bold {SEVERITY_COLOURS[gpu.severity or '']}")
         if gpu.severity in ("warning", "critical") and gpu.state != "faulty"
@@ -191,4 +191,4 @@ def node_line(node: NodeSummary, name_width: int) -> Line:
         (printable(node.problem or users), "") if node.up else ("not reporting ", "bold red"),
         (last_used and f"({last_used})", "dim"),
     )
-    return Line(node.name, spans, node)
+    return ScreenLine(node.name, spans, node)

@@ -11,7 +11,7 @@ from gpuwatch.model.kinds import traits_of
 from gpuwatch.model.report import NodeReport, ProcessReport
 
 
-class Context(NamedTuple):
+class ProcessRow(NamedTuple):
     """One process on one GPU."""
 
     gpu: int
@@ -26,13 +26,13 @@ def total(values: Iterable[float | None]) -> float | None:
     return sum(known) if known else None
 
 
-def distinct_processes(contexts: Iterable[Context]) -> list[ProcessReport]:
+def distinct_processes(contexts: Iterable[ProcessRow]) -> list[ProcessReport]:
     """A process's CPU and RAM count once, however many GPUs it is on."""
     return list({context.process.pid: context.process for context in contexts}.values())
 
 
 # Each key orders a job by all its contexts, and a context within its job. Amounts sort from the largest down.
-SORT_KEYS: dict[str, Callable[[Sequence[Context]], float | str]] = {
+SORT_KEYS: dict[str, Callable[[Sequence[ProcessRow]], float | str]] = {
     "GPU": lambda contexts: min(context.gpu for context in contexts),
     "GPU-MEM": lambda contexts: -sum(context.allocation.memory_used or 0 for context in contexts),
     "SM%": lambda contexts: -max(context.allocation.sm_utilization or 0 for context in contexts),
@@ -44,7 +44,7 @@ SORT_KEYS: dict[str, Callable[[Sequence[Context]], float | str]] = {
 }
 
 
-def contexts_of(report: NodeReport, alerts: Sequence[Alert]) -> list[Context]:
+def contexts_of(report: NodeReport, alerts: Sequence[Alert]) -> list[ProcessRow]:
     processes = {process.pid: process for process in report.processes}
     labels = {
         (uuid, pid): label
@@ -54,7 +54,7 @@ def contexts_of(report: NodeReport, alerts: Sequence[Alert]) -> list[Context]:
         for pid in alert.pids
     }
     return [
-        Context(gpu.index, allocation, process, labels.get((gpu.uuid, allocation.pid)))
+        ProcessRow(gpu.index, allocation, process, labels.get((gpu.uuid, allocation.pid)))
         for gpu in report.gpus
         for allocation in gpu.allocations or ()
         if (process := processes.get(allocation.pid))
@@ -62,11 +62,11 @@ def contexts_of(report: NodeReport, alerts: Sequence[Alert]) -> list[Context]:
 
 
 def by_job(
-    contexts: Iterable[Context], sort: str, reverse: bool, text: str, user: str | None
-) -> list[tuple[Job, list[Context]]]:
+    contexts: Iterable[ProcessRow], sort: str, reverse: bool, text: str, user: str | None
+) -> list[tuple[Job, list[ProcessRow]]]:
     """Keeps the contexts of `user`, if one is given, in which every word of `text` occurs."""
     words, key = text.lower().split(), SORT_KEYS[sort]
-    jobs: dict[Job, list[Context]] = defaultdict(list)
+    jobs: dict[Job, list[ProcessRow]] = defaultdict(list)
     for context in contexts:
         if user in (None, context.process.user) and all(word in _search_text(context) for word in words):
             jobs[context.process.job].append(context)
@@ -75,7 +75,7 @@ def by_job(
     return sorted(jobs.items(), key=lambda item: key(item[1]), reverse=reverse)
 
 
-def _search_text(context: Context) -> str:
+def _search_text(context: ProcessRow) -> str:
     process = context.process
     names = [process.user, str(process.pid), process.command or process.name, f"gpu{context.gpu}", context.misplaced]
     return " ".join(filter(None, [*names, *process.job.search_words])).lower()

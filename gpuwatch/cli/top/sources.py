@@ -16,7 +16,7 @@ from gpuwatch.alerts.inhibition import without_symptoms
 from gpuwatch.alerts.search import harm
 from gpuwatch.cli.client import Client, Refused, Unreachable, connect
 from gpuwatch.cli.problems import Problem, without_listed_symptoms
-from gpuwatch.cli.status.remote import Session
+from gpuwatch.cli.status.remote import ServerState
 from gpuwatch.config.load import load_settings
 from gpuwatch.config.settings import Settings
 from gpuwatch.errors import UserError
@@ -51,7 +51,7 @@ class Frame(Struct, kw_only=True):
     report: NodeReport | None = None  # of that node, unless it is silent
 
 
-class Source(Protocol):
+class FrameSource(Protocol):
     def fetch(self, query: Query) -> Frame: ...
 
     def close(self) -> None: ...
@@ -111,7 +111,7 @@ class RemoteSource:
 
     def _fetch(self, query: Query) -> Frame:
         client, name = self._client, query.node
-        session = client.get_as("/api/v1/session", Session)
+        session = client.get_as("/api/v1/session", ServerState)
         frame = Frame(now=session.now, source=f"{session.role} at {client.url}")
         frame.notices = [f"{session.mode.upper()}: this is not live data."] if session.mode != "live" else []
         frame.notices += filter(None, [session.not_ready, *session.notices])
@@ -132,7 +132,7 @@ class RemoteSource:
         pass
 
 
-def open_source(url: str | None, data_dir: str | None, config: Path | None) -> Source:
+def open_source(url: str | None, data_dir: str | None, config: Path | None) -> FrameSource:
     """A daemon that was named and does not answer is an error. Otherwise, this process reads the GPUs itself."""
     if url or data_dir:
         return RemoteSource(lambda: connect(url, data_dir, config))
@@ -142,10 +142,10 @@ def open_source(url: str | None, data_dir: str | None, config: Path | None) -> S
         return LocalSource(load_settings(config, need_secrets=False))
 
 
-class Poller:
+class FramePoller:
     """Fetches frames on a thread of its own, so that a hung driver or a slow hub never freezes the screen."""
 
-    def __init__(self, source: Source, interval: float) -> None:
+    def __init__(self, source: FrameSource, interval: float) -> None:
         self.interval = interval
         self.query = Query()
         self.frame: Frame | None = None

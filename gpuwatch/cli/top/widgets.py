@@ -11,7 +11,7 @@ from textual.binding import Binding, BindingType
 from textual.strip import Strip
 from textual.widget import Widget
 
-from gpuwatch.cli.top.lines import Line
+from gpuwatch.cli.top.lines import ScreenLine
 
 
 @lru_cache
@@ -37,14 +37,14 @@ class LineList(Widget, can_focus=True):
     def __init__(self, id: str) -> None:
         super().__init__(id=id)
         self._heading = ""
-        self._lines: Sequence[Line] = ()
+        self._lines: Sequence[ScreenLine] = ()
         self._cursor = self._top = 0  # positions in `_lines`
 
     @property
-    def selected(self) -> Line | None:
+    def selected(self) -> ScreenLine | None:
         return self._lines[self._cursor] if self._lines else None
 
-    def show(self, heading: str, lines: Sequence[Line], height: int) -> None:
+    def show(self, heading: str, lines: Sequence[ScreenLine], height: int) -> None:
         key = self.selected.key if self.selected else None
         is_same = heading == self._heading and [line.spans for line in lines] == [line.spans for line in self._lines]
         self._heading, self._lines = heading, lines

@@ -26,7 +26,7 @@ READ_DEADLINE_SECONDS = 10
 
 
 @dataclass(eq=False)
-class Watch:
+class LogWatch:
     """What the sampling thread and a follower share about one process."""
 
     pid: int
@@ -40,7 +40,7 @@ class Watch:
 
 
 @dataclass
-class _Entry:
+class _LogState:
     process: FollowedProcess
     first_seen: float
     due: float = 0
@@ -50,16 +50,16 @@ class _Entry:
 
 
 class Follower:
-    def __init__(self, settings: Settings, on_tail: Callable[[Watch, Tail], None]) -> None:
+    def __init__(self, settings: Settings, on_tail: Callable[[LogWatch, Tail], None]) -> None:
         self.settings, self._on_tail = settings, on_tail
-        self._new: deque[Watch] = deque()
-        self._entries: dict[Watch, _Entry] = {}
+        self._new: deque[LogWatch] = deque()
+        self._entries: dict[LogWatch, _LogState] = {}
         self._wakeups, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._thread = threading.Thread(target=self._run, name="logs", daemon=True)
         self._thread.start()
-        self.watches: list[Watch] = []  # for the sampling thread
+        self.watches: list[LogWatch] = []  # for the sampling thread
 
-    def follow(self, watch: Watch) -> None:
+    def follow(self, watch: LogWatch) -> None:
         self.watches.append(watch)
         self._new.append(watch)
         with contextlib.suppress(BlockingIOError, BrokenPipeError):
@@ -78,7 +78,7 @@ class Follower:
             while self._new:
                 watch = self._new[0]
                 process = FollowedProcess(watch.pid, watch.start_ticks, self.settings)
-                self._entries[watch] = _Entry(process, time.monotonic())
+                self._entries[watch] = _LogState(process, time.monotonic())
                 self._new.popleft()
             for watch, entry in list(self._entries.items()):
                 try:
@@ -115,7 +115,7 @@ class Follower:
         # Checks fall on multiples of the interval, so that one wake-up serves all the processes.
         return (math.floor(now / interval) + 1) * interval
 
-    def _advance(self, watch: Watch, entry: _Entry, has_exited: bool) -> None:
+    def _advance(self, watch: LogWatch, entry: _LogState, has_exited: bool) -> None:
         now, process = time.monotonic(), entry.process
         if not entry.exited_at:
             if not has_exited and (has_written := process.check()) is not None:

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from gpuwatch.collect.logs.explainer import Explainer
 from gpuwatch.collect.logs.followed import Tail
-from gpuwatch.collect.logs.follower import Follower, Watch
+from gpuwatch.collect.logs.follower import Follower, LogWatch
 from gpuwatch.config.settings import Settings
 from gpuwatch.model.exits import ProcessExit
 from gpuwatch.model.snapshot import Snapshot
@@ -66,7 +66,7 @@ class LogWatcher:
             if key not in earlier and key not in followed:
                 if len(followed) >= _MAX_PROCESSES or not (follower := self._follower_with_room(uid)):
                     continue
-                follower.follow(Watch(process.pid, process.start_ticks))
+                follower.follow(LogWatch(process.pid, process.start_ticks))
                 followed.add((process.pid, process.start_ticks))
             self._seen.add(key)
 
@@ -76,7 +76,7 @@ class LogWatcher:
         follower = self._followers.get(uid)
         return follower if follower and len(follower.watches) < _MAX_PROCESSES_PER_USER else None
 
-    def _explain(self, uid: int, watch: Watch, tail: Tail) -> None:
+    def _explain(self, uid: int, watch: LogWatch, tail: Tail) -> None:
         def on_answer(answer: ProcessExit) -> None:
             if answer.findings or answer.killed or answer.oom_killed:
                 self._answers.append(answer)

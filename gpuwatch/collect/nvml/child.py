@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from gpuwatch.collect.nvml import protocol
-from gpuwatch.collect.nvml.protocol import BROKE, Message
+from gpuwatch.collect.nvml.protocol import BROKE, ChildMessage
 from gpuwatch.collect.python_child import start_python
 
 _EXIT_WAIT_SECONDS = 0.2  # a killed child that has not exited after this time counts as stuck
@@ -51,7 +51,7 @@ class Child:
         # This is not time.sleep, which fails under libfaketime, the usual way to try a daemon with a wrong clock.
         select.select([], [], [], min(self._last_answer_cpu_seconds, _MAX_PAUSE_SECONDS))
 
-    def messages(self, deadline: float, until: float) -> Iterator[Message]:
+    def messages(self, deadline: float, until: float) -> Iterator[ChildMessage]:
         """Yields messages up to DONE, FAILED or BROKE, or those that come by `until`. Each is due within `deadline`."""
         while self.busy:
             message = protocol.unpack(self._buffer) or self._receive(deadline, until)
@@ -71,7 +71,7 @@ class Child:
             self.busy = message[0] not in (protocol.DONE, protocol.FAILED, BROKE)
             yield message
 
-    def _receive(self, deadline: float, until: float) -> Message | None:
+    def _receive(self, deadline: float, until: float) -> ChildMessage | None:
         while True:
             due = self._last_activity_at + deadline * (1 if self.started else _START_DEADLINE_FACTOR)
             # Short polls let an interrupt be noticed: a child stuck in the driver keeps its pipe open even when killed.

@@ -29,7 +29,7 @@ class GpuFault(Exception):
     """The GPU cannot be read at all. The argument is a value of `Gpu.fault`."""
 
 
-class Layout(struct.Struct):
+class StructLayout(struct.Struct):
     """A record that is unpacked by hand. A test compares it with `c_type` in NVIDIA's header."""
 
     def __init__(self, c_type: str, fields: str) -> None:

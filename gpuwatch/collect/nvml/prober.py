@@ -5,7 +5,7 @@ import time
 
 from gpuwatch.collect.nvml import problems, protocol
 from gpuwatch.collect.nvml.child import Child, Children
-from gpuwatch.collect.nvml.protocol import Message
+from gpuwatch.collect.nvml.protocol import ChildMessage
 from gpuwatch.collect.nvml.quarantine import Quarantine, next_probe
 from gpuwatch.model.snapshot import DriverProblem
 
@@ -64,7 +64,7 @@ class Prober:
         self._probe.request(only=due)
         return True
 
-    def _handle(self, probe: Child, message: Message, count: int, driver_version: str | None) -> bool:
+    def _handle(self, probe: Child, message: ChildMessage, count: int, driver_version: str | None) -> bool:
         match message:
             case (protocol.COUNTED, counted):
                 outdated = counted != count or self._driver_changed or self.problem is not None

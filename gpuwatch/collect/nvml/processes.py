@@ -7,7 +7,7 @@ from ctypes import byref, c_uint, c_ulonglong, create_string_buffer, memset
 from typing import Any
 
 from gpuwatch.collect.nvml import codes
-from gpuwatch.collect.nvml.library import Buffer, Handle, Layout, function
+from gpuwatch.collect.nvml.library import Buffer, Handle, StructLayout, function
 from gpuwatch.collect.nvml.protocol import Fields
 
 # A pid in several lists takes the kind of the last.
@@ -15,10 +15,10 @@ _LISTS = {"graphics": "Graphics", "compute": "Compute", "mps": "MPSCompute"}
 _ALL_LISTS_INTERVAL_SECONDS = 30  # the longest that ProcessLists goes without reading all three
 _VALUE_NOT_AVAILABLE = (1 << 64) - 1
 # A sample is a pid and microseconds, then SM, memory, encoder and decoder utilization. A process is a pid and bytes.
-_SAMPLE = Layout("nvmlProcessUtilizationSample_t", "IQIIII")
-_PROCESS_V1 = Layout("nvmlProcessInfo_v1_t", "IQ")
-_PROCESS = Layout("nvmlProcessInfo_t", "IQ8x")
-_PROCESS_EARLY_535 = Layout("nvmlProcessDetail_v1_t", "IQ16x")  # today's header has that record under this name
+_SAMPLE = StructLayout("nvmlProcessUtilizationSample_t", "IQIIII")
+_PROCESS_V1 = StructLayout("nvmlProcessInfo_v1_t", "IQ")
+_PROCESS = StructLayout("nvmlProcessInfo_t", "IQ8x")
+_PROCESS_EARLY_535 = StructLayout("nvmlProcessDetail_v1_t", "IQ16x")  # today's header has that record under this name
 _MAX_RECORD_BYTES = 32
 _MAX_RECORDS = 1 << 16
 _MICROSECONDS_PER_SECOND = 1_000_000  # sample times are Unix microseconds
@@ -34,7 +34,7 @@ class _RecordBuffer:
         self._capacity = capacity
         self._buffer: Buffer = create_string_buffer(capacity * _MAX_RECORD_BYTES)
 
-    def fetch(self, handle: Handle, name: str, layout: Layout, since: int | None = None) -> tuple[int, Any]:
+    def fetch(self, handle: Handle, name: str, layout: StructLayout, since: int | None = None) -> tuple[int, Any]:
         """NVML's return code, and the records as tuples."""
         while True:
             count = c_uint(self._capacity)
@@ -53,7 +53,7 @@ _records = _RecordBuffer()
 
 
 @functools.cache
-def _list_call(kind: str) -> tuple[str, Layout]:
+def _list_call(kind: str) -> tuple[str, StructLayout]:
     """The newest form of the call that the driver has, and its record, of which the pid and memory are read."""
     name = f"nvmlDeviceGet{_LISTS[kind]}RunningProcesses"
     # Early 535 drivers added a field without renaming the call. Only they have the first function but not the second.

@@ -26,7 +26,7 @@ KERNEL_MODULE = "kernel_module"
 
 GPM_REFUSED = "gpm_refused"  # among the fields of READ, though not one of a Gpu
 
-Message = tuple[Any, ...]
+ChildMessage = tuple[Any, ...]
 Fields = dict[str, Any]
 
 _LENGTH = struct.Struct("I")
@@ -37,10 +37,10 @@ def pack(*message: object) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
-def unpack(buffer: bytearray) -> Message | None:
+def unpack(buffer: bytearray) -> ChildMessage | None:
     """Takes the first message out of the buffer, if all of it is there."""
     if len(buffer) < _LENGTH.size or len(buffer) < (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
         return None
-    message: Message = marshal.loads(buffer[_LENGTH.size : end])
+    message: ChildMessage = marshal.loads(buffer[_LENGTH.size : end])
     del buffer[:end]
     return message

@@ -15,7 +15,7 @@ from gpuwatch.collect.nvml import problems, protocol
 from gpuwatch.collect.nvml.child import Child, Children, Interrupted
 from gpuwatch.collect.nvml.inventory import Inventory
 from gpuwatch.collect.nvml.prober import Prober
-from gpuwatch.collect.nvml.protocol import Message
+from gpuwatch.collect.nvml.protocol import ChildMessage
 from gpuwatch.collect.nvml.quarantine import Quarantine
 from gpuwatch.collect.nvml.release import awaits_reset, has_open
 from gpuwatch.model.gpu import Gpu
@@ -175,7 +175,7 @@ class Supervisor:
             self._read.clear()  # the new reader may number the GPUs differently
         return self._reader
 
-    def _handle(self, reader: Child, message: Message) -> None:
+    def _handle(self, reader: Child, message: ChildMessage) -> None:
         match message:
             case (protocol.STARTED, driver_version, cuda_version):
                 self._versions = driver_version, cuda_version

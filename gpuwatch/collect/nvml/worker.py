@@ -15,7 +15,7 @@ from gpuwatch.collect.nvml.events import XidEvents
 _REQUEST_DESCRIPTOR = 0
 
 
-class Worker:
+class NvmlReader:
     def __init__(self) -> None:
         # The library may print to stdout, so answers go out on a descriptor of their own.
         self._answers = os.fdopen(os.dup(1), "wb")
@@ -112,7 +112,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a GPU that crashes every probe must not fill the disk
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    worker = Worker()
+    worker = NvmlReader()
     try:
         worker.serve()
     except Exception as error:  # a bug of ours, which must not be blamed on a GPU

@@ -35,7 +35,7 @@ _CLEAR_AFTER_SECONDS = 60
 _LATE_CULPRIT_PENDING_SECONDS = 30
 
 
-class _Rank(NamedTuple):
+class _RankState(NamedTuple):
     node: str
     process: ProcessReport
     gpu: Gpu
@@ -71,7 +71,7 @@ class StalledAcrossNodes(ClusterDetector[Stateless]):
         stalls = alerts_by_job((alert for node in cluster.nodes for alert in node.firing), self.name)
         if not stalls:
             return evaluation
-        ranks: dict[JobKey, list[_Rank]] = defaultdict(list)
+        ranks: dict[JobKey, list[_RankState]] = defaultdict(list)
         for node in cluster.nodes:
             if node.name not in silent:
                 for key, rank in _ranks_on(node, stalls):
@@ -92,7 +92,7 @@ class StalledAcrossNodes(ClusterDetector[Stateless]):
         return evaluation
 
 
-def _ranks_on(node: ClusterNode, wanted: dict[JobKey, list[Alert]]) -> Iterator[tuple[JobKey, _Rank]]:
+def _ranks_on(node: ClusterNode, wanted: dict[JobKey, list[Alert]]) -> Iterator[tuple[JobKey, _RankState]]:
     if node.report is None:
         return
     jobs: dict[JobKey, dict[int, ProcessReport]] = defaultdict(dict)
@@ -101,16 +101,16 @@ def _ranks_on(node: ClusterNode, wanted: dict[JobKey, list[Alert]]) -> Iterator[
             jobs[key][process.pid] = process
     for key, processes in jobs.items():
         for pid, gpu in rank_gpus(node.report.gpus, processes).items():
-            yield key, _Rank(node.name, processes[pid], gpu)
+            yield key, _RankState(node.name, processes[pid], gpu)
 
 
-def _ongoing(alerts: Sequence[Alert], ranks: Sequence[_Rank]) -> list[Alert]:
+def _ongoing(alerts: Sequence[Alert], ranks: Sequence[_RankState]) -> list[Alert]:
     """The agents' alerts whose GPU still spins. Each goes on firing for a minute after the work has resumed."""
     spinning_gpus = {(rank.node, rank.gpu.uuid) for rank in ranks if rank.is_spinning}
     return [alert for alert in alerts if any((alert.node, uuid) in spinning_gpus for uuid in alert.gpu_uuids)]
 
 
-def _condition(ranks: Sequence[_Rank], stalls: Sequence[Alert]) -> Condition | None:
+def _condition(ranks: Sequence[_RankState], stalls: Sequence[Alert]) -> Condition | None:
     spinning = [rank for rank in ranks if rank.is_spinning]
     culprits = _culprits(ranks, {rank.node for rank in spinning}) if stalls else []
     if not culprits:
@@ -124,7 +124,7 @@ def _condition(ranks: Sequence[_Rank], stalls: Sequence[Alert]) -> Condition | N
     )
 
 
-def _culprits(ranks: Sequence[_Rank], spinning_nodes: set[str]) -> list[_Rank]:
+def _culprits(ranks: Sequence[_RankState], spinning_nodes: set[str]) -> list[_RankState]:
     """The ranks that hold the job up, the likeliest first. It is empty unless ranks on another node wait for them."""
     numbered_nodes = {rank.node for rank in ranks if rank.process.has_rank_number}
     if len(numbered_nodes) > 1:
@@ -139,7 +139,9 @@ def _culprits(ranks: Sequence[_Rank], spinning_nodes: set[str]) -> list[_Rank]:
     return sorted(awaited, key=lambda rank: (rank.process.rank or 0, rank.node, rank.gpu.index))
 
 
-def _finding(culprits: Sequence[_Rank], spinning: Sequence[_Rank], ranks: Sequence[_Rank], first: Alert) -> Finding:
+def _finding(
+    culprits: Sequence[_RankState], spinning: Sequence[_RankState], ranks: Sequence[_RankState], first: Alert
+) -> Finding:
     process, gpu = culprits[0].process, culprits[0].gpu
     where = listed(sorted({rank.node for rank in spinning}), limit=3)
     fix = stall_fix(process.pid, culprits[0].node, process.job)

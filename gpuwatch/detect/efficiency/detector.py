@@ -8,7 +8,7 @@ from gpuwatch.detect.base import Detector, subject
 from gpuwatch.detect.efficiency.devices import JobDevice, devices_by_job
 from gpuwatch.detect.efficiency.reasons import MAX_UNUSED_PERCENT, JobUse, explain_low_use, serving_fix
 from gpuwatch.detect.efficiency.serving import is_serving
-from gpuwatch.detect.efficiency.window import Window
+from gpuwatch.detect.efficiency.window import UtilizationWindow
 from gpuwatch.detect.placement.conditions import unreadable
 from gpuwatch.detect.placement.idle_holder import MAX_IDLE_CPU_FRACTION
 from gpuwatch.detect.wording import job_label, sentence, shown_user
@@ -38,7 +38,7 @@ _IDLE_KINDS = ("idle_holder", "idle_allocation", "stalled_job")
 
 
 class JobHistory(Struct):
-    window: Window = field(default_factory=Window)
+    window: UtilizationWindow = field(default_factory=UtilizationWindow)
     absent_for: float = 0
     # The CPU time of its processes on the GPUs, and for how long that has been as good as still.
     cpu_seconds: float | None = None
@@ -49,14 +49,14 @@ class JobHistory(Struct):
     judged_ago: float = 0
 
 
-class State(Struct):
+class _State(Struct):
     jobs: dict[str, JobHistory] = {}
 
 
-class LowUtilization(Detector[State]):
+class LowUtilization(Detector[_State]):
     name = KIND
     kinds = (KIND,)
-    state_type = State
+    state_type = _State
 
     def observe(self, attributed: AttributedSnapshot) -> Evaluation:
         evaluation = Evaluation(unknown=unreadable(attributed, self.kinds))
@@ -176,7 +176,7 @@ def _follow_cpu(history: JobHistory, pids: Sequence[int], attributed: Attributed
 
 
 def _job_use(
-    job: Job, window: Window, devices: Sequence[JobDevice], threshold: float, attributed: AttributedSnapshot
+    job: Job, window: UtilizationWindow, devices: Sequence[JobDevice], threshold: float, attributed: AttributedSnapshot
 ) -> JobUse:
     reserved = {uuid for held in attributed.reservations if held.job.id == job.id for uuid in held.gpu_uuids}
 

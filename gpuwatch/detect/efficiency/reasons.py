@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpuwatch.detect.commands import gpu_request
 from gpuwatch.detect.efficiency.devices import JobDevice
-from gpuwatch.detect.efficiency.window import Window
+from gpuwatch.detect.efficiency.window import UtilizationWindow
 from gpuwatch.knowledge.versions import parse_version
 from gpuwatch.model.finding import Confidence
 from gpuwatch.model.gpu_sizes import GpuSize
@@ -29,7 +29,7 @@ _MIN_FIT_CAPABILITY = (7, 0)
 
 class JobUse(NamedTuple):
     job: Job
-    window: Window
+    window: UtilizationWindow
     devices: Sequence[JobDevice]
     empty_gpus: int  # granted to it, with none of its processes
     threshold: float
@@ -53,7 +53,7 @@ class JobUse(NamedTuple):
         return min((size for device in self.devices if (size := device.memory_total)), default=None)
 
 
-class Explanation(NamedTuple):
+class LowUtilizationCause(NamedTuple):
     reason: str
     confidence: Confidence
     clause: str  # ends the alert's summary
@@ -61,7 +61,7 @@ class Explanation(NamedTuple):
     evidence: tuple[str, ...] = ()
 
 
-def explain_low_use(use: JobUse) -> Explanation:
+def explain_low_use(use: JobUse) -> LowUtilizationCause:
     means = [use.window.utilization([uuid]) for uuid in use.uuids]
     working = [mean for mean in means if mean >= MAX_UNUSED_PERCENT]
     unused = _unused_gpus(use, len(working))
@@ -86,11 +86,11 @@ def serving_fix(use: JobUse) -> str:
     return f"If traffic stays this low, run fewer replicas or share the GPU{f', or move it to {fit}' if fit else ''}."
 
 
-def _unused_gpus(use: JobUse, working: int) -> Explanation | None:
+def _unused_gpus(use: JobUse, working: int) -> LowUtilizationCause | None:
     held = len(use.devices) + use.empty_gpus
     if not 0 < working < held:
         return None
-    return Explanation(
+    return LowUtilizationCause(
         "unused_gpus",
         "high",
         f"it uses only {working} of its {held} GPUs",
@@ -99,7 +99,7 @@ def _unused_gpus(use: JobUse, working: int) -> Explanation | None:
     )
 
 
-def _held_back_by_host(use: JobUse) -> Explanation | None:
+def _held_back_by_host(use: JobUse) -> LowUtilizationCause | None:
     mean = use.window.host_mean
     used, granted = mean("cpus_used") or 0, mean("cpus_granted")
     more_cpus = {"slurm": "`--cpus-per-task`", "kubernetes": "its `cpu` request and limit", "docker": "`--cpus`"}
@@ -107,18 +107,18 @@ def _held_back_by_host(use: JobUse) -> Explanation | None:
     # A job cannot use its CPUs while it waits for its turn on them, so it is measured against the rest of the time.
     if granted and used > _MIN_SATURATED_FRACTION * granted * (1 - (mean("cpu_pressure") or 0) / 100):
         fix = f"{ask}, and run a data loader worker on each, as with `DataLoader(num_workers=...)`."
-        return Explanation("cpu_limit", "high", f"it is starved by its {_cpus(granted)}", fix)
+        return LowUtilizationCause("cpu_limit", "high", f"it is starved by its {_cpus(granted)}", fix)
     if max(mean("io_wait") or 0, mean("io_pressure") or 0) >= _MIN_WAITING_PERCENT:
         fix = "Copy its data to the node's own disk, pack small files into larger ones, or write less often."
         peak, limit = use.window.host_peak("ram_used"), mean("ram_limit")
         if peak and limit and peak >= _MIN_RAM_FRACTION_NEAR_LIMIT * limit:
             fix = f"Give it more RAM: it is near its limit, which leaves no room to cache files. {fix}"
-        return Explanation("io_wait", "high", "it is waiting on I/O", fix)
+        return LowUtilizationCause("io_wait", "high", "it is waiting on I/O", fix)
     if (mean("cpu_pressure") or 0) >= _MIN_WAITING_PERCENT:
         fix = f"{ask}. If it has enough, check that it is not bound to a few of them, and that nothing else uses them."
-        return Explanation("cpu_limit", "medium", "it is starved of CPU time", fix)
+        return LowUtilizationCause("cpu_limit", "medium", "it is starved of CPU time", fix)
     if (workers := mean("busy_workers") or 0) >= _MIN_MEAN_BUSY_WORKERS:
-        return Explanation(
+        return LowUtilizationCause(
             "data_loaders",
             "medium",
             "its data loaders cannot keep up",
@@ -127,7 +127,7 @@ def _held_back_by_host(use: JobUse) -> Explanation | None:
             (f"It had {counted(max(round(workers), 1), 'worker process', 'worker processes')} at nearly a full core.",),
         )
     if (mean("busiest_process_cpu") or 0) >= 100 * _MIN_SATURATED_FRACTION:
-        return Explanation(
+        return LowUtilizationCause(
             "cpu_bound",
             "medium",
             "it is starved by the CPU work of one process",
@@ -137,14 +137,14 @@ def _held_back_by_host(use: JobUse) -> Explanation | None:
     return None
 
 
-def _small_job(use: JobUse) -> Explanation | None:
+def _small_job(use: JobUse) -> LowUtilizationCause | None:
     peak, total = use.peak_memory, use.memory_total
     # A job that has done no work is not small: it is doing something else.
     if not peak or not total or peak > _MAX_SMALL_MEMORY_FRACTION * total or use.utilization < MAX_UNUSED_PERCENT:
         return None
     fit = _smaller_gpu(use)
     other_ways = "use larger batches, or run several such jobs on one GPU"
-    return Explanation(
+    return LowUtilizationCause(
         "small_job",
         "low" if use.window.host_mean("cpus_used") is None else "medium",
         "it looks too small for the card",
@@ -152,11 +152,11 @@ def _small_job(use: JobUse) -> Explanation | None:
     )
 
 
-def _no_reason(use: JobUse) -> Explanation:
+def _no_reason(use: JobUse) -> LowUtilizationCause:
     fix = (
         "Profile a few steps, as with `torch.profiler`. It may be waiting on the network, on other ranks or on a user."
     )
-    return Explanation("unknown", "low", "the readings do not show why", fix)
+    return LowUtilizationCause("unknown", "low", "the readings do not show why", fix)
 
 
 def _smaller_gpu(use: JobUse) -> str | None:
@@ -188,7 +188,7 @@ def _cpus(count: float) -> str:
     return "1 CPU" if round(count, 1) == 1 else f"{round(count, 1):g} CPUs"
 
 
-def _host_evidence(window: Window) -> list[str]:
+def _host_evidence(window: UtilizationWindow) -> list[str]:
     mean = window.host_mean
     used, granted = mean("cpus_used"), mean("cpus_granted")
     if used is None:

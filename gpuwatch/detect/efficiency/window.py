@@ -40,7 +40,7 @@ class Bucket(Struct):
                 _sum_for(self.host, name).add(value, seconds)
 
 
-class Window(Struct):
+class UtilizationWindow(Struct):
     buckets: list[Bucket] = []
 
     @property

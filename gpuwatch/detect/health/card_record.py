@@ -20,7 +20,7 @@ _MAX_XID_CODES = 16
 _ENDED_ONLY_BY_REPAIR = (RESET_GPU, DRAIN_AND_RESET, REBOOT_NODE)
 
 
-class _Event(Struct):
+class _RepeatedEvent(Struct):
     count: int = 0
     last_at: float = 0
     message: str | None = None
@@ -38,7 +38,7 @@ class CardRecord(Struct):
     serial: str | None = None
     missing_for: float = 0
     seen_since_boot: bool = True
-    events: dict[int, _Event] = {}
+    events: dict[int, _RepeatedEvent] = {}
     pids_at_fault: set[int] = set()
     worked_since: float = 0
     energy: float | None = None
@@ -95,7 +95,7 @@ class CardRecord(Struct):
             # Xid 154 is kept because its text, which may arrive later, says whether the card needs a repair.
             wanted = code not in ignored and (xid(code).blame == "card" or code == RECOVERY_ACTION_XID)
             if wanted and (code in self.events or len(self.events) < _MAX_XID_CODES or xid(code).needs_repair):
-                event = self.events.setdefault(code, _Event())
+                event = self.events.setdefault(code, _RepeatedEvent())
                 event.count, event.last_at = event.count + 1, attributed.moment.now
                 self.pids_at_fault, self.worked_since = pids_on([gpu]), 0
                 self._count_repeat(code, attributed.moment.now)
@@ -147,7 +147,7 @@ class CardRecord(Struct):
 
     def _pattern(self, code: int, now: float, uuid: str) -> Symptom | None:
         repeats, latest = self.repeats[code], self.events.get(code)
-        detail = _Event(repeats.count, repeats.last_at, latest.message if latest else None).detail(code, now)
+        detail = _RepeatedEvent(repeats.count, repeats.last_at, latest.message if latest else None).detail(code, now)
         return repeats.symptom(xid(code), self.serial or uuid, detail)
 
     def request(self, now: float) -> Symptom | None:

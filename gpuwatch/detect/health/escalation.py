@@ -24,7 +24,7 @@ _FIXES: dict[NextAction, str] = {
 _Repair = Literal["reset", "reboot"]
 
 
-class _Fault(Struct, omit_defaults=True):
+class _FaultHistory(Struct, omit_defaults=True):
     symptoms: tuple[str, ...]  # the worst first
     action: NextAction  # what is asked for now
     first_seen: float
@@ -50,7 +50,7 @@ class Escalation(Struct):
     """It is saved with the node's checkpoint, and so outlasts the reboot."""
 
     boot_id: str | None = None
-    faults: dict[str, _Fault] = {}  # by the finding's key
+    faults: dict[str, _FaultHistory] = {}  # by the finding's key
     held_since: dict[str, float] = {}  # likewise, within this boot
 
     def apply(self, attributed: AttributedSnapshot, evaluation: Evaluation) -> Evaluation:
@@ -87,7 +87,7 @@ class Escalation(Struct):
         assert finding.next_action
         fault = self.faults.get(finding.key)
         if fault is None or not fault.is_same(finding):
-            fault = self.faults[finding.key] = _Fault(finding.symptoms, finding.next_action, time, time)
+            fault = self.faults[finding.key] = _FaultHistory(finding.symptoms, finding.next_action, time, time)
         elif fault.repair:
             fault.note_return(finding)
         fault.symptoms, fault.last_seen = finding.symptoms, time

@@ -32,7 +32,7 @@ class _Culprit(Struct, frozen=True):
     logged: bool = False  # True if the kernel log names it, False if it was merely the GPU's only job
 
 
-class _Episode(Struct):
+class _FaultEpisode(Struct):
     """One user's faults on one GPU. A crash loop is a new job each time, and still one problem."""
 
     culprit: _Culprit
@@ -43,7 +43,7 @@ class _Episode(Struct):
 
 
 class _GpuFaults(Struct):
-    episodes: list[_Episode] = []
+    episodes: list[_FaultEpisode] = []
     # Codes wait one sample when the culprit is unclear, since the kernel log's line may come after NVML's event.
     waiting: list[int] = []
     failed_at: float | None = None
@@ -96,7 +96,7 @@ class KernelFault(Detector[_State]):
         culprit = culprit or _Culprit()
         episode = next((e for e in card.episodes if e.culprit.user == culprit.user or e.job == culprit.job), None)
         if episode is None:
-            episode = _Episode(culprit, culprit.job)
+            episode = _FaultEpisode(culprit, culprit.job)
             card.episodes = [*card.episodes, episode][-_MAX_EPISODES_PER_GPU:]
         if episode.code is None or (culprit.pids and set(culprit.pids).isdisjoint(episode.culprit.pids)):
             episode.code = codes[0]
@@ -136,7 +136,7 @@ def _only_job(uuid: str, snapshots: list[AttributedSnapshot]) -> _Culprit | None
     )
 
 
-def _finding(gpu: Gpu, episode: _Episode, card: _GpuFaults) -> Finding:
+def _finding(gpu: Gpu, episode: _FaultEpisode, card: _GpuFaults) -> Finding:
     culprit, first = episode.culprit, xid(episode.code or next(iter(episode.counts)))
     evidence = [f"Xid {code}, {counted(count, 'time')}: {xid(code).meaning}." for code, count in episode.counts.items()]
     if culprit.message:

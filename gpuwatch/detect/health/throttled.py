@@ -50,7 +50,7 @@ class _Timer(Struct):
         return self.seconds >= 0
 
 
-class _Episode(_Timer):
+class _Slowdown(_Timer):
     """Times the slowdown as a whole, and each reason apart, so that a passing reason does not grade the alert."""
 
     timers: dict[int, _Timer] = {}  # by reason bit
@@ -76,7 +76,7 @@ class _Episode(_Timer):
 
 
 class _State(Struct):
-    episodes: dict[str, _Episode] = field(default_factory=dict, name="spells")
+    episodes: dict[str, _Slowdown] = field(default_factory=dict, name="spells")
 
 
 class Throttled(Detector[_State]):
@@ -97,11 +97,11 @@ class Throttled(Detector[_State]):
                 self.state.episodes[gpu.uuid] = episode
         return evaluation
 
-    def _advance(self, episode: _Episode | None, reasons: int, seconds: float) -> _Episode | None:
+    def _advance(self, episode: _Slowdown | None, reasons: int, seconds: float) -> _Slowdown | None:
         if episode is None:
             if not reasons:
                 return None
-            episode, seconds = _Episode(), 0
+            episode, seconds = _Slowdown(), 0
         return episode if episode.update(reasons, seconds, self.settings.health.throttle_after) else None
 
 
@@ -111,7 +111,7 @@ def _reasons(gpu: Gpu) -> int:
     return (gpu.clock_event_reasons or 0) & counted
 
 
-def _finding(attributed: AttributedSnapshot, gpu: Gpu, episode: _Episode) -> Finding:
+def _finding(attributed: AttributedSnapshot, gpu: Gpu, episode: _Slowdown) -> Finding:
     causes = [(_HEAT, "heat", _COOLING_FIX), (POWER_BRAKE, "the power brake", _POWER_FIX)]
     found = [(cause, fix) for bits, cause, fix in causes if episode.reasons & bits]
     found = found or [("a hardware slowdown, for heat or power", f"{_COOLING_FIX} {_POWER_FIX}")]

@@ -7,7 +7,7 @@ from gpuwatch.detect.base import Detector
 from gpuwatch.detect.lookups import with_last_known
 from gpuwatch.detect.memory.findings import growth_finding, headroom_finding, squeeze_finding
 from gpuwatch.detect.memory.growth import Forecast, PoolForecaster
-from gpuwatch.detect.memory.history import History
+from gpuwatch.detect.memory.history import MemoryHistory
 from gpuwatch.detect.memory.pools import Pool, pools_of
 from gpuwatch.detect.memory.squeeze import find_squeeze
 from gpuwatch.detect.memory.track import UNKNOWN_OWNER, Track
@@ -113,7 +113,7 @@ def _update(
         start = process.identity[1] if process else None
         track = tracks.get(pid)
         if track is None or (start != track.start and start is not None and track.start is not None):
-            track = tracks[pid] = Track(pid, start, History())
+            track = tracks[pid] = Track(pid, start, MemoryHistory())
         elif start is not None:
             track.start = start
         track.add(attributed.moment, size, utilization, total / MIB)

@@ -8,7 +8,7 @@ import math
 
 from msgspec import Struct
 
-from gpuwatch.detect.memory.history import History, min_rise
+from gpuwatch.detect.memory.history import MemoryHistory, min_rise
 from gpuwatch.model.attributed import Moment
 
 # Steps count once the process has run kernels for this long. Before that it is taking its working set.
@@ -35,7 +35,7 @@ class Steps(Struct, array_like=True):
         elif not after_gap:  # a rise across a gap in the samples may have been any number of steps
             self.largest = max(self.largest, rise if rise >= min_rise(pool_size) else 0)
 
-    def low_headroom(self, history: History, size: int, free: float, now: float) -> float | None:
+    def low_headroom(self, history: MemoryHistory, size: int, free: float, now: float) -> float | None:
         """What the pool has free when the process is at its recent peak, if that is low."""
         if not self.largest:
             return None

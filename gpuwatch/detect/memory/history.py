@@ -28,7 +28,7 @@ class Extremes(NamedTuple):
     high: int
 
 
-class Tier(Struct, array_like=True):
+class MemoryTier(Struct, array_like=True):
     """Buckets as columns, oldest first: lists of small integers are compact when saved, and quick to scan."""
 
     times: list[int] = []  # when each bucket began
@@ -54,8 +54,8 @@ class _OpenBucket(Struct, array_like=True):
     worked: bool
 
 
-class History(Struct, array_like=True):
-    tiers: list[Tier] = []
+class MemoryHistory(Struct, array_like=True):
+    tiers: list[MemoryTier] = []
     open: _OpenBucket | None = None
 
     def add(self, now: float, interval: float, size: int, worked: bool) -> int:
@@ -74,7 +74,7 @@ class History(Struct, array_like=True):
     def _close(self, time: int, low: int, high: int, worked: bool) -> int:
         for depth in range(_TIERS):
             if depth == len(self.tiers):
-                self.tiers.append(Tier())
+                self.tiers.append(MemoryTier())
             tier = self.tiers[depth]
             tier.append(time, low, high, worked)
             if tier.unmerged < _BUCKETS_PER_MERGE:
@@ -84,7 +84,7 @@ class History(Struct, array_like=True):
             low, high = min(tier.lows[-_BUCKETS_PER_MERGE:]), max(tier.highs[-_BUCKETS_PER_MERGE:])
         return _TIERS
 
-    def _ranges(self, start: float, end: float) -> Iterator[tuple[Tier, slice]]:
+    def _ranges(self, start: float, end: float) -> Iterator[tuple[MemoryTier, slice]]:
         """The buckets that began in [start, end), each stretch from the finest tier that has it, newest first."""
         for tier in self.tiers:
             first, last = bisect_left(tier.times, start), bisect_left(tier.times, end)

@@ -6,7 +6,7 @@ from statistics import median
 
 from msgspec import Struct
 
-from gpuwatch.detect.memory.history import History
+from gpuwatch.detect.memory.history import MemoryHistory
 
 MIN_PEAK_HEIGHT_MIB = 256  # above the present size; the allocator's cache varies by less in normal use
 # Peaks that reach this fraction of the highest one's height count as repeats of it.
@@ -24,7 +24,7 @@ class RecurringPeak(Struct, frozen=True, array_like=True):
     last_at: float
 
 
-def find_recurring_peak(history: History, size: int, now: float) -> RecurringPeak | None:
+def find_recurring_peak(history: MemoryHistory, size: int, now: float) -> RecurringPeak | None:
     """The highest peak over `size` that has come and gone at least twice, and is due to come again."""
     above = size + MIN_PEAK_HEIGHT_MIB
     buckets = history.buckets(-math.inf, math.inf)
@@ -42,7 +42,7 @@ def find_recurring_peak(history: History, size: int, now: float) -> RecurringPea
     return None
 
 
-def find_peak_seen_once(history: History, size: int, now: float) -> RecurringPeak | None:
+def find_peak_seen_once(history: MemoryHistory, size: int, now: float) -> RecurringPeak | None:
     """A peak that just one of some sparse samples caught, in a job that is otherwise level.
 
     It is briefer than the time between samples, so its repeats may all have been missed. Its period is a guess:

@@ -5,7 +5,7 @@ import math
 from msgspec import Struct, field
 
 from gpuwatch.detect.memory.headroom import Steps
-from gpuwatch.detect.memory.history import History, min_rise
+from gpuwatch.detect.memory.history import MemoryHistory, min_rise
 from gpuwatch.detect.memory.peaks import MIN_PEAK_HEIGHT_MIB, RecurringPeak, find_peak_seen_once, find_recurring_peak
 from gpuwatch.detect.memory.trend import Trend, find_trend
 from gpuwatch.model.attributed import Moment
@@ -34,7 +34,7 @@ class Growth(Struct, array_like=True):
 class Track(Struct, array_like=True):
     pid: int
     start: float | None  # tells a reused pid from the process that had it before
-    history: History
+    history: MemoryHistory
     size: int = 0
     peak: int = 0
     absent_for: float = 0

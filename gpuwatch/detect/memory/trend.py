@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from gpuwatch.detect.memory.history import Tier
+from gpuwatch.detect.memory.history import MemoryTier
 
 # A shorter climb may be a model's load or one evaluation pass.
 _MIN_SECONDS = 40
@@ -79,7 +79,7 @@ class _Floor:
         return sum(steps) ** 2 / sum(step * step for step in steps)
 
 
-def find_trend(tier: Tier, min_rise: float) -> Trend | None:
+def find_trend(tier: MemoryTier, min_rise: float) -> Trend | None:
     """The longest steady climb that reaches the tier's newest bucket."""
     if tier.lows[-1] - min(tier.lows) < min_rise:
         return None  # nearly every call ends here
@@ -96,7 +96,7 @@ def find_trend(tier: Tier, min_rise: float) -> Trend | None:
     return None
 
 
-def _describe(tier: Tier, floor: _Floor, first: int, pause: float) -> Trend:
+def _describe(tier: MemoryTier, floor: _Floor, first: int, pause: float) -> Trend:
     since, until = floor.times[first], floor.times[-1]
     third, thirds = (until - since) / 3, floor.thirds(first)
     # Start-up can inflate the first third, and readings that will yet be undercut the last, so the median is used.

@@ -80,7 +80,7 @@ class Context(Struct):
         return min(self.activity.age, self.activity.worked_ago, self.activity.grew_ago)
 
 
-class Layout:
+class ContextIndex:
     """An attributed snapshot's contexts, indexed for the rules."""
 
     def __init__(self, attributed: AttributedSnapshot, contexts: list[Context], gpus: dict[str, GpuActivity]) -> None:
@@ -123,7 +123,7 @@ class Activity(Struct):
     contexts: dict[str, ContextActivity] = {}
     gpus: dict[str, GpuActivity] = {}
 
-    def observe(self, attributed: AttributedSnapshot) -> Layout:
+    def observe(self, attributed: AttributedSnapshot) -> ContextIndex:
         seconds = attributed.moment.observed
         self.observed += seconds
         contexts = []
@@ -135,7 +135,7 @@ class Activity(Struct):
         read = {gpu.uuid for gpu in attributed.snapshot.gpus if gpu.allocations is not None}
         unread = {key: activity for key, activity in self.contexts.items() if key.partition("|")[0] not in read}
         self.contexts = unread | {context.key: context.activity for context in contexts}
-        return Layout(attributed, contexts, self.gpus)
+        return ContextIndex(attributed, contexts, self.gpus)
 
     def _context(self, attributed: AttributedSnapshot, gpu: Gpu, allocation: Allocation, seconds: float) -> Context:
         process = attributed.processes.get(allocation.pid) or Process(pid=allocation.pid)

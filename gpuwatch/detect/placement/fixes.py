@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpuwatch.detect.placement.activity import Context
-from gpuwatch.detect.placement.footprint import Pattern, Stray
+from gpuwatch.detect.placement.footprint import Stray, StrayShape
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.job import Grant
@@ -17,20 +17,20 @@ _EGL = (
     "If the number from nvidia-smi lands on another GPU, try the others."
 )
 _FIXES_BY_PATTERN = {
-    Pattern.COPY: (
+    StrayShape.COPY: (
         'Load checkpoints with `torch.load(path, map_location="cpu")`: without it, every rank restores the tensors '
         "to the GPU that saved them. Call `torch.cuda.set_device(local_rank)` first, too."
     ),
-    Pattern.HELPER: (
+    StrayShape.HELPER: (
         "Keep CUDA out of the child processes: no `.cuda()`, `pin_memory()` or `torch.cuda` calls in the dataset, its "
         "transforms or at import. Return CPU tensors, and move them in the main process with "
         "`DataLoader(pin_memory=True)`."
     ),
-    Pattern.LAUNCHER: (
+    StrayShape.LAUNCHER: (
         "Keep CUDA out of the parent process: move its `.cuda()` and `torch.cuda` calls into the workers. "
         "`torch.cuda.is_available()` and `torch.cuda.device_count()` open no context."
     ),
-    Pattern.PEER: (
+    StrayShape.PEER: (
         "Nothing, if the ranks share memory through CUDA IPC. If not, find the call that touches every GPU, such as "
         "`torch.cuda.get_rng_state_all()`, or show each rank only its own GPU with `CUDA_VISIBLE_DEVICES`."
     ),
@@ -43,7 +43,7 @@ def stray_fix(stray: Stray, attributed: AttributedSnapshot) -> str:
         return _EGL
     if stray.pattern in _FIXES_BY_PATTERN:
         return _FIXES_BY_PATTERN[stray.pattern]
-    if stray.pattern is Pattern.PREALLOCATED:
+    if stray.pattern is StrayShape.PREALLOCATED:
         return (
             f"{_confine(stray, attributed)} To take memory only as it is needed, "
             "set `TF_FORCE_GPU_ALLOW_GROWTH=true` for "

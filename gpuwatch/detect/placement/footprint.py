@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from gpuwatch.config.placement import PlacementSettings
 from gpuwatch.config.settings import Settings
-from gpuwatch.detect.placement.activity import MAX_SAMPLE_GAP_SECONDS, Context, Layout
+from gpuwatch.detect.placement.activity import MAX_SAMPLE_GAP_SECONDS, Context, ContextIndex
 from gpuwatch.model.contexts import MAX_BARE_CONTEXT_BYTES, MAX_CONTEXT_BYTES
 from gpuwatch.ownership.gpu_processes import ancestors_of
 
@@ -29,7 +29,7 @@ _MAX_START_UP_SECONDS = 15
 _MIN_IDLE_AFTER_START_UP_SECONDS = 90
 
 
-class Pattern(Enum):
+class StrayShape(Enum):
     AWAY = "a small context away from where the process works"
     COPY = "a large copy on another rank's GPU"
     HELPER = "a context in a child that does no GPU work"
@@ -40,7 +40,7 @@ class Pattern(Enum):
 
 class Stray(Struct, frozen=True):
     context: Context
-    pattern: Pattern
+    pattern: StrayShape
     homes: list[Context]  # where the process, or the relative that it helps, works
     measured: bool  # its idleness was watched, and is not inferred from sizes and places
     corroborated: bool = False  # by others of its process tree with the same footprint
@@ -52,7 +52,7 @@ def similar_size(one: Context, other: Context, within: float = 0.05) -> bool:
 
 
 class StrayFinder:
-    def __init__(self, layout: Layout, settings: Settings, one_shot: bool = False) -> None:
+    def __init__(self, layout: ContextIndex, settings: Settings, one_shot: bool = False) -> None:
         """With `one_shot` nothing is waited for, and the lack of a utilization sample does not show idleness."""
         self._layout = layout
         self._settings = settings
@@ -148,14 +148,14 @@ class StrayFinder:
         if context.memory > MAX_CONTEXT_BYTES:
             # A second model can be just as large and idle, but only a copy sits on the GPU that another rank works on.
             is_copy = resident_ranks and (measured or same_size) and not any(other.has_worked for other in same_size)
-            copy = Stray(context, Pattern.COPY, homes, measured, corroborated=True)
+            copy = Stray(context, StrayShape.COPY, homes, measured, corroborated=True)
             return copy if is_copy else self._preallocated(context, own)
         if self._awaits_its_sample(context, [*same_size, *(other for other in own if similar_size(context, other))]):
             return None
         if resident_ranks and self._is_mesh(context.tree.id):
-            return Stray(context, Pattern.PEER, homes, measured, corroborated=True, doubtful=True)
+            return Stray(context, StrayShape.PEER, homes, measured, corroborated=True, doubtful=True)
         if same_size or (resident_ranks and measured):
-            return Stray(context, Pattern.AWAY, homes, measured, corroborated=True)
+            return Stray(context, StrayShape.AWAY, homes, measured, corroborated=True)
         return self._lone_measured(context, homes, own) if measured else self._lone_unmeasured(context, homes, own)
 
     def _lone_measured(self, context: Context, homes: list[Context], own: list[Context]) -> Stray | None:
@@ -166,7 +166,7 @@ class StrayFinder:
                 return None
             if _may_be_a_shard(context, homes, own) and not self._waited(context, MAX_SAMPLE_GAP_SECONDS):
                 return None
-        return Stray(context, Pattern.AWAY, homes, measured=True)
+        return Stray(context, StrayShape.AWAY, homes, measured=True)
 
     def _lone_unmeasured(self, context: Context, homes: list[Context], own: list[Context]) -> Stray | None:
         if max(home.memory for home in homes) < _MIN_HOME_TO_STRAY_RATIO * context.memory:
@@ -174,13 +174,13 @@ class StrayFinder:
         # If the whole GPU was watched and showed no activity, this context is idle, whoever else is there.
         if not self._one_shot and self._layout.was_active(context.gpu) is False:
             stray = self._lone_measured(context, homes, own)
-            return stray and Stray(context, Pattern.AWAY, homes, measured=False)
+            return stray and Stray(context, StrayShape.AWAY, homes, measured=False)
         if context.memory > MAX_BARE_CONTEXT_BYTES:
             return None
         # Programs that list the GPUs as they start touch them all for a moment.
         probing = self._one_shot and sum(similar_size(context, other) for other in own) > 1
         doubtful = probing or not _is_default_device(context, own)
-        return Stray(context, Pattern.AWAY, homes, measured=False, doubtful=doubtful)
+        return Stray(context, StrayShape.AWAY, homes, measured=False, doubtful=doubtful)
 
     def _suspected(self, context: Context) -> Stray | None:
         """A one-shot check cannot watch a context on cuda:0 to see whether it idles, so it reports it as doubtful."""
@@ -199,7 +199,7 @@ class StrayFinder:
             is_flagged_elsewhere = set(flagged) == {other.gpu.uuid for other in own}
             is_bare = context.memory <= MAX_BARE_CONTEXT_BYTES and not context.gpu.is_busy
             is_likely = is_bare and (has_larger_home or skips_a_gpu or is_flagged_elsewhere)
-        return Stray(context, Pattern.AWAY, homes, measured=False, doubtful=True) if is_likely else None
+        return Stray(context, StrayShape.AWAY, homes, measured=False, doubtful=True) if is_likely else None
 
     def _preallocated(self, context: Context, own: list[Context]) -> Stray | None:
         homes = [other for other in own if other.has_worked and similar_size(context, other, within=0.02)]
@@ -209,7 +209,7 @@ class StrayFinder:
         if self._layout.was_active(context.gpu) is not False:
             return None
         doubtful = self._one_shot or context.quiet_for < self._for(context).idle_after
-        return Stray(context, Pattern.PREALLOCATED, homes, self._is_measured(context), doubtful=doubtful)
+        return Stray(context, StrayShape.PREALLOCATED, homes, self._is_measured(context), doubtful=doubtful)
 
     def _is_mesh(self, tree_id: str) -> bool:
         """Whether nearly every rank's GPU has another rank's context, as with peer access. Strays gather on one GPU."""
@@ -256,7 +256,7 @@ class StrayFinder:
         if not (bare or same_size):
             return None
         doubtful = not measured and not (bare and same_size)
-        return Stray(context, Pattern.HELPER, [parent], measured, corroborated=bool(same_size), doubtful=doubtful)
+        return Stray(context, StrayShape.HELPER, [parent], measured, corroborated=bool(same_size), doubtful=doubtful)
 
     def _launcher(self, context: Context) -> Stray | None:
         """A parent may do light work for its children, so its context matters only on a GPU that is not theirs."""
@@ -269,7 +269,9 @@ class StrayFinder:
             return None
         measured = self._is_measured(context)
         at_home = any(child.gpu is context.gpu for child in children)
-        return Stray(context, Pattern.LAUNCHER, children, measured, doubtful=at_home or context.alone or not measured)
+        return Stray(
+            context, StrayShape.LAUNCHER, children, measured, doubtful=at_home or context.alone or not measured
+        )
 
 
 def _is_away_from_its_rank(context: Context, main: Context) -> bool:

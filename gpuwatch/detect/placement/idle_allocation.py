@@ -21,15 +21,15 @@ from gpuwatch.text import counted, format_duration
 KIND = "idle_allocation"
 
 
-class State(Struct):
+class _State(Struct):
     observed: float = 0
     empty_for: dict[str, float] = {}  # by GPU and job
 
 
-class IdleAllocation(Detector[State]):
+class IdleAllocation(Detector[_State]):
     name = KIND
     kinds = (KIND,)
-    state_type = State
+    state_type = _State
 
     def observe(self, attributed: AttributedSnapshot) -> Evaluation:
         state, settings, seconds = self.state, self.settings.placement, attributed.moment.observed

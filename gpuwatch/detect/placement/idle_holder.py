@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from gpuwatch.config.placement import PlacementSettings
 from gpuwatch.detect.base import Detector, subject
 from gpuwatch.detect.commands import end_job, end_pod, process_command
-from gpuwatch.detect.placement.activity import Activity, Context, Layout
+from gpuwatch.detect.placement.activity import Activity, Context, ContextIndex
 from gpuwatch.detect.placement.conditions import holding, unreadable
 from gpuwatch.detect.placement.neighbours import bystander, is_nearly_full, neighbours_of, total_memory
 from gpuwatch.detect.placement.wording import sharing_evidence, who
@@ -48,15 +48,15 @@ class IdleTimer(Struct):
     inherited: bool = False
 
 
-class State(Struct):
+class _State(Struct):
     activity: Activity = field(default_factory=Activity)
     holders: dict[str, IdleTimer] = {}
 
 
-class IdleHolder(Detector[State]):
+class IdleHolder(Detector[_State]):
     name = KIND
     kinds = (KIND,)
-    state_type = State
+    state_type = _State
 
     def observe(self, attributed: AttributedSnapshot) -> Evaluation:
         settings = self.settings.placement
@@ -91,7 +91,7 @@ class IdleHolder(Detector[State]):
     def _for(self, context: Context) -> PlacementSettings:
         return self.settings.for_job(context.owner.job).placement
 
-    def _follow(self, timer: IdleTimer, contexts: list[Context], layout: Layout, is_new: bool) -> bool:
+    def _follow(self, timer: IdleTimer, contexts: list[Context], layout: ContextIndex, is_new: bool) -> bool:
         """Counts how long the process has been quiet. Returns False if no reading would show it work."""
         seconds = 0 if is_new else layout.attributed.moment.observed
         cpu = contexts[0].process.cpu_seconds
@@ -120,7 +120,7 @@ class IdleHolder(Detector[State]):
             timer.cpu_at_window_start, timer.window = cpu, 0
         return used
 
-    def _finding(self, contexts: list[Context], timers: dict[int, IdleTimer], layout: Layout) -> Finding:
+    def _finding(self, contexts: list[Context], timers: dict[int, IdleTimer], layout: ContextIndex) -> Finding:
         contexts.sort(key=lambda context: -context.memory)
         first, size = contexts[0], total_memory(contexts)
         situation = _situation(first.process, timers[first.pid])
@@ -154,7 +154,7 @@ def _situation(process: Process, timer: IdleTimer) -> str:
     return "left" if reparented or (process.ppid == 1 and worker_kind(process)) else "idle"
 
 
-def _fix(situation: str, contexts: list[Context], layout: Layout) -> str:
+def _fix(situation: str, contexts: list[Context], layout: ContextIndex) -> str:
     pids = " ".join(str(pid) for pid in sorted(context.pid for context in contexts))
     job = contexts[0].owner.job
 

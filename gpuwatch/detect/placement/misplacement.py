@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from gpuwatch.config.settings import Settings
 from gpuwatch.detect.base import Detector
 from gpuwatch.detect.placement import stray_context, unassigned_gpu
-from gpuwatch.detect.placement.activity import Activity, Context, Layout
+from gpuwatch.detect.placement.activity import Activity, Context, ContextIndex
 from gpuwatch.detect.placement.conditions import holding, unreadable
 from gpuwatch.detect.placement.footprint import Stray, StrayFinder
 from gpuwatch.detect.placement.neighbours import is_nearly_full, neighbours_of
@@ -30,15 +30,15 @@ class Reported(Struct):
     low_memory_at: float | None = field(default=None, name="squeezed_at")
 
 
-class State(Struct):
+class _State(Struct):
     activity: Activity = field(default_factory=Activity)
     reports: dict[str, Reported] = field(default_factory=dict, name="cases")
 
 
-class Misplacement(Detector[State]):
+class Misplacement(Detector[_State]):
     name = "misplacement"
     kinds = (stray_context.KIND, unassigned_gpu.KIND)
-    state_type = State
+    state_type = _State
 
     def observe(self, attributed: AttributedSnapshot) -> Evaluation:
         settings = self.settings.placement
@@ -64,7 +64,7 @@ def _lacks_facts(context: Context, attributed: AttributedSnapshot) -> bool:
 
 
 def misplacements(
-    layout: Layout, settings: Settings, reports: dict[str, Reported], one_shot: bool = False
+    layout: ContextIndex, settings: Settings, reports: dict[str, Reported], one_shot: bool = False
 ) -> Iterator[Finding]:
     """One finding for each job and GPU. `reports` carries what must last from one snapshot to the next."""
     strays: dict[str, list[Stray]] = defaultdict(list)
@@ -101,7 +101,7 @@ def _is_unassigned_use(reported: Reported, idle: list[Stray], outside: list[Unas
     return reported.as_unassigned or any(use.context.pid not in surely_idle for use in outside)
 
 
-def _jobs_at_risk(reported: Reported, contexts: list[Context], layout: Layout) -> list[list[Context]]:
+def _jobs_at_risk(reported: Reported, contexts: list[Context], layout: ContextIndex) -> list[list[Context]]:
     now, nearly_full = layout.attributed.moment.now, is_nearly_full(contexts)
     if not nearly_full and (reported.low_memory_at is None or now - reported.low_memory_at > _LOW_MEMORY_HOLD_SECONDS):
         return []

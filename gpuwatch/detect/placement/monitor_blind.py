@@ -29,7 +29,7 @@ _OUT_OF_REACH = ("no_library", "no_driver", "no_gpus", "no_permission", "error")
 _MIN_DRIVER_ABSENT_IN_POD_SECONDS = 900
 
 
-class _Reason(Struct, frozen=True):
+class _Blindness(Struct, frozen=True):
     summary: str
     evidence: str
     fix: str
@@ -37,18 +37,18 @@ class _Reason(Struct, frozen=True):
     min_seconds: float = 0  # it is reported once it has held this long, if that is longer than `misplaced_after`
 
 
-class State(Struct):
+class _State(Struct):
     seen_gpus: set[int] = set()  # by index
     observed: float = 0
     seconds: dict[str, float] = {}  # for how long each reason has held
     # The reasons that have been reported. Each is kept until its cause is gone, even while no hidden job is running.
-    standing: dict[str, _Reason] = {}
+    standing: dict[str, _Blindness] = {}
 
 
-class MonitorBlind(Detector[State]):
+class MonitorBlind(Detector[_State]):
     name = KIND
     kinds = (KIND,)
-    state_type = State
+    state_type = _State
 
     def observe(self, attributed: AttributedSnapshot) -> Evaluation:
         state, settings, seconds = self.state, self.settings.placement, attributed.moment.observed
@@ -76,17 +76,17 @@ class MonitorBlind(Detector[State]):
         return Evaluation([holding(_finding(list(state.standing.values())), attributed, settings)])
 
 
-def _reasons(attributed: AttributedSnapshot, seen_gpus: set[int]) -> Iterator[tuple[str, _Reason]]:
+def _reasons(attributed: AttributedSnapshot, seen_gpus: set[int]) -> Iterator[tuple[str, _Blindness]]:
     snapshot = attributed.snapshot
     if driver := _driver_out_of_reach(snapshot, had_gpus=bool(seen_gpus)):
         yield "driver", driver
     # A GPU that the agent could never open belongs to another job or container, so only lost access is reported.
     elif withdrawn := sorted(seen_gpus.intersection(snapshot.denied_gpus)):
         summary = f"gpuwatch may no longer open {named('GPU', withdrawn)}."
-        yield "denied", _Reason(summary, "A file mode or a device cgroup forbids it.", ACCESS_FIX)
+        yield "denied", _Blindness(summary, "A file mode or a device cgroup forbids it.", ACCESS_FIX)
     if unlisted := [gpu.uuid for gpu in snapshot.gpus if gpu.allocations is None and not gpu.fault]:
         summary = f"gpuwatch cannot list the processes on {name_gpus(unlisted, snapshot.gpus)}."
-        yield "lists", _Reason(summary, "The driver refuses to say which processes are there.", _LISTS_FIX)
+        yield "lists", _Blindness(summary, "The driver refuses to say which processes are there.", _LISTS_FIX)
     yield from _hidden_processes(attributed)
     visible = (
         attributed.processes[pid]
@@ -106,12 +106,12 @@ def _reasons(attributed: AttributedSnapshot, seen_gpus: set[int]) -> Iterator[tu
         yield "slurm", _from_table(snapshot, "slurm_private_data", evidence)
 
 
-def _from_table(snapshot: Snapshot, cause: str, evidence: str, severity: Severity = "warning") -> _Reason:
+def _from_table(snapshot: Snapshot, cause: str, evidence: str, severity: Severity = "warning") -> _Blindness:
     spot = blind_spots(snapshot.hidden_by)[cause]
-    return _Reason(spot.summary, evidence, spot.fix, severity)
+    return _Blindness(spot.summary, evidence, spot.fix, severity)
 
 
-def _driver_out_of_reach(snapshot: Snapshot, had_gpus: bool) -> _Reason | None:
+def _driver_out_of_reach(snapshot: Snapshot, had_gpus: bool) -> _Blindness | None:
     """Needs a sign that the node has GPUs, since the agent may run on every machine of a cluster."""
     problem = snapshot.driver_problem
     if problem is None or problem.reason not in _OUT_OF_REACH:
@@ -128,10 +128,10 @@ def _driver_out_of_reach(snapshot: Snapshot, had_gpus: bool) -> _Reason | None:
     elif problem.reason in ("no_driver", "no_gpus") and (had_gpus or not gpu_pods):
         min_seconds = MIN_DRIVER_ABSENT_SECONDS
     evidence = " ".join([problem.message, *signs])
-    return _Reason("gpuwatch cannot read this node's GPUs.", evidence, driver_fix(problem), min_seconds=min_seconds)
+    return _Blindness("gpuwatch cannot read this node's GPUs.", evidence, driver_fix(problem), min_seconds=min_seconds)
 
 
-def _hidden_processes(attributed: AttributedSnapshot) -> Iterator[tuple[str, _Reason]]:
+def _hidden_processes(attributed: AttributedSnapshot) -> Iterator[tuple[str, _Blindness]]:
     items = attributed.unaccounted
     if not any(item.is_hidden for item in items):
         return
@@ -145,10 +145,10 @@ def _hidden_processes(attributed: AttributedSnapshot) -> Iterator[tuple[str, _Re
     else:
         fix = f"{NAMESPACE_FIX} If /proc is mounted with `hidepid`, run it as root."
         summary = "Processes are hidden from gpuwatch, so it cannot tell whose the GPUs' processes are."
-        yield "unexplained", _Reason(summary, evidence, fix)
+        yield "unexplained", _Blindness(summary, evidence, fix)
 
 
-def _finding(reasons: list[_Reason]) -> Finding:
+def _finding(reasons: list[_Blindness]) -> Finding:
     reasons.sort(key=lambda reason: reason.severity == "info")
     evidence = [reason.evidence for reason in reasons]
     fix = " ".join(dict.fromkeys(reason.fix for reason in reasons))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from gpuwatch.detect.placement.activity import Context, Layout
+from gpuwatch.detect.placement.activity import Context, ContextIndex
 from gpuwatch.model.finding import Bystander
 from gpuwatch.text import GIB
 
@@ -18,7 +18,7 @@ def total_memory(contexts: Iterable[Context]) -> int | None:
     return None if None in sizes else sum(filter(None, sizes))
 
 
-def neighbours_of(contexts: Sequence[Context], layout: Layout) -> list[list[Context]]:
+def neighbours_of(contexts: Sequence[Context], layout: ContextIndex) -> list[list[Context]]:
     """The other jobs that draw on the same memory, largest first."""
     first = contexts[0]
     jobs = layout.jobs_on(first.gpu, first.allocation.mig_uuid)

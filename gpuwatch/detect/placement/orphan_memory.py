@@ -20,7 +20,7 @@ _MAX_ORPHAN_GROWTH_BYTES = 256 * MIB
 _HIDDEN_HOLD_SECONDS = 300
 
 
-class Episode(Struct):
+class _OrphanEpisode(Struct):
     """A time during which one GPU has memory that no live process accounts for."""
 
     size: int
@@ -29,14 +29,14 @@ class Episode(Struct):
     reported: bool = False
 
 
-class State(Struct):
-    episodes: dict[str, Episode] = field(default_factory=dict, name="watches")  # by GPU
+class _State(Struct):
+    episodes: dict[str, _OrphanEpisode] = field(default_factory=dict, name="watches")  # by GPU
 
 
-class OrphanMemory(Detector[State]):
+class OrphanMemory(Detector[_State]):
     name = KIND
     kinds = (KIND,)
-    state_type = State
+    state_type = _State
 
     def observe(self, attributed: AttributedSnapshot) -> Evaluation:
         settings, now = self.settings.placement, attributed.moment.now
@@ -49,7 +49,7 @@ class OrphanMemory(Detector[State]):
             if episode and (episode.reported or item.size < episode.size + _MAX_ORPHAN_GROWTH_BYTES):
                 episode.seconds += attributed.moment.observed
             else:
-                episode = Episode(item.size, hidden_at=episode.hidden_at if episode else None)
+                episode = _OrphanEpisode(item.size, hidden_at=episode.hidden_at if episode else None)
             self.state.episodes[item.gpu.uuid] = episode
             if item.is_hidden:
                 episode.hidden_at = now

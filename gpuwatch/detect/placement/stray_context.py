@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from gpuwatch.detect.base import subject
-from gpuwatch.detect.placement.activity import Context, Layout
+from gpuwatch.detect.placement.activity import Context, ContextIndex
 from gpuwatch.detect.placement.fixes import stray_fix
-from gpuwatch.detect.placement.footprint import Pattern, Stray
+from gpuwatch.detect.placement.footprint import Stray, StrayShape
 from gpuwatch.detect.placement.neighbours import bystander, neighbours_of
 from gpuwatch.detect.placement.wording import gpus_of, low_memory_clause, sharing_evidence, who
 from gpuwatch.detect.wording import sentence
@@ -15,18 +15,19 @@ from gpuwatch.text import counted, format_duration, format_size
 KIND = "stray_context"
 
 _EXPLANATIONS = {
-    Pattern.AWAY: "That is the size of a CUDA context, which one call on a GPU is enough to open.",
-    Pattern.COPY: "That is more than a context, and it is on another rank's GPU, as a checkpoint's tensors would be.",
-    Pattern.HELPER: "That is the size of a CUDA context, in a child that works on no GPU, such as a data loader.",
-    Pattern.LAUNCHER: "That is the size of a CUDA context, in a parent that leaves the GPU work to its children.",
-    Pattern.PEER: "Every rank has a context on another's GPU, which is normal where they share memory.",
-    Pattern.PREALLOCATED: "It took the same share of each card, as TensorFlow and JAX do unless told not to.",
+    StrayShape.AWAY: "That is the size of a CUDA context, which one call on a GPU is enough to open.",
+    StrayShape.COPY: "That is more than a context, and it is on another rank's GPU, as a checkpoint's tensors "
+    "would be.",
+    StrayShape.HELPER: "That is the size of a CUDA context, in a child that works on no GPU, such as a data loader.",
+    StrayShape.LAUNCHER: "That is the size of a CUDA context, in a parent that leaves the GPU work to its children.",
+    StrayShape.PEER: "Every rank has a context on another's GPU, which is normal where they share memory.",
+    StrayShape.PREALLOCATED: "It took the same share of each card, as TensorFlow and JAX do unless told not to.",
 }
 _GRAPHICS = "That is a graphics context, which a renderer opens on a GPU of its own choosing."
-_HOME_IN_RELATIVE = (Pattern.HELPER, Pattern.LAUNCHER)  # these strays' `homes` are a parent's or a child's
+_HOME_IN_RELATIVE = (StrayShape.HELPER, StrayShape.LAUNCHER)  # these strays' `homes` are a parent's or a child's
 
 
-def stray_finding(strays: Sequence[Stray], at_risk: Sequence[Sequence[Context]], layout: Layout) -> Finding:
+def stray_finding(strays: Sequence[Stray], at_risk: Sequence[Sequence[Context]], layout: ContextIndex) -> Finding:
     """`strays` are one job's on one GPU, and `at_risk` the jobs that they leave short of memory."""
     contexts = [stray.context for stray in strays]
     first = max(strays, key=lambda stray: stray.context.memory)
@@ -55,9 +56,9 @@ def _unused(stray: Stray, strays: Sequence[Stray]) -> str:
     count, homes = len(strays), [home for other in strays for home in other.homes]
     if len({other.pattern in _HOME_IN_RELATIVE for other in strays}) > 1:
         return f" in {count} processes that do no work there"
-    if stray.pattern is Pattern.HELPER:
+    if stray.pattern is StrayShape.HELPER:
         return f" in {counted(count, 'helper process', 'helper processes')} with no GPU work to do"
-    if stray.pattern is Pattern.LAUNCHER:
+    if stray.pattern is StrayShape.LAUNCHER:
         return f" though only its children work, on {gpus_of(homes)}"
     return f" though {'it works' if count == 1 else f'these {count} processes work'} on {gpus_of(homes)}"
 
@@ -72,7 +73,10 @@ def _confidence(stray: Stray) -> Confidence:
 def _evidence(stray: Stray, contexts: list[Context]) -> list[str]:
     context, index = stray.context, stray.context.gpu.index
     size, home_size = format_size(context.memory), format_size(sum(home.memory for home in stray.homes))
-    relative = {Pattern.HELPER: f"its parent, pid {stray.homes[0].pid}, holds ", Pattern.LAUNCHER: "its children hold "}
+    relative = {
+        StrayShape.HELPER: f"its parent, pid {stray.homes[0].pid}, holds ",
+        StrayShape.LAUNCHER: "its children hold ",
+    }
     lines = [
         f"Pid {context.pid} holds {size} on GPU {index}, and {relative.get(stray.pattern, '')}{home_size} on "
         f"{gpus_of(stray.homes)}.",

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from gpuwatch.config.settings import Settings
 from gpuwatch.detect.base import subject
-from gpuwatch.detect.placement.activity import Context, Layout
+from gpuwatch.detect.placement.activity import Context, ContextIndex
 from gpuwatch.detect.placement.fixes import unassigned_fix
 from gpuwatch.detect.placement.neighbours import bystander, neighbours_of, total_memory
 from gpuwatch.detect.placement.wording import low_memory_clause, sharing_evidence, who
@@ -34,7 +34,7 @@ class UnassignedUse(Struct, frozen=True):
     doubtful: bool  # it may be harmless, so it is reported as `info`
 
 
-def unassigned_uses(layout: Layout, settings: Settings, one_shot: bool = False) -> Iterator[UnassignedUse]:
+def unassigned_uses(layout: ContextIndex, settings: Settings, one_shot: bool = False) -> Iterator[UnassignedUse]:
     holders = {uuid: held for held in layout.attributed.reservations if not held.shared for uuid in held.gpu_uuids}
     for context in layout.contexts:
         if not one_shot and context.activity.age < settings.for_job(context.owner.job).placement.misplaced_after:
@@ -49,7 +49,7 @@ def unassigned_uses(layout: Layout, settings: Settings, one_shot: bool = False) 
             yield UnassignedUse(context, Grant(source="policy", gpu_uuids=(), evidence=evidence), doubtful=True)
 
 
-def _is_window(context: Context, grant: Grant, layout: Layout) -> bool:
+def _is_window(context: Context, grant: Grant, layout: ContextIndex) -> bool:
     """A desktop's programs draw on the display's GPU, whatever variables they inherited."""
     if context.allocation.kind != "graphics" or not layout.drives_a_display(context.gpu):
         return False
@@ -57,7 +57,7 @@ def _is_window(context: Context, grant: Grant, layout: Layout) -> bool:
     return not computes or grant.source == "policy"
 
 
-def _may_be_deliberate(context: Context, grant: Grant, layout: Layout) -> bool:
+def _may_be_deliberate(context: Context, grant: Grant, layout: ContextIndex) -> bool:
     """People override their own variable in code. That harms nobody until someone else works there."""
     if grant.source != "environment" or context.allocation.kind == "graphics":
         return False
@@ -81,7 +81,9 @@ def _uses_others_reservation(context: Context, holder: Reservation) -> bool:
     return bool(known and not granted and context.allocation.kind != "graphics")
 
 
-def unassigned_finding(found: Sequence[UnassignedUse], at_risk: Sequence[Sequence[Context]], layout: Layout) -> Finding:
+def unassigned_finding(
+    found: Sequence[UnassignedUse], at_risk: Sequence[Sequence[Context]], layout: ContextIndex
+) -> Finding:
     """`found` are one job's on one GPU, and `at_risk` the jobs that they leave short of memory."""
     contexts = [use.context for use in found]
     first, grant, doubtful = contexts[0], found[0].grant, found[0].doubtful
@@ -114,7 +116,7 @@ def unassigned_finding(found: Sequence[UnassignedUse], at_risk: Sequence[Sequenc
     )
 
 
-def _evidence(use: UnassignedUse, layout: Layout) -> Iterator[str]:
+def _evidence(use: UnassignedUse, layout: ContextIndex) -> Iterator[str]:
     context, grant = use.context, use.grant
     yield f"{grant.evidence}."
     state = "works on" if context.has_worked else "has a context on"

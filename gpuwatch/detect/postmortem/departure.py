@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 
 from gpuwatch.detect.lookups import name_of
 from gpuwatch.detect.memory.pools import Pool
-from gpuwatch.detect.postmortem.diagnosis import Diagnosis
+from gpuwatch.detect.postmortem.diagnosis import ExitDiagnosis
 from gpuwatch.knowledge.xids import xid
 from gpuwatch.model.attributed import AttributedSnapshot
 from gpuwatch.model.exits import OomKill, ProcessExit
@@ -44,7 +44,7 @@ class Departure(Struct, kw_only=True):
     place: str  # such as "GPU 0"
     gpu_uuids: tuple[str, ...]  # all that it was on
     draft: PostMortem  # with the card's readings, and without a cause
-    diagnosis: Diagnosis | None
+    diagnosis: ExitDiagnosis | None
     is_unexpected: bool  # it is worth a post-mortem even if nothing confirms a failure
     has_exited: bool = False
 
@@ -54,7 +54,7 @@ def departure_of(
     pid: int,
     time: float,
     pool: Pool,
-    diagnosis: Diagnosis | None,
+    diagnosis: ExitDiagnosis | None,
     alerts: Sequence[Alert],
     *,
     is_unexpected: bool,

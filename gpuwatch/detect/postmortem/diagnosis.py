@@ -20,7 +20,7 @@ _SURVIVED_SECONDS = 60  # a size that it held this long before its end did not k
 DYING_SECONDS = 10  # a dying process frees its memory over several samples
 
 
-class Diagnosis(Struct, frozen=True):
+class ExitDiagnosis(Struct, frozen=True):
     kind: str  # growth, neighbour, stray or unknown
     reason: str  # completes "..., because"
     last: Pool  # the pool at its fullest in the victim's last seconds
@@ -38,7 +38,7 @@ def held(pool: Pool, pid: int) -> int | None:
 
 def diagnose(
     attributed: AttributedSnapshot, pid: int, past: list[tuple[float, Pool]], alerts: Sequence[Alert]
-) -> Diagnosis | None:
+) -> ExitDiagnosis | None:
     """`attributed` is the last snapshot with the process. `past` (newest first) and `alerts` are its pool's."""
     life = [(now, pool) for now, pool in past if held(pool, pid) is not None]
     strays = [stray for alert in alerts if alert.kind == "stray_context" for stray in alert.pids]
@@ -52,30 +52,32 @@ def diagnose(
     if is_nearly_full(last):
         return _from_recent_change(attributed, pid, last, life, past) or _from_strays(attributed, last, strays)
     if any(alert.kind == "oom_risk" and pid in alert.pids for alert in forecasts):
-        return Diagnosis("unknown", "its memory was growing, but had not yet run out", last)
+        return ExitDiagnosis("unknown", "its memory was growing, but had not yet run out", last)
     return None
 
 
-def _from_forecasts(attributed: AttributedSnapshot, pid: int, last: Pool, forecasts: list[Alert]) -> Diagnosis | None:
+def _from_forecasts(
+    attributed: AttributedSnapshot, pid: int, last: Pool, forecasts: list[Alert]
+) -> ExitDiagnosis | None:
     for alert in sorted(forecasts, key=lambda alert: pid not in alert.pids):
         earliest = alert.eta_range_seconds[0] if alert.eta_range_seconds else 0
         due = is_nearly_full(last) or earliest <= _DUE_WITHIN_SECONDS + attributed.moment.elapsed
         if alert.growth_bytes_per_second is None:
             if pid in alert.pids:
-                return Diagnosis(
+                return ExitDiagnosis(
                     "neighbour", "a neighbour had taken the room that its recurring peak needs", last, True
                 )
         elif due and pid in alert.pids:
-            return Diagnosis("growth", "its memory had been growing steadily", last, True)
+            return ExitDiagnosis("growth", "its memory had been growing steadily", last, True)
         elif is_nearly_full(last):
             grower = listed(name_of(attributed, other) for other in alert.pids) or "a process that gpuwatch cannot see"
-            return Diagnosis("neighbour", f"the memory of {grower} had been growing steadily", last, True)
+            return ExitDiagnosis("neighbour", f"the memory of {grower} had been growing steadily", last, True)
     return None
 
 
 def _from_recent_change(
     attributed: AttributedSnapshot, pid: int, last: Pool, life: list[tuple[float, Pool]], past: list[tuple[float, Pool]]
-) -> Diagnosis | None:
+) -> ExitDiagnosis | None:
     notable, size = _MIN_RISE_POOL_FRACTION * (last.total or 0), held(last, pid) or 0
     job = attributed.owners[pid].job
     others = [a for a in last.allocations or () if a.pid in attributed.owners and attributed.owners[a.pid].job != job]
@@ -85,7 +87,7 @@ def _from_recent_change(
         largest = max(others, key=lambda allocation: allocation.memory_used or 0, default=None)
         if largest and (largest.memory_used or 0) > size:
             taken = format_size(largest.memory_used or 0)
-            return Diagnosis(
+            return ExitDiagnosis(
                 "neighbour", f"it had only just started, and {name_of(attributed, largest.pid)} held {taken}", last
             )
         return None
@@ -99,15 +101,15 @@ def _from_recent_change(
         return None
     taken = format_size(rises[riser])
     if riser == pid:
-        return Diagnosis("growth", f"it had just taken {taken} more", last)
+        return ExitDiagnosis("growth", f"it had just taken {taken} more", last)
     during = format_duration(life[0][0] - then)
-    return Diagnosis("neighbour", f"{name_of(attributed, riser)} took {taken} more in the last {during}", last)
+    return ExitDiagnosis("neighbour", f"{name_of(attributed, riser)} took {taken} more in the last {during}", last)
 
 
-def _from_strays(attributed: AttributedSnapshot, last: Pool, strays: list[int]) -> Diagnosis:
+def _from_strays(attributed: AttributedSnapshot, last: Pool, strays: list[int]) -> ExitDiagnosis:
     wasted = sum(held(last, stray) or 0 for stray in set(strays))
     # A stray context is blamed only if it held at least a quarter as much as was still free.
     if wasted and 4 * wasted >= (last.free or 0):
         names = listed((name_of(attributed, stray) for stray in sorted(set(strays))), 3)
-        return Diagnosis("stray", f"a stray context of {names} held {format_size(wasted)}", last)
-    return Diagnosis("unknown", "the memory was nearly full, but nothing had changed", last)
+        return ExitDiagnosis("stray", f"a stray context of {names} held {format_size(wasted)}", last)
+    return ExitDiagnosis("unknown", "the memory was nearly full, but nothing had changed", last)

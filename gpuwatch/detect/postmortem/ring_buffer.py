@@ -30,7 +30,7 @@ class _Packed(Struct, array_like=True):
     states: list[tuple[str | None, float | None, int | None]]  # each process's state, CPU time and host memory
 
 
-class _Frame(Struct, frozen=True):
+class _PackedSnapshot(Struct, frozen=True):
     """Commands, environments and schedulers' answers are bulky and seldom change, so frames share them."""
 
     now: float
@@ -45,7 +45,7 @@ _DECODER = msgpack.Decoder(_Packed)
 
 class RingBuffer:
     def __init__(self) -> None:
-        self._frames: deque[_Frame] = deque()
+        self._frames: deque[_PackedSnapshot] = deque()
         self._bytes = 0
 
     def add(self, now: float, snapshot: Snapshot) -> None:
@@ -66,7 +66,7 @@ class RingBuffer:
         bare = structs.replace(snapshot, processes=(), schedulers=_NO_SCHEDULERS)
         packed = msgpack.encode(_Packed(bare, [(p.state, p.cpu_seconds, p.resident_bytes) for p in snapshot.processes]))
         size = len(packed) + newcomers * _PROCESS_BYTES
-        self._frames.append(_Frame(now, zlib.compress(packed, level=1), processes, schedulers, size))
+        self._frames.append(_PackedSnapshot(now, zlib.compress(packed, level=1), processes, schedulers, size))
         self._bytes += size
         while len(self._frames) > 2 and self._is_over_limit(now):
             self._bytes -= self._frames.popleft().size
@@ -99,11 +99,11 @@ class RingBuffer:
         return b""
 
 
-def _unpack(frame: _Frame) -> _Packed:
+def _unpack(frame: _PackedSnapshot) -> _Packed:
     return _DECODER.decode(zlib.decompress(frame.packed))
 
 
-def _snapshot_of(frame: _Frame) -> Snapshot:
+def _snapshot_of(frame: _PackedSnapshot) -> Snapshot:
     packed = _unpack(frame)
     processes = tuple(
         structs.replace(process, state=state, cpu_seconds=cpu_seconds, resident_bytes=resident)

@@ -15,7 +15,7 @@ from gpuwatch.ownership.launchers import program_of
 _PENDING_SECONDS = 15
 
 
-class Suspect(Struct):
+class MismatchedProcess(Struct):
     """A process whose libraries do not fit one GPU."""
 
     kinds: list[str]
@@ -23,7 +23,7 @@ class Suspect(Struct):
 
 
 class StackState(Struct):
-    suspects: dict[str, Suspect] = {}
+    suspects: dict[str, MismatchedProcess] = {}
 
 
 class StackDetector(Detector[StackState]):
@@ -43,10 +43,10 @@ class StackDetector(Detector[StackState]):
         return evaluation
 
     def _observe_gpu(
-        self, attributed: AttributedSnapshot, gpu: Gpu, before: dict[str, Suspect], evaluation: Evaluation
+        self, attributed: AttributedSnapshot, gpu: Gpu, before: dict[str, MismatchedProcess], evaluation: Evaluation
     ) -> None:
         snapshot = attributed.snapshot
-        by_job: dict[tuple[str, Job], list[tuple[int, Incompatibility, Suspect]]] = {}
+        by_job: dict[tuple[str, Job], list[tuple[int, Incompatibility, MismatchedProcess]]] = {}
         for allocation in gpu.allocations or ():
             process, owner = attributed.processes.get(allocation.pid), attributed.owners.get(allocation.pid)
             if process is None or owner is None or owner.ignored or allocation.kind == "graphics":
@@ -62,7 +62,9 @@ class StackDetector(Detector[StackState]):
             )
             if problems:
                 has_worked = _is_working(gpu, allocation) or (key in before and before[key].has_worked)
-                suspect = self.state.suspects[key] = Suspect([problem.kind for problem in problems], has_worked)
+                suspect = self.state.suspects[key] = MismatchedProcess(
+                    [problem.kind for problem in problems], has_worked
+                )
                 for problem in problems:
                     by_job.setdefault((problem.kind, owner.job), []).append((process.pid, problem, suspect))
         evaluation.conditions += [
@@ -76,7 +78,9 @@ def _is_working(gpu: Gpu, allocation: Allocation) -> bool:
     return allocation.sm_utilization > 0
 
 
-def _finding(attributed: AttributedSnapshot, gpu: Gpu, found: list[tuple[int, Incompatibility, Suspect]]) -> Finding:
+def _finding(
+    attributed: AttributedSnapshot, gpu: Gpu, found: list[tuple[int, Incompatibility, MismatchedProcess]]
+) -> Finding:
     pid, problem, suspect = max(found, key=lambda one: one[1].fatal and not one[2].has_worked)
     failing = problem.fatal and not suspect.has_worked
     card = f"GPU {gpu.index} ({gpu.name})" if gpu.name else f"GPU {gpu.index}"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.facts import Facts
-from gpuwatch.explain.readers.table import Table
+from gpuwatch.explain.readers.table import PastedTable
 from gpuwatch.explain.readers.times import seconds_between
 from gpuwatch.knowledge.xids import action_for, xid
 from gpuwatch.model.finding import SEVERITY_RANK
@@ -61,7 +61,7 @@ def _xids(facts: Facts) -> Iterator[Cause]:
     )
 
 
-def _observed_xids(table: Table) -> Iterator[Cause]:
+def _observed_xids(table: PastedTable) -> Iterator[Cause]:
     for gpu in table.snapshot.gpus:
         for event in (event for event in map(xid, gpu.xids) if event.severity != "info"):
             yield Cause(
@@ -74,7 +74,7 @@ def _observed_xids(table: Table) -> Iterator[Cause]:
             )
 
 
-def _unreadable(table: Table) -> Iterator[Cause]:
+def _unreadable(table: PastedTable) -> Iterator[Cause]:
     if not table.unreadable:
         return
     gpus = tuple(table.unreadable)
@@ -96,7 +96,7 @@ def _unreadable(table: Table) -> Iterator[Cause]:
         )
 
 
-def _counted_errors(facts: Facts, table: Table) -> Iterator[Cause]:
+def _counted_errors(facts: Facts, table: PastedTable) -> Iterator[Cause]:
     for gpu in table.snapshot.gpus:
         if gpu.ecc_uncorrected:
             yield Cause(
@@ -114,7 +114,7 @@ def _counted_errors(facts: Facts, table: Table) -> Iterator[Cause]:
             )
 
 
-def _overheated(table: Table) -> Iterator[Cause]:
+def _overheated(table: PastedTable) -> Iterator[Cause]:
     hot = [gpu for gpu in table.snapshot.gpus if (gpu.temperature_celsius or 0) >= SLOWDOWN_CELSIUS]
     if hot := [gpu for gpu in hot if gpu.clock_event_reasons is None]:
         yield Cause(

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.document import Quote
 from gpuwatch.explain.facts import Facts
-from gpuwatch.explain.readers.table import Table
+from gpuwatch.explain.readers.table import PastedTable
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.model.unaccounted import unaccounted
@@ -29,14 +29,14 @@ def is_spinning(gpu: Gpu) -> bool:
     return gpu.utilization == 100 and 0 < (gpu.power_watts or 0) <= max_power
 
 
-def holder_causes(facts: Facts, table: Table, snapshot: Snapshot, stray_pids: Collection[int]) -> Iterator[Cause]:
+def holder_causes(facts: Facts, table: PastedTable, snapshot: Snapshot, stray_pids: Collection[int]) -> Iterator[Cause]:
     yield from _orphans(facts, table, snapshot)
     yield from _idle(facts, table)
     # A process that is already reported as a stray is not reported again for its grant.
     yield from (cause for cause in _outside_grant(facts, table) if cause.pids[0] not in stray_pids)
 
 
-def _orphans(facts: Facts, table: Table, snapshot: Snapshot) -> Iterator[Cause]:
+def _orphans(facts: Facts, table: PastedTable, snapshot: Snapshot) -> Iterator[Cause]:
     if snapshot.hidden_by.pid_namespace:
         return
     sizes, dead = {}, set[int]()
@@ -65,7 +65,7 @@ def _orphans(facts: Facts, table: Table, snapshot: Snapshot) -> Iterator[Cause]:
         )
 
 
-def _idle(facts: Facts, table: Table) -> Iterator[Cause]:
+def _idle(facts: Facts, table: PastedTable) -> Iterator[Cause]:
     """One reading of 0% proves nothing, so something else in the text must show that the process has long been idle."""
     idle = [gpu for gpu in table.snapshot.gpus if not gpu.utilization]
     working = {a.pid for gpu in table.snapshot.gpus if gpu.utilization for a in gpu.allocations or ()}
@@ -94,7 +94,7 @@ def _ps_row(facts: Facts, pid: int, rest: str) -> Quote | None:
     return facts.document.quote(*match.span()) if match else None
 
 
-def _long_idle(facts: Facts, table: Table, pid: int, row: Quote | None) -> Quote | None:
+def _long_idle(facts: Facts, table: PastedTable, pid: int, row: Quote | None) -> Quote | None:
     if table.run_hours.get(pid, 0) >= _MIN_FORGOTTEN_HOURS or (row and "ipykernel" in row.text):
         return row
     if listed := _ps_row(facts, pid, _FORGOTTEN):
@@ -102,7 +102,7 @@ def _long_idle(facts: Facts, table: Table, pid: int, row: Quote | None) -> Quote
     return hit.quote if (hit := facts.hits.first("left_running")) else None
 
 
-def _outside_grant(facts: Facts, table: Table) -> Iterator[Cause]:
+def _outside_grant(facts: Facts, table: PastedTable) -> Iterator[Cause]:
     """The job was confined to some GPUs, they are empty, and the node's only compute process is elsewhere."""
     granted, gpus = facts.launch.visible_numbers, table.snapshot.gpus
     using = {(gpu.index, a.pid) for gpu in gpus for a in gpu.allocations or () if a.kind != "graphics"}

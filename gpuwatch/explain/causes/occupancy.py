@@ -7,7 +7,7 @@ from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.document import Quote
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.readers.hits import Hit
-from gpuwatch.explain.readers.table import Table
+from gpuwatch.explain.readers.table import PastedTable
 from gpuwatch.model.gpu import Gpu
 from gpuwatch.text import GIB, format_size, named
 
@@ -21,7 +21,7 @@ _MAY_BE_ITSELF = "If the table was taken while the job still ran, and that proce
 _WHILE_LOADING = "It failed while the model was being copied to the card, so fewer or smaller inputs cannot help."
 
 
-def target_of(facts: Facts, table: Table, ordinal: int | None) -> Gpu | None:
+def target_of(facts: Facts, table: PastedTable, ordinal: int | None) -> Gpu | None:
     """The row of the GPU that the job calls `ordinal`; by default, the first that it asked for."""
     gpus = table.snapshot.gpus
     own = [gpu for gpu in gpus if any(allocation.pid in facts.own_pids for allocation in gpu.allocations or ())]

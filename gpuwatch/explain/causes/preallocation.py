@@ -6,7 +6,7 @@ from itertools import pairwise
 from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.facts import Facts
 from gpuwatch.explain.readers.growth import Series
-from gpuwatch.explain.readers.table import Table
+from gpuwatch.explain.readers.table import PastedTable
 from gpuwatch.text import GIB, MIB, counted, format_size, listed, named
 
 # More than this share of a card, and more than a desktop takes, is another job.
@@ -131,7 +131,7 @@ def _room_for_cudnn(facts: Facts) -> Iterator[Cause]:
         )
 
 
-def _claimed_cards(facts: Facts, table: Table) -> Iterator[Cause]:
+def _claimed_cards(facts: Facts, table: PastedTable) -> Iterator[Cause]:
     """One process with the same large share of several cards, of which it computes on at most one."""
     framework = facts.hits.first("tensorflow", "jax")
     claims: dict[int, dict[int, float]] = {}
@@ -162,7 +162,7 @@ def _claimed_cards(facts: Facts, table: Table) -> Iterator[Cause]:
             )
 
 
-def _claimed_without_process_list(facts: Facts, table: Table) -> Iterator[Cause]:
+def _claimed_without_process_list(facts: Facts, table: PastedTable) -> Iterator[Cause]:
     """For a table with no process list: idle cards that are as full as TensorFlow or JAX leaves them."""
     framework = facts.hits.first("tensorflow", "jax")
     gpus = [

@@ -8,7 +8,7 @@ from msgspec import structs
 from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.ending import MENTIONS_GPU
 from gpuwatch.explain.facts import Facts
-from gpuwatch.explain.readers.errors import Error
+from gpuwatch.explain.readers.errors import LoggedError
 from gpuwatch.explain.readers.hits import Hit, failure_kind
 from gpuwatch.text import named, shortened
 
@@ -86,17 +86,17 @@ def program_causes(facts: Facts) -> Iterator[Cause]:
             return
 
 
-def _is_in(error: Error, hit: Hit) -> bool:
+def _is_in(error: LoggedError, hit: Hit) -> bool:
     return error.start < hit.end and hit.quote.position < error.end
 
 
-def _is_beside(error: Error, hit: Hit) -> bool:
+def _is_beside(error: LoggedError, hit: Hit) -> bool:
     """Whether the known message is so near the error that the two tell of one failure."""
     is_near = error.start - _MAX_CHARS_BEFORE_ABORT < hit.end and hit.quote.position < error.reach
     return is_near and hit.name != "killed" and failure_kind(hit.name) not in _OF_OTHER_PROCESSES
 
 
-def _own_error(facts: Facts, errors: list[Error], as_last_resort: bool = False) -> Cause:
+def _own_error(facts: Facts, errors: list[LoggedError], as_last_resort: bool = False) -> Cause:
     first = next((error for error in errors if not _OF_GPU_LIBRARY.search(error.text)), errors[0])
     ranks = sorted({error.rank for error in errors if error.rank is not None and error.text == first.text})
     who = named("Rank", ranks) if ranks else "The program"
@@ -121,7 +121,7 @@ def _own_error(facts: Facts, errors: list[Error], as_last_resort: bool = False) 
     )
 
 
-def _death(facts: Facts, errors: list[Error], reports: list[Error]) -> Cause:
+def _death(facts: Facts, errors: list[LoggedError], reports: list[LoggedError]) -> Cause:
     first = errors[0]
     rank = next((error.rank for error in [*errors, *reports] if error.rank is not None), None)
     who = "A process" if rank is None else f"Rank {rank}"

@@ -8,7 +8,7 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.explain.causes.cause import Cause
 from gpuwatch.explain.causes.holders import holder_causes, is_spinning
 from gpuwatch.explain.facts import Facts
-from gpuwatch.explain.readers.table import Table
+from gpuwatch.explain.readers.table import PastedTable
 from gpuwatch.explain.table_processes import completed_snapshot, with_guessed_parents, with_guessed_pids
 from gpuwatch.model.contexts import MAX_BARE_CONTEXT_BYTES
 from gpuwatch.model.finding import Finding
@@ -43,7 +43,7 @@ def table_causes(facts: Facts) -> Iterator[Cause]:
                 yield _with_results(facts, table, cause) if cause.kind == "stray_context" else cause
 
 
-def _misplaced(table: Table, snapshot: Snapshot) -> list[Cause]:
+def _misplaced(table: PastedTable, snapshot: Snapshot) -> list[Cause]:
     """A table is pasted because someone is asking about it, so a stray that is only likely is reported too."""
     findings = _strays(snapshot)
     clearest = [finding for finding in findings if finding.severity != "info" or len(finding.pids) > 1]
@@ -80,7 +80,7 @@ def _merged_by_process(strays: list[Finding]) -> list[Finding]:
     return merged
 
 
-def _strays_by_user(table: Table) -> Iterator[Cause]:
+def _strays_by_user(table: PastedTable) -> Iterator[Cause]:
     """The finding's own wording is not used, since it would name pids that were made up."""
     for stray in _strays(with_guessed_pids(table)) if table.by_user else ():
         if stray.severity != "info" and len(stray.pids) > 1:
@@ -94,7 +94,7 @@ def _strays_by_user(table: Table) -> Iterator[Cause]:
             )
 
 
-def _with_results(facts: Facts, table: Table, stray: Cause) -> Cause:
+def _with_results(facts: Facts, table: PastedTable, stray: Cause) -> Cause:
     """A job that seems too big would have fitted, if the strays hold more than it asked for."""
     gpus = [gpu for gpu in table.snapshot.gpus if gpu.index in stray.gpus]
     held = sum(a.memory_used or 0 for gpu in gpus for a in gpu.allocations or () if a.pid in stray.pids)
@@ -105,7 +105,7 @@ def _with_results(facts: Facts, table: Table, stray: Cause) -> Cause:
     return structs.replace(stray, underlies=["oom_neighbour", "oom_capacity"] if in_the_way else ["oom_neighbour"])
 
 
-def _as_cause(table: Table, finding: Finding) -> Cause:
+def _as_cause(table: PastedTable, finding: Finding) -> Cause:
     return Cause(
         kind=finding.kind,
         weight="state",
@@ -124,7 +124,7 @@ def _as_cause(table: Table, finding: Finding) -> Cause:
     )
 
 
-def _stalled(facts: Facts, table: Table, stalls: list[Finding]) -> Iterator[Cause]:
+def _stalled(facts: Facts, table: PastedTable, stalls: list[Finding]) -> Iterator[Cause]:
     spinning = sorted({index for finding in stalls for index in finding.gpus})
     if not spinning:
         return

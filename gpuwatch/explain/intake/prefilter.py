@@ -34,7 +34,7 @@ class _Block(NamedTuple):
 
 def select_excerpts(blocks: Iterable[bytes], phrases: Sequence[Phrase]) -> Iterator[Excerpt]:
     """The excerpts, in order. A text of up to HEAD + TAIL bytes comes back whole, as one."""
-    search: _Search | None = None
+    search: _BlockSearch | None = None
     head, tail, tail_size, line = b"", deque[_Block](), 0, 1
     for data in blocks:
         if len(head) < HEAD:
@@ -46,7 +46,7 @@ def select_excerpts(blocks: Iterable[bytes], phrases: Sequence[Phrase]) -> Itera
         while tail and tail_size - len(tail[0].data) >= TAIL:
             if not search:
                 yield _excerpt(1, head + tail[0].data[:AFTER])
-                search = _Search(phrases)
+                search = _BlockSearch(phrases)
             block = tail.popleft()
             tail_size -= len(block.data)
             yield from search.excerpts(block, following=tail[0].data)
@@ -58,7 +58,7 @@ def _excerpt(first_line: int, data: bytes) -> Excerpt:
     return Excerpt(first_line, data.decode(errors="replace"))
 
 
-class _Search:
+class _BlockSearch:
     def __init__(self, phrases: Sequence[Phrase]) -> None:
         self._untried = {phrase: phrase.words for phrase in phrases if phrase.words}
         self._missed: dict[Phrase, set[bytes]] = {}  # in order of their last search, oldest first

@@ -14,11 +14,11 @@ from gpuwatch.explain.document import Document, Quote
 # signal: the process crashed or was killed.
 # relay: another process failed first, and this one only reports that or suffers from it.
 # interrupt: somebody stopped the process.
-Role = Literal["exception", "complaint", "signal", "relay", "interrupt"]
+ErrorRole = Literal["exception", "complaint", "signal", "relay", "interrupt"]
 
 
-class Error(NamedTuple):
-    role: Role
+class LoggedError(NamedTuple):
+    role: ErrorRole
     quote: Quote
     text: str  # from the exception's name on, without the logger's prefix
     start: int  # of its traceback, if it has one
@@ -78,7 +78,7 @@ _RELAYED_EXCEPTION = re.compile(
     r"|exited unexpectedly|Pin memory thread|subprocesses has abruptly died|Horovod (?:detected that|has been shut)"
 )
 # The first that matches gives a line its role, and says whether a process has certainly ended.
-_LINES: tuple[tuple[Role, bool, re.Pattern[str]], ...] = (
+_LINES: tuple[tuple[ErrorRole, bool, re.Pattern[str]], ...] = (
     (
         "signal",
         True,
@@ -153,7 +153,7 @@ def is_source_code(line: str) -> bool:
     return bool(_SOURCE_CODE.match(line))
 
 
-def read_errors(document: Document) -> list[Error]:
+def read_errors(document: Document) -> list[LoggedError]:
     errors = _Reader(document).errors()
     first = list(islice(errors, _MAX_ERRORS_FROM_EACH_END))
     return [*first, *deque(errors, _MAX_ERRORS_FROM_EACH_END)]
@@ -175,7 +175,7 @@ class _Reader:
         self._lines_after_frame = _MAX_LINES_AFTER_FRAME
         self._spawned_rank: int | None = None
 
-    def errors(self) -> Iterator[Error]:
+    def errors(self) -> Iterator[LoggedError]:
         for start, end in self._lines():
             line = self._text[start:end]
             self._lines_after_frame += 1
@@ -227,7 +227,7 @@ class _Reader:
             traceback.frame = start + frame.start(), start + frame.end()
         self._lines_after_frame = 0
 
-    def _exception(self, start: int, end: int) -> Error | None:
+    def _exception(self, start: int, end: int) -> LoggedError | None:
         line, rank = self._text[start:end], self._rank_at(start)
         follows_frame = self._lines_after_frame <= _MAX_LINES_AFTER_FRAME
         match = _EXCEPTION_AFTER_FRAME.search(line) if follows_frame else _EXCEPTION.match(line)
@@ -241,12 +241,12 @@ class _Reader:
         if traceback.ignored:
             return None
         text = self._text[start + match.start() : end].replace("\n", " ")
-        role: Role = "exception"
+        role: ErrorRole = "exception"
         if _INTERRUPT.search(text):
             role = "interrupt"
         elif _RELAYED_EXCEPTION.search(text) or (text.endswith(":") and _INNER_TRACEBACK.match(self._text, end + 1)):
             role = "relay"
-        return Error(
+        return LoggedError(
             role,
             self._document.quote(start + match.start(), end),
             text,
@@ -270,7 +270,7 @@ class _Reader:
             end += 1 + len(following)
         return end
 
-    def _classified(self, start: int, end: int) -> tuple[Role | None, bool, int]:
+    def _classified(self, start: int, end: int) -> tuple[ErrorRole | None, bool, int]:
         """The line's role, whether it ends a process, and where the words that say so begin."""
         # The last word of the line above is included, for a phrase that was wrapped.
         word = max(0, start - _MAX_WRAPPED_WORD_CHARS)
@@ -279,7 +279,7 @@ class _Reader:
                 return role, ended_process, match.start()
         return None, False, start
 
-    def _other(self, start: int, end: int) -> Error | None:
+    def _other(self, start: int, end: int) -> LoggedError | None:
         line = self._text[start:end]
         role, ended_process, position = self._classified(start, end)
         if not role and _INTERRUPT.search(line):
@@ -298,4 +298,4 @@ class _Reader:
             rank = int(relayed[1])
         # The line may begin with a progress bar that the process left unfinished.
         quote = self._document.quote(position, end)
-        return Error(role, quote, quote.text.removeprefix("what(): "), start, end, ended_process, rank)
+        return LoggedError(role, quote, quote.text.removeprefix("what(): "), start, end, ended_process, rank)

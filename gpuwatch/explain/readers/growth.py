@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from gpuwatch.explain.document import Document, Quote
 from gpuwatch.explain.phrases import parse_size
-from gpuwatch.explain.readers.table import Table
+from gpuwatch.explain.readers.table import PastedTable
 
 _READING = re.compile(
     r"(?P<label>(?:mem|alloc|reserved|cached|vram|gpu|(?:current|used)(?=[:= ]{1,3}\d))"
@@ -31,7 +31,7 @@ class Series(Struct, frozen=True):
     gpu: int | None = None
 
 
-def read_series(document: Document, tables: list[Table]) -> Iterator[Series]:
+def read_series(document: Document, tables: list[PastedTable]) -> Iterator[Series]:
     groups: dict[tuple[str, str], list[re.Match[str]]] = {}
     for match in islice(_READING.finditer(document.lower), _MAX_READINGS):
         before = document.around(match.start(), match.end(), _CONTEXT_CHARS)[0].lower()
@@ -58,7 +58,7 @@ def _is_memory(reading: re.Match[str], before: str) -> bool:
     return bool(re.search("mem|alloc|reserved|cached|vram", reading["label"]) or reading["unit"])
 
 
-def _across_tables(tables: list[Table]) -> Iterator[Series]:
+def _across_tables(tables: list[PastedTable]) -> Iterator[Series]:
     by_gpu: dict[int, list[tuple[float, Quote]]] = {}
     for table in tables:
         for gpu in table.snapshot.gpus:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpuwatch.explain.catalog import by_longest_part, messages, phrases_of
 from gpuwatch.explain.document import Document, Quote
-from gpuwatch.explain.phrases import Capture, Phrase, captures_of
+from gpuwatch.explain.phrases import CapturedValue, Phrase, captures_of
 from gpuwatch.explain.readers.errors import is_source_code
 
 # Every rank of a job prints the same error, so a few matches of each wording are enough.
@@ -43,7 +43,7 @@ class Hit(NamedTuple):
     """One appearance of a known message."""
 
     name: str
-    captures: dict[str, Capture]
+    captures: dict[str, CapturedValue]
     quote: Quote
     end: int
 

@@ -32,7 +32,7 @@ class GpuFlag(Struct, frozen=True):
     devices: tuple[int, ...]
 
 
-class Launch(Struct, frozen=True, kw_only=True):
+class LoggedLaunch(Struct, frozen=True, kw_only=True):
     visible: Quoted[str] | None  # the value of CUDA_VISIBLE_DEVICES
     asked: Quoted[GpuFlag] | None  # GPU numbers on the command line
     ranks: Quoted[int] | None  # processes on the node
@@ -50,12 +50,12 @@ class Launch(Struct, frozen=True, kw_only=True):
         return visible[ordinal] if 0 <= ordinal < len(visible) else ordinal
 
 
-def read_launch(document: Document, before: int | None) -> Launch:
+def read_launch(document: Document, before: int | None) -> LoggedLaunch:
     """`before` is where the first error stands. The settings that count are the last ones above it."""
     visible, asked, ranks = (_in_force(pattern, document, before) for pattern in (_VISIBLE, _ASKED, _RANKS))
     if visible and "$" in visible[0]:
         visible = None
-    return Launch(
+    return LoggedLaunch(
         visible=Quoted(_value(visible), document.quote(*visible.span())) if visible else None,
         asked=Quoted(_asked(asked), document.quote(*asked.span())) if asked else None,
         ranks=Quoted(int(ranks["count"]), document.quote(*ranks.span())) if ranks else None,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from gpuwatch.explain.document import Document
-from gpuwatch.explain.readers.table import SIZE, Table, TableBuilder, compute_mode_in, number_in, size_in
+from gpuwatch.explain.readers.table import SIZE, PastedTable, TableBuilder, compute_mode_in, number_in, size_in
 from gpuwatch.model.gpu import HARDWARE_SLOWDOWN, HARDWARE_THERMAL, POWER_BRAKE, SOFTWARE_THERMAL, Allocation
 from gpuwatch.text import MIB
 
@@ -41,7 +41,7 @@ _MAX_ROWS = 2000
 _MAX_HEADERS = 20
 
 
-def read_gpustat(document: Document) -> Iterator[Table]:
+def read_gpustat(document: Document) -> Iterator[PastedTable]:
     builder = TableBuilder()
     for row in islice(_GPUSTAT.finditer(document.text), _MAX_ROWS):
         index, quote = int(row["index"]), document.quote(*row.span())
@@ -73,7 +73,7 @@ def read_gpustat(document: Document) -> Iterator[Table]:
         yield builder.finished()
 
 
-def read_query_report(document: Document) -> Iterator[Table]:
+def read_query_report(document: Document) -> Iterator[PastedTable]:
     headings = list(islice(_SECTION.finditer(document.text), _MAX_ROWS))
     builder, buses = TableBuilder(), set[str]()
     ends = [*(heading.start() for heading in headings[1:]), len(document.text)]
@@ -118,7 +118,7 @@ def _read_section(document: Document, builder: TableBuilder, heading: re.Match[s
         builder.add_process(index, allocation, document.quote(*row.span()), row["name"])
 
 
-def read_csv(document: Document) -> Iterator[Table]:
+def read_csv(document: Document) -> Iterator[PastedTable]:
     """GPUs from `--query-gpu`, one table for each round of `--loop`, and processes from `--query-compute-apps`."""
     headers = (match for match in _CSV_HEADER.finditer(document.lower) if _OF_NVIDIA_SMI.search(match[0]))
     builder, names = TableBuilder(), dict[str, int]()

@@ -22,7 +22,7 @@ _FINISH = re.compile(
 )
 
 
-class Step(NamedTuple):
+class LoggedStep(NamedTuple):
     position: int
     counter: str  # `epoch`, `loss`, or the total of a progress bar
     value: str
@@ -30,7 +30,7 @@ class Step(NamedTuple):
 
 class Progress:
     def __init__(self, document: Document) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[LoggedStep] = []
         latest: dict[str, str] = {}
         for match in _COUNTER.finditer(document.lower):
             counter = match["unit"] or ("loss" if match["loss"] else f"/{match['bar']}")
@@ -39,7 +39,7 @@ class Progress:
                 continue
             if not _NOT_WORK.search(document.around(*match.span(), _CHARS_BEFORE_COUNTER)[0].lower()):
                 latest[counter] = value
-                self.steps.append(Step(match.start(), counter, value))
+                self.steps.append(LoggedStep(match.start(), counter, value))
         self.finished_at = max((match.start() for match in _FINISH.finditer(document.lower)), default=-1)
 
     def last_advance(self, before: int) -> int:

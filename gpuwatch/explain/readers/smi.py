@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from gpuwatch.explain.document import Document
-from gpuwatch.explain.readers.table import SIZE, Table, TableBuilder, compute_mode_in, number_in, size_in
+from gpuwatch.explain.readers.table import SIZE, PastedTable, TableBuilder, compute_mode_in, number_in, size_in
 from gpuwatch.model.gpu import Allocation
 
 _UNKNOWN = r"ERR!|N/A|Unknown\sError|Not\sSupported|Insufficient\sPermissions|Function\sNot\sFound|GPU\sis\slost"
@@ -39,7 +39,7 @@ _POWER = re.compile(r"(\d{1,4})W\s?/\s?(?:(\d{1,4})W)?")
 _BORDER = re.compile(r"\|?\s?[+\u2558][-=\u2550]{8}")
 
 
-def read_boxed_tables(document: Document) -> Iterator[Table]:
+def read_boxed_tables(document: Document) -> Iterator[PastedTable]:
     if "|" not in document.text and "MiB" not in document.text:
         return
     reader = _Reader(document)
@@ -82,7 +82,7 @@ class _Reader:
         elif match["unlisted"]:
             self._cut_short = True
 
-    def finish(self) -> Iterator[Table]:
+    def finish(self) -> Iterator[PastedTable]:
         if last := self._last_process:
             # People trim long lists. One without its closing border may lack rows.
             self._cut_short |= not _BORDER.match(self._document.text, last.end())

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from gpuwatch.explain.document import Document, Quote
 from gpuwatch.explain.readers.hits import Hit, Hits
-from gpuwatch.explain.readers.table import Table
+from gpuwatch.explain.readers.table import PastedTable
 from gpuwatch.knowledge.cards import CardModel, cards_in, find_card
 from gpuwatch.knowledge.cuda import cuda_of_driver, cuda_release
 from gpuwatch.knowledge.libraries import cuda_of_old_wheel
@@ -42,7 +42,7 @@ class Stack(Struct, frozen=True, kw_only=True):
     torch: Quoted[Version] | None
 
 
-def read_stack(document: Document, hits: Hits, tables: list[Table]) -> Stack:
+def read_stack(document: Document, hits: Hits, tables: list[PastedTable]) -> Stack:
     cards = _distinct([*_cards_of(tables), *_cards_in_prose(document)])
     stated: list[Quoted[Version]] = [
         Quoted(divmod(hit.number("arch"), 10), hit.quote)
@@ -83,7 +83,7 @@ def _distinct(items: list[Quoted[T]]) -> list[Quoted[T]]:
     return list(first.values())
 
 
-def _cards_of(tables: list[Table]) -> Iterator[Quoted[CardModel]]:
+def _cards_of(tables: list[PastedTable]) -> Iterator[Quoted[CardModel]]:
     names = {gpu.name: table.name_rows.get(gpu.index) for table in tables for gpu in table.snapshot.gpus}
     for name, quote in islice(names.items(), _MAX_CARD_MENTIONS):
         if name and (card := find_card(name)):

@@ -24,7 +24,7 @@ _COMPUTE_MODES = {
 }
 
 
-class Table(Struct, kw_only=True):
+class PastedTable(Struct, kw_only=True):
     snapshot: Snapshot
     name_rows: dict[int, Quote] = {}  # by GPU index
     gpu_rows: dict[int, Quote] = {}
@@ -48,7 +48,7 @@ class TableBuilder:
     allocations: dict[tuple[int, int], Allocation] = field(default_factory=dict)
     processes: dict[int, Process] = field(default_factory=dict)
     lists_processes: bool = False  # it has a complete list of processes
-    table: Table = field(default_factory=lambda: Table(snapshot=Snapshot(time=0, gpus=(), processes=())))
+    table: PastedTable = field(default_factory=lambda: PastedTable(snapshot=Snapshot(time=0, gpus=(), processes=())))
 
     def add_gpu(self, index: int, quote: Quote, **readings: Any) -> None:
         if len(self.readings) < MAX_GPUS:
@@ -65,7 +65,7 @@ class TableBuilder:
                 pid=allocation.pid, user=user, command=tuple(command.split()) or None
             )
 
-    def finished(self) -> Table:
+    def finished(self) -> PastedTable:
         indices = sorted(self.readings.keys() | {index for index, _ in self.allocations})
         gpus, processes = tuple(map(self._gpu, indices)), tuple(self.processes.values())
         self.table.snapshot = Snapshot(time=0, gpus=gpus, processes=processes)

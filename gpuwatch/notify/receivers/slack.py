@@ -24,7 +24,7 @@ _CONTROL_SEQUENCE = re.compile(r"<(?=[!@#A-Za-z])")
 _FORMATTING = re.compile(r"[*~]|(?<![^\W_])_|_(?![^\W_])")
 _ZERO_WIDTH_SPACE = "\u200b"
 
-Block = dict[str, Any]
+SlackBlock = dict[str, Any]
 
 
 class SlackReceiver(HttpReceiver):
@@ -56,7 +56,7 @@ class SlackReceiver(HttpReceiver):
 
 def slack_message(notification: Notification, members: Mapping[str, str]) -> dict[str, Any]:
     title = _with_icon(notification.style, notification.title)
-    blocks: list[Block] = [{"type": "header", "text": _plain(_cut(printable(title), _MAX_HEADER_LENGTH))}]
+    blocks: list[SlackBlock] = [{"type": "header", "text": _plain(_cut(printable(title), _MAX_HEADER_LENGTH))}]
     room = min(_MAX_SECTION_LENGTH, _MAX_TOTAL_LENGTH // max(1, len(notification.sections)))
     for section in notification.sections:
         blocks += _section_blocks(section, members, room)
@@ -75,11 +75,11 @@ def slack_message(notification: Notification, members: Mapping[str, str]) -> dic
     }
 
 
-def _section_blocks(section: MessageSection, members: Mapping[str, str], room: int) -> list[Block]:
+def _section_blocks(section: MessageSection, members: Mapping[str, str], room: int) -> list[SlackBlock]:
     # Plain text cannot be bold, so the icon is what shows where a section begins.
     heading = section.heading and _with_icon(section.style, section.heading)
     lines = [_cut(printable(line), _MAX_LINE_LENGTH) for line in filter(None, [heading, *section.lines])]
-    blocks: list[Block] = []
+    blocks: list[SlackBlock] = []
     if any(line.strip() for line in lines):
         blocks.append({"type": "section", "text": _plain(_cut("\n".join(lines), room))})
     mentions = [f"<@{members[user]}>" for user in section.users if user in members][:_MAX_MENTIONS]
@@ -95,12 +95,12 @@ def _with_icon(style: str, text: str) -> str:
     return f"{_ICONS.get(style, '')} {text}".strip()
 
 
-def _plain(text: str) -> Block:
+def _plain(text: str) -> SlackBlock:
     # Slack parses nothing in plain text, but a server that only imitates it might.
     return {"type": "plain_text", "text": _CONTROL_SEQUENCE.sub("\u2039", text), "emoji": False}
 
 
-def _markdown(text: str) -> Block:
+def _markdown(text: str) -> SlackBlock:
     """`verbatim` stops Slack from making links and mentions out of bare words such as @here."""
     return {"type": "mrkdwn", "text": text, "verbatim": True}
 
@@ -116,7 +116,7 @@ def _with_code(text: str) -> str:
     return "`".join(parts)
 
 
-def _link(url: str | None, label: str) -> list[Block]:
+def _link(url: str | None, label: str) -> list[SlackBlock]:
     target = _escaped(quote(url or "", safe=":/?&=%#[]@+,;"))
     return [_markdown(f"<{target}|{label}>")] if 0 < len(target) <= _MAX_LINE_LENGTH else []
 

@@ -9,7 +9,7 @@ from werkzeug.exceptions import NotFound
 from gpuwatch.alerts.search import Search
 from gpuwatch.errors import UserError
 from gpuwatch.model.finding import Severity
-from gpuwatch.notify.listing import AlertPage, State
+from gpuwatch.notify.listing import AlertPage, StateFilter
 from gpuwatch.notify.manager import AlertManager
 from gpuwatch.notify.views import AlertDetail, with_causes
 from gpuwatch.priority import priority
@@ -17,24 +17,24 @@ from gpuwatch.server.routing import PageQuery, Routes
 
 routes = Routes()
 
-_Name = Annotated[str, Meta(max_length=300)]
+_Filter = Annotated[str, Meta(max_length=300)]
 
 
 class AlertQuery(PageQuery, kw_only=True):
-    state: Annotated[State, Meta(description="Resolved alerts are kept for as long as history.")] = "firing"
+    state: Annotated[StateFilter, Meta(description="Resolved alerts are kept for as long as history.")] = "firing"
     node: Annotated[
-        _Name | None, Meta(description="Any node that it concerns: names, wildcards or a Slurm host list.")
+        _Filter | None, Meta(description="Any node that it concerns: names, wildcards or a Slurm host list.")
     ] = None
-    user: Annotated[_Name | None, Meta(description="One of the users that it is about.")] = None
-    concerns: Annotated[_Name | None, Meta(description="A user whom it is about, or puts at risk.")] = None
-    job: Annotated[_Name | None, Meta(description="A job's id, array id, group, pod or name.")] = None
+    user: Annotated[_Filter | None, Meta(description="One of the users that it is about.")] = None
+    concerns: Annotated[_Filter | None, Meta(description="A user whom it is about, or puts at risk.")] = None
+    job: Annotated[_Filter | None, Meta(description="A job's id, array id, group, pod or name.")] = None
     or_at_risk: Annotated[bool, Meta(description="With a job's id, also those that put that job at risk.")] = False
-    gpu: Annotated[_Name | None, Meta(description="A GPU's index or UUID.")] = None
-    kind: Annotated[_Name | None, Meta(description="A kind of finding, such as stray_context.")] = None
+    gpu: Annotated[_Filter | None, Meta(description="A GPU's index or UUID.")] = None
+    kind: Annotated[_Filter | None, Meta(description="A kind of finding, such as stray_context.")] = None
     severity: Annotated[Severity | None, Meta(description="Exactly this severity.")] = None
     since: Annotated[float | None, Meta(description="It was firing at or after this Unix time.")] = None
     until: Annotated[float | None, Meta(description="It was firing at or before this Unix time.")] = None
-    q: Annotated[_Name, Meta(description="Words in its names, pids or summary; a severity; or `GPU 7`.")] = ""
+    q: Annotated[_Filter, Meta(description="Words in its names, pids or summary; a severity; or `GPU 7`.")] = ""
 
 
 @routes.get("/api/v1/alerts")

@@ -24,7 +24,7 @@ _MAX_OPEN_WINDOWS = 200  # each push to a hub is matched against all of them
 # Held from looking for an identical window until the new one is added, since a script may send it twice at once.
 _adding = threading.Lock()
 
-_Name = Annotated[str, Meta(max_length=300)]
+_ShortText = Annotated[str, Meta(max_length=300)]
 
 
 class NewMaintenance(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -32,7 +32,7 @@ class NewMaintenance(Struct, kw_only=True, forbid_unknown_fields=True):
     reason: Annotated[str, Meta(max_length=300, description="Why. Everyone who looks for a GPU there sees it.")]
     duration: Annotated[float | str, Meta(description="Seconds from its start, or text such as 4h or 7d.")]
     starts_at: Annotated[float | None, Meta(description="Unix seconds. Unset: now.")] = None
-    author: Annotated[_Name | None, Meta(description="Ignored when a trusted proxy names the caller.")] = None
+    author: Annotated[_ShortText | None, Meta(description="Ignored when a trusted proxy names the caller.")] = None
 
 
 class MaintenanceResult(Maintenance, frozen=True, kw_only=True):

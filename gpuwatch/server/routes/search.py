@@ -48,7 +48,7 @@ class SearchResults(Struct):
     complete: bool  # false if so many ended jobs match that the older ones were not counted
 
 
-Candidate = tuple[SearchResult, Relevance | None]
+RankedResult = tuple[SearchResult, Relevance | None]
 
 
 @routes.get("/api/v1/search")
@@ -84,7 +84,7 @@ def _order(ranked: tuple[SearchResult, Relevance]) -> tuple[object, ...]:
     return rank, _KIND_ORDER.index(result.kind), ended, -(result.last_seen or 0), natural_order(result.name)
 
 
-def _jobs(nodes: Sequence[LiveNode], past: Sequence[past_jobs.PastJob], words: Sequence[str]) -> Iterator[Candidate]:
+def _jobs(nodes: Sequence[LiveNode], past: Sequence[past_jobs.PastJob], words: Sequence[str]) -> Iterator[RankedResult]:
     jobs: dict[tuple[str | None, str], SearchResult] = {}
     programs = defaultdict(set)
     for node in nodes:
@@ -115,7 +115,7 @@ def _jobs(nodes: Sequence[LiveNode], past: Sequence[past_jobs.PastJob], words: S
         yield result, relevance(words, [*result.job.names, result.job.container], related)
 
 
-def _users(jobs: Sequence[SearchResult], words: Sequence[str]) -> Iterator[Candidate]:
+def _users(jobs: Sequence[SearchResult], words: Sequence[str]) -> Iterator[RankedResult]:
     nodes: dict[str, set[str]] = defaultdict(set)
     for job in jobs:
         if job.user:
@@ -124,7 +124,7 @@ def _users(jobs: Sequence[SearchResult], words: Sequence[str]) -> Iterator[Candi
         yield SearchResult(kind="user", name=user, nodes=list(names)), relevance(words, [user])
 
 
-def _nodes(nodes: Sequence[LiveNode], words: Sequence[str]) -> Iterator[Candidate]:
+def _nodes(nodes: Sequence[LiveNode], words: Sequence[str]) -> Iterator[RankedResult]:
     for node in nodes:
         # A model is matched word by word, so that L4 is an exact match for an NVIDIA L4 and a prefix of an L40S.
         models = {word for model in {gpu.name for gpu in node.summary.gpus} for word in (model or "").split()}

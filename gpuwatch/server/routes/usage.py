@@ -28,7 +28,7 @@ from gpuwatch.usage.job_report import nodes_last_seen_with, stored_report
 from gpuwatch.usage.job_verdict import with_verdict
 from gpuwatch.usage.periods import parse_period
 from gpuwatch.usage.report import SortedReport
-from gpuwatch.usage.snapshots import MAX_SNAPSHOTS, Snapshots
+from gpuwatch.usage.report_cache import MAX_CACHED_REPORTS, ReportCache
 from gpuwatch.usage.spreadsheet import csv_filename, usage_csv
 
 routes = Routes()
@@ -38,7 +38,7 @@ _CURSOR = re.compile(r"(?P<row>[0-9]{1,9})(-(?P<snapshot>[0-9a-f]{16}))?")
 # on gets a snapshot, or it would have the report summed again for every page.
 _MAX_ROWS_WITHOUT_SNAPSHOT = 3000
 _CSV_ROWS_PER_CHUNK = 500
-# A longer file is streamed, which takes one of the few snapshots.
+# A longer file is streamed, which takes one of the few places in the report cache.
 _MAX_BUFFERED_CSV_ROWS = 50_000
 # Each job costs one search of the alerts, so a Slurm array with more tasks shows the findings of its latest ones.
 _MAX_JOBS_SEARCHED = 50
@@ -70,7 +70,7 @@ class JobReportQuery(Struct, kw_only=True):
 
 @routes.get("/api/v1/usage", media_types=("text/csv",))
 def get_usage(
-    history: History, snapshots: Snapshots, cluster: Cluster, settings: Settings, clock: Clock, query: UsageQuery
+    history: History, report_cache: ReportCache, cluster: Cluster, settings: Settings, clock: Clock, query: UsageQuery
 ) -> UsageReport | Download:
     """GPU-hours held, used and wasted, with energy and cost, by owner, place, GPU model or calendar."""
     now, cursor = clock(), _CURSOR.fullmatch(query.cursor or "0")
@@ -84,7 +84,7 @@ def get_usage(
     filters = Filters(*(getattr(query, name) for name in Filters._fields))
     question = query.by, query.since, query.until, filters, query.sort
     rows, name = range(int(cursor["row"]), int(cursor["row"]) + query.limit), cursor["snapshot"]
-    if query.format == "json" and name and (page := snapshots.read(name, question, rows)):
+    if query.format == "json" and name and (page := report_cache.read(name, question, rows)):
         return _continued_in(name, page)
     wants_all = query.format == "csv" or query.snapshot or rows.start >= _MAX_ROWS_WITHOUT_SNAPSHOT
     report = SortedReport(
@@ -99,9 +99,9 @@ def get_usage(
         max_rows=None if wants_all else rows.stop,
     )
     if query.format == "csv":
-        return _as_csv(report, snapshots, question)
+        return _as_csv(report, report_cache, question)
     page = report.page(rows)
-    name = snapshots.keep(report, question) if wants_all and page.next else None
+    name = report_cache.keep(report, question) if wants_all and page.next else None
     return _continued_in(name, page) if name else page
 
 
@@ -109,17 +109,17 @@ def _continued_in(snapshot: str, page: UsageReport) -> UsageReport:
     return structs.replace(page, next=page.next and f"{page.next}-{snapshot}")
 
 
-def _as_csv(report: SortedReport, snapshots: Snapshots, question: Hashable) -> Download:
+def _as_csv(report: SortedReport, report_cache: ReportCache, question: Hashable) -> Download:
     ranges = [range(at, at + _CSV_ROWS_PER_CHUNK) for at in range(0, report.row_count or 1, _CSV_ROWS_PER_CHUNK)]
     media_type, filename = "text/csv; charset=utf-8", csv_filename(report.page(range(0)))
     if report.row_count <= _MAX_BUFFERED_CSV_ROWS:
         return Download(b"".join(usage_csv(map(report.page, ranges))), media_type, filename)
-    name = snapshots.keep(report, question)
+    name = report_cache.keep(report, question)
     if not name:
-        raise TooManyRequests(f"{MAX_SNAPSHOTS} long reports are being read. Try again shortly.", retry_after=30)
+        raise TooManyRequests(f"{MAX_CACHED_REPORTS} long reports are being read. Try again shortly.", retry_after=30)
 
     def read(rows: range) -> UsageReport:
-        if page := snapshots.read(name, question, rows):
+        if page := report_cache.read(name, question, rows):
             return page
         raise StorageError("the download stalled, and its report has been dropped")
 

@@ -29,16 +29,16 @@ _MAX_LAPSE_FRACTION = 1 / 8  # 75 s of looking normal, as during a checkpoint, i
 _CLEAR_AFTER_FRACTION = 1 / 8  # 75 s, so that it resolves while an alert about the same cause still inhibits it
 
 
-class _Suspect(Struct):
+class _SuspectRank(Struct):
     seen_at: float
     seconds: float = 0  # for which it has stood out
 
 
-class _Job(Struct):
+class _JobRanks(Struct):
     compared_at: float
     after: float = 0
     ranks: dict[str, list[Rank]] = {}  # by node
-    suspects: dict[str, _Suspect] = {}  # by node and GPU
+    suspects: dict[str, _SuspectRank] = {}  # by node and GPU
     condition: Condition | None = None
     has_enough_samples: bool = False
 
@@ -53,7 +53,7 @@ class _LastRead(Struct):
 
 class _State(Struct):
     now: float = 0  # counts only the time that was observed
-    jobs: dict[JobKey, _Job] = {}
+    jobs: dict[JobKey, _JobRanks] = {}
     read: dict[str, _LastRead] = {}
 
 
@@ -85,7 +85,7 @@ class Straggler(ClusterDetector[_State]):
     def _read(self, report: NodeReport, last: _LastRead | None) -> None:
         state, keys, waits = self.state, [], [_SAMPLE_UNSUSPECTED_EVERY_FRACTION * self.settings.straggler.after]
         for key, ranks in ranks_by_job(report, state.now):
-            job = state.jobs.get(key) or state.jobs.setdefault(key, _Job(state.now))
+            job = state.jobs.get(key) or state.jobs.setdefault(key, _JobRanks(state.now))
             job.after = float(self.settings.for_job(ranks[0].process.job).straggler.after)
             earlier = {(rank.process.pid, rank.gpu.uuid): rank for rank in job.ranks.get(report.node, ())}
             for rank in ranks:
@@ -114,14 +114,14 @@ class Straggler(ClusterDetector[_State]):
             if suspect := job.suspects.get(name):
                 suspect.seconds, suspect.seen_at = suspect.seconds + seconds, state.now
             else:
-                job.suspects[name] = _Suspect(state.now)
+                job.suspects[name] = _SuspectRank(state.now)
         job.suspects = {
             n: one for n, one in job.suspects.items() if state.now - one.seen_at <= _MAX_LAPSE_FRACTION * job.after
         }
         job.condition = _condition(job, _culprits(job, outliers, alert), ranks, alert, nodes)
 
     def _can_judge(
-        self, alert: Alert, job: _Job | None, nodes: Mapping[str, ClusterNode], cluster: ClusterSnapshot
+        self, alert: Alert, job: _JobRanks | None, nodes: Mapping[str, ClusterNode], cluster: ClusterSnapshot
     ) -> bool:
         """Whether the lack of a condition means that the rank has caught up or ended."""
         node, silence = nodes.get(alert.node), self.settings.hub.node_down_after
@@ -136,7 +136,7 @@ def _name(outlier: Outlier) -> str:
     return f"{outlier.rank.node}|{outlier.rank.gpu.uuid}"
 
 
-def _culprits(job: _Job, outliers: Sequence[Outlier], alert: Alert | None) -> list[Outlier]:
+def _culprits(job: _JobRanks, outliers: Sequence[Outlier], alert: Alert | None) -> list[Outlier]:
     """A job has one alert at a time, which keeps its GPUs for as long as one of them stands out."""
     if alert:
         return [one for one in outliers if one.rank.node == alert.node and one.rank.gpu.uuid in alert.gpu_uuids]
@@ -154,7 +154,11 @@ def _may_be_intended(outlier: Outlier) -> bool:
 
 
 def _condition(
-    job: _Job, culprits: Sequence[Outlier], ranks: Sequence[Rank], alert: Alert | None, nodes: Mapping[str, ClusterNode]
+    job: _JobRanks,
+    culprits: Sequence[Outlier],
+    ranks: Sequence[Rank],
+    alert: Alert | None,
+    nodes: Mapping[str, ClusterNode],
 ) -> Condition | None:
     if not culprits:
         return None

@@ -16,7 +16,7 @@ from gpuwatch.detect.cluster.straggler.readings import Rank, Readings
 from gpuwatch.detect.ranks import IDLE_UTILIZATION
 from gpuwatch.model.gpu import POWER_CAP, Gpu
 
-Reason = Literal["shared_gpu", "slow_clock", "pcie_link", "nvlink", "network_link", "idle_rank"]
+StragglerReason = Literal["shared_gpu", "slow_clock", "pcie_link", "nvlink", "network_link", "idle_rank"]
 
 # Utilization is in percent. A card below this lowers its clock and its PCIe generation to save power.
 _MIN_BUSY_UTILIZATION = 60
@@ -44,7 +44,7 @@ _GIGABITS_PER_LANE = {1: 2, 2: 4, 3: 7.9, 4: 15.8, 5: 31.5, 6: 60.5}  # by PCIe 
 
 class Outlier(NamedTuple):
     rank: Rank
-    reason: Reason
+    reason: StragglerReason
     value: float  # the rank's value for that reason
     usual: float  # and the median of its peers
     peers: int
@@ -98,7 +98,7 @@ class _Peers:
     def outliers(self) -> list[Outlier]:
         if self._utilization < _MIN_BUSY_UTILIZATION:
             return []  # something other than a rank limits this job
-        by_reason: dict[Reason, list[Outlier]] = defaultdict(list)
+        by_reason: dict[StragglerReason, list[Outlier]] = defaultdict(list)
         for rank, readings in zip(self._ranks, self._typical, strict=True):
             found = self._shared(readings) or self._slow_card(rank, readings) or self._idle(rank, readings)
             if found and (self._is_numbered or self._is_awaited(rank, readings)):
@@ -109,11 +109,11 @@ class _Peers:
                 idle.clear()
         return [outlier for found in by_reason.values() if 2 * len(found) <= len(self._ranks) for outlier in found]
 
-    def _shared(self, readings: Readings) -> tuple[Reason, float, float] | None:
+    def _shared(self, readings: Readings) -> tuple[StragglerReason, float, float] | None:
         taken = readings.neighbour_utilization or 0
         return ("shared_gpu", taken, 0) if taken >= _MIN_NEIGHBOUR_UTILIZATION else None
 
-    def _slow_card(self, rank: Rank, readings: Readings) -> tuple[Reason, float, float] | None:
+    def _slow_card(self, rank: Rank, readings: Readings) -> tuple[StragglerReason, float, float] | None:
         gpu, clock, is_busy = rank.gpu, readings.clock_mhz, (readings.utilization or 0) >= _MIN_BUSY_UTILIZATION
         if is_busy and clock and clock < self._settings.clock_percent / 100 * self._clock:
             limit = _median(peer.gpu.power_limit_watts for peer in self._ranks)
@@ -142,7 +142,7 @@ class _Peers:
         is_old = is_busy and (gpu.pcie_generation or 0) < (gpu.pcie_max_generation or 0)
         return (is_narrow or is_old) and round(self._pcie / gigabits) >= 2
 
-    def _idle(self, rank: Rank, readings: Readings) -> tuple[Reason, float, float] | None:
+    def _idle(self, rank: Rank, readings: Readings) -> tuple[StragglerReason, float, float] | None:
         utilization = readings.utilization
         if utilization is None or utilization >= self._settings.utilization_percent / 100 * self._utilization:
             return None

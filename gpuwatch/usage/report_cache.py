@@ -10,53 +10,53 @@ from gpuwatch.model.usage import UsageReport
 from gpuwatch.usage.report import SortedReport
 
 # A report of a million jobs takes 250 MB of temporary files.
-MAX_SNAPSHOTS = 4
+MAX_CACHED_REPORTS = 4
 # Somebody who reads a report in a pager may stop for this long.
 _MAX_IDLE_SECONDS = 600
-# A program asks for its next page within this time, so a snapshot that has been idle for longer may give way.
+# A program asks for its next page within this time, so a report that has been idle for longer may give way.
 _MAX_SECONDS_BETWEEN_PAGES = 10
 
 
 @dataclass
-class _Snapshot:
+class _CachedReport:
     report: SortedReport
     query: Hashable
     read_at: float
     is_finished: bool = False  # its last page has been read
 
 
-class Snapshots:
+class ReportCache:
     """Safe to use from any thread."""
 
     def __init__(self, monotonic: Callable[[], float] = time.monotonic) -> None:
         self._monotonic = monotonic
         self._lock = threading.Lock()
-        self._kept: dict[str, _Snapshot] = {}
+        self._kept: dict[str, _CachedReport] = {}
 
     def keep(self, report: SortedReport, query: Hashable) -> str | None:
-        """Returns the snapshot's id, or None if there is no room because all the others are being read."""
+        """Returns the report's id, or None if there is no room because all the others are being read."""
         with self._lock:
             now = self._monotonic()
-            if len(self._kept) >= MAX_SNAPSHOTS:
+            if len(self._kept) >= MAX_CACHED_REPORTS:
                 name, oldest = min(self._kept.items(), key=lambda item: (not item[1].is_finished, item[1].read_at))
                 if not oldest.is_finished and now - oldest.read_at < _MAX_SECONDS_BETWEEN_PAGES:
                     return None
                 del self._kept[name]
             name = secrets.token_hex(8)
-            self._kept[name] = _Snapshot(report, query, now)
+            self._kept[name] = _CachedReport(report, query, now)
             return name
 
     def read(self, name: str, query: Hashable, rows: range) -> UsageReport | None:
-        """None if that snapshot is gone, or answers another query."""
+        """None if that report is gone, or answers another query."""
         with self._lock:
-            snapshot = self._kept.get(name)
-            if not snapshot or snapshot.query != query:
+            cached = self._kept.get(name)
+            if not cached or cached.query != query:
                 return None
-            snapshot.read_at, snapshot.is_finished = self._monotonic(), rows.stop >= snapshot.report.row_count
-        return snapshot.report.page(rows)
+            cached.read_at, cached.is_finished = self._monotonic(), rows.stop >= cached.report.row_count
+        return cached.report.page(rows)
 
     def expire(self) -> None:
         """Call it about once a minute."""
         with self._lock:
             since = self._monotonic() - _MAX_IDLE_SECONDS
-            self._kept = {name: snapshot for name, snapshot in self._kept.items() if snapshot.read_at > since}
+            self._kept = {name: cached for name, cached in self._kept.items() if cached.read_at > since}
