@@ -150,6 +150,9 @@ class Hub:
                 self._gpu_sizes_due = self._monotonic() + _LIST_GPU_SIZES_EVERY_SECONDS
                 reports = (node.received.report for node in self._nodes.values() if node.member.summary.up)
                 self._gpu_sizes = gpu_sizes((report.node, report.gpus) for report in reports if report)
+
+    def save_if_due(self) -> None:
+        """Call it about once a second, on another thread than `evaluate`, which a hung disk must not stop."""
         wait = (
             _MIN_SECONDS_BETWEEN_SAVES_PER_NODE * len(self._nodes) if self._unsaved else _SAVE_INVENTORY_EVERY_SECONDS
         )

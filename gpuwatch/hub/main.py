@@ -49,7 +49,10 @@ def hub_hooks(state: AppState, hub: Hub) -> Hooks:
             state.notices.pop("scrapes", None)
 
     return Hooks(
-        periodic_jobs=[PeriodicJob("evaluating the cluster", evaluate, lambda: EVALUATION_INTERVAL_SECONDS)],
+        periodic_jobs=[
+            PeriodicJob("evaluating the cluster", evaluate, lambda: EVALUATION_INTERVAL_SECONDS),
+            PeriodicJob("saving the inventory", hub.save_if_due, lambda: EVALUATION_INTERVAL_SECONDS),
+        ],
         routes=hub_routes(hub),
         metrics=[lambda: cluster_families(state.cluster), lambda: hub_families(hub)],
         on_push=partial(take_push, hub),

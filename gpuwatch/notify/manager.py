@@ -51,7 +51,7 @@ _PRUNE_INTERVAL_SECONDS = 1800
 
 
 class AlertManager:
-    """The only writer of alert state. It is thread-safe, and never raises for a full disk or waits for a receiver.
+    """The only writer of alert state. It is thread-safe, and goes on when the disk or a receiver fails or hangs.
 
     Memory is the truth, and alerts.db follows it whenever the disk allows. `_lock` guards the store and the notifiers,
     and is never held during I/O. The saver's lock is taken first.

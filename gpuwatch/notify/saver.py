@@ -48,10 +48,12 @@ class Saver:
 
     def close(self) -> None:
         with self.lock:
+            if self._closed:
+                return
             with self._store_lock:
                 self._store.unsaved |= self._store.open  # for their latest text and values
             self.save()
-            self._disk.database.close()
+            self._disk.close()
             self._closed = True
 
     def stored_records(self, ids: Sequence[str]) -> dict[str, AlertRecord]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +13,8 @@ from gpuwatch.alerts.search import Search, searchable_text
 from gpuwatch.alerts.silences import Silence
 from gpuwatch.alerts.store import Saved, Stored
 from gpuwatch.store import retention_clock
-from gpuwatch.store.database import Connection, Database, Migrations, decode_bodies
+from gpuwatch.store.database import Connection, Database, Migrations, StorageError, decode_bodies
+from gpuwatch.store.deadline import DiskThread
 from gpuwatch.text import printable
 
 T = TypeVar("T")
@@ -66,10 +68,11 @@ def row_of(record: Stored) -> tuple[str, Row]:
 
 
 class AlertDatabase:
-    """Every method may raise StorageError."""
+    """Every method may raise StorageError. Those on an alert's way to its receivers also do if the disk hangs."""
 
     def __init__(self, data_dir: Path) -> None:
         self.database = Database(data_dir / "alerts.db", migrations, additions=_ADDITIONS, durable=True)
+        self._thread = DiskThread("alerts.db")
 
     def load(self, max_messages: int) -> Saved:
         """Each receiver's last sent message is among the messages, however many failed attempts came after it."""
@@ -85,17 +88,23 @@ class AlertDatabase:
         )
 
     def write(self, rows: Iterable[tuple[str, Row]]) -> None:
-        with self.database.transaction() as db:
-            for table, row in rows:
-                db.execute(f"insert or replace into {table} values ({_marks(row)})", row)
+        """`rows` is read on another thread, and after a timeout even later. Writing a row twice does no harm."""
+
+        def insert() -> None:
+            with self.database.transaction() as db:
+                for table, row in rows:
+                    db.execute(f"insert or replace into {table} values ({_marks(row)})", row)
+
+        self._thread.call(insert)
 
     def records(self, ids: Sequence[str]) -> dict[str, AlertRecord]:
         chunks = (ids[start : start + _ROWS_AT_ONCE] for start in range(0, len(ids), _ROWS_AT_ONCE))
         found = (self._select(AlertRecord, f"cases where id in ({_marks(chunk)})", chunk) for chunk in chunks)
-        return {record.alert.id: record for records in found for record in records}
+        return self._thread.call(lambda: {one.alert.id: one for records in found for one in records}) if ids else {}
 
     def past(self, search: Search, latest: float) -> Iterator[AlertRecord]:
         """Resolved records that the search may find, from `latest` backwards. The caller makes sure of each."""
+        self._thread.raise_if_hung()  # a search may rightly take longer than the deadline, so it has none
         words = [printable(word) for word in search.required_words]
         sql = (
             "select time, id, body from cases where resolved and time between ? and ? and (time < ? or id > ?)"
@@ -111,6 +120,14 @@ class AlertDatabase:
 
     def prune(self, now: float, retention: float, max_messages: int) -> float:
         """Returns the time that retention counted back from, which lags `now` after a jump of the clock."""
+        return self._thread.call(lambda: self._prune(now, retention, max_messages))
+
+    def close(self) -> None:
+        with suppress(StorageError):
+            self._thread.call(self.database.close)
+        self._thread.stop()
+
+    def _prune(self, now: float, retention: float, max_messages: int) -> float:
         with self.database.transaction() as db:
             now = min(now, retention_clock.advance(db, now, retention, _OLDEST_ROW))
             db.execute("delete from cases where resolved and not open and time < ?", [now - retention])

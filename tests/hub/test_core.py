@@ -38,6 +38,7 @@ def wait(hub, seconds):
     for _ in range(seconds):
         hub.now += 1
         hub.hub.evaluate()
+        hub.hub.save_if_due()
 
 
 def firing(hub):

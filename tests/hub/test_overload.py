@@ -15,14 +15,17 @@ def push_from(hub, address, node):
 
 
 def wait(hub, seconds):
-    (evaluation,) = hub_hooks(hub.state, hub.hub).periodic_jobs
+    jobs = hub_hooks(hub.state, hub.hub).periodic_jobs
     for _ in range(seconds):
         hub.now += 1
-        evaluation.run()
+        for job in jobs:
+            job.run()
 
 
-def refuse(hub, address, seconds):
+def refuse(hub, address, seconds, while_taking=None):
     for _ in range(seconds // 5):
+        if while_taking:
+            push_from(hub, address, while_taking)
         hub.hub.note_overload(address)
         wait(hub, 5)
 
@@ -64,14 +67,29 @@ def test_short_overloads_are_no_alert_even_beside_a_node_that_is_long_dead(tmp_p
 def test_refusals_at_a_shared_address_hide_a_dead_node_for_minutes_only_and_a_restart_adds_no_node(tmp_path):
     with local_app(tmp_path, role="hub") as hub:
         push_from(hub, "192.0.2.1", "dead")
-        refuse(hub, "192.0.2.1", 325)
+        refuse(hub, "192.0.2.1", 325, while_taking="alive")
         assert firing(hub) == [("hub", "hub_overloaded")]
-        refuse(hub, "192.0.2.1", 10)
+        refuse(hub, "192.0.2.1", 10, while_taking="alive")
         assert "refused pushes from 192.0.2.1" in hub.state.alerts.firing("dead")[0].evidence[1]
     with local_app(tmp_path, role="hub") as hub:
-        assert [node["name"] for node in hub.client.get("/api/v1/nodes").json["nodes"]] == ["dead"]
+        assert [node["name"] for node in hub.client.get("/api/v1/nodes").json["nodes"]] == ["alive", "dead"]
         wait(hub, 5)
         assert firing(hub) == [("dead", "node_down")]
+
+
+def test_a_hub_that_takes_no_push_at_all_blames_no_node_then_or_while_they_come_back(tmp_path):
+    with local_app(tmp_path, role="hub") as hub:
+        for name in ("first", "second", "dead"):
+            push_from(hub, "192.0.2.1", name)
+        refuse(hub, "192.0.2.1", 400)
+        assert firing(hub) == [("hub", "hub_overloaded")]
+        refuse(hub, "192.0.2.1", 10, while_taking="first")
+        for _ in range(10):
+            push_from(hub, "192.0.2.1", "first")
+            push_from(hub, "192.0.2.1", "second")
+            wait(hub, 10)
+        past = hub.client.get("/api/v1/alerts?state=all&kind=node_down").json["alerts"]
+        assert [(alert["node"], alert["state"]) for alert in past] == [("dead", "firing")]
 
 
 def test_pushes_go_on_while_the_inventory_is_saved_and_what_they_add_is_saved_next(tmp_path, monkeypatch):
@@ -89,3 +107,15 @@ def test_pushes_go_on_while_the_inventory_is_saved_and_what_they_add_is_saved_ne
         push_from(hub, "192.0.2.1", "first")
         wait(hub, 3)
     assert saved == [(False, ["first"]), (False, ["first", "second"])]
+
+
+def test_an_evaluation_does_not_wait_for_the_inventory_to_be_saved(tmp_path, monkeypatch):
+    saved = []
+    monkeypatch.setattr("gpuwatch.hub.core.save_inventory", lambda *_: saved.append(True))
+    with local_app(tmp_path, role="hub") as hub:
+        push_from(hub, "192.0.2.1", "first")
+        hub.now += 5
+        hub.hub.evaluate()
+        assert not saved
+        hub.hub.save_if_due()
+        assert saved

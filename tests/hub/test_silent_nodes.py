@@ -23,6 +23,7 @@ def lose_node_b(hub):
         push(hub, "a", 1)
         hub.now += 1
         hub.hub.evaluate()
+        hub.hub.save_if_due()
     return last_seen
 
 

@@ -175,6 +175,28 @@ def test_on_a_full_disk_all_goes_on_from_memory_and_is_written_later(
     onlooker.stop()
 
 
+def test_on_a_hung_disk_alerts_are_still_sent_and_shown_and_are_written_later(
+    open_manager, hook, tmp_path, configure, monkeypatch
+):
+    monkeypatch.setattr("gpuwatch.notify.manager._DISK_RETRY_SECONDS", 0.1)
+    manager, first, second = open_manager(webhook__url=hook.url), make_alert(), make_alert(job="42")
+    monkeypatch.setattr("gpuwatch.store.deadline._MAX_WAIT_SECONDS", 0.2)
+    database = manager._disk.database
+    with database._write_lock, database._read_lock:  # no other thread's use of the file returns
+        assert not manager.update("node1", [first])
+        assert "the disk has not answered" in manager.health().storage_error
+        assert hook.wait_for(1)[0].json["event"] == "firing"
+        assert not manager.update("node1", [resolved(first), second])
+        assert not manager.put_silence(silence(node="node1"))
+        assert hook.wait_for(2)[1].json["event"] == "resolved"
+        expected = everything(manager)
+        assert expected == {first.id: ("resolved", 2), second.id: ("firing", 1)}
+    wait_for(lambda: manager.health().storage_ok)
+    onlooker = AlertManager(configure(), tmp_path)
+    assert (everything(onlooker), len(onlooker.silences())) == (expected, 1)
+    onlooker.stop()
+
+
 def test_a_restart_on_a_full_disk_still_knows_its_alerts_and_silences(open_manager, small_disk):
     manager, old, new = open_manager(folder=small_disk), make_alert(), make_alert(job="42")
     manager.update("node1", [old])

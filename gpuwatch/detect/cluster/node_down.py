@@ -1,8 +1,11 @@
 """`node_down`: a node whose agent has stopped pushing, or pushes without a fresh sample."""
 
+import math
 from collections.abc import Sequence
 
-from gpuwatch.detect.base import ClusterDetector, Stateless
+from msgspec import Struct
+
+from gpuwatch.detect.base import ClusterDetector
 from gpuwatch.model.cluster import ClusterNode, ClusterSnapshot
 from gpuwatch.model.evaluation import Condition, Evaluation
 from gpuwatch.model.finding import Finding, node_finding
@@ -17,21 +20,29 @@ _MAX_WAIT_FOR_OTHERS_INTERVALS = 1.1
 _MAX_EXCUSED_SECONDS = 300
 
 
-class NodeDown(ClusterDetector[Stateless]):
+class _State(Struct):
+    # A hub that takes no push at all, as on a hung disk, cannot tell a dead node from a live one at the same address.
+    # So the time for which a refusal excuses a node starts only when the hub takes pushes again.
+    took_no_push_at: float = -math.inf
+
+
+class NodeDown(ClusterDetector[_State]):
     name = "node_down"
     kinds = ("node_down",)
-    state_type = Stateless
+    state_type = _State
 
     def observe(self, cluster: ClusterSnapshot) -> Evaluation:
         evaluation, now, after = Evaluation(), cluster.moment.now, self.settings.hub.node_down_after
         already_down = {alert.node for alert in cluster.firing if alert.kind == self.name}
+        if cluster.refused_at and all(now - node.last_push_at > after for node in cluster.nodes):
+            self.state.took_no_push_at = now
         overdue = []
         for node in cluster.nodes:
             if node.name not in already_down:
                 alive_at = min(node.last_push_at, node.last_sample_at + _SAMPLING_GRACE_SECONDS)
                 alive_at = max(alive_at, cluster.listening_since)
                 if (refused_at := cluster.refused_at.get(node.address, alive_at)) > alive_at:
-                    alive_at = min(refused_at, alive_at + _MAX_EXCUSED_SECONDS)
+                    alive_at = min(refused_at, max(alive_at, self.state.took_no_push_at) + _MAX_EXCUSED_SECONDS)
                 overdue.append((now - alive_at - node.max_silence(after), node))
             elif not node.is_fresh(now, after):
                 # Only a fresh sample ends the alert. Until then it keeps the evidence from when the node fell silent.

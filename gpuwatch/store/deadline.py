@@ -1,0 +1,58 @@
+"""Runs disk operations on a thread of their own, so that a disk which hangs fails its callers as a full one does."""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from gpuwatch.store.database import StorageError
+
+T = TypeVar("T")
+
+# A commit to a busy spinning disk can take a second or two. A hub must answer a push within 8 s.
+_MAX_WAIT_SECONDS = 5
+
+
+class DiskThread:
+    """Operations run in the order in which they are asked for. One that was given up on still runs to its end."""
+
+    def __init__(self, file_name: str) -> None:
+        self._file_name = file_name
+        self._operations: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._overdue: Future[Any] | None = None
+        self._is_stopped = False
+        # An executor's thread would keep the daemon from exiting while it is stuck.
+        threading.Thread(target=self._run, name=file_name, daemon=True).start()
+
+    def call(self, operation: Callable[[], T]) -> T:
+        """Raises what the operation raises, or StorageError if it takes too long."""
+        self.raise_if_hung()
+        if self._is_stopped:
+            raise StorageError(f"{self._file_name} is closed")
+        future: Future[T] = Future()
+        self._operations.put((operation, future))
+        try:
+            return future.result(_MAX_WAIT_SECONDS)
+        except TimeoutError:
+            self._overdue = future
+            raise self._hung() from None
+
+    def raise_if_hung(self) -> None:
+        """Only the first caller waits for a hung disk. The others fail at once, until it has answered."""
+        if self._overdue and not self._overdue.done():
+            raise self._hung()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._operations.put(None)
+
+    def _hung(self) -> StorageError:
+        return StorageError(f"{self._file_name}: the disk has not answered for over {_MAX_WAIT_SECONDS} s")
+
+    def _run(self) -> None:
+        for operation, future in iter(self._operations.get, None):
+            try:
+                future.set_result(operation())
+            except Exception as error:
+                future.set_exception(error)
