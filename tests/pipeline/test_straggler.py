@@ -5,6 +5,7 @@ import random
 import msgspec
 import pytest
 
+from gpuwatch.agent.trimming import trimmed_report
 from gpuwatch.alerts.inhibition import without_symptoms
 from gpuwatch.config.settings import Settings
 from gpuwatch.detect.cluster.straggler.readings import ranks_by_job
@@ -210,6 +211,27 @@ def test_the_alert_outlasts_a_restart_a_reload_and_its_nodes_silence_and_ends_wi
         changes += stragglers([hub.step([node], at, at)])
     fired, resolved = changes
     assert fired.time <= 660 and resolved.time >= 1500 and resolved.id == fired.id
+
+
+@pytest.mark.parametrize("trimmed_nodes", [[0], [1], [0, 1]])
+def test_a_report_that_was_trimmed_of_its_ranks_does_not_resolve_it_and_the_end_of_the_job_does(trimmed_nodes):
+    agents = [Pipeline(f"node-{number}", Settings(), has_hub=True) for number in range(2)]
+    hub, changes = ClusterPipeline(Settings()), []
+    for at in range(0, 1600, 10):
+        nodes = []
+        for number, rank in enumerate([OK, SLOW]):
+            sample = snapshot([rank], at, number)
+            if at >= 1300:
+                empty = tuple(msgspec.structs.replace(gpu, allocations=()) for gpu in sample.gpus)
+                sample = msgspec.structs.replace(sample, gpus=empty, processes=())
+            report = agents[number].step(sample).report
+            report = trimmed_report(report, 0) if at >= 800 and number in trimmed_nodes else report
+            nodes.append(
+                ClusterNode(name=report.node, push_interval=10, last_push_at=at, last_sample_at=at, report=report)
+            )
+        changes += stragglers([hub.step(nodes, at, at)])
+    fired, resolved = changes
+    assert fired.time < 800 and resolved.time >= 1300 and resolved.id == fired.id
 
 
 def test_a_ranks_neighbour_is_the_busiest_process_of_any_other_job():

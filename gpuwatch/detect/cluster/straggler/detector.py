@@ -128,8 +128,23 @@ class Straggler(ClusterDetector[_State]):
         needed = nodes.keys() & (alert.nodes if job else [alert.node])  # a job that has ended needs no peers
         if not node or not node.report or not all(nodes[name].is_fresh(cluster.moment.now, silence) for name in needed):
             return False
+        if _is_trimmed_away(alert, job, [report for name in needed if (report := nodes[name].report)]):
+            return False
         is_unread = any(gpu.uuid in alert.gpu_uuids and gpu.allocations is None for gpu in node.report.gpus)
         return not is_unread and not node.report.blindness and (job is None or job.has_enough_samples)
+
+
+def _is_trimmed_away(alert: Alert, job: _JobRanks | None, reports: Sequence[NodeReport]) -> bool:
+    """Whether the rank or its peers are missing only because a report had to leave processes out."""
+    for report in (report for report in reports if report.trimmed):
+        if report.node == alert.node:
+            # Each GPU's largest allocation stays in a trimmed report, so the end of the rank still shows.
+            on_gpus = {allocation.pid for gpu in report.gpus for allocation in gpu.allocations or ()}
+            if on_gpus.intersection(alert.pids) - {process.pid for process in report.processes}:
+                return True
+        elif job and report.node not in job.ranks:
+            return True
+    return False
 
 
 def _name(outlier: Outlier) -> str:
