@@ -51,6 +51,9 @@ class Spool:
     def __len__(self) -> int:
         return sum(map(len, self._sizes.values()))
 
+    def __contains__(self, entry: SpoolEntry) -> bool:
+        return entry.number in self._sizes[entry.urgent]
+
     @property
     def deferred_count(self) -> int:
         return len(self._deferred)
@@ -101,7 +104,7 @@ class Spool:
         Each `peek` ends with one deferred record, in turn. Once the hub takes one, all are offered again.
         """
         with self._lock:
-            if entry.number in self._sizes[entry.urgent]:
+            if entry in self:
                 self._deferred.pop(entry, None)
                 self._deferred[entry] = None
 

@@ -29,7 +29,8 @@ _MAX_RECORDS_PER_BATCH = MAX_SPOOL_RECORDS // 4  # one agent's backlog must not 
 _CATCH_UP_PAUSE_SECONDS = (0.2, 1.5)
 _MAX_RETRY_AFTER_SECONDS = 60
 _TOO_LARGE = 413
-_BAD_BATCH_STATUSES = (400, _TOO_LARGE, 500)  # something in the batch may be the cause of these
+_HUB_FAILED = 500
+_BAD_BATCH_STATUSES = (400, _TOO_LARGE, _HUB_FAILED)  # something in the batch may be the cause of these
 # A proxy may hang up on a large body before its 413 can be read, and on a slow link such a body times out.
 _CUT_OFF_STATUSES = (None, 408)
 _MIN_LARGE_BATCH_BYTES = 64 << 10
@@ -45,6 +46,7 @@ _CLOCK_NOTICE = (
     "The hub's clock differs by days from the dates of some of this node's history, which waits in the spool until the"
     " hub can take it. Check both clocks with `timedatectl`."
 )
+_FAILURE_NOTICE = "The hub fails on some of this node's history, which waits in the spool. The hub's log has the error."
 
 
 class Uplink:
@@ -69,6 +71,8 @@ class Uplink:
         self._failures = 0
         self._last_status: int | None = None
         self._refusals: Counter[SpoolEntry] = Counter()
+        # The records that were deferred because the hub failed on them, and whether it has stored history since.
+        self._failed: dict[SpoolEntry, bool] = {}
         self._one_at_a_time = 0  # for this many batches, to find a spool record that the hub cannot take
         self._batches = BatchBuilder(latest, clock)
         self._size_level = 0  # a position in SIZE_LIMITS
@@ -115,7 +119,9 @@ class Uplink:
             return max(back_off, min(error.retry_after, _MAX_RETRY_AFTER_SECONDS) * self._jitter(1, 1.5))
         self._failures = 0
         self._set_problem(None if stored else "it cannot write to its disk, so this node keeps its history", 200)
-        self._set_notice("hub_clock", _CLOCK_NOTICE if self.spool.deferred_count else None)
+        self._failed = {entry: has_stored for entry, has_stored in self._failed.items() if entry in self.spool}
+        self._set_notice("hub_failure", _FAILURE_NOTICE if self._failed else None)
+        self._set_notice("hub_clock", _CLOCK_NOTICE if self.spool.deferred_count > len(self._failed) else None)
         if stored and len(self.spool) - self.spool.deferred_count > 1:
             return min(self._jitter(*_CATCH_UP_PAUSE_SECONDS), interval)
         return interval * self._jitter(0.9, 1)
@@ -150,6 +156,8 @@ class Uplink:
                 self.spool.defer(entry)
             else:
                 self.spool.remove(entry)
+        if any(not entry.urgent and entry not in self.spool for entry in entries):
+            self._failed = dict.fromkeys(self._failed, True)
         return True
 
     def _recover(self, entries: dict[SpoolEntry, bytes], error: HubError) -> bool:
@@ -193,6 +201,10 @@ class Uplink:
             self.spool.remove(entry)
         elif is_about_size and self._size_level + 1 < len(SIZE_LIMITS):
             self._set_size_level(self._size_level + 1)  # the record may fit beside a smaller report
+        elif error.status == _HUB_FAILED and not self._failed.get(entry):
+            # The fault may be the hub's. The record is to blame only if it fails again after others have been stored.
+            self._failed[entry] = False
+            self.spool.defer(entry)
         elif error.status in _BAD_BATCH_STATUSES:  # otherwise nobody has said that the record is bad
             log.warning("dropped a spool record that the hub cannot take: %s", error)
             self.spool.remove(entry, delivered=False)

@@ -118,6 +118,22 @@ def test_a_spool_record_that_the_hub_fails_on_blocks_nothing(link):
     assert uplink.spool.dropped == 1
 
 
+def test_a_hub_that_fails_on_all_history_costs_no_spool_record_and_is_not_blamed_on_a_clock(link):
+    agent, uplink, hub = link
+    hub.meddle = lambda batch: b"slices" in gzip.decompress(batch) and fail(500)
+    for _ in range(200):
+        uplink.push()
+    assert uplink.spool.dropped == 0
+    assert [notice.partition(",")[0] for notice in agent.state.notices.values()] == [
+        "The hub fails on some of this node's history"
+    ]
+    hub.meddle = lambda _: None
+    for _ in range(5):
+        uplink.push()
+    assert_the_hub_has_it_all(*link)
+    assert agent.state.notices == {}
+
+
 def test_a_passing_refusal_costs_no_spool_record(link):
     _, uplink, hub = link
     refusals = iter([True, False] * 3)  # a batch, then its first spool record twice, each with the empty batch after it
