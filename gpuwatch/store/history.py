@@ -2,6 +2,7 @@
 
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -52,7 +53,7 @@ class History:
         self._usage_writer = UsageWriter()
         self._losses = 0
         self._problem: str | None = None
-        self._closing = False
+        self._closing = threading.Event()
         self._written_at = -math.inf
         database.verify()
         # The retention clock is read before any row is written, and even in a run too short for a `maintain`.
@@ -110,18 +111,18 @@ class History:
 
     def close(self) -> None:
         """Also ends a `maintain` in another thread, after its current transaction."""
-        self._closing = True
+        self._closing.set()
         self.database.close()
 
     def _repeat(self, step: Callable[[Connection], bool], can_wait: bool = False) -> None:
         """Work that `can_wait` leaves most of the time to agents' rollups, for as long as those keep coming."""
-        while not self._closing:
+        while not self._closing.is_set():
             began = time.monotonic()
             with self._transaction() as db:
                 if not step(db):
                     return
             gives_way = can_wait and began - self._written_at < _BUSY_FOR_SECONDS_AFTER_WRITE
-            time.sleep((time.monotonic() - began) * _PAUSE_PER_SECOND_OF_WORK if gives_way else _PAUSE_SECONDS)
+            self._closing.wait((time.monotonic() - began) * _PAUSE_PER_SECOND_OF_WORK if gives_way else _PAUSE_SECONDS)
 
     @contextmanager
     def _transaction(self) -> Iterator[Connection]:
@@ -146,7 +147,7 @@ class History:
         return True
 
     def _note_failure(self, error: StorageError) -> None:
-        if not self._problem and not self._closing:
+        if not self._problem and not self._closing.is_set():
             log.warning("history is paused until it can be written: %s", error)
         self._problem = str(error)
 
