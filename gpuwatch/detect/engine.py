@@ -2,16 +2,19 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any, Generic
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar, TypeVarTuple
 
 import msgspec
 
 from gpuwatch.config.settings import Settings
+from gpuwatch.decode_errors import describe_error
 from gpuwatch.detect.base import BaseDetector, Input
 from gpuwatch.model.evaluation import Evaluation
 
 log = logging.getLogger(__name__)
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
 
 # A detector that keeps failing has its state reset, because bad state is saved and would outlive even a restart.
 _RESET_STATE_AFTER_FAILURES = 10
@@ -27,21 +30,28 @@ class Engine(Generic[Input]):
     def observe(self, snapshot: Input) -> Evaluation:
         combined = Evaluation()
         for detector in self._detectors:
-            try:
-                evaluation = detector.observe(snapshot)
-                del self._failures_in_a_row[detector.name]
-            except Exception:
+            evaluation = self.attempt(detector.name, detector.observe, snapshot)
+            if evaluation is None:
                 # One detector's bug must neither silence the others nor resolve its own alerts.
-                if not self.failures[detector.name]:
-                    log.exception("the %s detector failed", detector.name)
-                self.failures[detector.name] += 1
-                self._failures_in_a_row[detector.name] += 1
                 if self._failures_in_a_row[detector.name] == _RESET_STATE_AFTER_FAILURES:
                     detector.state = detector.state_type()
                 evaluation = Evaluation(unknown={(kind, None) for kind in detector.kinds})
             combined.conditions += [one for one in evaluation.conditions if not self._overrides.turn_off(one.finding)]
             combined.unknown |= evaluation.unknown
         return combined
+
+    def attempt(self, name: str, step: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result | None:
+        """Runs a detector, or a step that adds to the detectors' work. If it fails, this counts it and returns None."""
+        try:
+            result = step(*arguments)
+        except Exception:
+            if not self.failures[name]:
+                log.exception("the %s detector failed", name)
+            self.failures[name] += 1
+            self._failures_in_a_row[name] += 1
+            return None
+        del self._failures_in_a_row[name]
+        return result
 
     def reconfigure(self, settings: Settings) -> None:
         remembered, self._overrides = self.save(), settings.overrides
@@ -58,6 +68,7 @@ class Engine(Generic[Input]):
                 try:
                     detector.state = msgspec.msgpack.decode(saved[detector.name], type=detector.state_type)
                 except msgspec.DecodeError as error:
+                    cause = describe_error(error, detector.state_type)
                     log.warning(
-                        "the %s detector starts afresh: its saved state does not fit (%s)", detector.name, error
+                        "the %s detector starts afresh: its saved state does not fit (%s)", detector.name, cause
                     )

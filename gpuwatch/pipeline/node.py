@@ -8,6 +8,7 @@ import msgspec
 
 from gpuwatch.alerts.lifecycle import Lifecycle, Timers, gpus_observed
 from gpuwatch.config.settings import Settings
+from gpuwatch.decode_errors import describe_error
 from gpuwatch.detect.clock import SteadyClock
 from gpuwatch.detect.cluster.straggler.detector import Straggler
 from gpuwatch.detect.engine import Engine
@@ -98,9 +99,10 @@ class Pipeline:
             attributed, firing=self._lifecycle.firing, cluster_gpu_sizes=self.cluster_gpu_sizes
         )
         # The recorder goes first: it needs the alerts that were firing when a process was last seen.
-        postmortems = self._recorder.observe(attributed)
-        evaluation = self._jobs_hit.apply(attributed, self._engine.observe(attributed))
-        evaluation = self._escalation.apply(attributed, evaluation)
+        postmortems = self._engine.attempt("postmortem", self._recorder.observe, attributed) or []
+        evaluation = self._engine.observe(attributed)
+        evaluation = self._engine.attempt("jobs_hit", self._jobs_hit.apply, attributed, evaluation) or evaluation
+        evaluation = self._engine.attempt("escalation", self._escalation.apply, attributed, evaluation) or evaluation
         report = msgspec.structs.replace(self._reporter.report(attributed), awaited_jobs=self._recorder.awaited_jobs)
         across_gpus = self._cluster_engine.observe(_cluster_of_one(report, attributed.moment, self._lifecycle.firing))
         evaluation.conditions += across_gpus.conditions
@@ -136,5 +138,7 @@ def _read_checkpoint(checkpoint: bytes) -> _Checkpoint:
     try:
         return msgspec.msgpack.decode(checkpoint, type=_Checkpoint) if checkpoint else _Checkpoint()
     except msgspec.DecodeError as error:
-        log.warning("timers and trends start afresh: the saved ones cannot be read (%s)", error)
+        log.warning(
+            "timers and trends start afresh: the saved ones cannot be read (%s)", describe_error(error, _Checkpoint)
+        )
         return _Checkpoint()

@@ -58,6 +58,22 @@ def test_a_failing_detector_leaves_its_kinds_unknown_and_the_others_running():
     assert engine.failures == {"broken": 30}
 
 
+@pytest.mark.parametrize(
+    ("step", "name"),
+    [
+        ("gpuwatch.detect.health.jobs_hit.JobsHit.apply", "jobs_hit"),
+        ("gpuwatch.detect.health.escalation.Escalation.apply", "escalation"),
+        ("gpuwatch.detect.postmortem.recorder.PostMortemRecorder.observe", "postmortem"),
+    ],
+)
+def test_a_failure_in_a_step_around_the_detectors_costs_no_alert_and_is_counted(monkeypatch, step, name):
+    monkeypatch.setattr(step, lambda *_: 1 / 0)
+    pipeline = Pipeline("node-01", Settings())
+    *_, last = map(pipeline.step, darknet()[:40])
+    assert [alert.kind for alert in last.firing] == ["stray_context"]
+    assert pipeline.detector_failures == {name: 40}
+
+
 def test_a_detector_that_its_saved_state_breaks_starts_afresh():
     class State(Struct):
         divisor: int = 1
