@@ -87,6 +87,25 @@ def test_a_rank_that_stops_late_in_a_stall_is_named_after_half_a_minute():
     assert (alert.node, alert.time - START) == ("node-1", 830)
 
 
+@pytest.mark.parametrize("first", ["node-0", "node-1"])
+@pytest.mark.parametrize(("was_known", "named_at"), [(False, 5), (True, 35)])
+def test_a_stall_that_began_while_the_hub_was_away_is_named_before_the_agents_alerts_are_sent(
+    first, was_known, named_at
+):
+    """A stall that the hub knew before its restart has been sent, so nothing is gained by judging it in haste."""
+    steps = replayed(frames(0, (800, SPINNING)), frames(1, (800, ["spins", "stopped"])))[-3:-1]
+    steps.sort(key=lambda step: step.report.node != first)
+    times = {"push_interval": 20, "last_push_at": 0, "last_sample_at": 0}
+    nodes = [ClusterNode(name=step.report.node, firing=step.firing if was_known else (), **times) for step in steps]
+    hub, changes = ClusterPipeline(Settings()), []
+    for now in range(40):
+        for node, step, pushes_at in zip(nodes, steps, (2, 5), strict=True):
+            if now == pushes_at:
+                node.report, node.firing = step.report, step.firing
+        changes += [(now, alert.node) for alert in hub.step(nodes, START + 800 + now, now).changes]
+    assert changes == [(named_at, "node-1")]
+
+
 def test_another_users_run_with_the_same_rendezvous_address_is_not_blamed():
     other = hanging(1, ["idles", "stopped"], job=TORCHRUN, user="user2")
     assert hub_changes(hanging(0, SPINNING, job=TORCHRUN), other) == []

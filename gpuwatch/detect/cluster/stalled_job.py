@@ -3,11 +3,14 @@
 An agent sees its own GPUs spin, and raises the alert after `health.stall_after`. Only the hub sees the rest of the job.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpuwatch.detect.base import ClusterDetector, Stateless, explicit_subject
+from msgspec import Struct
+
+from gpuwatch.detect.base import ClusterDetector, explicit_subject
 from gpuwatch.detect.commands import process_command
 from gpuwatch.detect.ranks import (
     BLOCKED_STATES,
@@ -58,10 +61,15 @@ class _RankState(NamedTuple):
         return f"{rank_name(process.pid, process.rank, process.local_rank)} on {self.node}, which {how}"
 
 
-class StalledAcrossNodes(ClusterDetector[Stateless]):
+class _State(Struct):
+    # When each agent's stall reached the hub, by the alert's id. None until the first evaluation.
+    arrived_at: dict[str, float] | None = None
+
+
+class StalledAcrossNodes(ClusterDetector[_State]):
     name = "stalled_job"
     kinds = ("stalled_job",)
-    state_type = Stateless
+    state_type = _State
 
     def observe(self, cluster: ClusterSnapshot) -> Evaluation:
         evaluation, now, after = Evaluation(), cluster.moment.now, self.settings.hub.node_down_after
@@ -69,6 +77,7 @@ class StalledAcrossNodes(ClusterDetector[Stateless]):
         silent |= {node.name for node in cluster.nodes if node.report and node.report.is_released}
         evaluation.unknown |= {(self.name, node) for node in silent}
         stalls = alerts_by_job((alert for node in cluster.nodes for alert in node.firing), self.name)
+        new = self._newly_arrived([alert for alerts in stalls.values() for alert in alerts], now)
         if not stalls:
             return evaluation
         ranks: dict[JobKey, list[_RankState]] = defaultdict(list)
@@ -80,7 +89,7 @@ class StalledAcrossNodes(ClusterDetector[Stateless]):
         trimmed = {node.name for node in cluster.nodes if node.report and node.report.trimmed}  # ranks may be missing
         for key, alerts in stalls.items():
             ongoing = _ongoing(alerts, ranks[key])
-            if condition := _condition(ranks[key], ongoing):
+            if condition := _condition(ranks[key], ongoing, is_new=all(alert.id in new for alert in ongoing)):
                 evaluation.conditions.append(condition)
             elif ongoing or any(alert.node in trimmed or (ranks[key] and alert.node in silent) for alert in alerts):
                 undecided.add(key)
@@ -90,6 +99,12 @@ class StalledAcrossNodes(ClusterDetector[Stateless]):
             if key in undecided:
                 evaluation.unknown |= {(self.name, uuid) for alert in alerts for uuid in alert.gpu_uuids}
         return evaluation
+
+    def _newly_arrived(self, stalls: Sequence[Alert], now: float) -> set[str]:
+        """After an outage, an alert that is minutes old is new here. Those that the hub starts with are not."""
+        known, arrival = self.state.arrived_at or {}, -math.inf if self.state.arrived_at is None else now
+        self.state.arrived_at = {alert.id: known.get(alert.id, arrival) for alert in stalls}
+        return {key for key, time in self.state.arrived_at.items() if now - time < _LATE_CULPRIT_PENDING_SECONDS}
 
 
 def _ranks_on(node: ClusterNode, wanted: dict[JobKey, list[Alert]]) -> Iterator[tuple[JobKey, _RankState]]:
@@ -110,12 +125,11 @@ def _ongoing(alerts: Sequence[Alert], ranks: Sequence[_RankState]) -> list[Alert
     return [alert for alert in alerts if any((alert.node, uuid) in spinning_gpus for uuid in alert.gpu_uuids)]
 
 
-def _condition(ranks: Sequence[_RankState], stalls: Sequence[Alert]) -> Condition | None:
+def _condition(ranks: Sequence[_RankState], stalls: Sequence[Alert], is_new: bool) -> Condition | None:
     spinning = [rank for rank in ranks if rank.is_spinning]
     culprits = _culprits(ranks, {rank.node for rank in spinning}) if stalls else []
     if not culprits:
         return None
-    is_new = all(alert.observed_at - alert.started_at < _LATE_CULPRIT_PENDING_SECONDS for alert in stalls)
     return Condition(
         _finding(culprits, spinning, ranks, min(stalls, key=lambda alert: alert.started_at)),
         pending_for=0 if is_new else _LATE_CULPRIT_PENDING_SECONDS,
