@@ -19,6 +19,9 @@ _STORM_GAP_WAITS = 6
 _CRITICAL_STORM_GAP_WAITS = 1.5
 # No reminder is sent in the two minutes after a restart, so that a problem which ended meanwhile resolves first.
 _RESTART_GRACE_WAITS = 12
+# People silence a job's alert to restart the job. A chat hears of the resolution only if the problem stays away for
+# two minutes, which covers the program's start and the 30 s for which most findings are pending.
+_RECURRENCE_WAITS = 12
 
 _MAX_CRITICAL_GROUP_INTERVAL_SECONDS = 60
 # A problem counts as flapping once it has resolved twice, until it stays away for this long.
@@ -152,9 +155,16 @@ class GroupingScheduler:
         severity, interval = _severity(group), float(settings.group_interval)
         if severity == "critical":
             interval = min(interval, _MAX_CRITICAL_GROUP_INTERVAL_SECONDS)
-        if notified and SEVERITY_RANK[severity] <= SEVERITY_RANK[_severity(notified)]:
+        # An alert that explains those already sent corrects their advice, so it is not gathered with later ones.
+        if (
+            notified
+            and not _explains(group, notified)
+            and SEVERITY_RANK[severity] <= SEVERITY_RANK[_severity(notified)]
+        ):
             last_notified = max(delivery.notified_tick for _, delivery in notified)
             ready = max(ready, _Ready(last_notified + interval, "group_interval"))
+        if event == "resolved" and all(delivery.to_chat and record.may_recur for record, delivery in group):
+            ready = _Ready(max(joined) + _RECURRENCE_WAITS * settings.group_wait, "group_wait")
         if event != "resolved" and self._resolutions:
             resolutions = [self._resolutions.get((record.alert.node, record.alert.key), []) for record, _ in group]
             if all(len(ticks) >= 2 for ticks in resolutions):
@@ -206,6 +216,11 @@ def _end_of_batch(ticks: Collection[float], within: float) -> float:
     """The last tick that is no more than `within` after the first."""
     limit = min(ticks) + within
     return max(tick for tick in ticks if tick <= limit)
+
+
+def _explains(group: list[Entry], notified: list[Entry]) -> bool:
+    ids = {record.alert.id for record, _ in group}
+    return all(record.inhibited_by in ids for record, _ in notified)
 
 
 def _severity(group: list[Entry]) -> str:

@@ -19,7 +19,7 @@ class RouteTarget(NamedTuple):
 
     name: str
     routed_as: str  # Alertmanager's replicas share one name in routes
-    takes_digest: bool
+    is_chat: bool  # a channel that people read, which takes digests
     address_of: Callable[[str], str | None] | None = None  # given by a receiver that writes to each owner
     by_default: bool = True  # it gets the alerts for which no route names receivers
 
@@ -35,7 +35,7 @@ def route(
     if digest is None:
         digest = alert.kind in settings.digest_kinds and alert.severity != "critical"
     return {
-        delivery_name(target.name, user): "digest" if digest and target.takes_digest else "at_once"
+        delivery_name(target.name, user): "digest" if digest and target.is_chat else "at_once"
         for target in targets
         if target.routed_as in chosen.to and (target.by_default or chosen.to != DEFAULT_RECEIVERS)
         for user in _recipients(alert, target)

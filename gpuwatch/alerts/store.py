@@ -59,6 +59,12 @@ def _has_same_owner(alert: Alert, other: Alert) -> bool:
     return alert.job == other.job and alert.users == other.users
 
 
+def _is_recurrence(alert: Alert, earlier: Alert) -> bool:
+    """A program that is restarted has a new pid or job id, and so a new alert."""
+    is_alike = (alert.kind, alert.gpu_uuids, alert.users) == (earlier.kind, earlier.gpu_uuids, earlier.users)
+    return is_alike and alert.started_at > earlier.started_at
+
+
 def _is_same_version(alert: Alert, other: Alert) -> bool:
     return (alert.revision, alert.state, alert.severity) == (other.revision, other.state, other.severity)
 
@@ -77,10 +83,12 @@ class AlertStore:
         self.stale: frozenset[str] = frozenset()  # the nodes that are down
         self.unsaved: dict[str, Stored] = {}  # an alert record is under its alert's id
         self._targets: Sequence[RouteTarget] = ()
+        self._chats: set[str] = set()
         self._closed: OrderedDict[str, AlertRecord] = OrderedDict()
         self._firing: dict[str, dict[str, AlertRecord]] = {}  # by node, then id
         self._hub_firing: dict[str, AlertRecord] = {}  # those of them that the hub raised, by id
         self._resolved_causes: dict[str, list[tuple[float, Alert]]] = {}  # by node, with the tick that they inhibit to
+        self._may_recur: dict[str, AlertRecord] = {}  # the open records for which `may_recur` holds, by id
         self._coverage = SilenceCoverage()
 
     def find(self, alert_id: str) -> AlertRecord | None:
@@ -109,6 +117,7 @@ class AlertStore:
 
     def configure(self, settings: NotifySettings, targets: Sequence[RouteTarget], now: Now) -> None:
         self.settings, self._targets = settings, targets
+        self._chats = {target.name for target in targets if target.is_chat}
         self._review_all(now)
 
     def refresh(self, agent: str | None, firing: Sequence[Alert]) -> bool:
@@ -265,7 +274,7 @@ class AlertStore:
         is_seen_later = current and alert.observed_at > known.observed_at and not _is_same_version(alert, known)
         if is_newer or is_seen_later or (is_confirmed and record.presumed):
             if alert.state == "firing":
-                record.abandoned = False
+                record.abandoned = record.recurred = False
             record.presumed = False
             return self._change(record, alert)
         if is_confirmed and alert.state == known.state == "firing":
@@ -347,6 +356,11 @@ class AlertStore:
                 cause = inhibitor(record.alert, causes)
                 record.inhibited_by = cause.id if cause else None
                 self._route(record, now)
+        for record in [record for record in self._may_recur.values() if record.alert.node in changed]:
+            silenced = (other.alert for other in self.firing(record.alert.node) if other.silenced_by)
+            if any(_is_recurrence(alert, record.alert) for alert in silenced):
+                record.recurred = True
+                self._route(record, now)
 
     def _route(self, record: AlertRecord, now: Now) -> None:
         paces = route(record.alert, self.settings, self._targets, self.mailboxes.opted_out)
@@ -354,7 +368,7 @@ class AlertStore:
             to_owner = split_delivery_name(name)[1] is not None
             record.deliveries[name] = Delivery(queued_at=now.wall, queued_tick=now.tick, to_owner=to_owner)
         for name, delivery in record.deliveries.items():
-            delivery.pace = paces.get(name)
+            delivery.pace, delivery.to_chat = paces.get(name), name in self._chats
         if self._update_pending(record, now):
             self._mark_unsaved(record)
         self._index(record)
@@ -386,6 +400,9 @@ class AlertStore:
             is_down = any(traits_of(other.alert.kind).makes_node_stale for other in self.firing(alert.node))
             if is_down != (alert.node in self.stale):
                 self.stale ^= {alert.node}
+        self._may_recur.pop(alert.id, None)
+        if record.may_recur and record.is_open:
+            self._may_recur[alert.id] = record
         if record.is_open:
             self.open[alert.id] = record
             self._closed.pop(alert.id, None)

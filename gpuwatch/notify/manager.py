@@ -27,7 +27,7 @@ from gpuwatch.notify.listing import AlertPage, FiringList, StateFilter, page_of_
 from gpuwatch.notify.notices import failure_notice, owner_to_notify, same_failure_since
 from gpuwatch.notify.notifier import Attempt, Notifier
 from gpuwatch.notify.owner_notifier import OwnerNotifier
-from gpuwatch.notify.receivers.base import SendResult
+from gpuwatch.notify.receivers.base import MAY_HAVE_ARRIVED, SendResult
 from gpuwatch.notify.receivers.registry import receivers_of
 from gpuwatch.notify.saver import Saver
 from gpuwatch.notify.views import (
@@ -42,7 +42,7 @@ from gpuwatch.notify.worker import Worker
 from gpuwatch.store.alerts import AlertDatabase
 from gpuwatch.store.database import StorageError
 
-_MAX_STOP_SECONDS = 1.5  # for a send that is under way; one that takes longer is made again after the restart
+_MAX_STOP_SECONDS = 1.5  # for a send that is under way; one that takes longer counts as unanswered
 _MAX_WAIT_FOR_DISK_SECONDS = 1  # a hung disk must not hide alerts
 # Each request ranks every firing alert, and 50 open dashboards ask 17 times a second. From here on, they share a list.
 _MIN_ALERTS_IN_STORM = 500
@@ -77,6 +77,7 @@ class AlertManager:
         self._notifiers: dict[str, Notifier] = {}
         # Each receiver has its own thread, so that a stuck one delays no other.
         self._senders: dict[str, Worker] = {}
+        self._sending: dict[Notifier, Attempt] = {}  # the attempts that are under way
         self._maintenance = Worker("alert maintenance", self._maintain)
         targets = [receiver.route_target for receiver in receivers_of(settings).values()]
         self._store.configure(settings.notify, targets, self._now())
@@ -99,6 +100,10 @@ class AlertManager:
             worker.stop()
         for worker in filter(Worker.is_alive, workers):
             worker.join(max(0, deadline - time.monotonic()))
+        with self._lock:
+            while self._sending:
+                unanswered = SendResult("unanswered", f"gpuwatch stopped before an answer came, {MAY_HAVE_ARRIVED}")
+                self._record_attempt(*self._sending.popitem(), unanswered, self._now())
         self._saver.close()
 
     def reconfigure(self, settings: Settings) -> None:
@@ -212,7 +217,7 @@ class AlertManager:
         with self._lock:
             if not (notifier := self._notifiers.get(receiver)):
                 return None
-            notifier.retry_now()
+            notifier.retry_now(self._now())
             self._senders[receiver].wake()
             return notifier.health(self._now())
 
@@ -325,8 +330,14 @@ class AlertManager:
         if not isinstance(attempt, Attempt):
             return attempt
         self._saver.save()  # so that nobody is notified of an alert that a crash could still take back
-        result = None if attempt.receiver.settings.notify.preview else attempt.send()
+        result = None
+        if not attempt.receiver.settings.notify.preview:
+            with self._lock:
+                if not attempt.receiver.is_idempotent:  # a second copy does no harm there, so it is not waited for
+                    self._sending[notifier] = attempt
+            result = attempt.send()
         with self._lock:
+            self._sending.pop(notifier, None)
             self._record_attempt(notifier, attempt, result, self._now())
         self._saver.save()
         return 0

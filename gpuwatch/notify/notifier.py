@@ -91,6 +91,7 @@ class Notifier:
         last = next((message for message in reversed(store.messages) if message.destination == receiver.name), None)
         if last and last.error:
             self._health.last_error, self._health.last_error_at = last.error, last.time
+        self._hold_unanswered(now)
 
     @property
     def is_failing(self) -> bool:
@@ -105,8 +106,12 @@ class Notifier:
         self.receiver = receiver
         self._held = {subject: failure for subject, failure in self._held.items() if failure.outcome == "unanswered"}
 
-    def retry_now(self) -> None:
+    def retry_now(self, now: Now) -> None:
+        """With nothing left to try, no success would ever end the last error, so this takes the admin's word."""
         self._outage, self._held = None, {}
+        attempt = self.next_attempt(now._replace(tick=max(now.tick, self._gap_ends)))
+        if not isinstance(attempt, Attempt):
+            self._health.last_error, self._health.refused = None, False
 
     def next_attempt(self, now: Now) -> Attempt | float:
         """The notification that is due, or else the seconds until one may be."""
@@ -168,6 +173,19 @@ class Notifier:
         if now.tick < retry_tick < math.inf:
             health.next_attempt_at = now.wall + retry_tick - now.tick
         return health
+
+    def _hold_unanswered(self, now: Now) -> None:
+        """After a restart, what may have arrived waits out the first back-off before it is sent again."""
+        pending = {record.alert.id: record.alert for record, delivery in self._entries() if delivery.pending}
+        for message in self._store.messages:
+            if (message.destination, message.status) != (self.receiver.name, "unanswered"):
+                continue
+            tick = now.tick_of(message.time)
+            if (retry_tick := tick + self._retry_delay("unanswered", 1)) > now.tick:
+                alerts = filter(None, map(pending.get, message.alert_ids))
+                unchanged = [_subject(alert) for alert in alerts if alert.time <= message.time]
+                failure = Failure("unanswered", message.error or "", message.time, tick, 1, retry_tick)
+                self._held |= dict.fromkeys([message.recipient] if message.recipient else unchanged, failure)
 
     def _subjects(self, attempt: Attempt) -> list[Hashable]:
         """What waits if the receiver rejects this attempt."""

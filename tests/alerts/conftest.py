@@ -12,7 +12,7 @@ from gpuwatch.alerts.silences import Silence
 from gpuwatch.alerts.store import AlertStore
 from tests.support.alerts import settings_from
 
-SLACK = RouteTarget("slack", "slack", takes_digest=True)
+SLACK = RouteTarget("slack", "slack", is_chat=True)
 
 
 class Sent(NamedTuple):

@@ -1,6 +1,7 @@
 """Silences and inhibition."""
 
 import pytest
+from msgspec import structs
 
 from gpuwatch.alerts.inhibition import inhibitor
 from gpuwatch.alerts.silences import Matcher, Silence
@@ -68,7 +69,33 @@ def test_silencing_a_reported_alert_stops_reminders_but_not_the_all_clear(simula
     simulation.silence(86400, kind="stray_context")
     simulation.run_until(50_000)
     simulation.take(resolved(alert))
-    assert simulation.timeline(90_000) == [(10, "firing", 1), (50_010, "resolved", 1)]
+    assert simulation.timeline(90_000) == [(10, "firing", 1), (50_120, "resolved", 1)]
+
+
+@pytest.mark.parametrize("back_after", [-20, 5, 100])
+@pytest.mark.parametrize(
+    ("differs", "is_resolved"),
+    [({}, False), ({"gpu": 5}, True), ({"users": ("user2",)}, True), ({"kind": "memory_leak"}, True)],
+)
+def test_slack_is_not_told_that_a_silenced_problem_is_over_when_a_restart_brings_it_back(
+    simulation, back_after, differs, is_resolved
+):
+    simulation.take(alert := make_alert(started_at=simulation.start))
+    simulation.run_until(60)
+    simulation.silence(3000, node="node1")
+    again = make_alert(**{"job": "42", "started_at": simulation.start + 500 + back_after} | differs)
+    for time, change in sorted([(500, resolved(alert)), (500 + back_after, again)]):
+        simulation.run_until(time)
+        simulation.take(change)
+    events = [event for _, event, _ in simulation.timeline(4000)]
+    assert events == ["firing", *["resolved"] * is_resolved, "firing"]
+
+
+def test_the_hubs_alert_that_explains_what_was_just_sent_does_not_wait_for_the_group_interval(simulation):
+    simulation.take(make_alert("stalled_job"))
+    simulation.run_until(40)
+    simulation.take(structs.replace(make_alert("stalled_job", "node2"), source="hub", nodes=("node1", "node2")))
+    assert simulation.timeline(400) == [(10, "firing", 1), (50, "firing", 1)]
 
 
 def test_a_silence_that_has_ended_still_covers_what_arrives_late_from_its_time(simulation):

@@ -76,7 +76,7 @@ def test_a_hung_receiver_holds_up_neither_the_others_nor_the_stop(open_manager, 
     manager.update("node1", [resolved(alert)])
     hook.wait_for(2)
     manager.stop()
-    assert manager.health().destinations[0].failed == 0, "the stop did not wait for Slack's timeout"
+    assert "stopped before an answer" in manager.health().destinations[0].last_error, "not after Slack's timeout"
     slack.default = OK
     open_manager(**flags)
     assert "Fired and resolved" in slack.wait_for(1)[0].text

@@ -13,6 +13,7 @@ from gpuwatch.notify.receivers import registry
 from gpuwatch.notify.receivers.base import Receiver, SendResult
 from tests.support.alerts import make_alert, node_down, resolved, revised
 from tests.support.receivers import HANG, OK, Reply
+from tests.support.system import wait_for
 
 START, HOUR = 1_800_000_000, 3600
 NOT_FOUND = Reply(404, "no_service")
@@ -132,6 +133,59 @@ def test_a_refusal_is_shown_with_its_own_time_and_retry_ends_the_wait(start, sla
     manager.retry("slack")
     assert manager.run_until(112)[-1] == (111, "resolved", "sent")
     assert manager.health().destinations[0].next_attempt_at is None
+
+
+def test_retry_clears_an_error_only_if_nothing_is_left_to_try(start, slack):
+    manager, slack.default = start(), NOT_FOUND
+    manager.fire()
+    manager.run_until(20)
+    assert manager.retry("slack").refused
+    manager.run_until(25)
+    manager.put_silence(Silence(id="s", reason="", author="", created_at=0, expires_at=START + HOUR, node="*"))
+    manager.run_until(600)
+    assert manager.health().destinations[0].refused
+    health = manager.retry("slack")
+    assert (health.refused, health.last_error, health.failed) == (False, None, 2)
+
+
+def test_a_webhook_is_told_at_once_that_a_silenced_alert_resolved_even_if_its_problem_is_back(start, hook):
+    manager = start(webhook__url=hook.url)
+    alert = manager.fire()
+    manager.run_until(60)
+    manager.put_silence(Silence(id="s", reason="", author="", created_at=0, expires_at=START + HOUR, node="*"))
+    manager.fire(job="42")
+    manager.update("node1", [resolved(alert)])
+    assert manager.run_until(600)[2:] == [(70, "resolved", "sent")]
+    reasons = {one.destination: one.reason for one in start(600, webhook__url=hook.url).detail(alert.id).deliveries}
+    assert reasons == {"slack": "silenced", "webhook": "resolved"}
+
+
+def test_a_send_that_a_stop_cuts_short_is_listed_and_is_not_repeated_at_once(start, slack, monkeypatch):
+    monkeypatch.setattr("gpuwatch.notify.manager._MAX_STOP_SECONDS", 0.05)
+    manager = start()
+    slack.script(HANG)
+    manager.fire()
+    manager.t = 10
+    manager.start()
+    wait_for(lambda: slack.requests)
+    manager = start(15)
+    assert manager.run_until(16) == [(10, "firing", "unanswered")]
+    assert "may have arrived" in manager.messages()[0].error
+    manager.fire(job="42")
+    _, other, again = manager.run_until(HOUR)
+    assert other == (26, "firing", "sent") and 130 <= again[0] <= 165 and len(slack.requests) == 3
+
+
+def test_what_changed_after_an_unanswered_send_is_not_held_by_a_restart(start, slack):
+    manager = start(notify__timeout="0.1s")
+    slack.script(HANG)
+    alert = manager.fire()
+    manager.run_until(10.5)
+    manager.update("node1", [revised(alert, severity="critical", time=START + 10.5)])
+    assert start(11, notify__timeout="10s").run_until(HOUR)[:2] == [
+        (10, "firing", "unanswered"),
+        (11, "firing", "sent"),
+    ]
 
 
 def test_an_answer_after_the_timeout_is_waited_for(start, slack):

@@ -82,7 +82,7 @@ def test_an_unclear_silence_is_refused(local, scope):
 )
 def test_a_route_goes_by_namespace_workload_and_label(local, tmp_path, condition, pods):
     notify = settings_from(tmp_path, f'[[notify.routes]]\n{condition}\nto = ["webhook"]').notify
-    slack = [RouteTarget("slack", "slack", takes_digest=False)]
+    slack = [RouteTarget("slack", "slack", is_chat=False)]
     assert {alert.job.pod for alert in local.state.alerts.firing() if not route(alert, notify, slack)} == pods
 
 

@@ -69,7 +69,7 @@ class Receiver(ABC):
 
     @property
     def route_target(self) -> RouteTarget:
-        return RouteTarget(self.name, routed_as=self.type, takes_digest=False)
+        return RouteTarget(self.name, routed_as=self.type, is_chat=False)
 
     def new_scheduler(self, now: Now) -> Scheduler:
         return GroupingScheduler(now)

@@ -21,7 +21,7 @@ class EmailReceiver(Receiver):
 
     @property
     def route_target(self) -> RouteTarget:
-        return RouteTarget(self.name, self.type, takes_digest=False, address_of=self.settings.email.address_of)
+        return RouteTarget(self.name, self.type, is_chat=False, address_of=self.settings.email.address_of)
 
     def address_for(self, notification: Notification) -> str | None:
         """A notification for nobody in particular, as a test can be, goes to the sender's own address."""

@@ -44,7 +44,7 @@ class SlackReceiver(HttpReceiver):
 
     @property
     def route_target(self) -> RouteTarget:
-        return RouteTarget(self.name, routed_as=self.name, takes_digest=True, by_default=self.name == "slack")
+        return RouteTarget(self.name, routed_as=self.name, is_chat=True, by_default=self.name == "slack")
 
     def send(self, notification: Notification) -> SendResult:
         message = slack_message(notification, self.settings.slack.members)

@@ -37,7 +37,7 @@ def list_notifications(alerts: AlertManager, query: MessageQuery) -> Notificatio
 
 @routes.post("/api/v1/receivers/<name>/retry", access="admin")
 def retry_receiver(alerts: AlertManager, name: str) -> DestinationHealth:
-    """Ends a receiver's back-off, so that what failed is tried again now. It answers before that attempt is made."""
+    """Ends a receiver's back-off, so that what failed is tried again now. With nothing to try, it clears the error."""
     if health := alerts.retry(name):
         return health
     raise NotFound("There is no such receiver.")

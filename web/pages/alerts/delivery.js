@@ -32,10 +32,11 @@ function State({ receiver }) {
     lastError && errorAt && `Failed ${dateTime(errorAt)}`,
     nextAt && `Next try in ${duration(Math.max(0, nextAt - now()))}`,
   );
+  const action = nextAt ? "Retry" : "Clear";
   const retry = session.get()?.is_admin
-    ? html`<button class="button small" aria-busy=${busy} onClick=${run}>Retry</button><${FormError} error=${error} />`
-    : !session.get()?.user && html`<a class="link note" href="login?next=alerts/delivery">Log in to retry</a>`;
-  return html`${healthOf(receiver).text}<p class="note">${times}</p>${nextAt && retry}`;
+    ? html`<button class="button small" aria-busy=${busy} onClick=${run}>${action}</button><${FormError} error=${error} />`
+    : !session.get()?.user && html`<a class="link note" href="login?next=alerts/delivery">Log in to ${action.toLowerCase()}</a>`;
+  return html`${healthOf(receiver).text}<p class="note">${times}</p>${(nextAt || lastError) && retry}`;
 }
 
 /** @type {import("../../components/table.js").Column<Receiver>[]} */
