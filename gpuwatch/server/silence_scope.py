@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, structs
@@ -116,6 +117,26 @@ def _checked_fields(scope: SilenceScope, alerts: AlertManager) -> dict[str, str]
 
 
 def scope_warnings(scope: SilenceScope, cluster: Cluster, firing: list[Alert]) -> list[str]:
+    return [*_unknown_hardware(scope, cluster, firing), *_spaces_in_lists(scope, firing), *_fields_never_set(scope)]
+
+
+def _spaces_in_lists(scope: SilenceScope, firing: list[Alert]) -> Iterator[str]:
+    """Spaces separate nodes and GPUs, but a user's or a job's name may have one."""
+    for field in ("user", "job"):
+        for term in split_terms(getattr(scope, field) or ""):
+            if " " in term and not any(map(Matcher(**{field: term}).matches, firing)):
+                yield f"{term!r} is taken as one {field}. Separate several with commas."
+
+
+def _fields_never_set(scope: SilenceScope) -> Iterator[str]:
+    """What only the hub raises about a machine, such as node_down, concerns a whole node."""
+    kinds = [name for name in LIVE_KINDS if scope.kind and compile_pattern(scope.kind).matches(name)]
+    given = [field for field in ("gpu", "user", "job", "namespace", "workload") if getattr(scope, field) is not None]
+    if kinds and given and all(LIVE_KINDS[name].found_by == "hub" and LIVE_KINDS[name].about_machine for name in kinds):
+        yield f"This covers nothing, since an alert of kind {listed(kinds)} has no {given[0]}."
+
+
+def _unknown_hardware(scope: SilenceScope, cluster: Cluster, firing: list[Alert]) -> list[str]:
     """An unknown node or GPU is no error, since it may be about to join."""
     nodes = cluster.nodes()
     known = {*(node.name for node in nodes), *(name for alert in firing for name in alert.nodes)}

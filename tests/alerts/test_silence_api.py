@@ -100,6 +100,26 @@ def test_an_unknown_node_or_gpu_is_accepted_with_a_warning(local):
     assert add(local, node="node-*,gpu2", gpu="GPU 7").json["warnings"] == []
 
 
+@pytest.mark.parametrize(
+    ("fields", "warnings"),
+    [
+        ({"user": "user1 user2"}, ["'user1 user2' is taken as one user. Separate several with commas."]),
+        ({"job": "55, 905 1001"}, ["'905 1001' is taken as one job. Separate several with commas."]),
+        ({"job": "my sweep"}, []),
+        ({"kind": "node_down", "gpu": 0}, ["This covers nothing, since an alert of kind node_down has no gpu."]),
+        ({"kind": "clock*", "user": "a"}, ["This covers nothing, since an alert of kind clock_skew has no user."]),
+        ({"kind": "node_down,oom_risk", "user": "user1"}, []),
+    ],
+)
+def test_fields_that_are_unlikely_to_match_are_accepted_with_a_warning(local, fields, warnings):
+    assert add(local, **fields).json["warnings"] == warnings
+
+
+def test_a_silence_that_is_only_spelt_differently_renews_the_first(local):
+    spellings = ["gpu[01-02],gpu10", "GPU10 GPU[01-02]", "gpu10, gpu[01-02]"]
+    assert len({add(local, node=node).json["id"] for node in spellings}) == 1
+
+
 def test_a_search_finds_an_alert_from_any_of_its_nodes_also_once_it_has_resolved(local):
     assert letters(get(local, "alerts", node="gpu2")["alerts"]) == "d"
     for alert in ALERTS.values():

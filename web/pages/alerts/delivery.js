@@ -35,7 +35,8 @@ function State({ receiver }) {
   const action = nextAt ? "Retry" : "Clear";
   const retry = session.get()?.is_admin
     ? html`<button class="button small" aria-busy=${busy} onClick=${run}>${action}</button><${FormError} error=${error} />`
-    : !session.get()?.user && html`<a class="link note" href="login?next=alerts/delivery">Log in to ${action.toLowerCase()}</a>`;
+    : !session.get()?.user &&
+      html`<a class="link note" href="login?next=alerts/delivery">Log in to ${action.toLowerCase()}</a>`;
   return html`${healthOf(receiver).text}<p class="note">${times}</p>${(nextAt || lastError) && retry}`;
 }
 
