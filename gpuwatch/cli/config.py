@@ -10,6 +10,7 @@ from gpuwatch.config.load import (
     is_for_a_hub,
     load_settings,
     warn_of_agent_settings,
+    warn_of_hub_settings,
     warn_of_misspelt_variables,
 )
 from gpuwatch.config.render import settings_as_toml
@@ -28,5 +29,6 @@ def command(file: Path | None, config: Path | None, explain: bool) -> None:
     settings = load_settings(path)
     if is_for_a_hub(path, settings) or any(daemon.role == "hub" for daemon in running_daemons([])):
         warn_of_agent_settings(settings)
+    warn_of_hub_settings(settings)
     click.echo(f"# From the defaults{f', {printable(str(path))}' if path else ''} and GPUWATCH_* variables.\n")
     click.echo(settings_as_toml(settings, explain))

@@ -50,7 +50,12 @@ def settings_reader(role: str, config: Path | None, flags: Mapping[str, str | No
     # Until the daemon installs its handler, SIGHUP would end it, and systemd would take that for a clean exit.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     # This loads msgspec, and so must come after the command has deferred what msgspec need not import.
-    from gpuwatch.config.load import load_settings, warn_of_agent_settings, warn_of_misspelt_variables
+    from gpuwatch.config.load import (
+        load_settings,
+        warn_of_agent_settings,
+        warn_of_hub_settings,
+        warn_of_misspelt_variables,
+    )
 
     warn_of_misspelt_variables()
     names = _SETTING_OF_FLAG | {"listen": f"{role}.listen"}
@@ -59,6 +64,8 @@ def settings_reader(role: str, config: Path | None, flags: Mapping[str, str | No
         settings = load_settings(config, {names[flag]: value for flag, value in flags.items()})
         if role == "hub":
             warn_of_agent_settings(settings)
+        else:
+            warn_of_hub_settings(settings)
         return settings
 
     return read_settings

@@ -102,6 +102,15 @@ def warn_of_agent_settings(settings: Settings) -> None:
         )
 
 
+def warn_of_hub_settings(settings: Settings) -> None:
+    """For an agent's settings. Nobody expects an agent to read [hub], but a lone one does read [straggler]."""
+    if settings.agent.hub and settings.straggler != Settings().straggler:
+        log.warning(
+            "an agent with a hub ignores [straggler], which is set in the hub's config. If the hub reads this same "
+            "file, nothing needs to change"
+        )
+
+
 def is_for_a_hub(path: Path | None, settings: Settings) -> bool:
     """Whether anything shows that a hub reads these settings. An agent has an ingest token only if it names a hub."""
     takes_batches = settings.server.ingest_token and not settings.agent.hub

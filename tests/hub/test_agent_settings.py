@@ -1,4 +1,4 @@
-"""A hub says so when its config holds settings that only an agent reads."""
+"""A hub says so when its config holds settings that only an agent reads, and the reverse."""
 
 import pytest
 
@@ -23,7 +23,8 @@ def test_the_config_command_warns_for_a_hubs_file_and_not_for_an_agents(tmp_path
 
     assert WARNING in check(FOR_AGENTS + "[hub]")
     assert WARNING in check(FOR_AGENTS + 'server.ingest_token = "for-the-agents"')
-    assert check(FOR_AGENTS) == ""
+    assert check(FOR_AGENTS) == check("straggler.after = 60") == ""
+    assert "an agent with a hub ignores [straggler]" in check('straggler.after = 60\nagent.hub = "http://hub:9481"')
 
 
 def test_a_hub_warns_at_start_and_at_a_reload(tmp_path):
