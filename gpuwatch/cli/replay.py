@@ -1,18 +1,20 @@
 """gpuwatch replay"""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import click
 import msgspec
 
+from gpuwatch.alerts.inhibition import can_inhibit, inhibitor
 from gpuwatch.cli.options import config_option, json_option
 from gpuwatch.cli.terminal import finding_lines, paragraph, styled
 from gpuwatch.collect.recordings import read_recording
 from gpuwatch.config.daemon import is_node_name
 from gpuwatch.config.load import load_settings
 from gpuwatch.errors import UserError
+from gpuwatch.model.finding import Alert
 from gpuwatch.model.kinds import title_of
 from gpuwatch.model.snapshot import Snapshot
 from gpuwatch.pipeline.cluster import ClusterStep
@@ -91,6 +93,7 @@ def _as_json(steps: Iterable[Step | ClusterStep]) -> Iterator[Step | ClusterStep
 
 def _as_text(steps: Iterable[Step | ClusterStep], name_nodes: bool) -> Iterator[Step | ClusterStep]:
     start, offset, count, alerts = None, 0.0, 0, set()
+    firing: dict[str, Alert] = {}
     for step in steps:
         start = step.time if start is None else start
         offset, count = step.time - start, count + isinstance(step, Step)
@@ -100,11 +103,14 @@ def _as_text(steps: Iterable[Step | ClusterStep], name_nodes: bool) -> Iterator[
             if len(alert.nodes) > 1:
                 when += f", across {printable(listed(alert.nodes, limit=6))}"
             alerts.add(alert.id)
+            firing.pop(alert.id, None)
             if alert.state == "resolved":
                 title = printable(title_of(alert.kind))
                 click.echo(f"{styled('RESOLVED', 'green', bold=True)} {title}  {styled(when, dim=True)}")
                 click.echo(paragraph(alert.summary) + "\n")
             else:
+                when += _inhibition_note(alert, firing.values())
+                firing[alert.id] = alert
                 click.echo("\n".join(finding_lines(alert, when, evidence=alert.revision == 1)) + "\n")
         for record in step.postmortems if isinstance(step, Step) else ():
             when = f"on {printable(record.postmortem.node)} {at}" if name_nodes else at
@@ -112,3 +118,13 @@ def _as_text(steps: Iterable[Step | ClusterStep], name_nodes: bool) -> Iterator[
             click.echo(paragraph(record.postmortem.summary) + "\n")
         yield step
     click.echo(f"{counted(count, 'snapshot')} over {format_duration(offset)}: {counted(len(alerts), 'alert')}.")
+
+
+def _inhibition_note(alert: Alert, others: Collection[Alert]) -> str:
+    """A replay prints every alert, so it says which of them a daemon would show as one problem."""
+    if cause := inhibitor(alert, (other for other in others if alert.node in other.nodes and can_inhibit(other))):
+        return f"; a symptom of {title_of(cause.kind)} on {printable(cause.node)}"
+    count = can_inhibit(alert) and sum(
+        other.node in alert.nodes and bool(inhibitor(other, [alert])) for other in others
+    )
+    return f"; it explains {counted(count, 'alert')} above" if count else ""

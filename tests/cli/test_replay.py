@@ -78,7 +78,8 @@ def test_several_recordings_replay_as_a_cluster(stalled_job):
     stalls = [(alert["source"], alert["node"], alert["nodes"]) for alert in alerts if alert["kind"] == "stalled_job"]
     assert stalls == [*[("agent", "node-0", ["node-0"])] * 2, ("hub", "node-1", ["node-0", "node-1"])]
     assert [alert["time"] for alert in alerts] == sorted(alert["time"] for alert in alerts)
-    assert "Stalled job  on node-1 at 600 s, across node-0 and node-1" in run_gpuwatch("replay", *stalled_job).stdout
+    text = run_gpuwatch("replay", *stalled_job).stdout
+    assert "Stalled job  on node-1 at 600 s, across node-0 and node-1; it explains 2 alerts above" in text
 
 
 def test_serve_shows_several_recordings_as_a_hub_would(stalled_job, tmp_path):
