@@ -25,9 +25,11 @@ class GpuRequest(Struct, frozen=True):
 class Selection(Struct, frozen=True):
     chosen: list[Leasable]  # empty if too few are free
     not_free: dict[str, list[Leasable]]  # the granted slots that cannot be taken now, by reason
+    excluded: dict[str, list[Leasable]]  # those that are free and still cannot serve, likewise
 
     def explain(self) -> str:
-        return _by_reason(self.not_free)
+        """`status` shows the excluded ones as free, so they need a reason too."""
+        return _by_reason(self.not_free | self.excluded)
 
     def may_be_settling(self) -> bool:
         """A card's utilization and memory go on reading high for a moment after its last process has ended."""
@@ -57,7 +59,12 @@ def select_slots(
         how_many = f"only {possible}" if possible else "none"
         why = f" ({_by_reason(excluded)})" if excluded else ""
         raise UserError(f"asked for {request}, but {how_many} here could ever serve{why}")
-    return Selection(_best(free, request) if len(free) >= request.gpus else [], not_free)
+    free_to_others = {
+        reason: unused
+        for reason, slots in excluded.items()
+        if (unused := [one for one in slots if not why_not_free(report, findings, one.gpu, one.instance, maintenance)])
+    }
+    return Selection(_best(free, request) if len(free) >= request.gpus else [], not_free, free_to_others)
 
 
 def _why_never(slot: Leasable, request: GpuRequest, limits: Sequence[GpuRestriction]) -> str | None:

@@ -35,6 +35,7 @@ class AttributedSnapshot(Struct, frozen=True, kw_only=True):
     owners: dict[int, Owner]  # for every pid that has an allocation
     unaccounted: Sequence[Unaccounted] = ()  # the GPUs with memory or pids that no visible process accounts for
     reservations: tuple[Reservation, ...] = ()
+    only_for: dict[str, str] = {}  # as in NodeReport
     host_use: tuple[JobHostUse, ...] = ()
     firing: Sequence[Alert] = ()  # the node's own alerts, as of the previous snapshot
     cluster_gpu_sizes: tuple[GpuSize, ...] = ()  # what the hub last said that the cluster has

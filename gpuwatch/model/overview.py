@@ -38,6 +38,7 @@ class FreeGpu(Struct, kw_only=True):
     uuid: str  # a MIG instance's own, where the card is partitioned
     name: str | None
     memory_free: int | None
+    only_for: str | None = None  # if the site's policy keeps it for some people
 
 
 class FreeNode(Struct, kw_only=True):
@@ -74,13 +75,12 @@ def find_free(nodes: Iterable[NodeSummary], count: int = 1, memory: int = 0, mod
     for node in nodes:
         candidates = []
         for gpu in node.gpus:
-            if gpu.free_instances:
-                candidates += [
-                    FreeGpu(index=gpu.index, uuid=i.uuid, name=f"{gpu.name} MIG {i.profile}", memory_free=i.memory_free)
-                    for i in gpu.free_instances
-                ]
-            elif gpu.state == "free":
-                candidates.append(FreeGpu(index=gpu.index, uuid=gpu.uuid, name=gpu.name, memory_free=gpu.memory_free))
+            parts = [(i.uuid, f"{gpu.name} MIG {i.profile}", i.memory_free) for i in gpu.free_instances]
+            whole = [(gpu.uuid, gpu.name, gpu.memory_free)] if gpu.state == "free" else []
+            candidates += [
+                FreeGpu(index=gpu.index, uuid=uuid, name=name, memory_free=free, only_for=gpu.only_for)
+                for uuid, name, free in parts or whole
+            ]
         fitting = [c for c in candidates if (c.memory_free or 0) >= memory and model.lower() in (c.name or "").lower()]
         if len(fitting) >= count:
             found.append(FreeNode(node=node.name, gpus=fitting))

@@ -48,6 +48,7 @@ class NodeReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gpus: Annotated[tuple[Gpu, ...], Meta(max_length=128)] = ()
     processes: tuple[ProcessReport, ...] = ()
     reservations: tuple[Reservation, ...] = ()
+    only_for: dict[str, str] = {}  # by UUID: the users and groups for whom `policy.reserved` keeps a GPU, in words
     host_use: tuple[JobHostUse, ...] = ()  # of each job in `processes` whose processes can be read
     awaited_jobs: tuple[str, ...] = ()  # the ids of jobs that have left the GPUs, and whose logs are being read
     ports: tuple[Port, ...] = ()

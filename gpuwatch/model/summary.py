@@ -52,6 +52,7 @@ class GpuSummary(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False
     tenants: tuple[Tenant, ...] = ()  # largest first
     free_instances: tuple[FreeInstance, ...] = ()
     not_free_reason: str | None = None  # left out for a card that is simply in use by `users`
+    only_for: str | None = None  # if the site's policy keeps it for some people. It is then free only to them
     headroom_bytes: int | None = None  # the least of its jobs', while one has `low_headroom`
     verdict: Verdict | None = None  # left out while the node is down, and for a healthy card in a compact overview
     last_users: tuple[str, ...] = ()  # while its node is not reporting: its `users` in the last report
@@ -168,6 +169,7 @@ def _summarize_gpu(
         tenants=tuple(sorted(tenants, key=lambda tenant: -(tenant.memory_used or 0))),
         free_instances=tuple(free_instances),
         not_free_reason=None if state == "in_use" and users else reason,
+        only_for=report.only_for.get(gpu.uuid),
         headroom_bytes=min((f.headroom_bytes for f in findings if f.headroom_bytes is not None), default=None),
         verdict=gpu_verdict(report, findings, gpu),
     )

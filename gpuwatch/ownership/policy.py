@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from gpuwatch.config.placement import PolicySettings, Reserved
@@ -68,11 +68,7 @@ class Policy:
         process = gpu_process.process
         forbidden = {uuid for uuid in self._rules if self._admits(uuid, gpu_process) is False}
         if violated := forbidden.intersection(gpu_process.gpu_uuids):
-            rules = [rule for uuid in sorted(violated) for rule in self._rules[uuid]]
-            people = [name for rule in rules for name in (*rule.users, *(f"group {group}" for group in rule.groups))]
-            evidence = (
-                f"The site's policy reserves {name_gpus(violated, self._gpus)} for {listed(dict.fromkeys(people))}"
-            )
+            evidence = f"The site's policy reserves {name_gpus(violated, self._gpus)} for {self._people(violated)}"
             allowed = tuple(gpu.uuid for gpu in self._gpus if gpu.uuid not in forbidden)
             return Grant(source="policy", gpu_uuids=allowed, evidence=evidence)
         # Without cgroups, only its variables would show that it is a Slurm job.
@@ -97,6 +93,15 @@ class Policy:
         user = gpu_process.pod_owner or gpu_process.process.user
         evidence = f"The site's policy lets {user} use {name_gpus(own, self._gpus)}"
         return Grant(source="policy", gpu_uuids=own, evidence=evidence)
+
+    def people_by_gpu(self) -> dict[str, str]:
+        """Whom each reserved GPU is for, by its UUID."""
+        return {uuid: self._people([uuid]) for uuid in self._rules}
+
+    def _people(self, uuids: Iterable[str]) -> str:
+        rules = [rule for uuid in sorted(uuids) for rule in self._rules[uuid]]
+        people = [name for rule in rules for name in (*rule.users, *(f"group {group}" for group in rule.groups))]
+        return listed(dict.fromkeys(people))
 
     def _admits(self, uuid: str, gpu_process: GpuProcess) -> bool | None:
         """Whether the process may use this reserved GPU, or None if its user or groups are unknown."""

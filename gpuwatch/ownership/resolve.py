@@ -56,6 +56,7 @@ class Ownership:
         self._inputs: object = None
         self._owners: dict[int, Owner] = {}
         self._reservations: tuple[Reservation, ...] = ()
+        self._only_for: dict[str, str] = {}
         self._host_readings: tuple[HostReading, ...] | None = None
         self._host_use: tuple[JobHostUse, ...] = ()
         try:
@@ -83,6 +84,7 @@ class Ownership:
             owners=self._owners,
             unaccounted=unaccounted(snapshot),
             reservations=self._reservations,
+            only_for=self._only_for,
             host_use=self._host_use,
         )
 
@@ -103,6 +105,7 @@ class Ownership:
             lease_assignments(self._node, snapshot, gpu_processes, processes),
         ]
         policy = Policy(self._node, self._settings.policy, snapshot.gpus)
+        self._only_for = policy.people_by_gpu()
         self._owners = {
             each.pid: _owner(each, trees[each.key], sources, policy, snapshot.gpus) for each in gpu_processes
         }

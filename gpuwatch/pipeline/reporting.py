@@ -73,6 +73,7 @@ class Reporter:
                 for process in processes
             ),
             reservations=attributed.reservations,
+            only_for=attributed.only_for,
             host_use=attributed.host_use,
             ports=snapshot.ports,
             scheduler_drain=snapshot.schedulers.drain,

@@ -72,6 +72,17 @@ def test_everything_that_says_which_gpus_are_free_gives_the_same_answer(rig, tmp
         assert rig.hold("--gpus", len(free))[2] == [str(index) for index in free]
 
 
+def test_a_gpu_that_policy_keeps_for_others_is_shown_with_whom_it_is_for(rig, tmp_path):
+    node = rig.enter_context(StubNode(HEADER, [{"gpus": [card(0), card(1)]}]))
+    config = 'policy.reserved = [{gpus = [1], users = ["user2"], groups = ["vision"]}]'
+    with Daemon("agent", tmp_path, "--node", "node", env=node.env, config=config) as agent:
+        (free,) = wait_for(lambda: agent.json("/api/v1/free-gpus")["nodes"])
+        assert [gpu["only_for"] for gpu in free["gpus"]] == [None, "user2 and group vision"]
+        shown = run_gpuwatch("status", "--url", agent.url).stdout
+    assert "node GPU 0,1 (1 only for user2 and group vision)" in shown
+    assert "free, only for user2 and group vision" in shown
+
+
 EMPTY = Gpu(index=0, uuid=uuid(0), allocations=())
 REPORT = NodeReport(node="node", time=0, elapsed=0, version="", gpus=(EMPTY,))
 

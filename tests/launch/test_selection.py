@@ -155,6 +155,13 @@ def test_the_sites_policy_is_obeyed():
     assert chosen(FOUR, env={"SLURM_JOB_ID": "5"}, policy=PolicySettings(require_scheduler=True)) == [0]
 
 
+def test_a_gpu_that_is_free_only_to_others_is_explained():
+    busy = {"memory_used": GIB, "allocations": (Allocation(pid=10, memory_used=GIB),)}
+    policy = PolicySettings(reserved=(Reserved(gpus=(1, 2), users=("user2",)),))
+    found = select([gpu(0, **busy), gpu(1), gpu(2, **busy)], policy=policy)
+    assert found.explain() == "GPU 0: in use by user1; GPU 1: The site's policy reserves GPU 1 for user2"
+
+
 def test_mig_instances_are_leased_one_by_one():
     cards = [with_mig(0, 5 * GIB, 0, 0, 0)]
     assert chosen(cards, leased=("MIG-01",)) == ["MIG-02"]

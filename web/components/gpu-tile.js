@@ -15,7 +15,8 @@ const STATE_NAMES = {
 };
 
 /** @param {GpuSummary} gpu */
-export function stateText({ state, not_free_reason: reason }) {
+export function stateText({ state, not_free_reason: reason, only_for: people }) {
+  if (state === "free" && people) return `Free, only for ${people}`;
   if (!reason) return STATE_NAMES[state];
   return state === "in_use" ? capitalized(reason) : `${STATE_NAMES[state]}: ${reason}`;
 }
@@ -54,6 +55,7 @@ function occupant(gpu) {
   const tenants = gpu.tenants?.filter((tenant) => !tenant.system) ?? [];
   const working = tenants.filter((tenant) => !tenant.misplaced);
   const main = working[0] ?? tenants[0];
+  if (gpu.state === "free" && gpu.only_for) return `For ${gpu.only_for}`;
   if (gpu.state !== "in_use" || !main) return STATE_NAMES[gpu.state];
   const others = new Set(working.map((tenant) => tenant.user)).size - 1;
   return `${main.user ?? main.name}${others > 0 ? ` +${others}` : ""}`;
@@ -84,7 +86,7 @@ export function GpuTile({ node, gpu, me }) {
   return html`<a href=${links.gpu(node, gpu.index)} class=${classes("tile", gpu.state, gpu.severity, (gpu.users ?? gpu.last_users)?.includes(me) && "mine")}>
     <span class="tile-line">
       <span class="spoken">${node} GPU</span><span class="tile-index">${gpu.index}</span>
-      <span class="tile-name clip" title=${gpu.not_free_reason && stateText(gpu)}>${occupant(gpu)}</span>
+      <span class="tile-name clip" title=${(gpu.not_free_reason || gpu.only_for) && stateText(gpu)}>${occupant(gpu)}</span>
       ${(gpu.severity || isTight) && html`<${Mark} level=${gpu.severity ?? "info"} />`}
     </span>
     <${MemoryBar} gpu=${gpu} me=${me} />

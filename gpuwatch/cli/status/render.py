@@ -94,6 +94,9 @@ def _free_lines(nodes: Sequence[FreeNode], label: str) -> list[str]:
         )
         indices = sorted({gpu.index for gpu in node.gpus})
         where = f"{node.node} GPU {','.join(map(str, indices))}"
+        for people in dict.fromkeys(gpu.only_for for gpu in node.gpus if gpu.only_for):
+            kept = sorted({gpu.index for gpu in node.gpus if gpu.only_for == people})
+            where += f" ({'' if kept == indices else ','.join(map(str, kept)) + ' '}only for {people})"
         lines.append(f"{' ' * len(label) if lines else label}{printable(where)}  {styled(printable(cards), dim=True)}")
     return lines
 
@@ -148,6 +151,8 @@ def _occupants(gpu: GpuSummary) -> str:
         state = gpu.not_free_reason if gpu.state == "in_use" else f"{state} ({gpu.not_free_reason})"
     elif gpu.state == "in_use" and tenants:
         state = ""
+    elif gpu.state == "free" and gpu.only_for:
+        state = f"free, only for {gpu.only_for}"
     return printable(", ".join(filter(None, [state, *tenants, last_used_by([gpu])])))
 
 

@@ -44,6 +44,8 @@ def _problem(problem: Problem) -> Iterator[DetailRow]:
 def _gpu(summary: GpuSummary, frame: Frame, history: str | None) -> Iterator[DetailRow]:
     yield f"GPU {summary.index}", " ".join(filter(None, [summary.name, summary.uuid]))
     yield "State", summary.not_free_reason or summary.state.replace("_", " ")
+    if summary.only_for:
+        yield "Only for", summary.only_for
     yield "Last users", ", ".join(summary.last_users)
     if summary.memory_used is not None and summary.memory_free is not None:
         yield "Memory", f"{format_size(summary.memory_used)} used, {format_size(summary.memory_free)} free"
