@@ -124,6 +124,6 @@ class Agent:
         problems = policy_problems(self._settings, snapshot)
         self._notices.pop("policy", None)
         if problems:
-            self._notices["policy"] = " ".join(problems)
+            self._notices["policy"] = "; ".join(problems)
         for line in problems:
             log.warning("%s", line)
