@@ -61,6 +61,10 @@ class Delivery(Struct, kw_only=True, omit_defaults=True):
     previewed: bool = False  # `notified` was only logged, in preview mode
     to_owner: bool = False  # it is for one person, whose few mails a day are not spent on resolutions
     to_chat: bool = False  # people read it as news, whereas a program must be told of every resolution
+    # When a silenced problem comes back as another alert, a chat is sent the later alert's resolution and not the
+    # earlier one's. The first of these marks the earlier delivery, and the second the later.
+    recurred: bool = False
+    is_recurrence: bool = False
 
     @property
     def awaits_digest(self) -> bool:
@@ -80,13 +84,11 @@ class AlertRecord(Struct, kw_only=True, omit_defaults=True, eq=False):
     presumed: bool = False
     # Nothing more is to be sent, because its node was retired or it could not be delivered for too long.
     abandoned: bool = False
-    # It resolved under a silence, and the same problem has come back as another alert.
-    recurred: bool = False
 
     @property
     def may_recur(self) -> bool:
         """Whether it is a job's alert that resolved under a silence, as when its program is being restarted."""
-        return bool(self.silenced_by and self.alert.job) and self.alert.state == "resolved" and not self.recurred
+        return bool(self.silenced_by and self.alert.job) and self.alert.state == "resolved"
 
     @property
     def muted(self) -> bool:
@@ -135,9 +137,9 @@ def decide(record: AlertRecord, delivery: Delivery, group_wait: float) -> SendRe
         return "unchanged"
     if record.abandoned:
         return "abandoned"
-    if last and alert.state == "resolved":
+    if (last or delivery.is_recurrence) and alert.state == "resolved":
         # A resolution is sent even if it is muted, so that nobody is left believing that it still fires.
-        return "silenced" if record.recurred and delivery.to_chat else "resolved"
+        return "silenced" if delivery.recurred else "resolved"
     if record.muted:
         return "inhibited" if record.inhibited_by else "silenced"
     if delivery.pace is None:

@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from msgspec import structs
@@ -82,6 +83,7 @@ class AlertStore:
         self.mailboxes = Mailboxes(self._mark_unsaved)
         self.stale: frozenset[str] = frozenset()  # the nodes that are down
         self.unsaved: dict[str, Stored] = {}  # an alert record is under its alert's id
+        self.being_saved: dict[str, Stored] = {}  # what was taken from `unsaved` for a write that is overdue
         self._targets: Sequence[RouteTarget] = ()
         self._chats: set[str] = set()
         self._closed: OrderedDict[str, AlertRecord] = OrderedDict()
@@ -93,6 +95,7 @@ class AlertStore:
 
     def find(self, alert_id: str) -> AlertRecord | None:
         found = self.open.get(alert_id) or self._closed.get(alert_id) or self.unsaved.get(alert_id)
+        found = found or self.being_saved.get(alert_id)
         return found if isinstance(found, AlertRecord) else None
 
     def firing(self, node: str | None = None) -> Iterator[AlertRecord]:
@@ -274,7 +277,9 @@ class AlertStore:
         is_seen_later = current and alert.observed_at > known.observed_at and not _is_same_version(alert, known)
         if is_newer or is_seen_later or (is_confirmed and record.presumed):
             if alert.state == "firing":
-                record.abandoned = record.recurred = False
+                record.abandoned = False
+                for delivery in record.deliveries.values():
+                    delivery.recurred = False
             record.presumed = False
             return self._change(record, alert)
         if is_confirmed and alert.state == known.state == "firing":
@@ -357,9 +362,16 @@ class AlertStore:
                 record.inhibited_by = cause.id if cause else None
                 self._route(record, now)
         for record in [record for record in self._may_recur.values() if record.alert.node in changed]:
-            silenced = (other.alert for other in self.firing(record.alert.node) if other.silenced_by)
-            if any(_is_recurrence(alert, record.alert) for alert in silenced):
-                record.recurred = True
+            self._pass_on_resolution(record, now)
+
+    def _pass_on_resolution(self, record: AlertRecord, now: Now) -> None:
+        """If the problem is back as an alert that a chat does not know, the chat is told when that one ends instead."""
+        recurrences = [other for other in self.firing(record.alert.node) if _is_recurrence(other.alert, record.alert)]
+        for other, (name, delivery) in product(recurrences, record.deliveries.items()):
+            later = other.deliveries.get(name)
+            if delivery.to_chat and delivery.pending == "resolved" and later and later.pace and not later.notified:
+                delivery.recurred = later.is_recurrence = True
+                self._mark_unsaved(other)
                 self._route(record, now)
 
     def _route(self, record: AlertRecord, now: Now) -> None:

@@ -250,7 +250,8 @@ class AlertManager:
         unsaved = []
         if state != "firing":
             with self._settled():
-                unsaved = [item for item in self._store.unsaved.values() if isinstance(item, AlertRecord)]
+                items = (self._store.being_saved | self._store.unsaved).values()
+                unsaved = [item for item in items if isinstance(item, AlertRecord)]
         return page_of_alerts(firing, unsaved, self._disk, search, state, limit, cursor)
 
     def detail(self, alert_id: str) -> AlertDetail | None:

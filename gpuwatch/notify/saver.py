@@ -9,6 +9,7 @@ from gpuwatch.alerts.record import AlertRecord
 from gpuwatch.alerts.store import MAX_MESSAGES, AlertStore, Saved, Stored
 from gpuwatch.store.alerts import AlertDatabase, Row, row_of
 from gpuwatch.store.database import StorageError
+from gpuwatch.store.deadline import Overdue
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ class Saver:
         self._disk, self._store, self._store_lock, self._on_loaded = disk, store, store_lock, on_loaded
         self._files_replaced = len(disk.database.set_aside)
         self._loaded = self._closed = False
+        self._overdue: Overdue | None = None  # the write of the store's `being_saved`
 
     def save(self) -> bool:
         """Writes all that has changed, in one transaction. Returns False if the disk would not take it."""
@@ -62,7 +64,13 @@ class Saver:
         return {}
 
     def _write(self) -> None:
+        if self._overdue and not self._overdue.future.done():
+            raise StorageError(str(self._overdue))
         with self._store_lock:
+            # A slow write counts once it has ended. If it were made again, a slow disk would never catch up.
+            if self._overdue and self._overdue.future.exception():
+                self._store.return_unsaved(self._store.being_saved)
+            self._overdue, self._store.being_saved = None, {}
             files_replaced = len(self._disk.database.set_aside)
             if files_replaced != self._files_replaced:  # the new file needs all that memory holds
                 self._files_replaced = files_replaced
@@ -72,6 +80,10 @@ class Saver:
             if unsaved:
                 # Rows are made as they are written, so that a full disk with a long backlog fails early and cheaply.
                 self._disk.write(map(self._row, unsaved.values()))
+        except Overdue as overdue:
+            with self._store_lock:
+                self._overdue, self._store.being_saved = overdue, unsaved
+            raise
         except StorageError:
             with self._store_lock:
                 self._store.return_unsaved(unsaved)

@@ -88,7 +88,7 @@ class AlertDatabase:
         )
 
     def write(self, rows: Iterable[tuple[str, Row]]) -> None:
-        """`rows` is read on another thread, and after a timeout even later. Writing a row twice does no harm."""
+        """`rows` is read on another thread, which goes on reading it after this has raised Overdue."""
 
         def insert() -> None:
             with self.database.transaction() as db:

@@ -14,6 +14,14 @@ T = TypeVar("T")
 _MAX_WAIT_SECONDS = 5
 
 
+class Overdue(StorageError):
+    """The operation has outlasted the deadline, and may yet succeed."""
+
+    def __init__(self, message: str, future: Future[Any]) -> None:
+        super().__init__(message)
+        self.future = future
+
+
 class DiskThread:
     """Operations run in the order in which they are asked for. One that was given up on still runs to its end."""
 
@@ -26,7 +34,7 @@ class DiskThread:
         threading.Thread(target=self._run, name=file_name, daemon=True).start()
 
     def call(self, operation: Callable[[], T]) -> T:
-        """Raises what the operation raises, or StorageError if it takes too long."""
+        """Raises what the operation raises, or Overdue if it takes too long."""
         self.raise_if_hung()
         if self._is_stopped:
             raise StorageError(f"{self._file_name} is closed")
@@ -36,19 +44,19 @@ class DiskThread:
             return future.result(_MAX_WAIT_SECONDS)
         except TimeoutError:
             self._overdue = future
-            raise self._hung() from None
+            raise Overdue(self._hung_message(), future) from None
 
     def raise_if_hung(self) -> None:
         """Only the first caller waits for a hung disk. The others fail at once, until it has answered."""
         if self._overdue and not self._overdue.done():
-            raise self._hung()
+            raise StorageError(self._hung_message())
 
     def stop(self) -> None:
         self._is_stopped = True
         self._operations.put(None)
 
-    def _hung(self) -> StorageError:
-        return StorageError(f"{self._file_name}: the disk has not answered for over {_MAX_WAIT_SECONDS} s")
+    def _hung_message(self) -> str:
+        return f"{self._file_name}: the disk has not answered for over {_MAX_WAIT_SECONDS} s"
 
     def _run(self) -> None:
         for operation, future in iter(self._operations.get, None):

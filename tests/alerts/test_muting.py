@@ -91,6 +91,41 @@ def test_slack_is_not_told_that_a_silenced_problem_is_over_when_a_restart_brings
     assert events == ["firing", *["resolved"] * is_resolved, "firing"]
 
 
+@pytest.mark.parametrize("restarts", [1, 3])
+def test_slack_is_told_once_when_the_last_restart_of_a_silenced_problem_ends(simulation, restarts):
+    simulation.take(alert := make_alert(started_at=simulation.start))
+    simulation.run_until(60)
+    simulation.silence(9000, node="node1")
+    for number in range(1, restarts + 1):
+        simulation.run_until(500 * number)
+        simulation.take(resolved(alert))
+        simulation.run_until(500 * number + 40)
+        simulation.take(alert := make_alert(job=str(number), started_at=simulation.now.wall))
+    simulation.run_until(2000)
+    simulation.take(resolved(alert))
+    assert simulation.timeline(20_000) == [(10, "firing", 1), (2120, "resolved", 1)]
+
+
+def test_a_resolution_never_follows_the_news_that_a_resubmitted_job_has_the_same_problem(simulation):
+    simulation.take(alert := make_alert(started_at=simulation.start))
+    simulation.run_until(60)
+    simulation.silence(9000, job="41")
+    simulation.run_until(500)
+    simulation.take(resolved(alert))
+    simulation.run_until(540)
+    simulation.take(make_alert(job="42", started_at=simulation.now.wall))
+    assert simulation.timeline(3000) == [(10, "firing", 1), (550, "firing", 1)]
+
+
+def test_an_alert_that_slack_already_knows_is_no_recurrence(simulation):
+    simulation.take(alert := make_alert(started_at=simulation.start))
+    simulation.take(make_alert(job="42", started_at=simulation.start + 1))
+    simulation.run_until(60)
+    simulation.silence(9000, node="node1")
+    simulation.take(resolved(alert))
+    assert simulation.timeline(3000) == [(10, "firing", 2), (180, "resolved", 1)]
+
+
 def test_the_hubs_alert_that_explains_what_was_just_sent_does_not_wait_for_the_group_interval(simulation):
     simulation.take(make_alert("stalled_job"))
     simulation.run_until(40)

@@ -197,6 +197,23 @@ def test_on_a_hung_disk_alerts_are_still_sent_and_shown_and_are_written_later(
     onlooker.stop()
 
 
+def test_a_write_that_ends_after_the_deadline_counts_and_is_not_repeated(open_manager, monkeypatch):
+    monkeypatch.setattr("gpuwatch.notify.manager._DISK_RETRY_SECONDS", 0.05)
+    manager, alert, inserts = open_manager(), make_alert(), []
+    monkeypatch.setattr("gpuwatch.store.deadline._MAX_WAIT_SECONDS", 0.05)
+
+    def slow_disk(statement):
+        if statement.startswith("insert or replace into cases"):
+            inserts.append(statement)
+            time.sleep(0.3)
+
+    with manager._disk.database.transaction() as db:
+        db.conn.set_trace_callback(slow_disk)
+    assert not manager.update("node1", [alert])
+    wait_for(lambda: manager.update("node1", [alert]), timeout=10)
+    assert len(inserts) == 1
+
+
 def test_a_restart_on_a_full_disk_still_knows_its_alerts_and_silences(open_manager, small_disk):
     manager, old, new = open_manager(folder=small_disk), make_alert(), make_alert(job="42")
     manager.update("node1", [old])
