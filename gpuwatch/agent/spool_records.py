@@ -55,6 +55,12 @@ def renamed(content: bytes, node: str) -> bytes:
     return content if new == record else msgspec.msgpack.encode(new)
 
 
+def sorts_in(content: bytes) -> frozenset[str]:
+    """Which sorts of thing the record holds. A hub stores each sort differently, and may fail on just one."""
+    record = _decoded(content)
+    return frozenset(name for name in ("changes", "rollups", "postmortems", "requests") if getattr(record, name))
+
+
 def refused_for_their_date(contents: Sequence[bytes], reasons: Sequence[str]) -> tuple[set[int], list[str]]:
     """The positions of the records that a hub of release 0.1.0 refused for its slow clock, and its other reasons.
 

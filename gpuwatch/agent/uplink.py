@@ -16,7 +16,7 @@ from gpuwatch.agent.hub_client import HubClient, HubError
 from gpuwatch.agent.hub_overrides import HubOverrides
 from gpuwatch.agent.latest import LatestSample
 from gpuwatch.agent.spool import Spool, SpoolEntry
-from gpuwatch.agent.spool_records import divided, refused_for_their_date, renamed, smaller_records
+from gpuwatch.agent.spool_records import divided, refused_for_their_date, renamed, smaller_records, sorts_in
 from gpuwatch.config.settings import CurrentSettings, Settings
 from gpuwatch.model.batch import MAX_BATCH_BYTES, MAX_SPOOL_RECORDS, Receipt, Sender, SpoolRecord
 from gpuwatch.model.maintenance import Maintenance
@@ -71,8 +71,8 @@ class Uplink:
         self._failures = 0
         self._last_status: int | None = None
         self._refusals: Counter[SpoolEntry] = Counter()
-        # The records that were deferred because the hub failed on them, and whether it has stored history since.
-        self._failed: dict[SpoolEntry, bool] = {}
+        self._failed: set[SpoolEntry] = set()  # the records that were deferred because the hub failed on them
+        self._stored_since_failure: set[frozenset[str]] = set()  # the sorts in each record that it has stored since
         self._one_at_a_time = 0  # for this many batches, to find a spool record that the hub cannot take
         self._batches = BatchBuilder(latest, clock)
         self._size_level = 0  # a position in SIZE_LIMITS
@@ -119,7 +119,7 @@ class Uplink:
             return max(back_off, min(error.retry_after, _MAX_RETRY_AFTER_SECONDS) * self._jitter(1, 1.5))
         self._failures = 0
         self._set_problem(None if stored else "it cannot write to its disk, so this node keeps its history", 200)
-        self._failed = {entry: has_stored for entry, has_stored in self._failed.items() if entry in self.spool}
+        self._failed = {entry for entry in self._failed if entry in self.spool}
         self._set_notice("hub_failure", _FAILURE_NOTICE if self._failed else None)
         self._set_notice("hub_clock", _CLOCK_NOTICE if self.spool.deferred_count > len(self._failed) else None)
         if stored and len(self.spool) - self.spool.deferred_count > 1:
@@ -156,8 +156,8 @@ class Uplink:
                 self.spool.defer(entry)
             else:
                 self.spool.remove(entry)
-        if any(not entry.urgent and entry not in self.spool for entry in entries):
-            self._failed = dict.fromkeys(self._failed, True)
+        if self._failed:
+            self._stored_since_failure |= {sorts_in(entries[entry]) for entry in entries if entry not in self.spool}
         return True
 
     def _recover(self, entries: dict[SpoolEntry, bytes], error: HubError) -> bool:
@@ -194,6 +194,9 @@ class Uplink:
             self._one_at_a_time += 1
             return
         del self._refusals[entry]
+        stored, self._stored_since_failure = self._stored_since_failure, set()
+        # The fault may be the hub's, unless the record fails again after one of the same sort has been stored.
+        is_to_blame = entry in self._failed and any(map(sorts_in(content).issubset, stored))
         is_about_size = error.status in (_TOO_LARGE, *_CUT_OFF_STATUSES)
         if is_about_size and (smaller := smaller_records(renamed(content, self._sender.node))):
             for part in smaller:
@@ -201,9 +204,8 @@ class Uplink:
             self.spool.remove(entry)
         elif is_about_size and self._size_level + 1 < len(SIZE_LIMITS):
             self._set_size_level(self._size_level + 1)  # the record may fit beside a smaller report
-        elif error.status == _HUB_FAILED and not self._failed.get(entry):
-            # The fault may be the hub's. The record is to blame only if it fails again after others have been stored.
-            self._failed[entry] = False
+        elif error.status == _HUB_FAILED and not is_to_blame:
+            self._failed.add(entry)
             self.spool.defer(entry)
         elif error.status in _BAD_BATCH_STATUSES:  # otherwise nobody has said that the record is bad
             log.warning("dropped a spool record that the hub cannot take: %s", error)

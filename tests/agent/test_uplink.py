@@ -12,6 +12,8 @@ from gpuwatch.collect.recordings import read_recording
 from gpuwatch.config.daemon import AgentSettings
 from gpuwatch.config.settings import Settings
 from gpuwatch.errors import UserError
+from gpuwatch.model.batch import SpoolRecord
+from gpuwatch.model.notice import UserRequest
 from tests.agent.link import fail, linked
 from tests.support.system import RECORDINGS
 
@@ -132,6 +134,34 @@ def test_a_hub_that_fails_on_all_history_costs_no_spool_record_and_is_not_blamed
         uplink.push()
     assert_the_hub_has_it_all(*link)
     assert agent.state.notices == {}
+
+
+def test_a_record_of_another_sort_does_not_show_that_the_hub_can_store_history(link):
+    _, uplink, hub = link
+    hub.meddle = lambda batch: b"slices" in gzip.decompress(batch) and fail(500)
+    for number in range(400):
+        if number == 200:
+            uplink.send(SpoolRecord(requests=(UserRequest(node="node-01", user="user1", time=1, wants_mail=False),)))
+        uplink.push()
+    assert hub.state.alerts._store.mailboxes.opted_out == {"user1"}
+    assert uplink.spool.dropped == 0
+
+
+def test_a_hub_that_stores_history_for_a_moment_and_fails_again_costs_at_most_one_record(link):
+    _, uplink, hub = link
+    allowance = [0]
+
+    def meddle(batch):
+        if count := gzip.decompress(batch).count(b"slices"):
+            if count > allowance[0]:
+                fail(500)
+            allowance[0] -= count
+
+    hub.meddle = meddle
+    for number in range(400):
+        allowance[0] += number == 200
+        uplink.push()
+    assert allowance == [0] and uplink.spool.dropped <= 1
 
 
 def test_a_passing_refusal_costs_no_spool_record(link):
