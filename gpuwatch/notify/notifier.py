@@ -176,16 +176,26 @@ class Notifier:
 
     def _hold_unanswered(self, now: Now) -> None:
         """After a restart, what may have arrived waits out the first back-off before it is sent again."""
-        pending = {record.alert.id: record.alert for record, delivery in self._entries() if delivery.pending}
         for message in self._store.messages:
             if (message.destination, message.status) != (self.receiver.name, "unanswered"):
                 continue
             tick = now.tick_of(message.time)
             if (retry_tick := tick + self._retry_delay("unanswered", 1)) > now.tick:
-                alerts = filter(None, map(pending.get, message.alert_ids))
-                unchanged = [_subject(alert) for alert in alerts if alert.time <= message.time]
+                unchanged = [_subject(item) for item in self._unsent_parts(message) if item.time <= message.time]
                 failure = Failure("unanswered", message.error or "", message.time, tick, 1, retry_tick)
                 self._held |= dict.fromkeys([message.recipient] if message.recipient else unchanged, failure)
+
+    def _unsent_parts(self, message: Message) -> Sequence[Alert | Announcement]:
+        """A large message does not list all its alerts, so any that had been queued by its time counts as in it."""
+        if message.event == "announcement":
+            return [item for item in self._store.announcements.values() if not item.done]
+        lists_all = len(message.alert_ids) == message.alert_count
+        return [
+            record.alert
+            for record, delivery in self._entries()
+            if delivery.pending
+            and (record.alert.id in message.alert_ids if lists_all else delivery.queued_at <= message.time)
+        ]
 
     def _subjects(self, attempt: Attempt) -> list[Hashable]:
         """What waits if the receiver rejects this attempt."""

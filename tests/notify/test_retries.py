@@ -176,6 +176,19 @@ def test_a_send_that_a_stop_cuts_short_is_listed_and_is_not_repeated_at_once(sta
     assert other == (26, "firing", "sent") and 130 <= again[0] <= 165 and len(slack.requests) == 3
 
 
+@pytest.mark.parametrize("alert_count", [0, 150])
+def test_a_restart_holds_back_an_unanswered_announcement_and_all_of_a_large_message(start, slack, alert_count):
+    manager = start(notify__timeout="0.1s")
+    slack.script(HANG)
+    for number in range(alert_count):
+        manager.fire(job=str(number))
+    if not alert_count:
+        manager.announce("week 1", "Usage in week 1", [])
+    (unanswered,) = manager.run_until(10.5 if alert_count else 0.5)
+    _, sent = start(11).run_until(HOUR)
+    assert (unanswered[2], sent[2]) == ("unanswered", "sent") and sent[0] - unanswered[0] >= 120
+
+
 def test_what_changed_after_an_unanswered_send_is_not_held_by_a_restart(start, slack):
     manager = start(notify__timeout="0.1s")
     slack.script(HANG)
