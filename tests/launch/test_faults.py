@@ -118,8 +118,8 @@ def test_a_killed_relay_is_replaced(rig):
 @pytest.mark.parametrize(
     "functions",
     [
-        "launch.watch.Watch.start launch.supervise._pass_on collect.sampler.Sampler.close",
-        "launch.watch.Watch._record_sample collect.schedulers._Poller._run launch.summary.describe_peaks",
+        "launch.watch.RunMonitor.start launch.supervise._pass_on collect.sampler.Sampler.close",
+        "launch.watch.RunMonitor._record_sample collect.schedulers._SchedulerPoller._run launch.summary.describe_peaks",
     ],
     ids=["main thread", "other threads and the summary"],
 )
