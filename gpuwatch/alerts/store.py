@@ -16,16 +16,13 @@ from gpuwatch.alerts.owners import owners_of
 from gpuwatch.alerts.record import AlertRecord, Delivery, Now, pending_event, send_reason, split_delivery_name
 from gpuwatch.alerts.routing import RouteTarget, route
 from gpuwatch.alerts.silences import Silence
+from gpuwatch.alerts.unsaved import MAX_BACKLOG, Unsaved
 from gpuwatch.config.alerting import NotifySettings
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.kinds import traits_of
 
 MAX_MESSAGES = 200
 _MAX_RECENTLY_CLOSED = 1000  # these stay in memory, so that a batch that is sent again needs no read from the disk
-# Resolved records take about 2 kB each. This bounds them while the disk is full or a receiver is out of reach.
-_MAX_BACKLOG = 20_000
-
-Stored = AlertRecord | Silence | Message | Announcement | Mailbox
 
 
 class Saved(NamedTuple):
@@ -36,19 +33,6 @@ class Saved(NamedTuple):
     messages: list[Message]  # the oldest first
     announcements: list[Announcement]
     mailboxes: list[Mailbox]
-
-
-def _key_of(item: Stored) -> str:
-    """Its key in `AlertStore.unsaved`."""
-    match item:
-        case AlertRecord():
-            return item.alert.id
-        case Announcement():
-            return f"announcement {item.key}"
-        case Mailbox():
-            return f"mailbox {item.user}"
-        case _:
-            return f"{type(item).__name__} {item.id}"
 
 
 def _is_from(agent: str | None, alert: Alert) -> bool:
@@ -80,10 +64,9 @@ class AlertStore:
         self.messages: deque[Message] = deque(maxlen=MAX_MESSAGES)
         self.last_sent_at: dict[str, float] = {}  # by receiver; failed attempts can push that message out of the log
         self.announcements: dict[str, Announcement] = {}
-        self.mailboxes = Mailboxes(self._mark_unsaved)
+        self.unsaved = Unsaved()
+        self.mailboxes = Mailboxes(self.unsaved.add)
         self.stale: frozenset[str] = frozenset()  # the nodes that are down
-        self.unsaved: dict[str, Stored] = {}  # an alert record is under its alert's id
-        self.being_saved: dict[str, Stored] = {}  # what was taken from `unsaved` for a write that is overdue
         self._targets: Sequence[RouteTarget] = ()
         self._chats: set[str] = set()
         self._closed: OrderedDict[str, AlertRecord] = OrderedDict()
@@ -94,9 +77,7 @@ class AlertStore:
         self._coverage = SilenceCoverage()
 
     def find(self, alert_id: str) -> AlertRecord | None:
-        found = self.open.get(alert_id) or self._closed.get(alert_id) or self.unsaved.get(alert_id)
-        found = found or self.being_saved.get(alert_id)
-        return found if isinstance(found, AlertRecord) else None
+        return self.open.get(alert_id) or self._closed.get(alert_id) or self.unsaved.record(alert_id)
 
     def firing(self, node: str | None = None) -> Iterator[AlertRecord]:
         for records in self._firing.values() if node is None else [self._firing.get(node, {})]:
@@ -171,12 +152,12 @@ class AlertStore:
 
     def put_silence(self, silence: Silence, now: Now) -> None:
         self.silences[silence.id] = silence
-        self._mark_unsaved(silence)
+        self.unsaved.add(silence)
         self._apply_silences(now)
 
     def put_announcement(self, announcement: Announcement) -> None:
         self.announcements[announcement.key] = announcement
-        self._mark_unsaved(announcement)
+        self.unsaved.add(announcement)
 
     def choose_mail(self, user: str, wants_mail: bool, chosen_at: float, now: Now) -> None:
         self.mailboxes.choose(user, wants_mail, chosen_at)
@@ -185,9 +166,9 @@ class AlertStore:
 
     def log(self, message: Message) -> None:
         if len(self.messages) == MAX_MESSAGES:
-            self.unsaved.pop(_key_of(self.messages[0]), None)
+            self.unsaved.discard(self.messages[0])
         self.messages.append(message)
-        self._mark_unsaved(message)
+        self.unsaved.add(message)
 
     def record_notified(
         self, record: AlertRecord, receiver: str, sent: Alert, now: Now, *, in_digest: bool, previewed: bool
@@ -197,7 +178,7 @@ class AlertStore:
         delivery.notified_reason = send_reason(sent, delivery.notified, in_digest)
         delivery.notified, delivery.notified_at, delivery.notified_tick = sent, now.wall, now.tick
         delivery.notified_in_digest, delivery.previewed = in_digest, previewed
-        self._mark_unsaved(record)
+        self.unsaved.add(record)
         self._route(record, now)
 
     def record_repeated(self, record: AlertRecord, receiver: str, sent: Alert, now: Now) -> bool:
@@ -234,28 +215,13 @@ class AlertStore:
         for count, record in enumerate(reversed(backlog)):
             latest = max(record.deliveries.values(), key=lambda delivery: delivery.queued_tick)
             # Neither clock is enough alone, since the ticks are derived from the wall clock at a start.
-            if count >= _MAX_BACKLOG or (now.tick - latest.queued_tick > retention and latest.queued_at < cutoff):
+            if count >= MAX_BACKLOG or (now.tick - latest.queued_tick > retention and latest.queued_at < cutoff):
                 self._abandon(record, now)
-
-    def take_unsaved(self) -> dict[str, Stored]:
-        taken, self.unsaved = self.unsaved, {}
-        return taken
-
-    def return_unsaved(self, taken: dict[str, Stored]) -> None:
-        """After a failed write. The oldest closed records are dropped if there are too many."""
-        self.unsaved = taken | self.unsaved
-        closed = [key for key, item in self.unsaved.items() if isinstance(item, AlertRecord) and not item.is_open]
-        for key in closed[:-_MAX_BACKLOG]:
-            del self.unsaved[key]
 
     def mark_all_unsaved(self) -> None:
         for items in (self.open, self.silences, self.announcements, self.mailboxes.by_user):
-            self._mark_unsaved(*items.values())
-        self._mark_unsaved(*self.messages)
-
-    def _mark_unsaved(self, *items: Stored) -> None:
-        for item in items:
-            self.unsaved[_key_of(item)] = item
+            self.unsaved.add(*items.values())
+        self.unsaved.add(*self.messages)
 
     def _raised_by(self, agent: str | None) -> dict[str, AlertRecord]:
         """The firing alerts of the agent on that node, or of the hub for None."""
@@ -285,7 +251,7 @@ class AlertStore:
         if is_confirmed and alert.state == known.state == "firing":
             record.alert = alert
         elif alert.revision < known.revision and record.add_step(alert, is_late=True):
-            self._mark_unsaved(record)
+            self.unsaved.add(record)
         self._index(record)
         return None if _has_same_owner(record.alert, known) else record
 
@@ -297,7 +263,7 @@ class AlertStore:
 
     def _abandon(self, record: AlertRecord, now: Now) -> None:
         record.abandoned = True
-        self._mark_unsaved(record)
+        self.unsaved.add(record)
         self._route(record, now)
 
     def _change(self, record: AlertRecord, alert: Alert) -> AlertRecord:
@@ -305,7 +271,7 @@ class AlertStore:
             record.changes.pop()  # the source's own resolution replaces the presumed one
         record.alert = alert
         record.add_step(alert)
-        self._mark_unsaved(record)
+        self.unsaved.add(record)
         self._index(record)
         return record
 
@@ -371,7 +337,7 @@ class AlertStore:
             later = other.deliveries.get(name)
             if delivery.to_chat and delivery.pending == "resolved" and later and later.pace and not later.notified:
                 delivery.recurred = later.is_recurrence = True
-                self._mark_unsaved(other)
+                self.unsaved.add(other)
                 self._route(record, now)
 
     def _route(self, record: AlertRecord, now: Now) -> None:
@@ -382,7 +348,7 @@ class AlertStore:
         for name, delivery in record.deliveries.items():
             delivery.pace, delivery.to_chat = paces.get(name), name in self._chats
         if self._update_pending(record, now):
-            self._mark_unsaved(record)
+            self.unsaved.add(record)
         self._index(record)
 
     def _update_pending(self, record: AlertRecord, now: Now) -> bool:

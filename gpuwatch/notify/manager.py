@@ -250,8 +250,7 @@ class AlertManager:
         unsaved = []
         if state != "firing":
             with self._settled():
-                items = (self._store.being_saved | self._store.unsaved).values()
-                unsaved = [item for item in items if isinstance(item, AlertRecord)]
+                unsaved = self._store.unsaved.records()
         return page_of_alerts(firing, unsaved, self._disk, search, state, limit, cursor)
 
     def detail(self, alert_id: str) -> AlertDetail | None:
@@ -331,12 +330,12 @@ class AlertManager:
         if not isinstance(attempt, Attempt):
             return attempt
         self._saver.save()  # so that nobody is notified of an alert that a crash could still take back
-        result = None
-        if not attempt.receiver.settings.notify.preview:
+        is_preview = attempt.receiver.settings.notify.preview
+        # A stop lists this attempt as unanswered, unless a second copy of it would do no harm.
+        if not is_preview and not attempt.receiver.is_idempotent:
             with self._lock:
-                if not attempt.receiver.is_idempotent:  # a second copy does no harm there, so it is not waited for
-                    self._sending[notifier] = attempt
-            result = attempt.send()
+                self._sending[notifier] = attempt
+        result = None if is_preview else attempt.send()
         with self._lock:
             self._sending.pop(notifier, None)
             self._record_attempt(notifier, attempt, result, self._now())

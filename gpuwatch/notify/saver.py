@@ -6,7 +6,8 @@ from contextlib import suppress
 from threading import RLock
 
 from gpuwatch.alerts.record import AlertRecord
-from gpuwatch.alerts.store import MAX_MESSAGES, AlertStore, Saved, Stored
+from gpuwatch.alerts.store import MAX_MESSAGES, AlertStore, Saved
+from gpuwatch.alerts.unsaved import Stored
 from gpuwatch.store.alerts import AlertDatabase, Row, row_of
 from gpuwatch.store.database import StorageError
 from gpuwatch.store.deadline import Overdue
@@ -26,7 +27,7 @@ class Saver:
         self._disk, self._store, self._store_lock, self._on_loaded = disk, store, store_lock, on_loaded
         self._files_replaced = len(disk.database.set_aside)
         self._loaded = self._closed = False
-        self._overdue: Overdue | None = None  # the write of the store's `being_saved`
+        self._overdue: Overdue | None = None  # a write that outlasted the deadline, until its end has been seen
 
     def save(self) -> bool:
         """Writes all that has changed, in one transaction. Returns False if the disk would not take it."""
@@ -53,7 +54,7 @@ class Saver:
             if self._closed:
                 return
             with self._store_lock:
-                self._store.unsaved |= self._store.open  # for their latest text and values
+                self._store.unsaved.add(*self._store.open.values())  # for their latest text and values
             self.save()
             self._disk.close()
             self._closed = True
@@ -64,30 +65,34 @@ class Saver:
         return {}
 
     def _write(self) -> None:
-        if self._overdue and not self._overdue.future.done():
-            raise StorageError(str(self._overdue))
-        with self._store_lock:
+        if overdue := self._overdue:
+            if not overdue.future.done():
+                raise StorageError(str(overdue))
             # A slow write counts once it has ended. If it were made again, a slow disk would never catch up.
-            if self._overdue and self._overdue.future.exception():
-                self._store.return_unsaved(self._store.being_saved)
-            self._overdue, self._store.being_saved = None, {}
+            self._overdue = None
+            self._end_write(has_failed=overdue.future.exception() is not None)
+        with self._store_lock:
             files_replaced = len(self._disk.database.set_aside)
             if files_replaced != self._files_replaced:  # the new file needs all that memory holds
                 self._files_replaced = files_replaced
                 self._store.mark_all_unsaved()
-            unsaved = self._store.take_unsaved()
+            items = self._store.unsaved.begin_write()
+        if not items:
+            return
         try:
-            if unsaved:
-                # Rows are made as they are written, so that a full disk with a long backlog fails early and cheaply.
-                self._disk.write(map(self._row, unsaved.values()))
-        except Overdue as overdue:
-            with self._store_lock:
-                self._overdue, self._store.being_saved = overdue, unsaved
+            # Rows are made as they are written, so that a full disk with a long backlog fails early and cheaply.
+            self._disk.write(map(self._row, items))
+        except Overdue as error:
+            self._overdue = error
             raise
         except StorageError:
-            with self._store_lock:
-                self._store.return_unsaved(unsaved)
+            self._end_write(has_failed=True)
             raise
+        self._end_write(has_failed=False)
+
+    def _end_write(self, *, has_failed: bool) -> None:
+        with self._store_lock:
+            self._store.unsaved.end_write(has_failed=has_failed)
 
     def _row(self, item: Stored) -> tuple[str, Row]:
         with self._store_lock:

@@ -11,7 +11,8 @@ from gpuwatch.alerts.messages import Announcement, Message, to_json
 from gpuwatch.alerts.record import AlertRecord
 from gpuwatch.alerts.search import Search, searchable_text
 from gpuwatch.alerts.silences import Silence
-from gpuwatch.alerts.store import Saved, Stored
+from gpuwatch.alerts.store import Saved
+from gpuwatch.alerts.unsaved import Stored
 from gpuwatch.store import retention_clock
 from gpuwatch.store.database import Connection, Database, Migrations, StorageError, decode_bodies
 from gpuwatch.store.deadline import DiskThread
