@@ -50,6 +50,11 @@ class Matcher(Struct, frozen=True, kw_only=True, dict=True):
         given = {field: text for field in _NAMES_OF if (text := getattr(self, field))}
         return {field: self._condition(field, text) for field, text in given.items()}
 
+    @cached_property
+    def terms(self) -> dict[str, set[str]]:
+        """Each field's terms. Neither letter case nor the order and spacing of a list changes what it matches."""
+        return {field: set(split_terms((getattr(self, field) or "").lower(), field == "node")) for field in _NAMES_OF}
+
     def _condition(self, field: str, text: str) -> FieldPattern:
         return _NAMES_OF[field], compile_pattern(gpu_pattern(text) if field == "gpu" else text, field == "node")
 

@@ -14,7 +14,6 @@ from gpuwatch.config.values import Duration
 from gpuwatch.errors import BadCursor, UserError, user_input
 from gpuwatch.model.finding import Alert
 from gpuwatch.notify.manager import AlertManager
-from gpuwatch.patterns import split_terms
 from gpuwatch.server.cluster import Cluster
 from gpuwatch.server.routes.alerts import find_alert
 from gpuwatch.server.routing import Caller, Clock, PageQuery, Routes
@@ -210,16 +209,12 @@ def _draft(alerts: AlertManager, caller: Caller, scope: SilenceScope) -> Silence
 
 def _renews(new: Silence, old: Silence) -> bool:
     """Whether `new` repeats `old`. A shorter silence is kept apart, so that it does not cut a longer one short."""
+    if new.terms != old.terms or new.expires_at < old.expires_at:
+        return False
     renewed = structs.replace(
         new, id=old.id, created_at=old.created_at, expires_at=old.expires_at, **matcher_fields(old)
     )
-    return renewed == old and new.expires_at >= old.expires_at and _terms(new) == _terms(old)
-
-
-def _terms(silence: Silence) -> dict[str, set[str]]:
-    """Neither letter case nor the order and spacing of a list changes what a silence covers."""
-    fields = matcher_fields(silence)
-    return {field: set(split_terms((text or "").lower(), field == "node")) for field, text in fields.items()}
+    return renewed == old
 
 
 def duration_seconds(duration: float | str) -> float:
