@@ -6,7 +6,7 @@ from typing import get_args
 from msgspec import Struct
 
 from gpuwatch.model.availability import GpuState
-from gpuwatch.model.summary import NodeSummary
+from gpuwatch.model.summary import GpuSummary, NodeSummary
 
 
 class Totals(Struct, kw_only=True):
@@ -75,13 +75,17 @@ def find_free(nodes: Iterable[NodeSummary], count: int = 1, memory: int = 0, mod
     for node in nodes:
         candidates = []
         for gpu in node.gpus:
-            parts = [(i.uuid, f"{gpu.name} MIG {i.profile}", i.memory_free) for i in gpu.free_instances]
-            whole = [(gpu.uuid, gpu.name, gpu.memory_free)] if gpu.state == "free" else []
-            candidates += [
-                FreeGpu(index=gpu.index, uuid=uuid, name=name, memory_free=free, only_for=gpu.only_for)
-                for uuid, name, free in parts or whole
-            ]
+            if gpu.free_instances:
+                candidates += [
+                    _free_gpu(gpu, i.uuid, f"{gpu.name} MIG {i.profile}", i.memory_free) for i in gpu.free_instances
+                ]
+            elif gpu.state == "free":
+                candidates.append(_free_gpu(gpu, gpu.uuid, gpu.name, gpu.memory_free))
         fitting = [c for c in candidates if (c.memory_free or 0) >= memory and model.lower() in (c.name or "").lower()]
         if len(fitting) >= count:
             found.append(FreeNode(node=node.name, gpus=fitting))
     return sorted(found, key=lambda free: len(free.gpus))
+
+
+def _free_gpu(card: GpuSummary, uuid: str, name: str | None, memory_free: int | None) -> FreeGpu:
+    return FreeGpu(index=card.index, uuid=uuid, name=name, memory_free=memory_free, only_for=card.only_for)
