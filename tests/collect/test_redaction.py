@@ -2,6 +2,7 @@ import json
 import pprint
 import shlex
 import time
+import timeit
 
 import pytest
 import yaml
@@ -233,8 +234,8 @@ def test_any_value_under_a_secret_key_is_redacted_in_every_notation(key, value):
 )
 def test_the_time_is_linear(piece):
     def seconds(count):
-        started = time.process_time()
-        redact_log(piece * count), redact_text(piece * count)
-        return time.process_time() - started
+        # timeit turns the garbage collector off, and this clock leaves out the threads that other tests left running.
+        text = piece * count
+        return timeit.timeit(lambda: (redact_log(text), redact_text(text)), timer=time.thread_time, number=1)
 
     assert seconds(4000) < 64 * seconds(250) + 0.05  # 16 times as long if linear, and 256 times if quadratic
