@@ -1,4 +1,4 @@
-"""The error for things that the person running gpuwatch can put right."""
+"""The errors that several packages raise or catch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +11,10 @@ class UserError(Exception):
 class BadCursor(UserError):
     def __init__(self) -> None:
         super().__init__("cursor must be the `next` of an earlier page")
+
+
+class StorageError(Exception):
+    """The disk is full, failing or hung, or the file was corrupt."""
 
 
 @contextmanager

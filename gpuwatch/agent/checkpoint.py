@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpuwatch.daemon.files import replace_file
+from gpuwatch.files import replace_file
 from gpuwatch.model.finding import Alert
 from gpuwatch.pipeline.node import Pipeline
 

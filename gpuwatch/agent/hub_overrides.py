@@ -10,7 +10,7 @@ from msgspec import structs
 from gpuwatch.config.load import decode_value
 from gpuwatch.config.overrides import Override, OverrideSettings
 from gpuwatch.config.settings import Settings
-from gpuwatch.daemon.files import replace_file
+from gpuwatch.files import replace_file
 from gpuwatch.model.kinds import LIVE_KINDS
 
 log = logging.getLogger(__name__)

@@ -8,13 +8,13 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuwatch.daemon.files import replace_file
+from gpuwatch.files import replace_file, with_deadline
 
 log = logging.getLogger(__name__)
 
 _BLOCK_BYTES = 4096  # a file takes at least this much of the disk
-_MAX_IN_MEMORY_BYTES = 4 << 20  # records wait in memory while the disk is full
-_TRANSIENT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # these say nothing about the file
+_MAX_IN_MEMORY_BYTES = 4 << 20  # records wait in memory while the disk is full or hung
+_TRANSIENT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ETIMEDOUT)  # these say nothing about the file
 
 
 class SpoolEntry(NamedTuple):
@@ -65,7 +65,7 @@ class Spool:
         with self._lock:
             entry = SpoolEntry(urgent, next(self._numbers))
             try:
-                self._folder.mkdir(mode=0o700, exist_ok=True)
+                with_deadline(lambda: self._folder.mkdir(mode=0o700, exist_ok=True))
                 replace_file(self._folder / entry.file_name, content)
             except OSError:
                 self._unwritten[entry] = content
@@ -86,11 +86,10 @@ class Spool:
             entries = itertools.chain(waiting, itertools.islice(self._deferred, 1))
             for entry in list(itertools.islice(entries, max_entries)):
                 try:
-                    content = self._unwritten.get(entry) or (self._folder / entry.file_name).read_bytes()
+                    content = self._unwritten.get(entry) or with_deadline((self._folder / entry.file_name).read_bytes)
                 except OSError as error:
-                    if error.errno in _TRANSIENT_ERRORS:
-                        break
-                    self._drop(entry)
+                    if error.errno not in _TRANSIENT_ERRORS:
+                        self._drop(entry)
                     continue
                 max_bytes -= len(content)
                 if found and max_bytes < 0:
@@ -130,4 +129,4 @@ class Spool:
         self._unwritten.pop(entry, None)
         self._deferred.pop(entry, None)
         with contextlib.suppress(OSError):
-            (self._folder / entry.file_name).unlink()
+            with_deadline((self._folder / entry.file_name).unlink)

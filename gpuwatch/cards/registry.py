@@ -4,22 +4,26 @@ import logging
 import math
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec import structs
 
 from gpuwatch.cards import updates
+from gpuwatch.disk_thread import DiskThread
+from gpuwatch.errors import StorageError
 from gpuwatch.model.cards import LIFETIME_COUNTERS, Card, CardFault, XidEvent
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.report import NodeReport
 from gpuwatch.store import cards as tables
-from gpuwatch.store.database import Database, StorageError
+from gpuwatch.store.database import Connection, Database
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _recorded_fields = attrgetter("uuid", "index", "slot", "pci_bus_id", *updates.IDENTITY_FIELDS, *LIFETIME_COUNTERS)
 # A card that has not changed is written this often, which is the most by which a crash sets `last_seen` back.
@@ -43,7 +47,7 @@ class _Node:
 
 
 class CardRegistry:
-    """It is thread-safe, and never raises for a full disk: what is unsaved waits in memory.
+    """It is thread-safe, and never raises for a disk that is full or hangs: what is unsaved waits in memory.
 
     The cards are held in memory, and their faults only in cards.db. A fault is written at once, and a card by `save`.
     """
@@ -52,6 +56,8 @@ class CardRegistry:
         self.database = Database(data_dir / "cards.db", tables.migrations, additions=tables.ADDITIONS)
         self.storage_error: str | None = None
         self._lock = threading.RLock()
+        # What runs on this thread may outlast its caller's wait, so it is given copies and takes no lock.
+        self._thread = DiskThread("cards.db")
         self._cards: dict[str, Card] = {}
         self._nodes: dict[str, _Node] = {}
         self._unsaved_cards: set[str] = set()
@@ -131,11 +137,10 @@ class CardRegistry:
                 return
             self._pruned_at = now
             with suppress(StorageError):  # the next write reports it
-                with self.database.transaction() as db:
-                    before = tables.advance_clock(db, now, retention) - retention
-                    old = (card for card in self._cards.values() if card.locations[-1].last_seen < before)
-                    gone = {card.uuid for card in old if self.with_last_seen(card).locations[-1].last_seen < before}
-                    tables.prune(db, before, gone)
+                before = self._in_transaction(lambda db: tables.advance_clock(db, now, retention)) - retention
+                old = (card for card in self._cards.values() if card.locations[-1].last_seen < before)
+                gone = {card.uuid for card in old if self.with_last_seen(card).locations[-1].last_seen < before}
+                self._in_transaction(lambda db: tables.prune(db, before, gone))
                 self._cards = {uuid: card for uuid, card in self._cards.items() if uuid not in gone}
                 self._unsaved_cards -= gone
 
@@ -144,6 +149,7 @@ class CardRegistry:
             for card in self.cards():
                 self._put(self.with_last_seen(card))
             self.save()
+            self._thread.stop()
             self.database.close()
 
     def _node(self, name: str) -> _Node:
@@ -170,24 +176,41 @@ class CardRegistry:
             for node in self._nodes.values():
                 node.firing = None
         if not self._loaded:
-            with self.database.reading() as db:
-                self._cards |= {card.uuid: card for card in tables.all_cards(db) if card.locations}
+            self._cards |= self._thread.call(self._stored_cards)
             # Reports that came while the file could not be read are applied again, on top of what it holds.
             for node in self._nodes.values():
                 node.fields, node.uuids = [], frozenset()
             self._loaded = True
 
+    def _stored_cards(self) -> dict[str, Card]:
+        with self.database.reading() as db:
+            return {card.uuid: card for card in tables.all_cards(db) if card.locations}
+
+    def _in_transaction(self, work: Callable[[Connection], T]) -> T:
+        def commit() -> T:
+            with self.database.transaction() as db:
+                return work(db)
+
+        return self._thread.call(commit)
+
     def _write(self) -> None:
-        with self.database.transaction() as db:
-            for uuid in self._unsaved_cards:
-                tables.put_card(db, self._cards[uuid])
-            for fault in self._unsaved_faults.values():
+        """A write that outlasts the deadline is made again later, which changes nothing if it had succeeded."""
+        cards = [self._cards[uuid] for uuid in self._unsaved_cards]
+        faults, xids = list(self._unsaved_faults.values()), list(self._unsaved_xids)
+        firing = [(name, time, self._nodes[name].firing or {}) for name, time in self._unsaved_firing.items()]
+
+        def write(db: Connection) -> None:
+            for card in cards:
+                tables.put_card(db, card)
+            for fault in faults:
                 tables.put_fault(db, updates.merged_fault(tables.find_fault(db, fault.alert_id), fault))
-            for name, time in self._unsaved_firing.items():
+            for name, time, alert_ids in firing:
                 for fault in tables.open_faults(db, name):
-                    if fault.alert_id not in (self._nodes[name].firing or ()):
+                    if fault.alert_id not in alert_ids:
                         tables.put_fault(db, structs.replace(fault, ended_at=max(time, fault.started_at)))
-            for event in self._unsaved_xids:
+            for event in xids:
                 tables.add_xid(db, event)
+
+        self._in_transaction(write)
         for unsaved in (self._unsaved_cards, self._unsaved_faults, self._unsaved_firing, self._unsaved_xids):
             unsaved.clear()

@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 
 from gpuwatch.config.limits import MAX_SECRET_BYTES, read_limited
 from gpuwatch.config.values import Secret
-from gpuwatch.daemon.files import replace_file, set_aside
-from gpuwatch.store.folder import ADDRESS_FILE, default_data_dir
+from gpuwatch.files import replace_file
+from gpuwatch.store.folder import ADDRESS_FILE, default_data_dir, set_aside
 
 log = logging.getLogger(__name__)
 

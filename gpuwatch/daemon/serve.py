@@ -21,11 +21,11 @@ from gpuwatch.config.settings import Settings
 from gpuwatch.config.values import Secret
 from gpuwatch.daemon.address import fit_to_listener, local_url
 from gpuwatch.daemon.discovery import INGEST_TOKEN_FILE, TOKEN_FILE, AddressFile, RunningDaemon, own_token
-from gpuwatch.daemon.files import replace_file, set_aside
 from gpuwatch.daemon.schedule import PeriodicJob, Schedule
 from gpuwatch.daemon.state import AppState, shared_periodic_jobs
 from gpuwatch.daemon.systemd import notify_ready
 from gpuwatch.errors import UserError, reason_of
+from gpuwatch.files import replace_file
 from gpuwatch.server.app import create_app
 from gpuwatch.server.auth import Guard
 from gpuwatch.server.limiter import RequestLimiter
@@ -36,6 +36,7 @@ from gpuwatch.server.metrics.exposition import MetricSource
 from gpuwatch.server.pushes import PushHandler
 from gpuwatch.server.routing import Route
 from gpuwatch.server.status import DaemonStatus
+from gpuwatch.store.folder import set_aside
 
 log = logging.getLogger(__name__)
 

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from gpuwatch.alerts.owners import is_person, submission_of
 from gpuwatch.config.settings import Settings
+from gpuwatch.errors import StorageError
 from gpuwatch.model.notice import Notice
 from gpuwatch.model.usage import JobReport
 from gpuwatch.notify.manager import AlertManager
@@ -11,7 +12,6 @@ from gpuwatch.notify.notices import program_and_job, report_command
 from gpuwatch.server.cluster import Cluster
 from gpuwatch.server.routes.usage import job_report
 from gpuwatch.server.routing import Caller
-from gpuwatch.store.database import StorageError
 from gpuwatch.store.history import History
 from gpuwatch.usage.ended_jobs import Run, large_runs_last_seen
 from gpuwatch.usage.job_verdict import facts

@@ -152,7 +152,7 @@ class Hub:
                 self._gpu_sizes = gpu_sizes((report.node, report.gpus) for report in reports if report)
 
     def save_if_due(self) -> None:
-        """Call it about once a second, on another thread than `evaluate`, which a hung disk must not stop."""
+        """Call it about once a second, on another thread than `evaluate`, which a slow disk must not delay."""
         wait = (
             _MIN_SECONDS_BETWEEN_SAVES_PER_NODE * len(self._nodes) if self._unsaved else _SAVE_INVENTORY_EVERY_SECONDS
         )

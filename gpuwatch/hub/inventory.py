@@ -5,11 +5,12 @@ from pathlib import Path
 
 import msgspec
 
-from gpuwatch.daemon.files import replace_file, set_aside
 from gpuwatch.decode_errors import describe_error
 from gpuwatch.errors import reason_of
+from gpuwatch.files import replace_file
 from gpuwatch.model.batch import Sender
 from gpuwatch.model.summary import NodeSummary
+from gpuwatch.store.folder import set_aside
 
 _FILE = "nodes.json"
 

@@ -14,11 +14,10 @@ from msgspec import Struct
 
 from gpuwatch.alerts.record import AlertRecord
 from gpuwatch.alerts.search import Search, harm, searchable_text
-from gpuwatch.errors import BadCursor
+from gpuwatch.errors import BadCursor, StorageError
 from gpuwatch.model.finding import Alert
 from gpuwatch.notify.views import AlertView, alert_view
 from gpuwatch.store.alerts import AlertDatabase
-from gpuwatch.store.database import StorageError
 
 StateFilter = Literal["firing", "resolved", "all"]
 # A place in the list. A cursor is one of these, so a page neither repeats nor skips when alerts come and go.

@@ -19,6 +19,7 @@ from gpuwatch.alerts.silences import Silence, copies_to_update
 from gpuwatch.alerts.store import MAX_MESSAGES, AlertStore, Saved
 from gpuwatch.caching import RecentResults
 from gpuwatch.config.settings import Settings
+from gpuwatch.errors import StorageError
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.maintenance import Maintenance
 from gpuwatch.model.notice import Notice, UserRequest
@@ -40,7 +41,6 @@ from gpuwatch.notify.views import (
 )
 from gpuwatch.notify.worker import Worker
 from gpuwatch.store.alerts import AlertDatabase
-from gpuwatch.store.database import StorageError
 
 _MAX_STOP_SECONDS = 1.5  # for a send that is under way; one that takes longer counts as unanswered
 _MAX_WAIT_FOR_DISK_SECONDS = 1  # a hung disk must not hide alerts

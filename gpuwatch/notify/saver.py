@@ -8,9 +8,9 @@ from threading import RLock
 from gpuwatch.alerts.record import AlertRecord
 from gpuwatch.alerts.store import MAX_MESSAGES, AlertStore, Saved
 from gpuwatch.alerts.unsaved import Stored
+from gpuwatch.disk_thread import Overdue
+from gpuwatch.errors import StorageError
 from gpuwatch.store.alerts import AlertDatabase, Row, row_of
-from gpuwatch.store.database import StorageError
-from gpuwatch.store.deadline import Overdue
 
 log = logging.getLogger(__name__)
 

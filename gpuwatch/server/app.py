@@ -21,14 +21,13 @@ from werkzeug.exceptions import (
 from gpuwatch.config.schema import keys_of
 from gpuwatch.config.settings import CurrentSettings
 from gpuwatch.decode_errors import describe_error
-from gpuwatch.errors import UserError
+from gpuwatch.errors import StorageError, UserError
 from gpuwatch.server.auth import Guard
 from gpuwatch.server.openapi import describe
 from gpuwatch.server.pages import add_pages
 from gpuwatch.server.privacy import sees_all_commands, without_others_commands
 from gpuwatch.server.routes import SHARED_ROUTES
 from gpuwatch.server.routing import DEFAULT_MAX_BODY_BYTES, Access, Download, Route, Routes
-from gpuwatch.store.database import StorageError
 from gpuwatch.text import MIB, format_size
 
 log = logging.getLogger(__name__)

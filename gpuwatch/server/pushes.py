@@ -54,7 +54,7 @@ class PushQueue:
             running = asyncio.wrap_future(self._executor.submit(self._run_some))
             while not running.done():
                 await asyncio.wait([running], timeout=_MAX_QUEUE_SECONDS / 8)
-                self._refuse_overdue()  # also while the thread is stuck, as on a hung disk
+                self._refuse_overdue()  # also while the thread is stuck
             for push, result in running.result():
                 _settle(push, result)
 

@@ -7,12 +7,12 @@ from functools import cached_property, lru_cache
 from gpuwatch.alerts.search import Search
 from gpuwatch.alerts.silences import Silence
 from gpuwatch.cards.registry import CardRegistry
+from gpuwatch.errors import StorageError
 from gpuwatch.model.cards import Card
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.job import Job
 from gpuwatch.notify.manager import AlertManager
 from gpuwatch.patterns import node_matches, split_terms
-from gpuwatch.store.database import StorageError
 from gpuwatch.store.history import History
 from gpuwatch.store.user_jobs import find_job
 

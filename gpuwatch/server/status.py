@@ -36,7 +36,7 @@ class DaemonStatus:
 
     def troubles(self) -> list[str]:
         """The notices, and what is wrong with storage."""
-        history, found = self.history.health(), list(self.notices.values())
+        history, found = self.history, list(self.notices.values())
         if error := self.alerts.storage_error():
             found.append(f"Alerts and silences cannot be stored, so a restart would lose the latest: {error}.")
         if history.problem:

@@ -13,9 +13,10 @@ from gpuwatch.alerts.search import Search, searchable_text
 from gpuwatch.alerts.silences import Silence
 from gpuwatch.alerts.store import Saved
 from gpuwatch.alerts.unsaved import Stored
+from gpuwatch.disk_thread import DiskThread
+from gpuwatch.errors import StorageError
 from gpuwatch.store import retention_clock
-from gpuwatch.store.database import Connection, Database, Migrations, StorageError, decode_bodies
-from gpuwatch.store.deadline import DiskThread
+from gpuwatch.store.database import Connection, Database, Migrations, decode_bodies
 from gpuwatch.text import printable
 
 T = TypeVar("T")

@@ -26,12 +26,12 @@ from typing import TypeVar
 
 import msgspec
 
-from gpuwatch.errors import UserError, reason_of
+from gpuwatch.errors import StorageError, UserError, reason_of
 from gpuwatch.store import damage
 from gpuwatch.store.folder import is_on_network, set_aside_name
 from gpuwatch.store.sqlite import Connection, Migrations, sqlite3
 
-__all__ = ["Connection", "Database", "Migrations", "StorageError", "decode_bodies"]
+__all__ = ["Connection", "Database", "Migrations", "decode_bodies"]
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -46,10 +46,6 @@ _JOURNAL_SUFFIXES = ("-wal", "-shm", "-journal")
 # A file up to this size is checked whole at the start, in about a second. Damage in a larger one is met as it is read.
 _MAX_VERIFIED_BYTES = 64 << 20
 _HEADER_BYTES = 100
-
-
-class StorageError(Exception):
-    """The disk is full or failing, or the file was corrupt. Nothing of the transaction was kept."""
 
 
 class Database:

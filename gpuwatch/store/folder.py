@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import itertools
+import logging
 import os
 import pwd
 import re
@@ -13,7 +14,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gpuwatch.errors import UserError
+from gpuwatch.errors import UserError, reason_of
+from gpuwatch.files import with_deadline
+
+log = logging.getLogger(__name__)
 
 LOCK_FILE, ADDRESS_FILE = "daemon.lock", "daemon.json"
 _SET_ASIDE = re.compile(r"\.corrupt-[0-9T-]+$")
@@ -71,10 +75,19 @@ def set_aside_name(path: Path) -> Path:
     return next(name for name in names if not name.exists())
 
 
+def set_aside(path: Path, cause: str, consequence: str) -> None:
+    """Keeps a damaged file under another name, which the dashboard and `status` then show."""
+    try:
+        kept = f"It is kept as {path.rename(set_aside_name(path)).name}"
+    except OSError as error:
+        kept = f"It cannot be renamed ({reason_of(error)})"
+    log.error("%s cannot be read (%s). %s, and %s", path, cause, kept, consequence)
+
+
 def set_aside_files(folder: Path) -> list[str]:
     """The names of the damaged files that are kept in the folder, without the logs that went with them."""
     with suppress(OSError):
-        return sorted(path.name for path in folder.iterdir() if _SET_ASIDE.search(path.name))
+        return with_deadline(lambda: sorted(path.name for path in folder.iterdir() if _SET_ASIDE.search(path.name)))
     return []
 
 

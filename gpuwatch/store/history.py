@@ -13,11 +13,14 @@ from pathlib import Path
 from msgspec import Struct
 
 from gpuwatch.config.settings import Settings
+from gpuwatch.disk_thread import DiskThread
+from gpuwatch.errors import StorageError
+from gpuwatch.files import with_deadline
 from gpuwatch.model.history import Rollup
 from gpuwatch.model.postmortem import PostMortemRecord
 from gpuwatch.store import postmortems, retention, tiers
 from gpuwatch.store.checks import check_rollup
-from gpuwatch.store.database import Connection, Database, StorageError
+from gpuwatch.store.database import Connection, Database
 from gpuwatch.store.repair import repair_json
 from gpuwatch.store.schema import ADDITIONS, migrations
 from gpuwatch.store.usage_tables import UsageWriter
@@ -52,7 +55,9 @@ class History:
         self.clock = clock
         self._usage_writer = UsageWriter()
         self._losses = 0
-        self._problem: str | None = None
+        self.problem: str | None = None  # why the latest write failed
+        self._size_bytes = 0
+        self._thread = DiskThread(database.path.name)
         self._closing = threading.Event()
         self._written_at = -math.inf
         database.verify()
@@ -61,7 +66,7 @@ class History:
             retention.advance_clock(db, self.settings, clock())
 
     def add(self, rollups: Sequence[Rollup], *, are_decoded: bool = False) -> bool:
-        """True once all are committed; a repeat is skipped. False if the disk failed: try them again later.
+        """True once all are committed; a repeat is skipped. False if the disk failed or hangs: try them again later.
 
         Raises ValueError, with nothing written, if any of them is malformed. `are_decoded` says that msgspec has
         checked their types, as it has for those in a push.
@@ -104,7 +109,9 @@ class History:
             self._note_failure(error)
 
     def health(self) -> HistoryHealth:
-        return HistoryHealth(problem=self._problem, size_bytes=self.database.size())
+        with suppress(TimeoutError):
+            self._size_bytes = with_deadline(self.database.size)
+        return HistoryHealth(problem=self.problem, size_bytes=self._size_bytes)
 
     def reconfigure(self, settings: Settings) -> None:
         self.settings = settings.history
@@ -112,6 +119,7 @@ class History:
     def close(self) -> None:
         """Also ends a `maintain` in another thread, after its current transaction."""
         self._closing.set()
+        self._thread.stop()
         self.database.close()
 
     def _repeat(self, step: Callable[[Connection], bool], can_wait: bool = False) -> None:
@@ -134,22 +142,25 @@ class History:
             yield db
 
     def _write(self, work: Callable[[Connection], None]) -> bool:
-        self._written_at = time.monotonic()
-        try:
+        def commit() -> None:
             with self._transaction() as db:
                 work(db)
+
+        self._written_at = time.monotonic()
+        try:
+            self._thread.call(commit)
         except StorageError as error:
             self._note_failure(error)
             return False
-        if self._problem:
+        if self.problem:
             log.warning("history is being written again")
-            self._problem = None
+            self.problem = None
         return True
 
     def _note_failure(self, error: StorageError) -> None:
-        if not self._problem and not self._closing.is_set():
+        if not self.problem and not self._closing.is_set():
             log.warning("history is paused until it can be written: %s", error)
-        self._problem = str(error)
+        self.problem = str(error)
 
 
 def open_history(settings: Settings, data_dir: Path, clock: Callable[[], float] = time.time) -> History:

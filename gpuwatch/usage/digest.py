@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpuwatch.config.settings import Settings
+from gpuwatch.errors import StorageError
 from gpuwatch.model.usage import Usage, UsageReport
-from gpuwatch.store.database import StorageError
 from gpuwatch.store.history import History
 from gpuwatch.text import shortened
 from gpuwatch.usage.periods import WEEKDAYS

@@ -16,8 +16,8 @@ from tests.agent.link import fail, linked
 from tests.detect.rig import gpu, holding, node
 from tests.store import building
 from tests.support.alerts import make_alert, resolved, revised, settings_from
-from tests.support.disks import fill_disk, small_disk  # noqa: F401
-from tests.support.system import RECORDINGS
+from tests.support.disks import fill_disk, hung_disk, small_disk  # noqa: F401
+from tests.support.system import RECORDINGS, wait_for
 
 DAY = 86400
 STORY = list(read_recording(RECORDINGS / "placement/darknet.jsonl.gz")[1])
@@ -87,6 +87,34 @@ def test_a_lost_gpu_reaches_a_hub_whose_disk_is_full(tmp_path, monkeypatch, smal
         assert len(link.uplink.spool) == 0
         assert pending(link.hub) == {lost.id: ["firing"]}
         assert len(alerts_on(link.hub)) == 41
+
+
+@pytest.mark.parametrize("hung_side", ["agent", "hub"])
+def test_a_lost_gpu_gets_through_while_a_disk_hangs_and_nothing_is_lost(link, monkeypatch, hung_side):
+    side = getattr(link, hung_side)
+    link.play(busy(START))
+    with hung_disk(side.state, monkeypatch):
+        link.play(busy(START + 30, 60))
+        lost = lose_gpu(link)
+        link.push()
+        assert link.hub.state.alerts.firing() == link.agent.state.alerts.firing() == [lost]
+        assert pending(link.hub) == {lost.id: ["firing"]}
+        assert "History is paused" in str(side.client.get("/api/v1/session").json["notices"])
+        assert 'gpuwatch_storage_ok{database="cards"} 0.0' in side.client.get("/metrics").text
+
+    def has_caught_up():
+        link.feed._keep(SpoolRecord())
+        link.push()
+        side.state.cards.save()
+        return not (len(link.uplink.spool) or side.state.history.problem or side.state.cards.storage_error)
+
+    wait_for(has_caught_up)
+    assert not link.uplink.spool.dropped
+    for each in (link.agent, link.hub):
+        with each.state.history.database.reading() as db:
+            assert (START, START + 90) in db.execute("select start, stop from received").fetchall()
+        with each.state.cards.database.reading() as db:
+            assert db.execute("select alert_id from faults").fetchall() == [(lost.id,)]
 
 
 def test_a_backlog_neither_delays_nor_resolves_nor_misdates_anything(link):

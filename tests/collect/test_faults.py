@@ -302,3 +302,25 @@ def test_a_source_that_raises_costs_only_its_part_and_is_logged_once(stub, new_s
     assert all_read(sampler.sample())
     assert {source.name for source in sampler.health().sources if not source.ok} == {"leases", "kmsg"}
     assert caplog.messages == ["reading leases failed"]
+
+
+def test_the_other_gpus_are_read_while_no_process_can_start(stub, new_sampler, short_retries, monkeypatch):
+    node = stub(four_gpus())
+    sampler = new_sampler(nvml_deadline=DEADLINE)
+    sample_until(sampler, all_read)
+    start_python, asked, answered = child.start_python, threading.Event(), threading.Event()
+
+    def start_on_hung_disk(program):
+        asked.set()
+        assert answered.wait(60)
+        return start_python(program)
+
+    monkeypatch.setattr(child, "start_python", start_on_hung_disk)
+    monkeypatch.setattr(child, "_MAX_SPAWN_SECONDS", 0.1)
+    node.show(four_gpus(gpu1="lost"))
+    assert readable(sample_until(sampler, lambda _: asked.is_set())) == [0, 2, 3]
+    node.show(four_gpus())
+    assert faults(sampler.sample()) == [None, "lost", None, None]
+    answered.set()
+    sample_until(sampler, all_read)
+    assert len(nvml_children(os.getpid())) == 1

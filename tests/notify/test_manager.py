@@ -180,7 +180,7 @@ def test_on_a_hung_disk_alerts_are_still_sent_and_shown_and_are_written_later(
 ):
     monkeypatch.setattr("gpuwatch.notify.manager._DISK_RETRY_SECONDS", 0.1)
     manager, first, second = open_manager(webhook__url=hook.url), make_alert(), make_alert(job="42")
-    monkeypatch.setattr("gpuwatch.store.deadline._MAX_WAIT_SECONDS", 0.2)
+    monkeypatch.setattr("gpuwatch.disk_thread._MAX_WAIT_SECONDS", 0.2)
     database = manager._disk.database
     with database._write_lock, database._read_lock:  # no other thread's use of the file returns
         assert not manager.update("node1", [first])
@@ -200,7 +200,7 @@ def test_on_a_hung_disk_alerts_are_still_sent_and_shown_and_are_written_later(
 def test_a_write_that_ends_after_the_deadline_counts_and_is_not_repeated(open_manager, monkeypatch):
     monkeypatch.setattr("gpuwatch.notify.manager._DISK_RETRY_SECONDS", 0.05)
     manager, alert, inserts = open_manager(), make_alert(), []
-    monkeypatch.setattr("gpuwatch.store.deadline._MAX_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr("gpuwatch.disk_thread._MAX_WAIT_SECONDS", 0.05)
 
     def slow_disk(statement):
         if statement.startswith("insert or replace into cases"):

@@ -9,9 +9,9 @@ from contextlib import closing
 
 import pytest
 
-from gpuwatch.errors import UserError
+from gpuwatch.errors import StorageError, UserError
 from gpuwatch.store import database as database_module
-from gpuwatch.store.database import Database, Migrations, StorageError
+from gpuwatch.store.database import Database, Migrations
 from tests.support.disks import fill_disk
 from tests.support.system import ROOT
 

@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 
+from gpuwatch.collect.background import BackgroundCall, DaemonThreadPool
 from gpuwatch.collect.nvml import protocol
 from gpuwatch.collect.nvml.protocol import BROKE, ChildMessage
 from gpuwatch.collect.python_child import start_python
@@ -13,6 +14,8 @@ from gpuwatch.collect.python_child import start_python
 _EXIT_WAIT_SECONDS = 0.2  # a killed child that has not exited after this time counts as stuck
 # Starting NVML may take this many deadlines: without persistence mode, it wakes every GPU in turn.
 _START_DEADLINE_FACTOR = 6
+# A new process closes the files that it inherits, which waits for as long as their network filesystem hangs.
+_MAX_SPAWN_SECONDS = 5
 _MAX_PAUSE_SECONDS = 0.05  # after a request; a healthy node with 8 GPUs takes under half of this
 _PROGRAM = (
     "from gpuwatch.deferred_imports import UNUSED_BY_NVML_CHILD, defer_imports; defer_imports(UNUSED_BY_NVML_CHILD); "
@@ -114,6 +117,8 @@ class Children:
         self._stuck: list[Child] = []
         self._past_cpu_seconds = 0.0
         self._interrupted = False
+        self._pool = DaemonThreadPool("spawn", 1)
+        self._spawning = BackgroundCall[Child](self._pool)
 
     @property
     def stuck_count(self) -> int:
@@ -124,8 +129,13 @@ class Children:
         return self._past_cpu_seconds + sum(child.cpu_seconds for child in self._running)
 
     def spawn(self) -> Child:
+        """Raises OSError if no process starts in time. One that starts later is returned by the next call."""
         if not self._interrupted:
-            self._running.append(Child())
+            if not self._spawning.is_pending:
+                self._spawning.start(Child, _MAX_SPAWN_SECONDS)
+            if not (child := self._spawning.take_result()):
+                raise TimeoutError("starting one hangs, as it does while a network filesystem does not answer")
+            self._running.append(child)
         if self._interrupted:  # another thread may have interrupted while the child was starting
             raise Interrupted
         return self._running[-1]
@@ -154,6 +164,10 @@ class Children:
 
     def close(self) -> None:
         self.interrupt()
+        self._pool.close()
+        with contextlib.suppress(OSError):
+            if late := self._spawning.take_result():
+                self._running.append(late)
         for child in tuple(self._running):
             self.stop(child)
         self.reap()

@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuwatch.collect.nvml.protocol import Fields
+from gpuwatch.files import replace_file
 from gpuwatch.model.gpu import UNIDENTIFIED, Gpu
 
 _IDENTITY = ("index", "uuid", "minor", "name", "pci_bus_id", "compute_capability", "serial", "part_number", "slot")
@@ -76,4 +77,4 @@ class Inventory:
             self._unsaved = False
             gpus = self._unverified | {gpu.index: gpu for gpu in self._seen.values()}
             with contextlib.suppress(OSError):  # on a full disk, names last only as long as this process
-                self._file.write_bytes(msgspec.json.encode(_SavedInventory(self._boot_id, list(gpus.values()))))
+                replace_file(self._file, msgspec.json.encode(_SavedInventory(self._boot_id, list(gpus.values()))))

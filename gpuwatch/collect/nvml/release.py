@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from gpuwatch.collect import procfs
+from gpuwatch.files import replace_file
 from gpuwatch.model.gpu import DRAIN_AND_RESET, RESET_GPU, Gpu
 
 _DEVICE_FILE = re.compile(r"nvidia([0-9]+)")
@@ -54,4 +55,4 @@ class ReleaseTimer:
         self._ends_at = time.monotonic() + seconds
         if self._file:
             with contextlib.suppress(OSError):  # on a full disk, the release lasts only as long as this process
-                self._file.write_bytes(msgspec.json.encode(_SavedRelease(self._boot_id, self._ends_at)))
+                replace_file(self._file, msgspec.json.encode(_SavedRelease(self._boot_id, self._ends_at)))

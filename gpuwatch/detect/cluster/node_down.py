@@ -21,7 +21,7 @@ _MAX_EXCUSED_SECONDS = 300
 
 
 class _State(Struct):
-    # A hub that takes no push at all, as on a hung disk, cannot tell a dead node from a live one at the same address.
+    # A hub that takes no push at all cannot tell a dead node from a live one at the same address.
     # So the time for which a refusal excuses a node starts only when the hub takes pushes again.
     took_no_push_at: float = -math.inf
 

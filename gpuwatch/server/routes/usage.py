@@ -12,7 +12,7 @@ from gpuwatch.alerts.search import Search
 from gpuwatch.charts.grid import MAX_RANGE_DAYS
 from gpuwatch.charts.queries import Window, job_history
 from gpuwatch.config.settings import Settings
-from gpuwatch.errors import BadCursor, UserError
+from gpuwatch.errors import BadCursor, StorageError, UserError
 from gpuwatch.model.finding import Alert
 from gpuwatch.model.job import Job
 from gpuwatch.model.usage import SORT_COLUMNS, Grouping, JobReport, UsageReport
@@ -20,7 +20,6 @@ from gpuwatch.notify.manager import AlertManager
 from gpuwatch.server.cluster import Cluster
 from gpuwatch.server.routes.postmortems import shown_to
 from gpuwatch.server.routing import Caller, Clock, Download, Name, PageQuery, Routes, Since, Until
-from gpuwatch.store.database import StorageError
 from gpuwatch.store.history import History
 from gpuwatch.text import shortened
 from gpuwatch.usage.groups import Filters

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from gpuwatch.store.database import StorageError
+from gpuwatch.errors import StorageError
 
 T = TypeVar("T")
 
