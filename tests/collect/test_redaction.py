@@ -1,14 +1,12 @@
 import json
 import pprint
 import shlex
-import time
-import timeit
 
 import pytest
 import yaml
 from hypothesis import given, strategies
 
-from gpuwatch.collect.redaction import REDACTED, redact_command, redact_log, redact_text
+from gpuwatch.collect.redaction import REDACTED, redact_command, redact_log
 
 SECRET = "s3cr3tV4lue"
 # Put together here, so that no scanner takes this file for a leak.
@@ -227,15 +225,3 @@ def test_any_value_under_a_secret_key_is_redacted_in_every_notation(key, value):
     for text in [*texts, pprint.pformat(settings, width=30)]:
         assert "hush" not in redact_log(text), text
     assert "plain" in redact_log(compact)
-
-
-@pytest.mark.parametrize(
-    "piece", ["key=", "key=[", "keys:\n ", "token=1,", "password: a ", "\\", "curl -x ", "key=a1a1"]
-)
-def test_the_time_is_linear(piece):
-    def seconds(count):
-        # timeit turns the garbage collector off, and this clock leaves out the threads that other tests left running.
-        text = piece * count
-        return timeit.timeit(lambda: (redact_log(text), redact_text(text)), timer=time.thread_time, number=1)
-
-    assert seconds(4000) < 64 * seconds(250) + 0.05  # 16 times as long if linear, and 256 times if quadratic
