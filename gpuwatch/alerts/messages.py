@@ -23,6 +23,7 @@ class Message(Struct, frozen=True, kw_only=True):
     alert_count: int = 0
     alert_ids: tuple[str, ...] = ()  # the first hundred
     recipient: str | None = None  # the user, for a mail
+    cleared: bool = False  # an admin has cleared its error, which is then no longer shown as its receiver's
 
 
 class Announcement(Struct, frozen=True, kw_only=True):

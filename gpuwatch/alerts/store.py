@@ -170,6 +170,14 @@ class AlertStore:
         self.messages.append(message)
         self.unsaved.add(message)
 
+    def last_message(self, receiver: str) -> Message | None:
+        return next((message for message in reversed(self.messages) if message.destination == receiver), None)
+
+    def clear_last_error(self, receiver: str) -> None:
+        if (last := self.last_message(receiver)) and last.error:
+            cleared = self.messages[self.messages.index(last)] = structs.replace(last, cleared=True)
+            self.unsaved.add(cleared)
+
     def record_notified(
         self, record: AlertRecord, receiver: str, sent: Alert, now: Now, *, in_digest: bool, previewed: bool
     ) -> None:

@@ -118,6 +118,7 @@ class AlertManager:
             for name, receiver in receivers.items():
                 if name in self._notifiers:
                     self._notifiers[name].replace_receiver(receiver)
+                    self._keep_error_cleared(self._notifiers[name])
                     continue
                 notifier_type = OwnerNotifier if receiver.route_target.address_of else Notifier
                 notifier = self._notifiers[name] = notifier_type(receiver, self._store, now)
@@ -218,8 +219,10 @@ class AlertManager:
             if not (notifier := self._notifiers.get(receiver)):
                 return None
             notifier.retry_now(self._now())
-            self._senders[receiver].wake()
-            return notifier.health(self._now())
+            self._keep_error_cleared(notifier)
+            health = notifier.health(self._now())
+        self._commit()
+        return health
 
     def silences(self) -> list[Silence]:
         """Those that have ended too, for as long as history is kept."""
@@ -301,6 +304,11 @@ class AlertManager:
         with self._lock:
             self._store.restore(saved, self._now())
             self._publish_maintenance()
+
+    def _keep_error_cleared(self, notifier: Notifier) -> None:
+        """A restart takes a receiver's error from its last message, which would bring back one that was cleared."""
+        if not notifier.is_failing:
+            self._store.clear_last_error(notifier.receiver.name)
 
     def _publish_maintenance(self) -> None:
         now, silences = self._clock(), self._store.silences.values()

@@ -88,8 +88,7 @@ class Notifier:
         self._outage: Failure | None = None  # delays every notification
         self._held: dict[Hashable, Failure] = {}  # delay only the alert, announcement or user that they are about
         self._health = DestinationHealth(name=receiver.name, type=receiver.type)
-        last = next((message for message in reversed(store.messages) if message.destination == receiver.name), None)
-        if last and last.error:
+        if (last := store.last_message(receiver.name)) and last.error and not last.cleared:
             self._health.last_error, self._health.last_error_at = last.error, last.time
         self._hold_unanswered(now)
 

@@ -95,7 +95,9 @@ class AlertDatabase:
         def insert() -> None:
             with self.database.transaction() as db:
                 for table, row in rows:
-                    db.execute(f"insert or replace into {table} values ({_marks(row)})", row)
+                    # Messages are ordered by rowid, which replacing one would change.
+                    in_place = " on conflict (id) do update set body = excluded.body" if table == "messages" else ""
+                    db.execute(f"insert or replace into {table} values ({_marks(row)}){in_place}", row)
 
         self._thread.call(insert)
 

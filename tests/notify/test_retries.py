@@ -148,6 +148,25 @@ def test_retry_clears_an_error_only_if_nothing_is_left_to_try(start, slack):
     assert (health.refused, health.last_error, health.failed) == (False, None, 2)
 
 
+@pytest.mark.parametrize("cleared_by", ["button", "new URL", None])
+def test_only_an_error_that_was_not_cleared_is_shown_after_a_restart(start, slack, hook, configure, cleared_by):
+    manager, slack.default = start(webhook__url=hook.url), NOT_FOUND
+    alert = manager.fire()
+    manager.run_until(20)
+    manager.put_silence(Silence(id="s", reason="", author="", created_at=0, expires_at=START + HOUR, node="*"))
+    manager.update("node1", [resolved(alert)])
+    manager.run_until(600)
+    order = [message.id for message in manager.messages()]
+    assert manager.messages()[0].destination == "webhook"
+    if cleared_by == "button":
+        manager.retry("slack")
+    elif cleared_by:
+        manager.reconfigure(configure(slack__webhook=slack.url + "/new", webhook__url=hook.url))
+    restarted = start(600, webhook__url=hook.url)
+    assert bool(restarted.health().destinations[0].last_error) == (cleared_by is None)
+    assert [message.id for message in restarted.messages()] == order
+
+
 def test_a_webhook_is_told_at_once_that_a_silenced_alert_resolved_even_if_its_problem_is_back(start, hook):
     manager = start(webhook__url=hook.url)
     alert = manager.fire()
