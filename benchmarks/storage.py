@@ -62,7 +62,7 @@ def measure_agent(folder: Path) -> None:
             history.add([rollup_at(fine, "node", start)])
             if now % 60 == 0:
                 history.maintain()
-                largest = max(largest, history.health().size_bytes)
+                largest = max(largest, history.database.size())
         show("agent: written on day 31, with the log", written_since(before) / MB, "MB", 500)
         show("agent: largest size on day 31, with the log", largest / MB, "MB", 300)
         for name, seconds in (("1 hour", HOUR), ("1 day", DAY), ("30 days", 30 * DAY)):
@@ -94,7 +94,7 @@ def measure_hub(folder: Path, count: int) -> float:
                 history.maintain()
             spent += time.process_time() - began
             if not all(stored):
-                sys.exit(f"history could not be written: {history.health().problem}")
+                sys.exit(f"history could not be written: {history.problem}")
         cost = spent * 1000 / (60 * count)
         show(f"{label}: adding and merging a rollup", cost, "ms", 1.5)
         written = written_since(before) * DAY / 600 / count / MB

@@ -36,12 +36,12 @@ class DaemonStatus:
 
     def troubles(self) -> list[str]:
         """The notices, and what is wrong with storage."""
-        history, found = self.history, list(self.notices.values())
+        found = list(self.notices.values())
         if error := self.alerts.storage_error():
             found.append(f"Alerts and silences cannot be stored, so a restart would lose the latest: {error}.")
-        if history.problem:
-            found.append(f"History is paused until it can be written: {history.problem}.")
-        if self.cards.storage_error and not history.problem:
+        if self.history.problem:
+            found.append(f"History is paused until it can be written: {self.history.problem}.")
+        if self.cards.storage_error and not self.history.problem:
             found.append(f"The cards' records cannot be stored: {self.cards.storage_error}.")
         for name in set_aside_files(self.history.database.path.parent):
             loss = _LOSSES.get(name.partition(".corrupt-")[0].rpartition(".")[2], "A corrupt file was set aside.")

@@ -10,12 +10,9 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-from msgspec import Struct
-
 from gpuwatch.config.settings import Settings
 from gpuwatch.disk_thread import DiskThread
 from gpuwatch.errors import StorageError
-from gpuwatch.files import with_deadline
 from gpuwatch.model.history import Rollup
 from gpuwatch.model.postmortem import PostMortemRecord
 from gpuwatch.store import postmortems, retention, tiers
@@ -41,11 +38,6 @@ _BUSY_FOR_SECONDS_AFTER_WRITE = 1
 _PAGE_SIZE = 1024
 
 
-class HistoryHealth(Struct, frozen=True, kw_only=True):
-    problem: str | None  # why the latest write failed; None while history is being written
-    size_bytes: int
-
-
 class History:
     """Safe to use from any thread."""
 
@@ -56,7 +48,6 @@ class History:
         self._usage_writer = UsageWriter()
         self._losses = 0
         self.problem: str | None = None  # why the latest write failed
-        self._size_bytes = 0
         self._thread = DiskThread(database.path.name)
         self._closing = threading.Event()
         self._written_at = -math.inf
@@ -64,6 +55,7 @@ class History:
         # The retention clock is read before any row is written, and even in a run too short for a `maintain`.
         with suppress(StorageError), self._transaction() as db:
             retention.advance_clock(db, self.settings, clock())
+        self.size_bytes = database.size()  # as of the last `maintain`, so that a scrape never waits for the disk
 
     def add(self, rollups: Sequence[Rollup], *, are_decoded: bool = False) -> bool:
         """True once all are committed; a repeat is skipped. False if the disk failed or hangs: try them again later.
@@ -107,11 +99,7 @@ class History:
             self._repeat(shrink)
         except StorageError as error:
             self._note_failure(error)
-
-    def health(self) -> HistoryHealth:
-        with suppress(TimeoutError):
-            self._size_bytes = with_deadline(self.database.size)
-        return HistoryHealth(problem=self.problem, size_bytes=self._size_bytes)
+        self.size_bytes = self.database.size()
 
     def reconfigure(self, settings: Settings) -> None:
         self.settings = settings.history

@@ -152,7 +152,7 @@ def test_a_flood_of_short_jobs_cannot_push_the_charts_out_of_the_cap(history, cl
     assert usage(history, "job", MIDNIGHT - 11 * DAY).next
     assert usage(history, "job", 0, MIDNIGHT - 39 * DAY).rows == []
     history.close()
-    assert history.health().size_bytes <= MIB
+    assert history.database.size() <= MIB
 
 
 def test_fine_tiers_expire_first_then_charts_then_usage(history, clock):
@@ -182,14 +182,14 @@ def test_the_size_cap_takes_the_finest_detail_and_gives_the_room_back(history):
         cards = [gpu(holds(n, noise.uniform(1, 70), noise.uniform(1, 99)), index=n) for n in range(8)]
         history.add(steady(MIDNIGHT + hour * HOUR, HOUR, cards, every=20))
     history.maintain()
-    assert history.health().size_bytes > 2 * MIB
+    assert history.size_bytes == history.database.size() > 2 * MIB
     history.reconfigure(settings_with(max_size=MIB))
     history.maintain()
     assert 0 < stored(history)[0] < 2160
     assert None not in memory(history, MIDNIGHT, MIDNIGHT + HOUR).max
     assert usage(history).total.held_hours == 96
     history.close()
-    assert 0.7 * MIB < history.health().size_bytes <= MIB
+    assert 0.7 * MIB < history.database.size() <= MIB
 
 
 (GOOD,) = steady(MIDNIGHT, 10)
@@ -242,11 +242,11 @@ def test_a_full_disk_pauses_history_and_it_resumes_with_nothing_counted_twice(sm
         assert not history.add(rollups)
         assert not history.add_postmortem(postmortem("waits"))
         history.maintain()
-        assert "full" in history.health().problem
+        assert "full" in history.problem
         assert usage(history).total.held_hours == 0.1
         ballast.unlink()
         assert history.add(rollups)
-        assert history.health().problem is None
+        assert history.problem is None
         assert [(row.name, row.held_hours) for row in usage(history, "node").rows] == [("node0", 0.1), ("node1", 0.1)]
 
 

@@ -25,7 +25,7 @@ def daemon_families(status: DaemonStatus, alerts: AlertManager, history: History
     )
     yield from alert_counts(alerts.firing())
 
-    delivery, storage = alerts.health(), history.health()
+    delivery = alerts.health()
     for name, field, description in (
         ("queued", "queued", "Alerts that are pending for a receiver."),
         ("sent_total", "sent", "Messages delivered."),
@@ -39,11 +39,15 @@ def daemon_families(status: DaemonStatus, alerts: AlertManager, history: History
         "0 while a database cannot be written.",
         [
             ({"database": "alerts"}, delivery.storage_ok),
-            ({"database": "history"}, not storage.problem),
+            ({"database": "history"}, not history.problem),
             ({"database": "cards"}, not status.cards.storage_error),
         ],
     )
-    yield family("gpuwatch_history_size_bytes", "The size of history on disk.", [({}, storage.size_bytes)])
+    yield family(
+        "gpuwatch_history_size_bytes",
+        "The size of history on disk, measured once a minute.",
+        [({}, history.size_bytes)],
+    )
     yield from _PROCESS.collect()
 
 
