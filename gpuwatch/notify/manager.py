@@ -365,6 +365,7 @@ class AlertManager:
                 store.mailboxes.edit(notification.recipient).record_sent(structs.replace(attempt.mail, topics=()))
         if result and result.error:
             store.log(attempt.as_message(result))
+            self._keep_error_cleared(notifier)  # a reload may have replaced the endpoint during the attempt
             return
         notifier.note_delivered(attempt, now)
         if result:

@@ -9,6 +9,7 @@ from gpuwatch.alerts.record import Now
 from gpuwatch.alerts.silences import Silence
 from gpuwatch.alerts.store import MAX_MESSAGES
 from gpuwatch.notify.manager import AlertManager
+from gpuwatch.notify.notifier import Attempt
 from gpuwatch.notify.receivers import registry
 from gpuwatch.notify.receivers.base import Receiver, SendResult
 from tests.support.alerts import make_alert, node_down, resolved, revised
@@ -165,6 +166,20 @@ def test_only_an_error_that_was_not_cleared_is_shown_after_a_restart(start, slac
     restarted = start(600, webhook__url=hook.url)
     assert bool(restarted.health().destinations[0].last_error) == (cleared_by is None)
     assert [message.id for message in restarted.messages()] == order
+
+
+def test_the_error_of_a_url_that_was_replaced_during_the_attempt_is_not_shown(start, slack, configure, monkeypatch):
+    manager, slack.default, send = start(), NOT_FOUND, Attempt.send
+
+    def send_during_reload(attempt):
+        manager.put_silence(Silence(id="s", reason="", author="", created_at=0, expires_at=START + HOUR, node="*"))
+        manager.reconfigure(configure(slack__webhook=slack.url + "/new"))
+        return send(attempt)
+
+    monkeypatch.setattr(Attempt, "send", send_during_reload)
+    manager.fire()
+    assert manager.run_until(60) == [(10, "firing", "refused")]
+    assert [each.health().destinations[0].last_error for each in (manager, start(60))] == [None, None]
 
 
 def test_a_webhook_is_told_at_once_that_a_silenced_alert_resolved_even_if_its_problem_is_back(start, hook):
