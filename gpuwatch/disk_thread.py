@@ -4,7 +4,7 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from gpuwatch.errors import StorageError
 
@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 # A commit to a busy spinning disk can take a second or two. A hub must answer a push within 8 s.
 _MAX_WAIT_SECONDS = 5
+# A push or a sample writes to several files in turn. Once one of them hangs, each of the others gets only this share.
+_WAIT_SHARE_WHILE_ANOTHER_HANGS = 0.2
 
 
 class Overdue(StorageError):
@@ -24,6 +26,8 @@ class Overdue(StorageError):
 
 class DiskThread:
     """Operations run in the order in which they are asked for. One that was given up on still runs to its end."""
+
+    _latest_overdue: ClassVar[Future[Any] | None] = None  # of any file
 
     def __init__(self, file_name: str) -> None:
         self._file_name = file_name
@@ -38,13 +42,19 @@ class DiskThread:
         self.raise_if_hung()
         if self._is_stopped:
             raise StorageError(f"{self._file_name} is closed")
+        future, another = self.submit(operation), DiskThread._latest_overdue
+        share = _WAIT_SHARE_WHILE_ANOTHER_HANGS if another and not another.done() else 1
+        try:
+            return future.result(_MAX_WAIT_SECONDS * share)
+        except TimeoutError:
+            self._overdue = DiskThread._latest_overdue = future
+            raise Overdue(self._hung_message(), future) from None
+
+    def submit(self, operation: Callable[[], T]) -> Future[T]:
+        """Queues the operation without waiting, even behind one that hangs."""
         future: Future[T] = Future()
         self._operations.put((operation, future))
-        try:
-            return future.result(_MAX_WAIT_SECONDS)
-        except TimeoutError:
-            self._overdue = future
-            raise Overdue(self._hung_message(), future) from None
+        return future
 
     def raise_if_hung(self) -> None:
         """Only the first caller waits for a hung disk. The others fail at once, until it has answered."""
@@ -56,7 +66,7 @@ class DiskThread:
         self._operations.put(None)
 
     def _hung_message(self) -> str:
-        return f"{self._file_name}: the disk has not answered for over {_MAX_WAIT_SECONDS} s"
+        return f"{self._file_name} does not answer in time"
 
     def _run(self) -> None:
         for operation, future in iter(self._operations.get, None):

@@ -80,7 +80,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "gpuwatch at {{ $labels.instance }} cannot write its {{ $labels.database }}; the disk may be full."
+          summary: "gpuwatch at {{ $labels.instance }} cannot write its {{ $labels.database }}; the disk may be full or hung."
       - alert: GpuwatchHubUnreachable
         expr: gpuwatch_hub_connected == 0
         for: 10m

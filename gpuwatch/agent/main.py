@@ -4,6 +4,8 @@ import hashlib
 import ipaddress
 import logging
 import socket
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -40,6 +42,9 @@ log = logging.getLogger(__name__)
 
 
 def run_agent(read_settings: Callable[[], Settings]) -> None:
+    if sys.version_info < (3, 11, 5):
+        # These Pythons, such as Debian 12's, hold the GIL during vfork, so a hung start would stop every thread.
+        vars(subprocess)["_USE_VFORK"] = False
     settings = read_settings()
     node = settings.agent.node_name
     with ExitStack() as stack:

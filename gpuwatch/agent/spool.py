@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuwatch.files import replace_file, with_deadline
+from gpuwatch.files import remove_file, replace_file, with_deadline
 
 log = logging.getLogger(__name__)
 
@@ -64,11 +64,8 @@ class Spool:
     def add(self, content: bytes, urgent: bool) -> None:
         with self._lock:
             entry = SpoolEntry(urgent, next(self._numbers))
-            try:
-                with_deadline(lambda: self._folder.mkdir(mode=0o700, exist_ok=True))
-                replace_file(self._folder / entry.file_name, content)
-            except OSError:
-                self._unwritten[entry] = content
+            self._unwritten[entry] = content
+            self._write_waiting()
             self._count(entry, len(content))
             while sum(map(len, self._unwritten.values())) > _MAX_IN_MEMORY_BYTES:
                 self._drop(min(self._unwritten))
@@ -88,8 +85,9 @@ class Spool:
                 try:
                     content = self._unwritten.get(entry) or with_deadline((self._folder / entry.file_name).read_bytes)
                 except OSError as error:
-                    if error.errno not in _TRANSIENT_ERRORS:
-                        self._drop(entry)
+                    if error.errno in _TRANSIENT_ERRORS:
+                        break  # later history must not overtake it, or the hub would take its Xids for repeats
+                    self._drop(entry)
                     continue
                 max_bytes -= len(content)
                 if found and max_bytes < 0:
@@ -114,6 +112,15 @@ class Spool:
             self._forget(entry)
             self.dropped += not delivered
 
+    def _write_waiting(self) -> None:
+        """The newest record goes first, so that each one gets its try while the disk is full or hangs."""
+        with contextlib.suppress(OSError):
+            with_deadline(lambda: self._folder.mkdir(mode=0o700, exist_ok=True))
+        with contextlib.suppress(OSError):
+            for entry in reversed(list(self._unwritten)):
+                replace_file(self._folder / entry.file_name, self._unwritten[entry])
+                del self._unwritten[entry]
+
     def _count(self, entry: SpoolEntry, size: int) -> None:
         self._sizes[entry.urgent][entry.number] = on_disk = -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
         self.size += on_disk
@@ -129,4 +136,4 @@ class Spool:
         self._unwritten.pop(entry, None)
         self._deferred.pop(entry, None)
         with contextlib.suppress(OSError):
-            with_deadline((self._folder / entry.file_name).unlink)
+            remove_file(self._folder / entry.file_name)

@@ -122,7 +122,8 @@ class Uplink:
         self._failed = {entry for entry in self._failed if entry in self.spool}
         self._set_notice("hub_failure", _FAILURE_NOTICE if self._failed else None)
         self._set_notice("hub_clock", _CLOCK_NOTICE if self.spool.deferred_count > len(self._failed) else None)
-        if stored and len(self.spool) - self.spool.deferred_count > 1:
+        is_spool_readable = bool(entries) or not max_records
+        if stored and is_spool_readable and len(self.spool) - self.spool.deferred_count > 1:
             return min(self._jitter(*_CATCH_UP_PAUSE_SECONDS), interval)
         return interval * self._jitter(0.9, 1)
 

@@ -95,7 +95,7 @@ class Sampler:
         self._health = SamplerHealth()
 
     def sample(self) -> Snapshot:
-        """Never raises. Unless it waits for NVML to start, it takes at most 2.5 times `nvml_deadline` and 4 s."""
+        """Never raises. It takes at most 2.5 times `nvml_deadline` and 4 s, unless NVML is starting or a disk hangs."""
         with self._lock:
             if (seconds_left := self._release.seconds_left) and not self._closing:
                 return self._released_snapshot(seconds_left)

@@ -55,6 +55,8 @@ def own_token(path: Path) -> Secret:
         token = Secret(secrets.token_urlsafe(32))
         try:
             replace_file(path, f"{token.reveal()}\n".encode(), durable=True)
+        except TimeoutError:
+            log.warning("%s will be written once the disk answers", path)
         except OSError as error:
             log.warning("cannot write %s (%s), so nobody can use that token", path, error.strerror)
     return token

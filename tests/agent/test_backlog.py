@@ -2,6 +2,7 @@
 
 import gzip
 import random
+from contextlib import nullcontext
 
 import pytest
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from tests.agent.link import fail, linked
 from tests.detect.rig import gpu, holding, node
 from tests.store import building
 from tests.support.alerts import make_alert, resolved, revised, settings_from
-from tests.support.disks import fill_disk, hung_disk, small_disk  # noqa: F401
+from tests.support.disks import fill_disk, hung_databases, hung_files, small_disk  # noqa: F401
 from tests.support.system import RECORDINGS, wait_for
 
 DAY = 86400
@@ -93,20 +94,25 @@ def test_a_lost_gpu_reaches_a_hub_whose_disk_is_full(tmp_path, monkeypatch, smal
 def test_a_lost_gpu_gets_through_while_a_disk_hangs_and_nothing_is_lost(link, monkeypatch, hung_side):
     side = getattr(link, hung_side)
     link.play(busy(START))
-    with hung_disk(side.state, monkeypatch):
+    # Both sides share this process's thread for small files, and a push to the hub touches none.
+    small_files = hung_files(side.state.data_dir, monkeypatch) if side is link.agent else nullcontext()
+    with small_files, hung_databases(side.state, monkeypatch):
         link.play(busy(START + 30, 60))
         lost = lose_gpu(link)
         link.push()
+        assert link.uplink.push() >= 9  # a backlog that cannot be delivered is no reason to push more often
         assert link.hub.state.alerts.firing() == link.agent.state.alerts.firing() == [lost]
         assert pending(link.hub) == {lost.id: ["firing"]}
-        assert "History is paused" in str(side.client.get("/api/v1/session").json["notices"])
+        wait_for(lambda: link.push() or "History is paused" in side.client.get("/api/v1/session").text)
         assert 'gpuwatch_storage_ok{database="cards"} 0.0' in side.client.get("/metrics").text
 
     def has_caught_up():
         link.feed._keep(SpoolRecord())
         link.push()
-        side.state.cards.save()
-        return not (len(link.uplink.spool) or side.state.history.problem or side.state.cards.storage_error)
+        states = link.agent.state, link.hub.state
+        for state in states:
+            state.cards.save()
+        return not (len(link.uplink.spool) or any(each.history.problem or each.cards.storage_error for each in states))
 
     wait_for(has_caught_up)
     assert not link.uplink.spool.dropped

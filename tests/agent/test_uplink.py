@@ -15,6 +15,7 @@ from gpuwatch.errors import UserError
 from gpuwatch.model.batch import SpoolRecord
 from gpuwatch.model.notice import UserRequest
 from tests.agent.link import fail, linked
+from tests.support.disks import hung_files
 from tests.support.system import RECORDINGS
 
 
@@ -42,6 +43,27 @@ def test_a_spool_that_cannot_write_keeps_spool_records_in_memory(tmp_path):
     spool = Spool(tmp_path / "file/spool", 1 << 20)
     spool.add(b"alert", True)
     assert list(spool.peek(10, 1000).values()) == [b"alert"]
+
+
+def test_records_that_waited_in_memory_are_written_once_that_works(tmp_path):
+    (tmp_path / "spool").touch()
+    spool = Spool(tmp_path / "spool", 1 << 20)
+    spool.add(b"first", False)
+    (tmp_path / "spool").unlink()
+    spool.add(b"second", False)
+    assert list(Spool(tmp_path / "spool", 1 << 20).peek(10, 1000).values()) == [b"first", b"second"]
+
+
+def test_on_a_hung_disk_alerts_are_offered_history_keeps_its_order_and_a_restart_loses_none(tmp_path, monkeypatch):
+    spool = Spool(tmp_path / "spool", 1 << 20)
+    spool.add(b"before", False)
+    with hung_files(tmp_path, monkeypatch):
+        for content, urgent in ((b"first", False), (b"alert", True), (b"second", False)):
+            spool.add(content, urgent)
+        ((entry, content),) = spool.peek(10, 1000).items()
+        assert content == b"alert"
+        spool.remove(entry)
+    assert list(Spool(tmp_path / "spool", 1 << 20).peek(10, 1000).values()) == [b"before", b"first", b"second"]
 
 
 def test_running_out_of_file_descriptors_costs_no_spool_record(tmp_path, monkeypatch):

@@ -184,7 +184,7 @@ def test_on_a_hung_disk_alerts_are_still_sent_and_shown_and_are_written_later(
     database = manager._disk.database
     with database._write_lock, database._read_lock:  # no other thread's use of the file returns
         assert not manager.update("node1", [first])
-        assert "the disk has not answered" in manager.health().storage_error
+        assert "alerts.db does not answer" in manager.health().storage_error
         assert hook.wait_for(1)[0].json["event"] == "firing"
         assert not manager.update("node1", [resolved(first), second])
         assert not manager.put_silence(silence(node="node1"))

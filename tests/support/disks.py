@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
-from gpuwatch.files import replace_file
+from gpuwatch import files
 from tests.support.system import need_root
 
 
@@ -30,16 +30,27 @@ def fill_disk(folder):
 
 
 @contextmanager
-def hung_disk(state, monkeypatch):
-    """No other thread's use of this in-process daemon's databases or small files returns until the block ends."""
-    pipe = state.data_dir / "hung.new"
+def hung_files(folder, monkeypatch):
+    """No operation on a small file returns until the block ends, which then waits for those that were put off."""
+    pipe = folder / "hung.new"
     os.mkfifo(pipe)  # opening it for writing waits for a reader
-    with ExitStack() as stack:
-        stack.enter_context(monkeypatch.context()).setattr("gpuwatch.disk_thread._MAX_WAIT_SECONDS", 0.2)
+    with monkeypatch.context() as patch:
+        patch.setattr("gpuwatch.disk_thread._MAX_WAIT_SECONDS", 0.2)
+        with pytest.raises(TimeoutError, match="the data folder does not answer"):
+            files.replace_file(pipe.with_suffix(""), b"")
+        try:
+            yield
+        finally:
+            pipe.read_bytes()
+    files._thread().submit(pipe.with_suffix("").unlink).result(60)
+
+
+@contextmanager
+def hung_databases(state, monkeypatch):
+    """No other thread's use of this in-process daemon's databases returns until the block ends."""
+    with monkeypatch.context() as patch, ExitStack() as stack:
+        patch.setattr("gpuwatch.disk_thread._MAX_WAIT_SECONDS", 0.2)
         for database in (state.alerts._disk.database, state.history.database, state.cards.database):
             stack.enter_context(database._write_lock)
             stack.enter_context(database._read_lock)
-        with pytest.raises(TimeoutError, match="the disk has not answered"):
-            replace_file(pipe.with_suffix(""), b"")
-        stack.callback(pipe.read_bytes)
         yield

@@ -5,8 +5,9 @@ import select
 import subprocess
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future
 
-from gpuwatch.collect.background import BackgroundCall, DaemonThreadPool
+from gpuwatch.collect.background import DaemonThreadPool
 from gpuwatch.collect.nvml import protocol
 from gpuwatch.collect.nvml.protocol import BROKE, ChildMessage
 from gpuwatch.collect.python_child import start_python
@@ -118,7 +119,7 @@ class Children:
         self._past_cpu_seconds = 0.0
         self._interrupted = False
         self._pool = DaemonThreadPool("spawn", 1)
-        self._spawning = BackgroundCall[Child](self._pool)
+        self._latest_spawn: Future[Child] | None = None
 
     @property
     def stuck_count(self) -> int:
@@ -129,13 +130,9 @@ class Children:
         return self._past_cpu_seconds + sum(child.cpu_seconds for child in self._running)
 
     def spawn(self) -> Child:
-        """Raises OSError if no process starts in time. One that starts later is returned by the next call."""
+        """Raises TimeoutError if the process does not start in time, and OSError if it cannot."""
         if not self._interrupted:
-            if not self._spawning.is_pending:
-                self._spawning.start(Child, _MAX_SPAWN_SECONDS)
-            if not (child := self._spawning.take_result()):
-                raise TimeoutError("starting one hangs, as it does while a network filesystem does not answer")
-            self._running.append(child)
+            self._running.append(self._start_child())
         if self._interrupted:  # another thread may have interrupted while the child was starting
             raise Interrupted
         return self._running[-1]
@@ -165,9 +162,25 @@ class Children:
     def close(self) -> None:
         self.interrupt()
         self._pool.close()
-        with contextlib.suppress(OSError):
-            if late := self._spawning.take_result():
-                self._running.append(late)
         for child in tuple(self._running):
             self.stop(child)
         self.reap()
+
+    def _start_child(self) -> Child:
+        """The first start has no deadline, since no readings wait for it and Python may be loading from a cold disk."""
+        earlier = self._latest_spawn
+        if earlier and not earlier.done():
+            raise TimeoutError
+        self._latest_spawn = self._pool.submit(Child)
+        try:
+            return self._latest_spawn.result(_MAX_SPAWN_SECONDS if earlier else None)
+        except TimeoutError:
+            self._latest_spawn.add_done_callback(_end_late_child)
+            raise
+
+
+def _end_late_child(spawn: Future[Child]) -> None:
+    """Nothing else knows of this child, and it would keep the GPUs open through a release."""
+    if not spawn.exception():
+        spawn.result().close()
+        spawn.result().is_gone(wait=_EXIT_WAIT_SECONDS)

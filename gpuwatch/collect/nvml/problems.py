@@ -11,6 +11,9 @@ NO_PERMISSION = DriverProblem(
 )
 HANG = DriverProblem(reason="hang", message="The NVIDIA driver does not answer: it is stuck, or still starting.")
 CRASH = DriverProblem(reason="error", message="The process that reads NVML died before it reached any GPU.")
+SPAWN_HANG = DriverProblem(
+    reason="error", message="Starting a process to read NVML hangs. A network filesystem may have stopped answering."
+)
 
 _BY_CODE = {
     codes.LIBRARY_NOT_FOUND: DriverProblem(

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from gpuwatch.collect import procfs
-from gpuwatch.files import replace_file
+from gpuwatch.files import remove_file, replace_file
 from gpuwatch.model.gpu import DRAIN_AND_RESET, RESET_GPU, Gpu
 
 _DEVICE_FILE = re.compile(r"nvidia([0-9]+)")
@@ -53,6 +53,8 @@ class ReleaseTimer:
 
     def set(self, seconds: float) -> None:
         self._ends_at = time.monotonic() + seconds
-        if self._file:
-            with contextlib.suppress(OSError):  # on a full disk, the release lasts only as long as this process
+        with contextlib.suppress(OSError):  # on a full disk, the release lasts only as long as this process
+            if self._file and seconds:
                 replace_file(self._file, msgspec.json.encode(_SavedRelease(self._boot_id, self._ends_at)))
+            elif self._file:
+                remove_file(self._file)  # this needs no room, so a restart never brings back a release that was ended

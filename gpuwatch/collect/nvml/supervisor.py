@@ -122,7 +122,7 @@ class Supervisor:
         if self._reader and not self._reader.started:
             problem = problem or problems.HANG
         gpus: tuple[Gpu, ...] = ()
-        if self._problem in (None, problems.HANG, problems.NO_GPUS):
+        if self._problem in (None, problems.HANG, problems.SPAWN_HANG, problems.NO_GPUS):
             gpus = self._inventory.assemble(self._read, self._quarantine.faults(), self._denied)
         if len(gpus) > self._inventory.count:
             self._prober.look_for_missing_gpus()
@@ -166,6 +166,9 @@ class Supervisor:
         elif time.monotonic() >= self._retry_at:
             try:
                 self._reader = self.children.spawn()
+            except TimeoutError:
+                self._problem = problems.SPAWN_HANG  # a back-off would forget which GPUs have failed
+                return None
             except OSError as error:
                 self._back_off(DriverProblem(reason="error", message=f"No process could start to read NVML: {error}."))
                 return None
