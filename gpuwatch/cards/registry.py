@@ -4,17 +4,15 @@ import logging
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
-from typing import TypeVar
 
 from msgspec import structs
 
 from gpuwatch.cards import updates
-from gpuwatch.disk_thread import DiskThread
 from gpuwatch.errors import StorageError
 from gpuwatch.model.cards import LIFETIME_COUNTERS, Card, CardFault, XidEvent
 from gpuwatch.model.finding import Alert
@@ -23,7 +21,6 @@ from gpuwatch.store import cards as tables
 from gpuwatch.store.database import Connection, Database
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 _recorded_fields = attrgetter("uuid", "index", "slot", "pci_bus_id", *updates.IDENTITY_FIELDS, *LIFETIME_COUNTERS)
 # A card that has not changed is written this often, which is the most by which a crash sets `last_seen` back.
@@ -56,8 +53,6 @@ class CardRegistry:
         self.database = Database(data_dir / "cards.db", tables.migrations, additions=tables.ADDITIONS)
         self.storage_error: str | None = None
         self._lock = threading.RLock()
-        # What runs on this thread may outlast its caller's wait, so it is given copies and takes no lock.
-        self._thread = DiskThread("cards.db")
         self._cards: dict[str, Card] = {}
         self._nodes: dict[str, _Node] = {}
         self._unsaved_cards: set[str] = set()
@@ -137,10 +132,10 @@ class CardRegistry:
                 return
             self._pruned_at = now
             with suppress(StorageError):  # the next write reports it
-                before = self._in_transaction(lambda db: tables.advance_clock(db, now, retention)) - retention
+                before = self.database.commit(lambda db: tables.advance_clock(db, now, retention)) - retention
                 old = (card for card in self._cards.values() if card.locations[-1].last_seen < before)
                 gone = {card.uuid for card in old if self.with_last_seen(card).locations[-1].last_seen < before}
-                self._in_transaction(lambda db: tables.prune(db, before, gone))
+                self.database.commit(lambda db: tables.prune(db, before, gone))
                 self._cards = {uuid: card for uuid, card in self._cards.items() if uuid not in gone}
                 self._unsaved_cards -= gone
 
@@ -149,7 +144,6 @@ class CardRegistry:
             for card in self.cards():
                 self._put(self.with_last_seen(card))
             self.save()
-            self._thread.stop()
             self.database.close()
 
     def _node(self, name: str) -> _Node:
@@ -176,7 +170,7 @@ class CardRegistry:
             for node in self._nodes.values():
                 node.firing = None
         if not self._loaded:
-            self._cards |= self._thread.call(self._stored_cards)
+            self._cards |= self.database.thread.call(self._stored_cards)
             # Reports that came while the file could not be read are applied again, on top of what it holds.
             for node in self._nodes.values():
                 node.fields, node.uuids = [], frozenset()
@@ -186,15 +180,9 @@ class CardRegistry:
         with self.database.reading() as db:
             return {card.uuid: card for card in tables.all_cards(db) if card.locations}
 
-    def _in_transaction(self, work: Callable[[Connection], T]) -> T:
-        def commit() -> T:
-            with self.database.transaction() as db:
-                return work(db)
-
-        return self._thread.call(commit)
-
     def _write(self) -> None:
         """A write that outlasts the deadline is made again later, which changes nothing if it had succeeded."""
+        # The write may outlast this call, and so the lock, which is why it is given copies.
         cards = [self._cards[uuid] for uuid in self._unsaved_cards]
         faults, xids = list(self._unsaved_faults.values()), list(self._unsaved_xids)
         firing = [(name, time, self._nodes[name].firing or {}) for name, time in self._unsaved_firing.items()]
@@ -211,6 +199,6 @@ class CardRegistry:
             for event in xids:
                 tables.add_xid(db, event)
 
-        self._in_transaction(write)
+        self.database.commit(write)
         for unsaved in (self._unsaved_cards, self._unsaved_faults, self._unsaved_firing, self._unsaved_xids):
             unsaved.clear()

@@ -13,7 +13,6 @@ from gpuwatch.alerts.search import Search, searchable_text
 from gpuwatch.alerts.silences import Silence
 from gpuwatch.alerts.store import Saved
 from gpuwatch.alerts.unsaved import Stored
-from gpuwatch.disk_thread import DiskThread
 from gpuwatch.errors import StorageError
 from gpuwatch.store import retention_clock
 from gpuwatch.store.database import Connection, Database, Migrations, decode_bodies
@@ -74,7 +73,6 @@ class AlertDatabase:
 
     def __init__(self, data_dir: Path) -> None:
         self.database = Database(data_dir / "alerts.db", migrations, additions=_ADDITIONS, durable=True)
-        self._thread = DiskThread("alerts.db")
 
     def load(self, max_messages: int) -> Saved:
         """Each receiver's last sent message is among the messages, however many failed attempts came after it."""
@@ -92,23 +90,24 @@ class AlertDatabase:
     def write(self, rows: Iterable[tuple[str, Row]]) -> None:
         """`rows` is read on another thread, which goes on reading it after this has raised Overdue."""
 
-        def insert() -> None:
-            with self.database.transaction() as db:
-                for table, row in rows:
-                    # Messages are ordered by rowid, which replacing one would change.
-                    in_place = " on conflict (id) do update set body = excluded.body" if table == "messages" else ""
-                    db.execute(f"insert or replace into {table} values ({_marks(row)}){in_place}", row)
+        def insert(db: Connection) -> None:
+            for table, row in rows:
+                # Messages are ordered by rowid, which replacing one would change.
+                in_place = " on conflict (id) do update set body = excluded.body" if table == "messages" else ""
+                db.execute(f"insert or replace into {table} values ({_marks(row)}){in_place}", row)
 
-        self._thread.call(insert)
+        self.database.commit(insert)
 
     def records(self, ids: Sequence[str]) -> dict[str, AlertRecord]:
         chunks = (ids[start : start + _ROWS_AT_ONCE] for start in range(0, len(ids), _ROWS_AT_ONCE))
         found = (self._select(AlertRecord, f"cases where id in ({_marks(chunk)})", chunk) for chunk in chunks)
-        return self._thread.call(lambda: {one.alert.id: one for records in found for one in records}) if ids else {}
+        if not ids:
+            return {}
+        return self.database.thread.call(lambda: {one.alert.id: one for records in found for one in records})
 
     def past(self, search: Search, latest: float) -> Iterator[AlertRecord]:
         """Resolved records that the search may find, from `latest` backwards. The caller makes sure of each."""
-        self._thread.raise_if_hung()  # a search may rightly take longer than the deadline, so it has none
+        self.database.thread.raise_if_hung()  # a search may rightly take longer than the deadline, so it has none
         words = [printable(word) for word in search.required_words]
         sql = (
             "select time, id, body from cases where resolved and time between ? and ? and (time < ? or id > ?)"
@@ -124,25 +123,11 @@ class AlertDatabase:
 
     def prune(self, now: float, retention: float, max_messages: int) -> float:
         """Returns the time that retention counted back from, which lags `now` after a jump of the clock."""
-        return self._thread.call(lambda: self._prune(now, retention, max_messages))
+        return self.database.commit(lambda db: _prune(db, now, retention, max_messages))
 
     def close(self) -> None:
         with suppress(StorageError):
-            self._thread.call(self.database.close)
-        self._thread.stop()
-
-    def _prune(self, now: float, retention: float, max_messages: int) -> float:
-        with self.database.transaction() as db:
-            now = min(now, retention_clock.advance(db, now, retention, _OLDEST_ROW))
-            db.execute("delete from cases where resolved and not open and time < ?", [now - retention])
-            db.execute("delete from silences where time < ?", [now - retention])
-            db.execute("delete from messages where time < ?", [now - retention])
-            # A receiver that is down for weeks would leave an attempt a minute.
-            failed = f"{_field('error')} is not null and rowid not in ({_LATEST_MESSAGES})"
-            db.execute(f"delete from messages where {failed}", [max_messages])
-            announcement_retention = max(retention, _MIN_ANNOUNCEMENT_RETENTION_SECONDS)
-            db.execute("delete from announcements where time < ?", [now - announcement_retention])
-        return now
+            self.database.thread.call(self.database.close)
 
     def _has_mailboxes(self) -> bool:
         """Release 0.1.0's file lacks the table, which cannot be added on a full disk."""
@@ -156,6 +141,19 @@ class AlertDatabase:
     def _rows(self, sql: str, values: Sequence[object]) -> list[Row]:
         with self.database.reading() as db:
             return db.execute(sql, list(values)).fetchall()
+
+
+def _prune(db: Connection, now: float, retention: float, max_messages: int) -> float:
+    now = min(now, retention_clock.advance(db, now, retention, _OLDEST_ROW))
+    db.execute("delete from cases where resolved and not open and time < ?", [now - retention])
+    db.execute("delete from silences where time < ?", [now - retention])
+    db.execute("delete from messages where time < ?", [now - retention])
+    # A receiver that is down for weeks would leave an attempt a minute.
+    failed = f"{_field('error')} is not null and rowid not in ({_LATEST_MESSAGES})"
+    db.execute(f"delete from messages where {failed}", [max_messages])
+    announcement_retention = max(retention, _MIN_ANNOUNCEMENT_RETENTION_SECONDS)
+    db.execute("delete from announcements where time < ?", [now - announcement_retention])
+    return now
 
 
 def _field(name: str) -> str:

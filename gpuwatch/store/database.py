@@ -26,6 +26,7 @@ from typing import TypeVar
 
 import msgspec
 
+from gpuwatch.disk_thread import DiskThread
 from gpuwatch.errors import StorageError, UserError, reason_of
 from gpuwatch.store import damage
 from gpuwatch.store.folder import is_on_network, set_aside_name
@@ -92,6 +93,16 @@ class Database:
             if isinstance(error, PermissionError) or "readonly" in str(error):
                 raise UserError(f"cannot write to {path}: {reason_of(error)}") from None
             log.warning("%s cannot be opened yet: %s", path, reason_of(error))
+        self.thread = DiskThread(path.name)  # for callers that must not wait for a hung disk
+
+    def commit(self, work: Callable[[Connection], T]) -> T:
+        """Runs `work` in a transaction on `thread`. If this raises Overdue, `work` may still be running."""
+
+        def run() -> T:
+            with self.transaction() as db:
+                return work(db)
+
+        return self.thread.call(run)
 
     @contextmanager
     def transaction(self) -> Iterator[Connection]:
@@ -189,6 +200,7 @@ class Database:
 
     def close(self) -> None:
         self._closed = True
+        self.thread.stop()
         for reader in filter(None, (self._reader, *self._readers_apart.copy())):
             # A long query must not hold up shutdown.
             with suppress(sqlite3.ProgrammingError):

@@ -11,7 +11,6 @@ from itertools import pairwise
 from pathlib import Path
 
 from gpuwatch.config.settings import Settings
-from gpuwatch.disk_thread import DiskThread
 from gpuwatch.errors import StorageError
 from gpuwatch.model.history import Rollup
 from gpuwatch.model.postmortem import PostMortemRecord
@@ -48,7 +47,6 @@ class History:
         self._usage_writer = UsageWriter()
         self._losses = 0
         self.problem: str | None = None  # why the latest write failed
-        self._thread = DiskThread(database.path.name)
         self._closing = threading.Event()
         self._written_at = -math.inf
         database.verify()
@@ -107,7 +105,6 @@ class History:
     def close(self) -> None:
         """Also ends a `maintain` in another thread, after its current transaction."""
         self._closing.set()
-        self._thread.stop()
         self.database.close()
 
     def _repeat(self, step: Callable[[Connection], bool], can_wait: bool = False) -> None:
@@ -122,21 +119,24 @@ class History:
 
     @contextmanager
     def _transaction(self) -> Iterator[Connection]:
-        """Clears the cached row ids first if rows were lost, to a rollback or to a corrupt file that was set aside."""
         with self.database.transaction() as db:
-            if self._losses != self.database.losses:
-                self._losses = self.database.losses
-                self._usage_writer.clear_cache()
+            self._forget_lost_ids()
             yield db
 
+    def _forget_lost_ids(self) -> None:
+        """Clears the cached row ids if rows were lost, to a rollback or to a corrupt file that was set aside."""
+        if self._losses != self.database.losses:
+            self._losses = self.database.losses
+            self._usage_writer.clear_cache()
+
     def _write(self, work: Callable[[Connection], None]) -> bool:
-        def commit() -> None:
-            with self._transaction() as db:
-                work(db)
+        def write(db: Connection) -> None:
+            self._forget_lost_ids()
+            work(db)
 
         self._written_at = time.monotonic()
         try:
-            self._thread.call(commit)
+            self.database.commit(write)
         except StorageError as error:
             self._note_failure(error)
             return False
