@@ -9,11 +9,9 @@ from copy import copy
 from functools import partial
 from pathlib import Path
 
-from msgspec import structs
-
 from gpuwatch.alerts.mailbox import DAY
 from gpuwatch.alerts.messages import Announcement, Message
-from gpuwatch.alerts.record import AlertRecord, Now, delivery_name, split_delivery_name
+from gpuwatch.alerts.record import AlertRecord, Now, split_delivery_name
 from gpuwatch.alerts.search import Search
 from gpuwatch.alerts.silences import Silence, copies_to_update
 from gpuwatch.alerts.store import MAX_MESSAGES, AlertStore, Saved
@@ -27,6 +25,7 @@ from gpuwatch.model.postmortem import PostMortem
 from gpuwatch.notify.listing import AlertPage, FiringList, StateFilter, page_of_alerts
 from gpuwatch.notify.notices import failure_notice, owner_to_notify, same_failure_since
 from gpuwatch.notify.notifier import Attempt, Notifier
+from gpuwatch.notify.outcomes import keep_error_cleared, record_attempt
 from gpuwatch.notify.owner_notifier import OwnerNotifier
 from gpuwatch.notify.receivers.base import MAY_HAVE_ARRIVED, SendResult
 from gpuwatch.notify.receivers.registry import receivers_of
@@ -103,7 +102,7 @@ class AlertManager:
         with self._lock:
             while self._sending:
                 unanswered = SendResult("unanswered", f"gpuwatch stopped before an answer came, {MAY_HAVE_ARRIVED}")
-                self._record_attempt(*self._sending.popitem(), unanswered, self._now())
+                record_attempt(self._store, *self._sending.popitem(), unanswered, self._now())
         self._saver.close()
 
     def reconfigure(self, settings: Settings) -> None:
@@ -118,7 +117,7 @@ class AlertManager:
             for name, receiver in receivers.items():
                 if name in self._notifiers:
                     self._notifiers[name].replace_receiver(receiver)
-                    self._keep_error_cleared(self._notifiers[name])
+                    keep_error_cleared(self._store, self._notifiers[name])
                     continue
                 notifier_type = OwnerNotifier if receiver.route_target.address_of else Notifier
                 notifier = self._notifiers[name] = notifier_type(receiver, self._store, now)
@@ -219,7 +218,7 @@ class AlertManager:
             if not (notifier := self._notifiers.get(receiver)):
                 return None
             notifier.retry_now(self._now())
-            self._keep_error_cleared(notifier)
+            keep_error_cleared(self._store, notifier)
             health = notifier.health(self._now())
         self._commit()
         return health
@@ -305,11 +304,6 @@ class AlertManager:
             self._store.restore(saved, self._now())
             self._publish_maintenance()
 
-    def _keep_error_cleared(self, notifier: Notifier) -> None:
-        """A restart takes a receiver's error from its last message, which would bring back one that was cleared."""
-        if not notifier.is_failing:
-            self._store.clear_last_error(notifier.receiver.name)
-
     def _publish_maintenance(self) -> None:
         now, silences = self._clock(), self._store.silences.values()
         self._on_maintenance([one.as_maintenance(now) for one in silences if one.maintenance and not one.is_over(now)])
@@ -346,39 +340,9 @@ class AlertManager:
         result = None if is_preview else attempt.send()
         with self._lock:
             self._sending.pop(notifier, None)
-            self._record_attempt(notifier, attempt, result, self._now())
+            record_attempt(self._store, notifier, attempt, result, self._now())
         self._saver.save()
         return 0
-
-    def _record_attempt(self, notifier: Notifier, attempt: Attempt, result: SendResult | None, now: Now) -> None:
-        """`result` is None for a preview."""
-        store, name, notification = self._store, attempt.receiver.name, attempt.notification
-        # The first success after a failure is logged even if it is a mere repeat, to show that the failure is over.
-        is_worth_logging = notifier.is_failing or not attempt.receiver.is_idempotent
-        if result:
-            notifier.note_result(attempt, result, now)
-        if attempt.mail and notification.recipient:
-            if result is None or result.outcome == "sent":
-                store.mailboxes.edit(notification.recipient).record_sent(attempt.mail, attempt.notices)
-            elif result.outcome == "unanswered":
-                # It may have arrived, so it counts against the limit, yet it is sent again.
-                store.mailboxes.edit(notification.recipient).record_sent(structs.replace(attempt.mail, topics=()))
-        if result and result.error:
-            store.log(attempt.as_message(result))
-            self._keep_error_cleared(notifier)  # a reload may have replaced the endpoint during the attempt
-            return
-        notifier.note_delivered(attempt, now)
-        if result:
-            store.last_sent_at[name] = notification.time
-        if attempt.announcement:
-            store.put_announcement(structs.replace(attempt.announcement, done=True))
-        in_digest, name = notification.event == "digest", delivery_name(name, notification.recipient)
-        for record, alert in zip(attempt.records, notification.alerts, strict=True):
-            if not (attempt.receiver.is_idempotent and store.record_repeated(record, name, alert, now)):
-                store.record_notified(record, name, alert, now, in_digest=in_digest, previewed=result is None)
-                is_worth_logging = True
-        if is_worth_logging:
-            store.log(attempt.as_message(result))
 
     def _maintain(self) -> float:
         """Does what only time brings about: silences and inhibitions run out, or the disk has room again."""
