@@ -7,6 +7,7 @@ import sys
 import time
 import timeit
 
+from benchmarks.measuring import misses, show
 from gpuwatch.collect.redaction import redact_log, redact_text
 
 PIECES = ("key=", "key=[", "keys:\n ", "token=1,", "password: a ", "\\", "curl -x ", "key=a1a1")
@@ -18,13 +19,10 @@ def seconds(text: str) -> float:
 
 
 def main() -> int:
-    print(f"Time for 16,000 repeats against 4,000 (target: at most x{MAX_GROWTH})")
-    met = True
     for piece in PIECES:
         growth = seconds(piece * 16_000) / seconds(piece * 4000)
-        print(f"  {piece!r:16} x{growth:.1f}{'' if growth <= MAX_GROWTH else '  MISSED'}", flush=True)
-        met &= growth <= MAX_GROWTH
-    return int(not met)
+        show(f"time for 16,000 of {piece!r} against 4,000", growth, "x", MAX_GROWTH)
+    return int(bool(misses))
 
 
 if __name__ == "__main__":
