@@ -13,7 +13,7 @@ from gpuwatch.pipeline.node import Pipeline
 from tests.collect.support import HEADER, four_gpus, frame, gpu, held, nvml_children, readable, sample_until, settings
 from tests.nvml_stub.node import StubNode
 from tests.support.daemons import HURRIED, Daemon
-from tests.support.disks import fill_disk, small_disk  # noqa: F401
+from tests.support.disks import fill_disk
 from tests.support.system import RECORDINGS, run_gpuwatch, wait_for
 
 
@@ -82,7 +82,7 @@ def test_the_command_closes_the_gpus_while_the_node_stays_up_on_its_hub(tmp_path
             assert hub.alerts() == agent.alerts() == [] and agent.log.count("are not watched") == 1
 
 
-def test_a_release_that_is_ended_on_a_full_disk_stays_ended(small_disk):  # noqa: F811
+def test_a_release_that_is_ended_on_a_full_disk_stays_ended(small_disk):
     timer = ReleaseTimer(small_disk / "saved", "a")
     timer.set(600)
     fill_disk(small_disk)

@@ -305,50 +305,40 @@ def test_a_source_that_raises_costs_only_its_part_and_is_logged_once(stub, new_s
 
 
 @pytest.fixture
-def hang_spawns(monkeypatch):
-    """Calling it makes new children wait for the event that it returns, and lists them in its `processes`."""
-    start_python, answered = child.start_python, threading.Event()
-    answered.asked, answered.processes = False, []
+def hung_probe(stub, new_sampler, short_retries, monkeypatch):
+    """GPU 1 is lost, and the start of its probe, like any later one, waits until `disk_answers` is set."""
+    node, sampler = stub(four_gpus()), new_sampler(nvml_deadline=DEADLINE)
+    sample_until(sampler, all_read)
+    start_python, asked, disk_answers, late = child.start_python, threading.Event(), threading.Event(), []
 
     def start_on_hung_disk(program):
-        answered.asked = True
-        assert answered.wait(60)
-        answered.processes.append(start_python(program))
-        return answered.processes[-1]
+        asked.set()
+        assert disk_answers.wait(60)
+        late.append(start_python(program))
+        return late[-1]
 
-    def begin():
-        monkeypatch.setattr(child, "start_python", start_on_hung_disk)
-        monkeypatch.setattr(child, "_MAX_SPAWN_SECONDS", 1)
-        return answered
-
-    yield begin
-    answered.set()
-
-
-def test_a_lost_gpu_stays_named_while_no_process_can_start(stub, new_sampler, short_retries, hang_spawns):
-    node = stub(four_gpus())
-    sampler = new_sampler(nvml_deadline=DEADLINE)
-    sample_until(sampler, all_read)
-    disk = hang_spawns()
+    monkeypatch.setattr(child, "start_python", start_on_hung_disk)
+    monkeypatch.setattr(child, "_MAX_SPAWN_SECONDS", 1)
     node.show(four_gpus(gpu1="lost"))
-    assert readable(sample_until(sampler, lambda _: disk.asked)) == [0, 2, 3]
+    assert readable(sample_until(sampler, lambda _: asked.is_set())) == [0, 2, 3]
+    yield node, sampler, disk_answers, late
+    disk_answers.set()
+
+
+def test_a_lost_gpu_stays_named_while_no_process_can_start(hung_probe):
+    node, sampler, disk_answers, _ = hung_probe
     node.show(four_gpus(gpu1="lost", gpu2="hang"))  # which ends the reader, and no other can start
     snapshot = sample_until(sampler, lambda snapshot: snapshot.driver_problem)
     assert "network filesystem" in snapshot.driver_problem.message
     assert faults(snapshot) == [None, "lost", None, None]
     node.show(four_gpus())
-    disk.set()
+    disk_answers.set()
     sample_until(sampler, all_read)
 
 
-def test_a_child_that_starts_late_does_not_outlive_a_release(stub, new_sampler, short_retries, hang_spawns):
-    node = stub(four_gpus())
-    sampler = new_sampler(nvml_deadline=DEADLINE)
-    sample_until(sampler, all_read)
-    disk = hang_spawns()
-    node.show(four_gpus(gpu1="lost"))
-    sample_until(sampler, lambda _: disk.asked)
+def test_a_child_that_starts_late_does_not_outlive_a_release(hung_probe):
+    _, sampler, disk_answers, late = hung_probe
     sampler.release(600)
-    disk.set()
-    wait_for(lambda: disk.processes and disk.processes[0].poll() is not None)
+    disk_answers.set()
+    wait_for(lambda: late and late[0].poll() is not None)
     assert not nvml_children(os.getpid())
